@@ -1,0 +1,53 @@
+import os
+import runpy
+
+import hypothesis
+import pytest
+
+from tests.support.isolation import CLOSED, GUARD_DIR, end_processes_of, isolated_env
+
+# google-auth reads these when it is imported, which can be before any fixture runs.
+os.environ.update(GCE_METADATA_HOST=CLOSED, GCE_METADATA_ROOT=CLOSED, GCE_METADATA_IP=CLOSED)
+os.environ.update(NO_GCE_CHECK="true")
+runpy.run_path(str(GUARD_DIR / "sitecustomize.py"))
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=hypothesis.HealthCheck
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """A scratch HOME and working folder, loopback only, and no process left behind."""
+    env = isolated_env(tmp_path)
+    for name in os.environ.keys() - env.keys():
+        monkeypatch.delenv(name)
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    yield
+    end_processes_of(tmp_path)
+    violations = tmp_path / "violations"
+    assert not violations.exists(), violations.read_text()
+
+
+def _simulator(tmp_path, monkeypatch, **options):
+    from tpu_tui.sim import Simulator
+
+    with Simulator(tmp_path / "sim", **options) as simulator:
+        for name, value in (simulator.env | {"TPU_TUI_POLL_INTERVAL": "0.02"}).items():
+            monkeypatch.setenv(name, value)
+        yield simulator
+
+
+@pytest.fixture
+def sim(isolated, tmp_path, monkeypatch):
+    """The simulated API, with this process and its children pointed at it."""
+    yield from _simulator(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def ssh_sim(isolated, tmp_path, monkeypatch):
+    """The same, with an SSH server for every worker."""
+    yield from _simulator(tmp_path, monkeypatch, ssh=True)

@@ -1,0 +1,51 @@
+"""The environment that keeps tests and benchmarks off the network and out of the real home folder."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+GUARD_DIR = Path(__file__).parent / "guard"
+CLOSED = "127.0.0.1:9"
+_INHERITED = ("PATH", "CI", "TMPDIR", "PYTEST_CURRENT_TEST", "PYTEST_XDIST_WORKER", "UPDATE_SNAPSHOTS")
+
+
+def isolated_env(scratch):
+    """A whole environment. Everything that Google's tools would contact is a closed loopback port."""
+    home = scratch / "home"
+    home.mkdir(parents=True, exist_ok=True)
+    return {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
+        "HOME": str(home),
+        "LANG": "C.UTF-8",
+        "TERM": "xterm-256color",
+        "PYTHONPATH": str(GUARD_DIR),
+        "LOOPBACK_VIOLATIONS": str(scratch / "violations"),
+        "GCE_METADATA_HOST": CLOSED,
+        "GCE_METADATA_ROOT": CLOSED,
+        "GCE_METADATA_IP": CLOSED,
+        "NO_GCE_CHECK": "true",
+        "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
+        "CLOUDSDK_METRICS_ENVIRONMENT": "test",  # else gcloud probes metadata to build its User-Agent
+        "CLOUDSDK_CORE_DISABLE_USAGE_REPORTING": "true",
+        "CLOUDSDK_COMPONENT_MANAGER_DISABLE_UPDATE_CHECK": "true",
+        "CLOUDSDK_PYTHON_SITEPACKAGES": "1",  # else gcloud's Python skips the guard
+        "CLOUDSDK_CONFIG": str(home / "gcloud"),
+        "CLOUDSDK_AUTH_ACCESS_TOKEN": "dummy",
+        "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"http://{CLOSED}/",
+        "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"http://{CLOSED}/compute/v1/",
+        "CLOUDSDK_API_ENDPOINT_OVERRIDES_OSLOGIN": f"http://{CLOSED}/oslogin/",
+        "CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDRESOURCEMANAGER": f"http://{CLOSED}/crm/",
+    }
+
+
+def end_processes_of(scratch):
+    """Kill, by id, the processes that inherited this scratch folder's environment, detached ones too."""
+    started = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            ours = process.environ().get("LOOPBACK_VIOLATIONS") == str(scratch / "violations")
+            if ours and process.pid != os.getpid():
+                process.kill()
+                started.append(process)
+    return started

@@ -1,0 +1,3 @@
+from tpu_tui.cli.main import main
+
+main()

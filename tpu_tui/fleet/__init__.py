@@ -1,0 +1,1 @@
+"""Polling, per-zone freshness, selecting, filtering and sorting."""

@@ -1,0 +1,127 @@
+"""The frozen values that every layer shares."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Json = dict[str, Any]
+Kind = Literal["node", "queued_resource"]
+
+SCHEDULINGS = ("on-demand", "spot", "preemptible", "reserved")
+FAMILIES = ("v2", "v3", "v4", "v5litepod", "v5p", "v6e")
+DEAD_STATES = frozenset({"PREEMPTED", "TERMINATED", "SUSPENDED", "FAILED"})
+# States from which a TPU does not become ready unless someone acts.
+FINAL_STATES = DEAD_STATES | {"STOPPED", "STOPPING", "DELETING", "SUSPENDING", "HIDING", "HIDDEN"}
+QUEUE_STATES = frozenset({"ACCEPTED", "WAITING_FOR_RESOURCES"})
+
+
+class Ref(NamedTuple):
+    """Where a TPU lives in a project. A recreate keeps this and changes `Tpu.id`."""
+
+    zone: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.zone}/{self.name}"
+
+
+class Worker(NamedTuple):
+    """One VM of a TPU. An address that it lacks is an empty string."""
+
+    number: int
+    internal_ip: str = ""
+    external_ip: str = ""
+    port: int = 0
+
+
+class WorkerIdentity(NamedTuple):
+    """What a worker publishes in its guest attributes; either part may be missing."""
+
+    hostname: str = ""
+    host_keys: tuple[str, ...] = ()  # OpenSSH public key lines
+
+
+@dataclass(frozen=True, slots=True)
+class Tpu:
+    """A node, or a queued resource, as one successful read showed it."""
+
+    project: str
+    zone: str
+    name: str
+    kind: Kind = "node"
+    id: str = ""  # `Node.id`; a queued resource has none, so its creation time stands in
+    state: str = "UNKNOWN"
+    health: str | None = None
+    detail: str = ""  # a node's health description, or why a queued resource failed
+    accelerator_type: str = ""
+    runtime_version: str = ""
+    scheduling: str = "on-demand"
+    workers: tuple[Worker, ...] = ()
+    created: float | None = None
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)
+    queued_resource: str = ""  # a node's owner, by short name
+    node_names: tuple[str, ...] = ()  # the nodes that a queued resource asks for
+    ended_by_user: bool = False  # a queued resource that a person, not the service, suspended
+    legacy: bool = False  # a TPU Node, which has no VM to log in to
+
+    @property
+    def ref(self) -> Ref:
+        return Ref(self.zone, self.name)
+
+    @property
+    def dead(self) -> bool:
+        """STOPPED is not dead: it holds a disk."""
+        return self.state in DEAD_STATES
+
+    @property
+    def unhealthy(self) -> bool:
+        return self.health not in (None, "HEALTHY")
+
+    @property
+    def ready(self) -> bool:
+        """Health can be absent for good, so only a bad report counts against a READY node."""
+        return self.state == "READY" and not self.unhealthy
+
+    @property
+    def interruptible(self) -> bool:
+        return self.scheduling in ("spot", "preemptible")
+
+    @property
+    def chips(self) -> int:
+        return chip_count(self.accelerator_type)
+
+    @property
+    def worker_count(self) -> int:
+        """The VMs that the API lists or, before there are any, those that the type implies."""
+        if self.workers:
+            return len(self.workers)
+        family, size = split_type(self.accelerator_type)
+        one_host = family in ("v5litepod", "v6e") and size == 8
+        return (1 if one_host else math.ceil(self.chips / 4)) * max(1, len(self.node_names))
+
+
+@dataclass(frozen=True, slots=True)
+class Requester:
+    """Who asked for a change. A detached runner cannot tell, so the plan records it."""
+
+    user: str
+    host: str
+    ancestors: tuple[tuple[int, float], ...] = ()  # PID and start time, from the caller upwards
+
+
+def split_type(accelerator_type: str) -> tuple[str, int]:
+    """`v4-32` is ("v4", 32); a name of any other shape has size 0."""
+    match = re.fullmatch(r"(.+)-([0-9]{1,9})", accelerator_type)
+    return (match[1], int(match[2])) if match else (accelerator_type, 0)
+
+
+def counts_cores(family: str) -> bool:
+    """Whether the size in a type's name counts cores, two to a chip, rather than chips."""
+    return family in ("v2", "v3", "v4", "v5p")
+
+
+def chip_count(accelerator_type: str) -> int:
+    family, size = split_type(accelerator_type)
+    return size // 2 if counts_cores(family) else size

@@ -1,0 +1,194 @@
+"""Layered settings: flag, `TPU_TUI_<KEY>`, config.toml, then gcloud's configuration."""
+
+import ipaddress
+import os
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from tpu_tui.errors import BadInput
+from tpu_tui.gcloud_config import GcloudConfig
+from tpu_tui.model import FAMILIES, SCHEDULINGS
+from tpu_tui.storage import config_file, write_atomic
+from tpu_tui.tomlfile import FORMAT, checked, checked_table, known_key, one_of, read_text, read_toml
+
+
+def _key(default: Any, doc: str, *, choices: tuple[str, ...] = (), least: float = 0) -> Any:
+    return field(default=default, metadata={"doc": doc, "choices": choices, "least": least})
+
+
+@dataclass(frozen=True)
+class Endpoints:
+    tpu: str = "https://tpu.googleapis.com/"
+    compute: str = "https://compute.googleapis.com/compute/v1/"
+    oslogin: str = "https://oslogin.googleapis.com/"
+
+
+@dataclass(frozen=True)
+class Settings:
+    project: str = _key("", "The Google Cloud project")
+    zone: str = _key("", "Where `create` puts a TPU; a comma list is tried in turn")
+    zones: tuple[str, ...] = _key((), "List only these zones; empty means all")
+    family: str = _key("", "The accelerator family that `create --size` means", choices=FAMILIES)
+    version: str = _key("", "The runtime of new TPUs; empty means the usual one for the type")
+    scheduling: str = _key("on-demand", "How new TPUs are scheduled", choices=SCHEDULINGS)
+    on_demand_8_core: bool = _key(False, "Create 8-core TPUs on demand, for lack of preemptible quota")
+    names: tuple[str, ...] = _key((), "Names that `create` picks from when it is given none")
+    pool: str = _key("", "This machine owns the TPUs `<pool>-<index>`; empty means its own name")
+    lock_dir: str = _key("", "The folder of named locks; several users of a machine may share one")
+    read_only: bool = _key(False, "Refuse every change to the cloud and to workers")
+    refresh_interval: float = _key(5.0, "Seconds between refreshes of the table", least=0.01)
+    theme: str = _key("dark", "The app's colours", choices=("dark", "light"))
+    notify_command: str = _key("", "A shell command run on each preemption, recovery and failure")
+    max_recoveries_per_day: int = _key(12, "Babysit stands down after this many in 24 hours", least=1)
+    recreate_unhealthy_after: float = _key(0.0, "Babysit recreates a TPU unhealthy for this long; 0 never")
+    request_timeout: float = _key(30.0, "Seconds to wait for one API reply", least=0.01)
+    poll_interval: float = _key(3.0, "Seconds between a job's looks at the cloud", least=0.001)
+    wait_timeout: float = _key(1800.0, "Seconds to wait for one change, or through an outage", least=0.01)
+    ssh_user: str = _key("", "The login on workers; empty means your local one, or OS Login's")
+    ssh_key: str = _key("~/.ssh/google_compute_engine", "The private key; made if missing")
+    ssh_port: str = _key("22", "The workers' SSH port, or a template of it")
+    ssh_route: str = _key(
+        "auto", "How workers are reached", choices=("auto", "external", "internal", "iap", "proxy")
+    )
+    ssh_proxy_command: str = _key("", "A template of the command that reaches a worker's SSH port")
+    ssh_handshakes: int = _key(16, "The most SSH connections being opened at once", least=1)
+    ssh_wait: float = _key(180.0, "Seconds to wait for a fresh VM to accept SSH")
+    max_deploy_mb: float = _key(200.0, "A deploy larger than this is refused")
+    worker_devices: tuple[str, ...] = _key(
+        ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*"), "Globs for the chips' device files on a worker"
+    )
+    libtpu_lockfile: str = _key("/tmp/libtpu_lockfile", "The file on a worker that `free` removes")
+    metrics_port: int = _key(8431, "Where the TPU runtime serves metrics on a worker", least=1)
+
+    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    endpoints: Endpoints = Endpoints()
+    configuration: str = "default"
+    account: str = ""
+    quota_project: str = ""
+    origins: Mapping[str, str] = field(default_factory=dict)
+
+    def require_project(self) -> str:
+        if not self.project:
+            raise BadInput(
+                "No Google Cloud project is set.",
+                "Run: tpu-tui config set project PROJECT_ID\nOr try it with no account: tpu-tui demo",
+            )
+        return self.project
+
+
+KEYS: dict[str, Field[Any]] = {key.name: key for key in fields(Settings) if key.metadata}
+_GCLOUD_PROPERTIES = {"project": "core/project", "zone": "compute/zone"}
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False}
+
+
+def load_settings(configuration: str | None = None, **flags: Any) -> Settings:
+    """Settings from every layer. A flag that is None was not given."""
+    gcloud = GcloudConfig(configuration)
+    found = {key: gcloud.get(prop) for key, prop in _GCLOUD_PROPERTIES.items() if gcloud.get(prop)[0]}
+    stored = _read_file(config_file())
+    presets = stored.pop("presets", {})
+    found |= {key: (value, str(config_file())) for key, value in stored.items()}
+    for key in KEYS:
+        variable = f"TPU_TUI_{key.upper()}"
+        if text := os.environ.get(variable):
+            found[key] = (parse_value(key, text, variable), variable)
+    found |= {key: (value, "flag") for key, value in flags.items() if value is not None}
+    values: dict[str, Any] = {key: value for key, (value, _) in found.items()}
+    overrides = {api.name: gcloud.get(f"api_endpoint_overrides/{api.name}") for api in fields(Endpoints)}
+    quota_project = gcloud.get("billing/quota_project")[0]
+    return Settings(
+        **values,
+        presets=presets,
+        endpoints=Endpoints(**{api: _endpoint(*given) for api, given in overrides.items() if given[0]}),
+        configuration=gcloud.name,
+        account=gcloud.get("core/account")[0],
+        # gcloud also keeps upper-case modes here, such as LEGACY, which name no project.
+        quota_project="" if quota_project.isupper() else quota_project,
+        origins={key: origin for key, (_, origin) in found.items()},
+    )
+
+
+def parse_value(key: str, text: str, where: str) -> Any:
+    """A setting's value from text typed on the command line or in a variable."""
+    wanted = KEYS[key].type
+    value: Any = text
+    if wanted is bool:
+        value = False if text.strip() == "0" else _TRUTH.get(text.strip().lower(), text)
+    elif wanted == tuple[str, ...]:
+        value = text.replace(",", " ").split()
+    elif wanted in (int, float):
+        try:
+            value = int(text) if wanted is int else float(text)
+        except ValueError:
+            value = text
+    return _valid(key, value, where)
+
+
+def store_setting(keys: tuple[str, ...], value: Any) -> None:
+    """Write one value to config.toml, or remove it if None, and keep the user's comments."""
+    import tomlkit  # slow to import, and only writes need it
+
+    path = config_file().resolve()
+    _read_file(path)  # a broken file is never overwritten
+    exists = path.exists()
+    document = tomlkit.parse(read_text(path) if exists else f"format = {FORMAT}\n")
+    table: Any = document
+    *parents, last = keys
+    for parent in parents:
+        table = table.setdefault(parent, tomlkit.table(is_super_table=True))
+    if not parents:
+        last = next((key for key in table if key.strip().lower().replace("-", "_") == last), last)
+    if value is None:
+        table.pop(last, None)
+    else:
+        table[last] = list(value) if isinstance(value, tuple) else value
+    write_atomic(path, tomlkit.dumps(document).encode(), path.stat().st_mode & 0o777 if exists else 0o600)
+
+
+def setting_name(key: str) -> str:
+    return known_key(key, KEYS, "Settings")
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    table = checked_table(read_toml(path), dict.fromkeys(KEYS, Any) | {"presets": dict}, str(path))
+    return {key: value if key == "presets" else _valid(key, value, str(path)) for key, value in table.items()}
+
+
+def _valid(key: str, value: Any, source: str) -> Any:
+    where, rules = f"{source}: {key}", KEYS[key].metadata
+    if key == "ssh_port" and type(value) is int:
+        value = str(value)
+    value = checked(value, KEYS[key].type, where)
+    if isinstance(value, tuple):
+        return tuple(item.strip() for item in value if item.strip())
+    if key == "family" and value.strip().lower() == "v5e":
+        return "v5litepod"
+    if rules["choices"]:
+        return one_of(value, rules["choices"], where)
+    if isinstance(value, str):
+        return value.strip().lower() if key in ("project", "zone", "version") else value.strip()
+    if value < rules["least"]:
+        raise BadInput(f"{where} cannot be {value}.", f"It must be at least {rules['least']}.")
+    return value
+
+
+def _endpoint(url: str, origin: str) -> str:
+    try:
+        parts = urlsplit(url)
+        host = parts.hostname or ""
+        safe = (parts.scheme == "https" and bool(host)) or (
+            parts.scheme == "http" and (host == "localhost" or ipaddress.ip_address(host).is_loopback)
+        )
+    except ValueError:
+        safe = False
+    if not safe:
+        raise BadInput(
+            f"{origin} names the endpoint {url!r}, which would expose your token.",
+            "Use https://, or http:// on a loopback address.",
+        )
+    return url.rstrip("/") + "/"

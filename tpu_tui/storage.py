@@ -1,0 +1,96 @@
+"""Where our files live, and how they reach the disk whole."""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from tpu_tui.errors import TpuTuiError
+
+APP = "tpu-tui"
+
+
+def config_file() -> Path:
+    return platformdirs.user_config_path(APP) / "config.toml"
+
+
+def state_dir() -> Path:
+    """Journals, saved specs and host keys: things that cannot be fetched again."""
+    return platformdirs.user_state_path(APP)
+
+
+def cache_dir() -> Path:
+    return platformdirs.user_cache_path(APP)
+
+
+def private_dir(path: Path) -> Path:
+    """Create a folder, and any missing parents, for this user alone."""
+    if not path.is_dir():
+        private_dir(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+        _sync_dir(path.parent)
+    return path
+
+
+def file_key(*parts: str) -> str:
+    """A safe file name that is unique to `parts` and readable by the last of them."""
+    digest = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', parts[-1])[:64]}-{digest}"
+
+
+def write_atomic(path: Path, data: bytes, mode: int = 0o600) -> None:
+    """After a crash at any point, `path` holds either its old content or all of `data`."""
+    descriptor, draft = tempfile.mkstemp(dir=private_dir(path.parent), prefix=".draft-")
+    try:
+        with open(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    except BaseException:
+        Path(draft).unlink(missing_ok=True)
+        raise
+    _sync_dir(path.parent)
+
+
+def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
+    write_atomic(path, json.dumps({"format": version, **record}, indent=1).encode() + b"\n")
+
+
+def read_record(path: Path, version: int) -> dict[str, Any]:
+    """Read what `write_record` wrote. A missing file raises FileNotFoundError."""
+    try:
+        record = json.loads(path.read_bytes())
+        newer = record.pop("format") > version
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise TpuTuiError(f"{path} is damaged.", "Repair it, or move it away.") from error
+    if newer:
+        raise TpuTuiError(f"{path} was written by a newer tpu-tui.", "Upgrade tpu-tui to read it.")
+    return dict(record)
+
+
+def try_flock(path: Path, *, shared: bool = False) -> int | None:
+    """A descriptor that holds the lock until it is closed or its process dies; None if the lock is taken."""
+    private_dir(path.parent)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def _sync_dir(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
