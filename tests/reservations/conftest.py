@@ -1,0 +1,24 @@
+import subprocess
+
+import pytest
+
+from tests.reservations.support import end, registry
+
+
+@pytest.fixture
+def reservations():
+    return registry()
+
+
+@pytest.fixture
+def sleeper():
+    """Starts processes that are alive and are not our ancestors."""
+    started = []
+
+    def start():
+        started.append(subprocess.Popen(["sleep", "600"]))
+        return started[-1]
+
+    yield start
+    for process in started:
+        end(process)
