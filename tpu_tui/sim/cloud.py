@@ -1,0 +1,122 @@
+"""The project's state, and the changes that take effect at once. Callers hold the clock's lock."""
+
+import secrets
+from typing import TYPE_CHECKING
+
+from tpu_tui.sim.catalog import DEFAULT_ZONES, FAMILIES
+from tpu_tui.sim.clock import Clock
+from tpu_tui.sim.errors import ApiError, not_found
+from tpu_tui.sim.faults import Faults, error_for
+from tpu_tui.sim.records import PROJECT_NUMBER, Event, Json, Request, timestamp
+from tpu_tui.sim.resources import Node, Operation, Queued, Resource
+from tpu_tui.sim.specs import node_specs_by_name, with_server_defaults
+
+if TYPE_CHECKING:
+    from tpu_tui.sim.workers import Workers
+
+EVERY_FAMILY = tuple(FAMILIES)
+
+
+class Cloud:
+    def __init__(self, project: str, pace: float, zones: list[str] | None) -> None:
+        self.project = project
+        self.zones: dict[str, tuple[str, ...]] = (
+            dict(DEFAULT_ZONES) if zones is None else dict.fromkeys(zones, EVERY_FAMILY)
+        )
+        self.clock = Clock(pace)
+        self.faults = Faults()
+        self.nodes: dict[tuple[str, str], Node] = {}
+        self.queued: dict[tuple[str, str], Queued] = {}
+        self.operations: dict[str, Operation] = {}
+        self.events: list[Event] = []
+        self.workers: Workers | None = None
+
+    def location(self, zone: str, *, by_number: bool = False) -> str:
+        return f"projects/{PROJECT_NUMBER if by_number else self.project}/locations/{zone}"
+
+    def node(self, zone: str, name: str) -> Node:
+        if (zone, name) not in self.nodes:
+            raise not_found(f"{self.location(zone)}/nodes/{name}")
+        return self.nodes[zone, name]
+
+    def queued_resource(self, zone: str, name: str) -> Queued:
+        if (zone, name) not in self.queued:
+            raise not_found(f"{self.location(zone)}/queuedResources/{name}")
+        return self.queued[zone, name]
+
+    def nodes_of(self, queued: Queued) -> list[Node]:
+        return [node for node in self.nodes.values() if node.owner is queued]
+
+    def add_node(self, zone: str, name: str, spec: Json, owner: Queued | None = None) -> Node:
+        data = {
+            "name": f"{self.location(zone)}/nodes/{name}",
+            "id": str(10**18 + secrets.randbelow(8 * 10**18)),
+            "createTime": timestamp(),
+            "apiVersion": "V2",
+        } | with_server_defaults(spec, self.project, zone)
+        node = self.nodes[zone, name] = Node(zone, name, data | {"state": "CREATING"}, owner)
+        return node
+
+    def add_queued(self, zone: str, name: str, spec: Json) -> Queued:
+        parent = self.location(zone, by_number=True)
+        owner = {"queuedResource": f"{parent}/queuedResources/{name}"}
+        specs = [each | {"parent": parent, "node": each["node"] | owner} for each in spec["tpu"]["nodeSpec"]]
+        data = {"name": f"{self.location(zone)}/queuedResources/{name}", "createTime": timestamp()}
+        queued = self.queued[zone, name] = Queued(zone, name, data | spec | {"tpu": {"nodeSpec": specs}})
+        return queued
+
+    def add_nodes_of(self, queued: Queued) -> list[Node]:
+        tier = {"spot": True} if "spot" in queued.data else {}
+        if "reservationName" in queued.data or queued.data.get("guaranteed", {}).get("reserved"):
+            tier = {"reserved": True}
+        return [
+            self.add_node(
+                queued.zone,
+                name,
+                spec | {"schedulingConfig": spec.get("schedulingConfig", {}) | tier},
+                queued,
+            )
+            for name, spec in node_specs_by_name(queued.data, queued.name).items()
+        ]
+
+    def set_state(self, node: Node, state: str | int | None) -> None:
+        """Workers run exactly while their node is READY."""
+        node.update({"state": state, "health": "HEALTHY" if state == "READY" else None})
+        if self.workers:
+            self.workers.power(node, on=state == "READY")
+        self.refresh_endpoints(node)
+
+    def refresh_endpoints(self, node: Node) -> None:
+        if not node.own_endpoints:
+            endpoints = node.endpoints(self.workers.ports(node) if self.workers else None)
+            node.update({"networkEndpoints": None if node.state == "CREATING" else endpoints})
+
+    def remove_node(self, node: Node) -> None:
+        if self.nodes.get((node.zone, node.name)) is node:
+            del self.nodes[node.zone, node.name]
+            if self.workers:
+                self.workers.discard(node)
+
+    def interrupt(self, node: Node, error: ApiError | None = None) -> None:
+        """Fail the change under way, which something else has overtaken."""
+        if node.operation:
+            node.operation.fail(error or ApiError("ABORTED", "The operation was cancelled by a later one."))
+            node.operation = None
+
+    def begin(self, target: Resource, verb: str) -> Operation:
+        operation = Operation(target, verb)
+        self.operations[operation.id] = operation
+        return operation
+
+    def ordered_failure(self, request: Request) -> tuple[str | None, ApiError | None]:
+        """The fault, if any, that this accepted call's operation is to end in."""
+        fault = self.faults.take(request, in_operation=True)
+        return fault, error_for(fault, self.project, request.zone, request.verb) if fault else None
+
+    def record(self, what: str, target: Node | Queued) -> None:
+        kind, identity = (
+            ("node", target.id)
+            if isinstance(target, Node)
+            else ("queued_resource", target.data.get("createTime", ""))
+        )
+        self.events.append(Event(what, kind, target.zone, target.name, identity, target.state))

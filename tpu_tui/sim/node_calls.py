@@ -1,0 +1,125 @@
+"""The calls that change a node, and the states that it then passes through."""
+
+import re
+from collections.abc import Callable
+
+from tpu_tui.sim import schema, specs
+from tpu_tui.sim.clock import Transition
+from tpu_tui.sim.cloud import Cloud
+from tpu_tui.sim.errors import ApiError, already_exists, invalid
+from tpu_tui.sim.faults import error_for
+from tpu_tui.sim.queued_calls import suspend
+from tpu_tui.sim.records import Json, Request
+from tpu_tui.sim.resources import Node, Operation
+
+_SECONDS = {"create": 6.0, "delete": 3.0, "start": 4.0, "stop": 3.0, "patch": 1.0}
+_MUTABLE = ("description", "tags", "labels", "metadata", "dataDisks", "networkConfig.enableExternalIps")
+
+
+def create(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
+    schema.check(request.body, schema.NODE, "node")
+    spec = schema.stored(request.body, schema.NODE)
+    specs.check_name(name)
+    specs.check_node(spec, zone, cloud.zones[zone])
+    if (zone, name) in cloud.nodes:
+        raise already_exists(cloud.nodes[zone, name].path)
+    node = cloud.add_node(zone, name, spec)
+    cloud.record("created", node)
+    fault, error = cloud.ordered_failure(request)
+
+    def finish() -> None:
+        if fault == "preempted_during_create":
+            cloud.set_state(node, "PREEMPTED")
+        elif fault:
+            cloud.remove_node(node)
+        else:
+            cloud.set_state(node, "READY")
+
+    return _change(cloud, node, "create", finish, error)
+
+
+def delete(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
+    node = cloud.node(zone, name)
+    if node.state == "DELETING":
+        raise error_for("busy", cloud.project, zone)
+    cloud.interrupt(node)
+    if error := cloud.ordered_failure(request)[1]:
+        return _change(cloud, node, "delete", None, error)
+    cloud.record("deleted", node)
+    cloud.set_state(node, "DELETING")
+    if node.owner:
+        cloud.clock.advance(suspend(cloud, node.owner, "USER"))
+    return _change(cloud, node, "delete", lambda: cloud.remove_node(node), None)
+
+
+def stop(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
+    node = cloud.node(zone, name)
+    if node.shape.workers > 1:
+        raise invalid("Stopping is not supported on pod nodes.")
+    if node.interruptible or node.owner:
+        raise invalid("Stopping is not supported on spot, preemptible or queued resource nodes.")
+    return _switch(cloud, request, node, "READY", "STOPPING", "STOPPED")
+
+
+def start(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
+    return _switch(cloud, request, cloud.node(zone, name), "STOPPED", "STARTING", "READY")
+
+
+def patch(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
+    node = cloud.node(zone, name)
+    body = request.body or {}
+    mask = re.sub(r"_(.)", lambda letter: letter[1].upper(), request.query.get("updateMask", ""))
+    changes: Json = {}
+    for path in mask.split(","):
+        if path not in _MUTABLE:
+            raise invalid(f"The field {path!r} in update_mask cannot be updated.")
+        field, _, inner = path.partition(".")
+        value = {inner: body.get(field, {}).get(inner)} if inner else body.get(field)
+        schema.check({field: value}, schema.NODE, "node")
+        value = node.data.get(field, {}) | value if inner else value
+        changes[field] = schema.stored({field: value}, schema.NODE).get(field)
+    _require_idle(cloud, node)
+
+    def finish() -> None:
+        node.update(changes)
+        cloud.refresh_endpoints(node)
+
+    error = cloud.ordered_failure(request)[1]
+    return _change(cloud, node, "patch", None if error else finish, error)
+
+
+def _require_idle(cloud: Cloud, node: Node) -> None:
+    if node.operation:
+        raise error_for("busy", cloud.project, node.zone)
+
+
+def _switch(cloud: Cloud, request: Request, node: Node, before: str, during: str, after: str) -> Operation:
+    _require_idle(cloud, node)
+    if node.state != before:
+        raise ApiError("FAILED_PRECONDITION", f"Cannot {request.verb} a node in state {node.state}.")
+    error = cloud.ordered_failure(request)[1]
+    cloud.set_state(node, during)
+    return _change(
+        cloud, node, request.verb, lambda: cloud.set_state(node, before if error else after), error
+    )
+
+
+def _change(
+    cloud: Cloud, node: Node, verb: str, finish: Callable[[], None] | None, error: ApiError | None
+) -> Operation:
+    operation = node.operation = cloud.begin(node, verb)
+
+    def transition() -> Transition:
+        yield from cloud.clock.wait(_SECONDS[verb], verb)
+        if node.operation is not operation:
+            return
+        node.operation = None
+        if finish:
+            finish()
+        if error:
+            operation.fail(error)
+        else:
+            operation.succeed(None if verb == "delete" else node)
+
+    cloud.clock.advance(transition())
+    return operation

@@ -1,0 +1,130 @@
+"""The calls that change a queued resource, and the states that it then passes through."""
+
+import time
+
+from tpu_tui.sim import schema, specs
+from tpu_tui.sim.clock import Transition
+from tpu_tui.sim.cloud import Cloud
+from tpu_tui.sim.errors import ApiError, already_exists
+from tpu_tui.sim.faults import CAPACITY
+from tpu_tui.sim.records import Request
+from tpu_tui.sim.resources import Operation, Queued
+
+_DELETABLE = ("ACCEPTED", "WAITING_FOR_RESOURCES", "SUSPENDED", "FAILED")
+
+
+def create(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
+    schema.check(request.body, schema.QUEUED, "queued_resource")
+    spec = schema.stored(request.body, schema.QUEUED)
+    specs.check_name(name)
+    parents = [cloud.location(zone), cloud.location(zone, by_number=True)]
+    specs.check_queued(spec, name, zone, cloud.zones[zone], parents)
+    valid_after, valid_until = specs.validity(spec)
+    if (zone, name) in cloud.queued:
+        raise already_exists(cloud.queued[zone, name].path)
+    if taken := _name_clash(cloud, zone, list(specs.node_specs_by_name(spec, name))):
+        raise taken
+    queued = cloud.add_queued(zone, name, spec)
+    queued.set_state("ACCEPTED")
+    cloud.record("created", queued)
+    operation = cloud.begin(queued, "create")
+    fault, error = cloud.ordered_failure(request)
+    refusal = None if fault in CAPACITY else error  # a lack of capacity shows only later, as FAILED
+
+    def accept() -> Transition:
+        yield from cloud.clock.wait(1, "create_queued")
+        if refusal:
+            _remove(cloud, queued)
+            operation.fail(refusal)
+        else:
+            operation.succeed(queued)
+
+    cloud.clock.advance(accept())
+    if not refusal:
+        cloud.clock.advance(_grant(cloud, queued, valid_after, valid_until, error))
+    return operation
+
+
+def delete(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
+    queued = cloud.queued_resource(zone, name)
+    forced = request.query.get("force") in ("true", "True")
+    if queued.state in _DELETABLE or (forced and queued.state == "ACTIVE"):
+        error = cloud.ordered_failure(request)[1]
+    else:
+        error = ApiError(
+            "FAILED_PRECONDITION",
+            f"DeleteQueuedResource is not supported when state is {queued.state} "
+            f"(must be one of [{' '.join(_DELETABLE)}]).",
+        )
+    operation = cloud.begin(queued, "delete")
+
+    def transition() -> Transition:
+        if error:
+            yield from cloud.clock.wait(1)
+            operation.fail(error)
+            return
+        cloud.record("deleted", queued)
+        queued.set_state("DELETING")
+        _begin_deleting_nodes(cloud, queued)
+        yield from cloud.clock.wait(3, "delete_queued")
+        _remove(cloud, queued)
+        operation.succeed()
+
+    cloud.clock.advance(transition())
+    return operation
+
+
+def suspend(cloud: Cloud, queued: Queued, initiator: str, holds: tuple[str, ...] = ("delete",)) -> Transition:
+    """Losing one node ends the whole request, every slice included."""
+    queued.set_state("SUSPENDING", initiator)
+    _begin_deleting_nodes(cloud, queued)
+    yield from cloud.clock.wait(3, *holds)
+    for node in cloud.nodes_of(queued):
+        cloud.remove_node(node)
+    queued.set_state("SUSPENDED", initiator)
+
+
+def _grant(cloud: Cloud, queued: Queued, after: float, until: float, error: ApiError | None) -> Transition:
+    """Each wait is followed by a look at the state, which a delete or a preemption may have changed."""
+    yield from cloud.clock.wait(1)
+    if queued.state != "ACCEPTED":
+        return
+    queued.set_state("WAITING_FOR_RESOURCES")
+    yield from cloud.clock.wait(4)
+    while queued.state == "WAITING_FOR_RESOURCES":
+        if time.time() > until:
+            expired = ApiError("DEADLINE_EXCEEDED", "The request expired before capacity became available.")
+            queued.set_state("FAILED", error=expired)
+        elif "queue" in cloud.clock.holds or time.time() < after:
+            yield from cloud.clock.wait(1)
+        else:
+            yield from _provision(cloud, queued, error)
+
+
+def _provision(cloud: Cloud, queued: Queued, error: ApiError | None) -> Transition:
+    error = error or _name_clash(cloud, queued.zone, list(specs.node_specs_by_name(queued.data, queued.name)))
+    queued.set_state("PROVISIONING")
+    nodes = [] if error else cloud.add_nodes_of(queued)
+    yield from cloud.clock.wait(6, "create", "create_queued")
+    if queued.state == "PROVISIONING":
+        for node in nodes:
+            cloud.set_state(node, "READY")
+        queued.set_state("FAILED" if error else "ACTIVE", error=error)
+
+
+def _name_clash(cloud: Cloud, zone: str, names: list[str]) -> ApiError | None:
+    taken = [cloud.nodes[zone, name] for name in names if (zone, name) in cloud.nodes]
+    return already_exists(taken[0].path) if taken else None
+
+
+def _begin_deleting_nodes(cloud: Cloud, queued: Queued) -> None:
+    for node in cloud.nodes_of(queued):
+        cloud.interrupt(node)
+        cloud.set_state(node, "DELETING")
+
+
+def _remove(cloud: Cloud, queued: Queued) -> None:
+    for node in cloud.nodes_of(queued):
+        cloud.remove_node(node)
+    if cloud.queued.get((queued.zone, queued.name)) is queued:
+        del cloud.queued[queued.zone, queued.name]

@@ -1,0 +1,42 @@
+"""The values that the simulator's parts pass around."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from email.message import Message
+from typing import Any
+
+Json = dict[str, Any]
+LOOPBACK = "127.0.0.1"
+PROJECT_NUMBER = "482913570246"
+
+
+@dataclass(frozen=True)
+class Request:
+    verb: str
+    method: str
+    path: str
+    query: dict[str, str]
+    body: Json | None
+    name: str | None  # for an operation, the name of its target
+    zone: str | None
+    headers: Message = field(repr=False)  # looked up in any letter case
+
+
+@dataclass(frozen=True)
+class Event:
+    what: str
+    kind: str
+    zone: str
+    name: str
+    id: str  # a queued resource has none, so its createTime stands in
+    state: str | int | None
+
+
+def timestamp(**offset: float) -> str:
+    """Now, or `timedelta(**offset)` from now, with nanoseconds as the API writes them."""
+    return (datetime.now(UTC) + timedelta(**offset)).strftime("%Y-%m-%dT%H:%M:%S.%f417Z")
+
+
+def merged(base: Json, changes: Json) -> Json:
+    """`base` with `changes`, where None removes a field."""
+    return {key: value for key, value in (base | changes).items() if value is not None}

@@ -1,0 +1,60 @@
+"""Which verb a method and a path stand for."""
+
+import json
+import re
+from email.message import Message
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from tpu_tui.sim.records import Json, Request
+
+_PROJECT = "projects/(?P<project>[^/]+)"
+_ZONE = f"{_PROJECT}/locations/(?P<zone>[^/]+)"
+_NAME = "(?P<name>[^/:]+)"
+_ROUTES = [
+    (verb, re.compile(pattern))
+    for verb, pattern in (
+        ("list", f"GET /v2(alpha1)?/{_ZONE}/nodes"),
+        ("get", f"GET /v2(alpha1)?/{_ZONE}/nodes/{_NAME}"),
+        ("create", f"POST /v2/{_ZONE}/nodes"),
+        ("delete", f"DELETE /v2/{_ZONE}/nodes/{_NAME}"),
+        ("patch", f"PATCH /v2/{_ZONE}/nodes/{_NAME}"),
+        ("start", f"POST /v2/{_ZONE}/nodes/{_NAME}:start"),
+        ("stop", f"POST /v2/{_ZONE}/nodes/{_NAME}:stop"),
+        ("guest_attributes", f"POST /v2/{_ZONE}/nodes/{_NAME}:getGuestAttributes"),
+        ("list_queued", f"GET /v2(alpha1)?/{_ZONE}/queuedResources"),
+        ("get_queued", f"GET /v2(alpha1)?/{_ZONE}/queuedResources/{_NAME}"),
+        ("create_queued", f"POST /v2/{_ZONE}/queuedResources"),
+        ("delete_queued", f"DELETE /v2/{_ZONE}/queuedResources/{_NAME}"),
+        ("operation", f"GET /v2/{_ZONE}/operations/{_NAME}"),
+        ("catalog", f"GET /v[12]/{_PROJECT}/locations"),
+        ("catalog", f"GET /v2/{_ZONE}/(acceleratorTypes|runtimeVersions)(/{_NAME})?"),
+        ("project", f"GET /compute/v1/{_PROJECT}"),
+        ("oslogin", f"GET /oslogin/v1/users/{_NAME}/loginProfile"),
+        ("oslogin", f"POST /oslogin/v1/users/{_NAME}:importSshPublicKey"),
+        ("token", "POST /token"),
+    )
+]
+
+
+def parse(method: str, target: str, headers: Message, payload: bytes) -> tuple[Request, str | None]:
+    """The request, whose verb is "unknown" if no route fits, and the project that it names."""
+    url = urlsplit(target)
+    query = dict(parse_qsl(url.query))
+    verb, parts = "unknown", {}
+    for candidate, pattern in _ROUTES:
+        if match := pattern.fullmatch(f"{method} {url.path}"):
+            verb, parts = candidate, {key: unquote(text) for key, text in match.groupdict().items() if text}
+            break
+    name = parts.get("name") or query.get("nodeId") or query.get("queuedResourceId")
+    body = dict(parse_qsl(payload.decode(errors="replace"))) if verb == "token" else _json_object(payload)
+    return Request(verb, method, url.path, query, body, name, parts.get("zone"), headers), parts.get(
+        "project"
+    )
+
+
+def _json_object(payload: bytes) -> Json | None:
+    try:
+        body = json.loads(payload)
+    except ValueError:
+        return None
+    return body if isinstance(body, dict) else None
