@@ -1,0 +1,132 @@
+"""What every command shares: global options, output and asking."""
+
+import functools
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import click
+
+from tpu_tui.errors import BadInput, Refused, TpuTuiError
+from tpu_tui.fleet import cache
+from tpu_tui.fleet.select import full_zones
+from tpu_tui.ops.session import Session
+from tpu_tui.settings import load_settings
+from tpu_tui.text import one_line, parse_duration, printable
+
+Callback = Callable[..., Any]
+_GLOBALS = ("project", "zone", "configuration", "read_only")
+
+format_option = click.option(
+    "--format",
+    type=click.Choice(["text", "json"], case_sensitive=False),
+    default="text",
+    help="How to print.",
+)
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask. This overrides no guard.")
+dry_run_option = click.option("--dry-run", is_flag=True, help="Change nothing; print a shell script.")
+force_option = click.option("--force", is_flag=True, help="Override someone's reservation.")
+
+
+class Duration(click.ParamType):  # type: ignore[type-arg]
+    """Seconds, from `90` or `4h`."""
+
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        try:
+            return parse_duration(str(value))
+        except BadInput as error:
+            self.fail(f"{error.message} {error.hint}", param, ctx)
+
+
+def global_options() -> list[click.Option]:
+    """These work before or after a command's name, so they collect in the context that all levels share."""
+
+    def keep(context: click.Context, option: click.Parameter, value: Any) -> None:
+        if value:
+            context.meta[f"tpu_tui.{option.name}"] = value
+
+    option = functools.partial(click.Option, expose_value=False, callback=keep)
+    return [
+        option(["--project"], metavar="ID", help="The Google Cloud project."),
+        option(["--zone"], metavar="ZONES", help="A comma list; short forms such as euw4a work."),
+        option(["--configuration"], metavar="NAME", help="The gcloud configuration to read."),
+        option(["--read-only"], is_flag=True, help="Refuse every change."),
+    ]
+
+
+def open_session(context: click.Context) -> Session:
+    flags = {name: context.meta.get(f"tpu_tui.{name}") for name in _GLOBALS}
+    return Session(load_settings(**flags, zones=full_zones(flags["zone"]) if flags["zone"] else None))
+
+
+def command(name: str, **settings: Any) -> Callable[[Callback], click.Command]:
+    """A command that takes the global options, and whose function gets the Session first."""
+
+    def decorate(function: Callback) -> click.Command:
+        @functools.wraps(function)
+        def with_session(**arguments: Any) -> Any:
+            return function(open_session(click.get_current_context()), **arguments)
+
+        made = click.command(name, **settings)(with_session)
+        made.params += global_options()
+        for parameter in made.params:
+            if isinstance(parameter, click.Argument) and parameter.name in ("tpu", "tpus"):
+                parameter.shell_complete = _complete_tpu  # type: ignore[method-assign,assignment]
+        return made
+
+    return decorate
+
+
+def emit(format: str, records: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
+    """Print every key of the records as JSON, or those in `columns` as a table."""
+    if format == "json":
+        click.echo(json.dumps(list(records), indent=2))
+        return
+    rows = [[column.replace("_", " ").upper() for column in columns]]
+    rows += [[_cell(record.get(column)) for column in columns] for record in records]
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def say(text: str) -> None:
+    """Progress and errors go to stderr, so that stdout holds only results."""
+    click.echo(printable(text), err=True)
+
+
+def report(error: TpuTuiError) -> None:
+    say(f"Error: {error}")
+
+
+def confirm(question: str, yes: bool, *, typed: str = "") -> None:
+    """Return only if the user agrees, by typing `typed` where that is given."""
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise BadInput("There is no terminal to ask on.", "Add --yes to go ahead, or --dry-run to look.")
+    prompt = f"Type {typed} to go ahead:" if typed else "[y/N]"
+    click.echo(printable(f"{question} {prompt} "), nl=False, err=True)
+    answer = sys.stdin.readline().strip()
+    if not (answer == typed if typed else answer.lower() in ("y", "yes")):
+        raise Refused("Cancelled. Nothing was changed.")
+
+
+def _cell(value: Any) -> str:
+    return "-" if value is None or value == "" else one_line(str(value))
+
+
+def _complete_tpu(context: click.Context, incomplete: str) -> list[Any]:
+    from click.shell_completion import CompletionItem
+
+    try:
+        tpus = cache.recall(open_session(context).settings).tpus
+    except TpuTuiError:
+        return []
+    names = {str(tpu.ref) if "/" in incomplete else tpu.name: tpu for tpu in tpus}
+    return [
+        CompletionItem(name, help=f"{tpu.accelerator_type} in {tpu.zone}")
+        for name, tpu in sorted(names.items())
+        if name.startswith(incomplete)
+    ]

@@ -1,0 +1,80 @@
+"""Telling Google's failures apart. Its wording is not guaranteed, so match a code and a short fragment."""
+
+import re
+from typing import Any
+
+from tpu_tui.errors import CloudError, Failure
+from tpu_tui.model import Json
+from tpu_tui.text import one_line
+
+_RPC_TO_HTTP = {3: 400, 5: 404, 6: 409, 7: 403, 8: 429, 9: 400, 10: 409, 11: 400, 12: 501, 16: 401}
+_WORDS = {
+    Failure.STOCKOUT: ("No capacity", "Add --retry 60, try another --zone, or wait in line with --queued."),
+    Failure.QUOTA: ("Quota is used up", "Delete a TPU, or free dead requests with: tpu-tui sweep"),
+    Failure.NO_QUOTA: (
+        "This project has no quota for that",
+        "Change the zone, type or scheduling, or ask for quota in the Google Cloud console.",
+    ),
+    Failure.RATE_LIMIT: ("Too many requests", "Wait a minute, or raise the refresh_interval setting."),
+    Failure.PERMISSION: (
+        "Permission denied",
+        "Check the project, or have its owner run: gcloud projects add-iam-policy-binding {project} "
+        "--member=user:YOUR_EMAIL --role=roles/tpu.admin",
+    ),
+    Failure.API_DISABLED: (
+        "The API is not enabled",
+        "Run: gcloud services enable tpu.googleapis.com --project={project}",
+    ),
+    Failure.ZONE_UNAVAILABLE: ("That zone is not open to this project", "See which are: tpu-tui zones"),
+    Failure.LOGIN: ("Google refused your login", "Run: gcloud auth application-default login"),
+    Failure.BAD_SPEC: ("Google refused the request", "Change the setting that it names, and try again."),
+    Failure.WRONG_STATE: ("Not possible in this state", "Look at it with: tpu-tui list"),
+    Failure.NOT_FOUND: ("Not found", "See what exists: tpu-tui list"),
+    Failure.EXISTS: ("That name is taken", "Pick another, or add --replace to replace a dead TPU."),
+    Failure.BUSY: ("Another change is under way", "Try again when it has finished."),
+    Failure.OUTAGE: ("Google's API did not answer", "Check the network, and try again."),
+}
+
+
+def failure(kind: Failure, detail: str, project: str) -> CloudError:
+    title, hint = _WORDS[kind]
+    return CloudError(kind, f"{title}: {one_line(detail)}", hint.format(project=project))
+
+
+def from_reply(status: int, body: Any, project: str) -> CloudError:
+    """The failure of a call. `body` is the reply's JSON, or its text when it has none."""
+    error = body.get("error") if isinstance(body, dict) else None
+    if not isinstance(error, dict):
+        # A proxy's or load balancer's page says nothing about the resource, whatever its status.
+        return failure(Failure.OUTAGE, f"HTTP {status}: {str(body)[:200]}", project)
+    return failure(_kind(status, error), str(error.get("message", f"HTTP {status}")), project)
+
+
+def from_operation(error: Json, project: str, *, creating: bool) -> CloudError:
+    code, message = error.get("code", 2), str(error.get("message", "The operation failed."))
+    # A stockout also comes as an internal error, or as a preemption before the TPU was ever ready.
+    disguised = (code == 13 and "internal error" in message.lower()) or "state PREEMPTED" in message
+    kind = Failure.STOCKOUT if creating and disguised else _kind(_RPC_TO_HTTP.get(code, 503), error)
+    return failure(kind, message, project)
+
+
+def _kind(status: int, error: Json) -> Failure:
+    text = f"{error.get('message', '')} {error.get('details', '')}".lower()
+    if status in (400, 429) and re.search("no more capacity|insufficient (reserved )?capacity", text):
+        return Failure.STOCKOUT
+    if status == 429:
+        if "per minute" in text or "rate_limit_exceeded" in text or "quota" not in text:
+            return Failure.RATE_LIMIT
+        return Failure.NO_QUOTA if re.search(r"limit: 0\b(?!\.\d)", text) else Failure.QUOTA
+    if status == 403:
+        if "service_disabled" in text:
+            return Failure.API_DISABLED
+        return Failure.ZONE_UNAVAILABLE if "access is unauthorized" in text else Failure.PERMISSION
+    if status == 409:
+        exists = error.get("status") == "ALREADY_EXISTS" or "already exists" in text
+        return Failure.EXISTS if exists else Failure.BUSY
+    if status == 400 and "when state is" in text:
+        return Failure.WRONG_STATE
+    if status in (408, 499) or (status >= 500 and status != 501):
+        return Failure.OUTAGE
+    return {401: Failure.LOGIN, 404: Failure.NOT_FOUND}.get(status, Failure.BAD_SPEC)

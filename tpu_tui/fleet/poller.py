@@ -1,0 +1,130 @@
+"""Reading the fleet again and again. A zone that fails keeps its rows: unknown is not gone."""
+
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from tpu_tui.errors import CloudError, Failure, TpuTuiError
+from tpu_tui.fleet.snapshot import ALL_ZONES, Snapshot
+from tpu_tui.model import Kind, Tpu
+
+if TYPE_CHECKING:
+    from tpu_tui.cloud.client import Cloud
+
+_EMPTY_ZONE_SECONDS = 120  # asking every zone at every poll would exhaust the per-minute quota
+_MAX_BACKOFF_SECONDS = 60
+_PARALLEL_ZONES = 10
+_WILDCARD_REFUSALS = (Failure.BAD_SPEC, Failure.NOT_FOUND, Failure.ZONE_UNAVAILABLE, Failure.PERMISSION)
+
+
+class Poller:
+    def __init__(self, cloud: "Cloud", zones: Sequence[str] = (), known: Snapshot | None = None) -> None:
+        known = known or Snapshot()
+        self._interval = cloud.settings.refresh_interval
+        self._nodes = _Collection(cloud, "node", zones, known.nodes)
+        self._queued = _Collection(cloud, "queued_resource", zones, known.queued)
+        self._time = known.time
+        self._failed_polls = 0
+
+    def poll(self, also: Iterable[str] = ()) -> Snapshot:
+        """`also` names zones where something is happening, to be read even if they were empty."""
+        busy = set(also)
+        with ThreadPoolExecutor(1) as pool:
+            queued = pool.submit(self._queued.refresh, busy)
+            answered = self._nodes.refresh(busy)
+            queued.result()
+        failures = {
+            (collection.kind, zone): error
+            for collection in (self._nodes, self._queued)
+            for zone, error in collection.errors.items()
+        }
+        throttled = any(isinstance(e, CloudError) and e.kind is Failure.RATE_LIMIT for e in failures.values())
+        self._failed_polls = 0 if answered and not throttled else self._failed_polls + 1
+        self._time = time.time() if answered else self._time
+        return Snapshot(self._nodes.tpus(), self._queued.tpus(), failures, self._time, live=True)
+
+    @property
+    def delay(self) -> float:
+        """Seconds until the next poll is due."""
+        backoff = self._interval * 2.0 ** min(self._failed_polls, 6)
+        return max(self._interval, min(backoff, _MAX_BACKOFF_SECONDS))
+
+
+class _Collection:
+    """The nodes, or the queued resources, of every zone."""
+
+    def __init__(self, cloud: "Cloud", kind: Kind, zones: Sequence[str], known: Iterable[Tpu]) -> None:
+        self.kind = kind
+        self.errors: dict[str, TpuTuiError] = {}
+        self._cloud = cloud
+        self._chosen = list(zones)
+        self._every_zone: list[str] = []  # filled once `locations/-` has been refused
+        self._rows = _by_zone(known)
+        self._read_at: dict[str, float] = {}
+
+    def tpus(self) -> tuple[Tpu, ...]:
+        return tuple(tpu for zone in sorted(self._rows) for tpu in self._rows[zone])
+
+    def refresh(self, busy: set[str]) -> bool:
+        """Whether anything answered."""
+        if self._chosen:
+            return self._read_zones(self._chosen)
+        try:
+            if not self._every_zone and self._read_at_once():
+                return True
+        except TpuTuiError as error:
+            self.errors = {ALL_ZONES: error}
+            return False
+        overdue = time.monotonic() - _EMPTY_ZONE_SECONDS
+        often = busy | self.errors.keys() | {zone for zone, rows in self._rows.items() if rows}
+        due = [z for z in self._every_zone if z in often or self._read_at.get(z, overdue) <= overdue]
+        return self._read_zones(due)
+
+    def _read_at_once(self) -> bool:
+        try:
+            found, unreachable = self._cloud.listing(self.kind, ALL_ZONES)
+        except CloudError as error:
+            if error.kind not in _WILDCARD_REFUSALS:
+                raise
+            zones = self._cloud.zones()
+            # One zone tells a refused wildcard from a refused user, without asking them all.
+            probe = self._read_zone(zones[0]) if zones else error
+            if isinstance(probe, CloudError) and probe.kind is not Failure.ZONE_UNAVAILABLE:
+                raise probe from error
+            self._every_zone = zones
+            return False
+        kept = [tpu for zone in unreachable for tpu in self._rows.get(zone, [])]
+        self._rows = _by_zone({tpu.ref: tpu for tpu in (*kept, *found)}.values())
+        self.errors = {zone: _unreachable(zone) for zone in unreachable}
+        return True
+
+    def _read_zones(self, zones: Sequence[str]) -> bool:
+        with ThreadPoolExecutor(_PARALLEL_ZONES) as pool:
+            results = list(pool.map(self._read_zone, zones))
+        self.errors = {}
+        for zone, result in zip(zones, results, strict=True):
+            self._read_at[zone] = time.monotonic()
+            if not isinstance(result, CloudError):
+                self._rows[zone] = result
+            elif result.kind is not Failure.ZONE_UNAVAILABLE or self._chosen or self._rows.get(zone):
+                self.errors[zone] = result
+        return not zones or len(self.errors) < len(zones)
+
+    def _read_zone(self, zone: str) -> list[Tpu] | CloudError:
+        try:
+            found, unreachable = self._cloud.listing(self.kind, zone)
+        except CloudError as error:
+            return error
+        return _unreachable(zone) if unreachable else found
+
+
+def _by_zone(tpus: Iterable[Tpu]) -> dict[str, list[Tpu]]:
+    rows: dict[str, list[Tpu]] = {}
+    for tpu in tpus:
+        rows.setdefault(tpu.zone, []).append(tpu)
+    return rows
+
+
+def _unreachable(zone: str) -> CloudError:
+    return CloudError(Failure.OUTAGE, f"Google could not reach {zone}.", "Try again in a few minutes.")

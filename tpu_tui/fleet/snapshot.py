@@ -1,0 +1,47 @@
+"""What is known about a project's TPUs at one moment, and what is not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Kind, Tpu
+
+ALL_ZONES = "-"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    nodes: tuple[Tpu, ...] = ()
+    queued: tuple[Tpu, ...] = ()
+    failures: Mapping[tuple[Kind, str], TpuTuiError] = field(default_factory=dict)  # by kind and zone
+    time: float | None = None  # of the newest read of nodes that succeeded
+    live: bool = False  # False before the first poll: the rows, if any, come from the cache
+
+    @cached_property
+    def tpus(self) -> tuple[Tpu, ...]:
+        """The rows. A queued resource has one of its own only while it has no node."""
+        owners = {(node.zone, node.queued_resource) for node in self.nodes}
+        return self.nodes + tuple(queued for queued in self.queued if queued.ref not in owners)
+
+    @property
+    def errors(self) -> dict[str, TpuTuiError]:
+        """Why each zone, or `ALL_ZONES`, is unknown."""
+        return {zone: error for (_, zone), error in sorted(self.failures.items(), reverse=True)}
+
+    def is_stale(self, tpu: Tpu) -> bool:
+        return (
+            not self.live or (tpu.kind, tpu.zone) in self.failures or (tpu.kind, ALL_ZONES) in self.failures
+        )
+
+    def rows_of(self, queued: Tpu) -> list[Tpu]:
+        return [n for n in self.nodes if (n.zone, n.queued_resource) == queued.ref] or [queued]
+
+    def problem(self) -> TpuTuiError | None:
+        """One error that sums up everything unknown."""
+        errors = self.errors
+        if ALL_ZONES in errors or not errors:
+            return errors.get(ALL_ZONES)
+        zones = sorted(errors)
+        named = ", ".join(zones[:4]) + (f" and {len(zones) - 4} more" if len(zones) > 4 else "")
+        return TpuTuiError(f"Unknown zones: {named}. {errors[zones[0]].message}", errors[zones[0]].hint)
