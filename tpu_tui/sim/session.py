@@ -1,0 +1,142 @@
+"""Joins one SSH channel to a real process, as sshd does."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import termios
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from io import FileIO
+
+import asyncssh
+
+from tpu_tui.sim.machine import SHELL, Machine
+
+Channel = asyncssh.SSHServerProcess[bytes]
+_CHUNK = 65536
+# A new interpreter makes the terminal the controlling one, because preexec_fn is unsafe beside threads.
+_ON_TERMINAL = (
+    "import os, signal, sys; os.login_tty(0); signal.signal(signal.SIGPIPE, signal.SIG_DFL); "
+    "os.execv(sys.argv[1], sys.argv[1:])"
+)
+
+
+async def serve(machine: Machine, channel: Channel) -> None:
+    """If the client leaves first, the process keeps running and only loses its pipes or terminal."""
+    if channel.subsystem or channel.channel.is_closing():
+        channel.exit(1)
+        return
+    machine.has_run = True
+    with ExitStack() as files:
+        start = _start_on_terminal if channel.term_type is not None else _start_on_pipes
+        process, stdin, outputs = start(machine, channel, files)
+        feeding = asyncio.ensure_future(_feed(channel, process, stdin))
+        finishing = asyncio.ensure_future(_finish(channel, _exit_status(process), outputs))
+        closed = asyncio.ensure_future(channel.wait_closed())
+        try:
+            await asyncio.wait([finishing, closed], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in (feeding, finishing, closed):
+                task.cancel()
+            await asyncio.gather(feeding, finishing, closed, return_exceptions=True)
+
+
+Started = tuple["subprocess.Popen[bytes]", FileIO, list[FileIO]]
+
+
+def _start_on_pipes(machine: Machine, channel: Channel, files: ExitStack) -> Started:
+    stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
+    ours = [_own(files, stdin[1], "w"), _own(files, stdout[0], "r"), _own(files, stderr[0], "r")]
+    return _spawn(machine, channel, [], {}, [stdin[0], stdout[1], stderr[1]]), ours[0], ours[1:]
+
+
+def _start_on_terminal(machine: Machine, channel: Channel, files: ExitStack) -> Started:
+    master, terminal = os.openpty()
+    keyboard, screen = _own(files, os.dup(master), "w"), _own(files, master, "r")
+    termios.tcsetwinsize(terminal, (channel.term_size[1], channel.term_size[0]))
+    env = {"TERM": channel.term_type or "dumb", "PS1": f"$USER@{machine.hostname}:\\w$ "}
+    prefix = [sys.executable, "-I", "-S", "-c", _ON_TERMINAL]
+    return _spawn(machine, channel, prefix, env, [terminal] * 3), keyboard, [screen]
+
+
+def _own(files: ExitStack, descriptor: int, mode: str) -> FileIO:
+    os.set_blocking(descriptor, False)
+    return files.enter_context(FileIO(descriptor, mode))
+
+
+def _spawn(
+    machine: Machine, channel: Channel, prefix: list[str], env: dict[str, str], stdio: list[int]
+) -> "subprocess.Popen[bytes]":
+    interactive = ["--norc"] if SHELL.endswith("bash") else []  # keeps this computer's own prompt out
+    try:
+        return subprocess.Popen(
+            [*prefix, SHELL, *(interactive if channel.command is None else ["-c", channel.command])],
+            cwd=machine.home,
+            env=machine.environment(channel.get_extra_info("username")) | env,
+            stdin=stdio[0],
+            stdout=stdio[1],
+            stderr=stdio[2],
+            start_new_session=not prefix,
+        )
+    finally:
+        for descriptor in set(stdio):
+            os.close(descriptor)
+
+
+def _exit_status(process: "subprocess.Popen[bytes]") -> Future[int]:
+    """Waits on a thread, which also reaps a process that outlives its channel."""
+    status: Future[int] = Future()
+    status.set_running_or_notify_cancel()
+    threading.Thread(target=lambda: status.set_result(process.wait()), daemon=True).start()
+    return status
+
+
+async def _feed(channel: Channel, process: "subprocess.Popen[bytes]", stdin: FileIO) -> None:
+    loop = asyncio.get_running_loop()
+    while not channel.stdin.at_eof():
+        try:
+            data = await channel.stdin.read(_CHUNK)
+            while data:
+                await _ready(loop.add_writer, loop.remove_writer, stdin)
+                data = data[stdin.write(data) or 0 :]
+        except asyncssh.TerminalSizeChanged as size:
+            termios.tcsetwinsize(stdin, (size.height, size.width))
+        except asyncssh.SignalReceived as received:
+            with suppress(KeyError):
+                process.send_signal(signal.Signals[f"SIG{received.signal}"])
+        except (BrokenPipeError, asyncssh.BreakReceived):
+            pass  # input that the process does not want is dropped
+    stdin.close()
+
+
+async def _finish(channel: Channel, status: Future[int], outputs: list[FileIO]) -> None:
+    await asyncio.gather(*map(_relay, outputs, (channel.stdout, channel.stderr)))
+    code = await asyncio.wrap_future(status)
+    if code < 0:
+        channel.exit_with_signal(signal.Signals(-code).name.removeprefix("SIG"))
+    else:
+        channel.exit(code)
+
+
+async def _relay(output: FileIO, writer: asyncssh.SSHWriter[bytes]) -> None:
+    loop = asyncio.get_running_loop()
+    with suppress(OSError, asyncssh.Error):  # a terminal ends with EIO, and the client may have gone
+        while True:
+            await _ready(loop.add_reader, loop.remove_reader, output)
+            if (data := output.read(_CHUNK)) == b"":
+                return
+            writer.write(data or b"")
+            await writer.drain()
+
+
+async def _ready(watch: Callable[..., object], unwatch: Callable[[int], object], file: FileIO) -> None:
+    ready, descriptor = asyncio.Event(), file.fileno()
+    watch(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        unwatch(descriptor)
