@@ -5,12 +5,12 @@ import sys
 
 import asyncssh
 import grpc
-import psutil
 import pytest
 import requests
 from tpu_info.proto import tpu_metric_service_pb2 as messages
 from tpu_info.proto import tpu_metric_service_pb2_grpc as stubs
 
+from tests.sim.liveness import is_alive
 from tests.support.helpers import eventually, need
 
 DETACH = "python3 -c 'import os, time; os.setsid(); time.sleep(600)' >/dev/null 2>&1 </dev/null & echo $!"
@@ -42,13 +42,6 @@ def connect(api, worker=0, user="me", key=None):
         known_hosts=([asyncssh.import_public_key(published_key(api, worker))], [], []),
         config=None,
     )
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 async def test_a_worker_runs_commands_on_binary_streams_in_its_own_home(sim, api):
@@ -154,3 +147,13 @@ async def test_metrics_are_served_only_while_a_chip_is_held(sim, api):
             await holder.wait()
             with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
                 await read("hbm.memory.usage.bytes")
+
+
+async def test_a_client_that_does_not_read_holds_the_command_back(sim, api):
+    sim.add_node("a")
+    async with connect(api) as ssh:
+        flood = await ssh.create_process("head -c 40000000 /dev/zero; touch done", encoding=None)
+        first = await flood.stdout.readexactly(1)
+        for _ in range(20):  # round trips that give an unchecked flood the time to finish
+            assert (await ssh.run("ls done")).exit_status != 0
+        assert len(first + await flood.stdout.read()) == 40_000_000

@@ -115,7 +115,7 @@ class Cloud:
 
     def record(self, what: str, target: Node | Queued) -> None:
         kind, identity = (
-            ("node", target.id)
+            ("node", target.data.get("id", ""))
             if isinstance(target, Node)
             else ("queued_resource", target.data.get("createTime", ""))
         )

@@ -1,6 +1,7 @@
 """Finding and ending the processes that inherited a marker variable, detached ones too."""
 
 import os
+import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
@@ -18,7 +19,8 @@ def marked(variable: str, values: Collection[str]) -> Iterator[psutil.Process]:
 
 def end_marked(variable: str, values: Collection[str]) -> None:
     """Looks again after each round, since a process may fork before the signal reaches it."""
-    while found := set(marked(variable, values)):
+    deadline = time.monotonic() + 10  # a process stuck in the kernel must not hang the caller
+    while (found := set(marked(variable, values))) and time.monotonic() < deadline:
         # A child may have cleared its environment, so descendants count too.
         for parent in found.copy():
             with suppress(psutil.Error):

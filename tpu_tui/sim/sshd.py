@@ -26,7 +26,7 @@ class Sshd:
         self.public_keys = public_keys
         self.connections: set[asyncssh.SSHServerConnection] = set()
         self.listener: asyncssh.SSHAcceptor | None = None
-        self.port = 22  # until it has listened
+        self.port = 8470  # what the API reports until it has listened
         self._metrics: MetricsService | None = None
         self.rotate_host_key(publish=True)
 

@@ -1,0 +1,91 @@
+"""A simulator with a fleet, a sample project and a home folder, all of which vanish on exit."""
+
+import random
+import shutil
+import site
+import tempfile
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+from tpu_tui.sim.demo_fleet import POOL, populate
+from tpu_tui.sim.processes import end_marked
+from tpu_tui.sim.records import LOOPBACK
+from tpu_tui.sim.simulator import DEFAULT_ZONE, Simulator
+
+MARKER = "TPU_SIM_DEMO"
+_REAL_SETTINGS = ("TPU_TUI_", "CLOUDSDK_", "GOOGLE_")
+_XDG_FOLDERS = {
+    "XDG_CONFIG_HOME": ".config",
+    "XDG_CACHE_HOME": ".cache",
+    "XDG_DATA_HOME": ".local/share",
+    "XDG_STATE_HOME": ".local/state",
+    "XDG_RUNTIME_DIR": ".run",
+}
+
+
+class Demo:
+    sim: Simulator
+    project_dir: Path
+    env: dict[str, str]  # has no marker, so it is safe to export in a shell whose programs must live on
+
+    def __init__(
+        self, pace: float = 1.0, preempt_every: float | None = 90.0, seed: int | None = None, port: int = 0
+    ) -> None:
+        self._pace, self._port = pace, port
+        self._preempt_every = preempt_every
+        self._random = random.Random(seed)
+        self._ending = threading.Event()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as started:
+            folder = tempfile.TemporaryDirectory(prefix="tpu-tui-demo-", ignore_cleanup_errors=True)
+            root = Path(started.enter_context(folder)).resolve()
+            self._home = root / "home"
+            for path in _XDG_FOLDERS.values():
+                (self._home / path).mkdir(0o700, parents=True)
+            self.project_dir = self._home / "demo-train"
+            sample = Path(__file__).with_name("sample")
+            shutil.copytree(sample, self.project_dir, ignore=shutil.ignore_patterns("__pycache__"))
+            self.sim = started.enter_context(
+                Simulator(root / "sim", pace=self._pace, ssh=True, port=self._port)
+            )
+            # Jobs end before the server does, so none of them meets another program on its port.
+            started.callback(end_marked, MARKER, {str(self._home)})
+            populate(self.sim)
+            self.env = self.sim.env | {"CLOUDSDK_COMPUTE_ZONE": DEFAULT_ZONE, "TPU_TUI_POOL": POOL}
+            if self._preempt_every:
+                thread = threading.Thread(
+                    target=self._keep_preempting, args=[self._preempt_every], daemon=True
+                )
+                thread.start()
+                started.callback(thread.join)
+                started.callback(self._ending.set)
+            self._started = started.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._started.close()
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """A whole environment that sees none of the user's settings. What inherits it ends with the demo."""
+        kept = {name: value for name, value in base.items() if not name.startswith(_REAL_SETTINGS)}
+        folders = {name: str(self._home / path) for name, path in _XDG_FOLDERS.items()}
+        # Packages installed with --user are found through HOME, which is about to move.
+        user_base = {"PYTHONUSERBASE": site.getuserbase()}
+        own = {"HOME": str(self._home), MARKER: str(self._home), "no_proxy": LOOPBACK}
+        return user_base | kept | folders | own | self.env
+
+    def _keep_preempting(self, interval: float) -> None:
+        while not self._ending.wait(interval * self._random.uniform(0.75, 1.25)):
+            spot = [
+                node["name"].split("/")
+                for node in self.sim.nodes()
+                if node.get("state") == "READY" and node.get("schedulingConfig", {}).get("spot")
+            ]
+            if len(spot) > 1:  # the last one is spared, so a demo left open does not die out
+                *_, zone, _, name = self._random.choice(spot)
+                with suppress(KeyError):  # the user has just deleted it
+                    self.sim.preempt(name, zone)

@@ -1,0 +1,90 @@
+"""Plays a training run: it holds the chips, logs and writes checkpoints, but computes nothing."""
+
+import argparse
+import fcntl
+import json
+import math
+import os
+import random
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+WORKER = int(os.environ.get("TPU_WORKER_ID", "0"))
+WORKERS = int(os.environ.get("TPU_WORKER_COUNT", "1"))
+CHECKPOINTS = Path("checkpoints")
+LOG_EVERY, SAVE_EVERY = 10, 50
+BAR_WIDTH = 20
+GREEN, YELLOW, CYAN, DIM = 32, 33, 36, 2
+
+
+def paint(colour: int, text: str) -> str:
+    return f"\x1b[{colour}m{text}\x1b[0m"
+
+
+def take_chips(held: ExitStack) -> int:
+    devices = sorted(Path.home().glob("dev/accel[0-9]*"))
+    if not devices:
+        sys.exit("No simulated chips here. Deploy this project to a TPU of the demo.")
+    for device in devices:
+        try:
+            fcntl.flock(held.enter_context(device.open()), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            sys.exit("RuntimeError: Unable to initialize backend 'tpu': the TPU is already in use")
+    lockfile = Path.home() / "tmp/libtpu_lockfile"
+    lockfile.write_text(f"{os.getpid()}\n")
+    held.callback(lockfile.unlink, missing_ok=True)  # a killed run leaves it behind, as libtpu does
+    return len(devices)
+
+
+def loss_at(step: int) -> float:
+    """The same on every worker, as after an all-reduce."""
+    return 1.9 + 8.5 / math.sqrt(1 + step / 25) + random.Random(step).gauss(0, 0.03)
+
+
+def save(step: int) -> None:
+    CHECKPOINTS.mkdir(exist_ok=True)
+    partial, path = CHECKPOINTS / "partial", CHECKPOINTS / f"step-{step:06d}.json"
+    partial.write_text(json.dumps({"step": step, "loss": loss_at(step), "worker": WORKER}))
+    partial.replace(path)
+    for old in sorted(CHECKPOINTS.glob("step-*.json"))[:-3]:
+        old.unlink()
+    print(paint(GREEN, "saved"), path)
+
+
+def train(first: int, last: int, chips: int, step_seconds: float) -> None:
+    for step in range(first + 1, last + 1):
+        filled = BAR_WIDTH * (step - first) // (last - first)
+        print(f"\r{'█' * filled}{'░' * (BAR_WIDTH - filled)} {step}/{last}", end="", flush=True)
+        time.sleep(step_seconds)
+        if step % LOG_EVERY == 0 or step == last:
+            rate = 3e-4 * min(1, step / 100)
+            speed = chips * random.Random(-step).uniform(11.2, 11.9)
+            loss = paint(CYAN, f"{loss_at(step):.4f}")
+            print(f"\rstep {step:>5}  loss {loss}  lr {rate:.1e}  {paint(DIM, f'{speed:.0f}k tokens/s')}")
+            if random.random() < 0.03:
+                print(
+                    paint(YELLOW, "warning:"), f"the input pipeline stalled for {random.randint(80, 400)} ms"
+                )
+        if step % SAVE_EVERY == 0 or step == last:
+            save(step)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=3000, help="how many more steps to train")
+    parser.add_argument("--step-seconds", type=float, default=0.25)
+    options = parser.parse_args()
+    with ExitStack() as held:
+        chips = take_chips(held)
+        print(f"worker {WORKER} of {WORKERS}: {chips} local chips, {chips * WORKERS} in the mesh")
+        latest = max(CHECKPOINTS.glob("step-*.json"), default=None)
+        first = json.loads(latest.read_text())["step"] if latest else 0
+        print(f"resuming from {latest}" if latest else "initialising 1.3B parameters")
+        train(first, first + options.steps, chips * WORKERS, options.step_seconds)
+        print(paint(GREEN, "training finished"))
+
+
+if __name__ == "__main__":
+    main()
