@@ -1,0 +1,299 @@
+"""Reading TPUs for scripts: waiting for them, monitoring one, and describing their workers."""
+
+import re
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tpu_tui.cloud import vm
+from tpu_tui.errors import BadInput, CloudError, Failure, TpuTuiError
+from tpu_tui.fleet.poller import Poller
+from tpu_tui.fleet.select import NoSuchTpu, select, split_pattern
+from tpu_tui.fleet.snapshot import Snapshot
+from tpu_tui.model import FINAL_STATES, QUEUE_STATES, Ref, Tpu, WorkerIdentity
+from tpu_tui.ops.kubernetes_work import ContainerWork
+from tpu_tui.ops.session import Session
+from tpu_tui.reservations import is_running, require_process
+from tpu_tui.text import one_line, short_duration
+
+Say = Callable[[str], None]
+_GONE = "GONE"  # our word for a confirmed 404
+_REMINDER = 60.0
+_SHORTEST_REQUEST = 2.0
+
+
+def may_pass(error: TpuTuiError, answered_before: bool) -> bool:
+    """Whether to ask again. A login that has never worked is not going to start."""
+    if not isinstance(error, CloudError):
+        return False
+    return error.passing and (answered_before or error.kind is not Failure.LOGIN)
+
+
+def read_fleet(session: Session, zones: Sequence[str]) -> Snapshot:
+    """Unlike `Session.fleet`, this raises a zone's own error, whose kind says whether to ask again."""
+    snapshot = Poller(session.cloud, zones or session.settings.zones).poll()
+    if snapshot.time is None and snapshot.errors:
+        raise _likeliest_to_pass(snapshot)
+    return snapshot
+
+
+def _likeliest_to_pass(snapshot: Snapshot) -> TpuTuiError:
+    return max(snapshot.errors.values(), key=lambda error: may_pass(error, answered_before=True))
+
+
+def status(tpu: Tpu) -> str:
+    words = f"{tpu.name} is {tpu.state}" + (f", {tpu.health}" if tpu.health else "")
+    if tpu.state in QUEUE_STATES and tpu.created:
+        words += f", queued for {short_duration(time.time() - tpu.created)}"
+    return f"{words}: {one_line(tpu.detail)}" if tpu.detail else words
+
+
+def wait_until_ready(session: Session, patterns: Sequence[str], timeout: float | None, say: Say) -> None:
+    """With no timeout given, the setting's applies, and time in a queue for capacity does not count."""
+    settings = session.settings
+    limit = settings.wait_timeout if timeout is None else timeout
+    deadline = time.monotonic() + limit
+    request_timeout = min(settings.request_timeout, max(limit, _SHORTEST_REQUEST))
+    session = Session(replace(settings, request_timeout=request_timeout))
+    targets: list[Tpu] = []
+    said: dict[object, float] = {}
+    while True:
+        news: dict[object, str]
+        try:
+            targets = targets or _targets(session, patterns)
+            rows = [row for target in targets for row in _read(session, target)]
+        except TpuTuiError as error:
+            if not may_pass(error, bool(targets)):
+                raise
+            pending = [error.message]
+            news = {error.message: f"Still trying. {error.message}"}
+        else:
+            _require_hope(rows)
+            pending = [f"{status(row)}." for row in rows if not row.ready]
+            news = {(row.ref, row.state, row.health): status(row) for row in rows}
+            if timeout is None and any(row.state in QUEUE_STATES for row in rows):
+                deadline = time.monotonic() + limit
+        now = time.monotonic()
+        for key, line in news.items():
+            if key not in said or now - said[key] > _REMINDER:
+                say(line)
+                said[key] = now
+        if not pending:
+            return
+        if now >= deadline:
+            raise TpuTuiError(
+                f"Timed out after {limit:g} seconds. {' '.join(pending)}", "Allow more time with --timeout."
+            )
+        time.sleep(min(settings.poll_interval, deadline - now))
+
+
+class ProcessWork:
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._started: float | None = None
+        try:
+            self._started = require_process(pid)
+        except BadInput:
+            if pid <= 0:  # any other may be a short job that ended before we came up
+                raise
+
+    def __str__(self) -> str:
+        return f"Process {self._pid}"
+
+    def ended(self) -> bool:
+        return self._started is None or not is_running(self._pid, self._started)
+
+
+def monitor(
+    session: Session, pattern: str | None, work: ProcessWork | ContainerWork | None, interval: float, log: Say
+) -> None:
+    """Return when the work ends; raise when the TPU cannot recover."""
+    targets: list[Tpu] = []
+    pod_answered = False
+    while True:
+        ended, rows = False, []
+        try:
+            ended = work is not None and work.ended()
+            if pattern is None and isinstance(work, ContainerWork):
+                pattern = work.tpu()
+            pod_answered = True
+        except CloudError as error:
+            if not (pod_answered or error.passing):
+                raise
+            log(error.message)
+        try:
+            if pattern is not None:
+                targets = targets or _targets(session, [pattern])
+                rows = [row for target in targets for row in _read(session, target)]
+        except TpuTuiError as error:
+            if not (targets or may_pass(error, answered_before=False)):
+                raise
+            log(f"Health is unknown. {error.message}")
+        for row in rows:
+            log(status(row))
+        # Work that ends on a dead TPU was cut short; one that is stopped or deleted was tidied away.
+        _require_hope([row for row in rows if not ended or (row.dead and not row.ended_by_user)])
+        if ended:
+            log(f"{work} has ended.")
+            return
+        due = time.monotonic() + interval
+        while (left := due - time.monotonic()) > 0 and not (isinstance(work, ProcessWork) and work.ended()):
+            time.sleep(min(left, 0.2))
+
+
+def _targets(session: Session, patterns: Sequence[str]) -> list[Tpu]:
+    """A queued resource's name stands for all of its slices, also those that have no node yet."""
+    zones, names = zip(*map(split_pattern, patterns), strict=True)
+    snapshot = read_fleet(session, sorted(set(zones)) if all(zones) else ())
+    try:
+        named = select(snapshot, patterns)
+    except NoSuchTpu as error:
+        if snapshot.errors:
+            raise _likeliest_to_pass(snapshot) from error
+        raise
+    found = (_owner(tpu) if tpu.queued_resource and tpu.queued_resource in names else tpu for tpu in named)
+    return list({(tpu.kind, tpu.ref): tpu for tpu in found}.values())
+
+
+def _owner(node: Tpu) -> Tpu:
+    return Tpu(node.project, node.zone, node.queued_resource, kind="queued_resource")
+
+
+def _read(session: Session, target: Tpu) -> list[Tpu]:
+    """What stands for the target now: its nodes where it has them, else its queued resource."""
+    reading = session.cloud.read(target.kind, target.ref)
+    if reading is None and target.queued_resource:
+        reading = session.cloud.queued(_owner(target).ref)
+        if reading:
+            return [reading.tpu]
+    if reading is None:
+        return [Tpu(target.project, target.zone, target.name, state=_GONE)]
+    tpu = reading.tpu
+    if tpu.kind == "node" or tpu.state != "ACTIVE":
+        return [tpu]
+    nodes = [session.cloud.node(Ref(tpu.zone, name)) for name in tpu.node_names]
+    return [node.tpu if node else tpu for node in nodes] or [tpu]
+
+
+def _require_hope(rows: Sequence[Tpu]) -> None:
+    for row in rows:
+        if row.state == _GONE or row.state in FINAL_STATES:
+            if row.dead:
+                hint = f"Bring it back with: tpu-tui recreate {row.ref}"
+            elif row.state in ("STOPPED", "STOPPING"):
+                hint = f"Start it with: tpu-tui start {row.ref}"
+            else:
+                hint = "See what exists: tpu-tui list"
+            raise TpuTuiError(f"{status(row).rstrip('.')}. It will not become ready by itself.", hint)
+
+
+class ThisVm(NamedTuple):
+    """What the metadata server of a TPU VM says about it. Any part but the name may be empty."""
+
+    name: str
+    zone: str
+    project: str
+    worker: str
+    ip: str
+
+    def number_in(self, tpu: Tpu) -> int | None:
+        """Which worker of this TPU we are. The API's addresses outrank the VM's own idea of its number."""
+        if (self.name, self.zone or tpu.zone) != (tpu.name, tpu.zone):
+            return None
+        numbers = [worker.number for worker in tpu.workers if self.ip in ("", worker.internal_ip)]
+        if len(numbers) > 1:
+            numbers = [number for number in numbers if str(number) == self.worker]
+        return numbers[0] if numbers and self.project in ("", tpu.project) else None
+
+
+def this_vm() -> ThisVm | None:
+    def ask(path: str) -> str:
+        return one_line(vm.metadata(f"instance/{path}") or "")
+
+    # The VM lives in a project of Google's; only `tpu-env` names the user's.
+    text = vm.metadata("instance/attributes/tpu-env") or ""
+    env = {key: one_line(value) for key, value in re.findall(r"^(\w+): *'?([^'\n]*)", text, re.MULTILINE)}
+    if not (name := env.get("NODE_ID") or ask("attributes/instance-id")):
+        return None
+    return ThisVm(
+        name=name,
+        zone=env.get("ZONE") or ask("zone").rpartition("/")[2],
+        project=env.get("CONSUMER_PROJECT_ID", ""),
+        worker=ask("attributes/agent-worker-number") or env.get("WORKER_ID", ""),
+        ip=ask("network-interfaces/0/ip"),
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """One worker, as a launcher needs it."""
+
+    rank: int  # across all the TPUs asked for
+    tpu: str
+    index: int  # within its TPU
+    internal_ip: str | None
+    external_ip: str | None
+    port: int | None
+    hostname: str | None
+    accelerator_type: str
+    zone: str
+    runtime_version: str
+    architecture: str
+    this_machine: bool
+
+
+def cluster(session: Session, patterns: Sequence[str], warn: Say) -> list[Member]:
+    here = this_vm()
+    if not patterns and here and here.project and session.settings.origins.get("project") != "flag":
+        session = Session(replace(session.settings, project=here.project))
+    tpus = session.find(patterns) if patterns else [_own_tpu(session, here)]
+    if unready := [tpu for tpu in tpus if not (tpu.ready and tpu.workers)]:
+        lines = [f"{status(tpu)}{', but lists no workers' if tpu.ready else ''}." for tpu in unready]
+        names = " ".join(str(tpu.ref) for tpu in unready)
+        raise TpuTuiError(f"Not ready: {' '.join(lines)}", f"Wait with: tpu-tui wait {names}")
+    if len({(tpu.accelerator_type, tpu.runtime_version) for tpu in tpus}) > 1:
+        kinds = "; ".join(f"{tpu.name} is {tpu.accelerator_type} with {tpu.runtime_version}" for tpu in tpus)
+        raise TpuTuiError(f"The TPUs differ in type or runtime: {kinds}.", "Name only TPUs that are alike.")
+    members: list[Member] = []
+    own_host = socket.gethostname().partition(".")[0]
+    for tpu in tpus:
+        own_number = here.number_in(tpu) if here else None
+        for worker, identity in zip(tpu.workers, _identities(session, tpu, warn), strict=True):
+            members.append(
+                Member(
+                    rank=len(members),
+                    tpu=tpu.name,
+                    index=worker.number,
+                    internal_ip=worker.internal_ip or None,
+                    external_ip=worker.external_ip or None,
+                    port=worker.port or None,
+                    hostname=identity.hostname or None,
+                    accelerator_type=tpu.accelerator_type,
+                    zone=tpu.zone,
+                    runtime_version=tpu.runtime_version,
+                    architecture="tpu-node" if tpu.legacy else "tpu-vm",
+                    this_machine=worker.number == own_number if here else identity.hostname == own_host,
+                )
+            )
+    return members
+
+
+def _own_tpu(session: Session, here: ThisVm | None) -> Tpu:
+    hint = "Name the TPU: tpu-tui workers TPU"
+    if here is None:
+        raise BadInput("This machine is not a TPU VM.", hint)
+    tpu = session.find_one(f"{here.zone}/{here.name}" if here.zone else here.name)
+    if tpu.workers and here.number_in(tpu) is None:
+        raise TpuTuiError(f"This VM claims to be part of {tpu.ref}, but is not among its workers.", hint)
+    return tpu
+
+
+def _identities(session: Session, tpu: Tpu, warn: Say) -> list[WorkerIdentity]:
+    try:
+        if not tpu.legacy:
+            return session.cloud.identities(tpu)
+    except CloudError as error:
+        warn(f"The host names of {tpu.name} are unknown. {error.message}")
+    return [WorkerIdentity()] * len(tpu.workers)
