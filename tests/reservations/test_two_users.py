@@ -110,7 +110,7 @@ def test_one_users_pool_slot_holds_against_the_other(users, sleeper):
     one, two = users
     process = sleeper()
     slot = one.reserve(process.pid, BOXES)
-    assert one.all() == two.all() == [slot]
+    assert one.all() == two.all() == [slot] == [two.slot(0)]
     for attempt in (two.check, two.lock):
         with pytest.raises(Reserved, match=rf"{one.name} \(pid {process.pid}\)"):
             attempt(BOXES[0])

@@ -2,7 +2,7 @@
 
 from tpu_tui.reservations.processes import current_requester, is_running, require_process
 from tpu_tui.reservations.registry import NoFreeTpu, Reservations
-from tpu_tui.reservations.reservation import Pool, Reservation
+from tpu_tui.reservations.reservation import Pool, Reservation, parse_index
 
 __all__ = [
     "NoFreeTpu",
@@ -11,5 +11,6 @@ __all__ = [
     "Reservations",
     "current_requester",
     "is_running",
+    "parse_index",
     "require_process",
 ]

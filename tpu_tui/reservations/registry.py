@@ -81,10 +81,11 @@ class Reservations:
         )
 
     def slot(self, index: int) -> Reservation:
-        """What holds a pool index, in whichever project."""
+        """What holds a pool index: a slot in this home folder, for whichever project, or another user's."""
         with _explained():
             slot = self._slots.get(index)
-        if slot is None:
+        named = (held for held in self.all() if (held.index, held.name) == (index, self.pool.tpu_name(index)))
+        if (slot := slot or next(named, None)) is None:
             raise Refused(f"Index {index} is not reserved.", "See what is: tpu-tui reservations")
         return slot
 

@@ -1,0 +1,148 @@
+"""Commands for this machine's pool of TPUs, and for locks by name."""
+
+import sys
+import time
+from typing import Any
+
+import click
+
+from tpu_tui.cli.common import Duration, command, emit, force_option, format_option, report, say
+from tpu_tui.errors import BadInput, Refused, Reserved
+from tpu_tui.fleet.select import NoSuchTpu, select
+from tpu_tui.fleet.snapshot import Snapshot
+from tpu_tui.model import Ref, Tpu
+from tpu_tui.ops import pool
+from tpu_tui.ops.session import Session
+from tpu_tui.reservations import Reservation, parse_index
+from tpu_tui.text import iso_time, short_duration
+
+_NEGATIVE_NUMBERS = {"ignore_unknown_options": True}  # so that -1 is a bad number, not a bad option
+_COLUMNS = ("tpu", "zone", "holder", "alive", "age", "expires", "note", "command")
+_COMMAND_WIDTH = 60
+
+
+@command("reserve", context_settings=_NEGATIVE_NUMBERS)
+@click.argument("pid", type=int)
+def reserve(session: Session, pid: int) -> None:
+    """Reserve the pool's lowest free TPU for a process, and print its index."""
+    click.echo(pool.reserve(session, pid).index)
+
+
+@command("release", context_settings=_NEGATIVE_NUMBERS)
+@click.argument("index")
+@force_option
+def release(session: Session, index: str, force: bool) -> None:
+    """Free a reserved TPU of the pool."""
+    if (number := parse_index(index.strip())) is None:
+        raise BadInput(f"{index!r} is not a pool index.", "Give the number that `tpu-tui reserve` printed.")
+    session.reservations.release(session.reservations.slot(number), force=force)
+
+
+@command("cleanup")
+def cleanup(session: Session) -> None:
+    """Free the reservations of dead processes, and expired locks."""
+    for freed in session.reservations.cleanup():
+        click.echo(f"Freed {freed.name} from {freed.summary}")
+
+
+@command("with-tpu", context_settings={"allow_interspersed_args": False})
+@click.option("--wait", is_flag=True, help="Wait until a TPU is free.")
+@click.argument("argv", metavar="-- CMD...", nargs=-1, required=True, type=click.UNPROCESSED)
+def with_tpu(session: Session, argv: tuple[str, ...], wait: bool) -> None:
+    """Run a command with a TPU of the pool, named in TPU_NAME and TPU_ZONE."""
+    sys.exit(pool.run_with_tpu(session, argv, wait=wait, say=say))
+
+
+@command("lock")
+@click.argument("tpus", metavar="TPU...", nargs=-1, required=True)
+@click.option("--for", "duration", type=Duration(), help="Such as 4h. Without it, until you unlock.")
+@click.option("--note", default="", help="What others see as the reason.")
+@force_option
+def lock(session: Session, tpus: tuple[str, ...], duration: float | None, note: str, force: bool) -> None:
+    """Hold a TPU for yourself. The lock survives a recreate."""
+    # A queued resource's nodes are locked with it, so that they are covered when they appear.
+    refs = [Ref(tpu.zone, name) for tpu in session.find(tpus) for name in (tpu.name, *tpu.node_names)]
+    refused = False
+    for ref in dict.fromkeys(refs):
+        try:
+            held = session.reservations.lock(ref, duration=duration, note=note, force=force)
+            say(f"Locked {ref} until {iso_time(held.expires) or 'you unlock it'}.")
+        except Reserved as error:
+            report(error)
+            refused = True
+    sys.exit(int(refused))
+
+
+@command("unlock")
+@click.argument("tpus", metavar="TPU...", nargs=-1, required=True)
+@force_option
+def unlock(session: Session, tpus: tuple[str, ...], force: bool) -> None:
+    """Remove a TPU's lock, even if the TPU is gone."""
+    project = session.settings.require_project()
+    locks = [held for held in _in_zones(session) if held.index is None]
+    locked = Snapshot(nodes=tuple(dict.fromkeys(Tpu(project, held.zone, held.name) for held in locks)))
+    refused = False
+    for pattern in tpus:
+        try:
+            refs = {tpu.ref for tpu in select(locked, [pattern])}
+        except NoSuchTpu:
+            report(Refused(f"{pattern} is not locked.", "See what is: tpu-tui reservations"))
+            refs, refused = set(), True
+        for held in locks:
+            try:
+                if (ref := Ref(held.zone, held.name)) in refs:
+                    session.reservations.release(held, force=force)
+                    say(f"Unlocked {ref}.")
+            except Reserved as error:
+                report(error)
+                refused = True
+    sys.exit(int(refused))
+
+
+@command("reservations")
+@format_option
+def reservations(session: Session, format: str) -> None:
+    """List who holds which TPU."""
+    emit(format, [(_record if format == "json" else _row)(held) for held in _in_zones(session)], _COLUMNS)
+
+
+def _in_zones(session: Session) -> list[Reservation]:
+    zones = session.settings.zones
+    return [held for held in session.reservations.all() if not (zones and held.zone) or held.zone in zones]
+
+
+def _record(held: Reservation) -> dict[str, Any]:
+    return {
+        "name": held.name,
+        "zone": held.zone or None,
+        "project": held.project or None,
+        "kind": "lock" if held.index is None else "pool",
+        "index": held.index,
+        "user": held.user,
+        "host": held.host or None,
+        "pid": held.pid,
+        "command": held.command or None,
+        "since": iso_time(held.since),
+        "expires": iso_time(held.expires),
+        "note": held.note or None,
+        "alive": held.alive,
+    }
+
+
+def _row(held: Reservation) -> dict[str, Any]:
+    now, expires = time.time(), None
+    if held.expires is not None:
+        expires = f"in {short_duration(held.expires - now)}" if held.alive else "expired"
+    return {
+        "tpu": held.name,
+        "zone": held.zone,
+        "holder": held.holder,
+        "alive": "yes" if held.alive else "no",
+        "age": short_duration(now - held.since),
+        "expires": expires,
+        "note": held.note,
+        "command": held.command[:_COMMAND_WIDTH] + ("…" if held.command[_COMMAND_WIDTH:] else ""),
+    }
+
+
+COMMANDS = [reserve, release, cleanup, with_tpu, lock, unlock, reservations]
