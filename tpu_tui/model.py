@@ -15,6 +15,7 @@ DEAD_STATES = frozenset({"PREEMPTED", "TERMINATED", "SUSPENDED", "FAILED"})
 # States from which a TPU does not become ready unless someone acts.
 FINAL_STATES = DEAD_STATES | {"STOPPED", "STOPPING", "DELETING", "SUSPENDING", "HIDING", "HIDDEN"}
 QUEUE_STATES = frozenset({"ACCEPTED", "WAITING_FOR_RESOURCES"})
+COMING_STATES = QUEUE_STATES | {"CREATING", "PROVISIONING"}
 
 
 class Ref(NamedTuple):
@@ -74,6 +75,12 @@ class Tpu:
     def dead(self) -> bool:
         """STOPPED is not dead: it holds a disk."""
         return self.state in DEAD_STATES
+
+    @property
+    def preempted(self) -> bool:
+        """A preemption can also end as TERMINATED, or as a queued resource that the service suspended."""
+        taken = self.state in ("TERMINATED", "SUSPENDED") and self.interruptible and not self.ended_by_user
+        return self.state == "PREEMPTED" or taken
 
     @property
     def unhealthy(self) -> bool:

@@ -70,7 +70,7 @@ def command(name: str, **settings: Any) -> Callable[[Callback], click.Command]:
         def with_session(**arguments: Any) -> Any:
             return function(open_session(click.get_current_context()), **arguments)
 
-        made = click.command(name, **settings)(with_session)
+        made: click.Command = click.command(name, **settings)(with_session)
         made.params += global_options()
         for parameter in made.params:
             if isinstance(parameter, click.Argument) and parameter.name in ("tpu", "tpus"):

@@ -1,26 +1,47 @@
 """The `tpu-tui` command."""
 
-import importlib
-import importlib.util
 import sys
 
 import click
 
 from tpu_tui import __version__
-from tpu_tui.cli.common import global_options, report
+from tpu_tui.cli import app, config, create, fleet, jobs, lifecycle, reservations, sidecar
+from tpu_tui.cli.common import global_options, open_session, report
 from tpu_tui.errors import TpuTuiError
 
+SECTIONS = {
+    "The app": app.COMMANDS,
+    "Looking": fleet.COMMANDS,
+    "Changing": [*create.COMMANDS, *lifecycle.COMMANDS, *jobs.COMMANDS],
+    "Scripts": sidecar.COMMANDS,
+    "Reservations": reservations.COMMANDS,
+    "Set-up": config.COMMANDS,
+}
 
-@click.group(invoke_without_command=True, params=[*global_options()])
+
+class _Sectioned(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{each.name:12}", each.get_short_help_str(100)) for each in commands])
+
+
+@click.group(
+    cls=_Sectioned,
+    commands=[command for commands in SECTIONS.values() for command in commands],
+    params=[*global_options()],
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__)
-def cli() -> None:
-    """Run Google Cloud TPUs from a terminal."""
+@click.pass_context
+def cli(context: click.Context) -> None:
+    """Run Google Cloud TPUs from a terminal. With no command, it opens the app.
 
-
-for _name in ("workbench", "reservations", "sidecar"):
-    if importlib.util.find_spec(f"tpu_tui.cli.{_name}"):
-        for _command in importlib.import_module(f"tpu_tui.cli.{_name}").COMMANDS:
-            cli.add_command(_command)
+    A TPU is a name, ZONE/NAME, the number that ends its name, or a glob.
+    """
+    if context.invoked_subcommand is None:
+        app.show(lambda: open_session(context))
 
 
 def main() -> None:
@@ -29,3 +50,10 @@ def main() -> None:
     except TpuTuiError as error:
         report(error)
         sys.exit(error.exit_code)
+    except OSError as error:
+        report(
+            TpuTuiError(
+                f"{error.filename or 'A file'}: {error.strerror}.", "Check its permissions and the disk."
+            )
+        )
+        sys.exit(1)

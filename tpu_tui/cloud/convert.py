@@ -9,9 +9,14 @@ from google.protobuf import json_format
 from tpu_tui.model import Json, Kind, Tpu, Worker
 from tpu_tui.text import printable
 
-_NODE_STATES = {state.value: state.name for state in tpu_v2.Node.State} | {0: "UNKNOWN"}
-_QUEUE_STATES = {state.value: state.name for state in tpu_v2.QueuedResourceState.State} | {0: "UNKNOWN"}
-_HEALTHS = {health.value: health.name for health in tpu_v2.Node.Health}
+
+def _names(enum: Any) -> dict[int, str]:
+    return {member.value: member.name for member in enum} | {0: "UNKNOWN"}
+
+
+_NODE_STATES = _names(tpu_v2.Node.State)
+_QUEUE_STATES = _names(tpu_v2.QueuedResourceState.State)
+_HEALTHS = _names(tpu_v2.Node.Health)
 _LEGACY_VERSIONS = (tpu_v2.Node.ApiVersion.V1_ALPHA1, tpu_v2.Node.ApiVersion.V1)
 
 

@@ -27,7 +27,7 @@ class Login(google.auth.credentials.Credentials):
     """Looks for its source again at every refresh, so a long watch goes on once the user has logged in."""
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._settings = settings
         self._lock = threading.RLock()
         self.account = settings.account
@@ -35,7 +35,7 @@ class Login(google.auth.credentials.Credentials):
 
     def before_request(self, request: Any, method: str, url: str, headers: Any) -> None:
         with self._lock:  # parallel calls share one refresh
-            super().before_request(request, method, url, headers)
+            super().before_request(request, method, url, headers)  # type: ignore[no-untyped-call]
 
     def refresh(self, request: Any) -> None:
         with self._lock:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import requests
-from google.auth.transport.requests import AuthorizedSession
+from google.auth.transport.requests import AuthorizedSession, Request
 
 from tpu_tui.cloud import failures
 from tpu_tui.cloud.credentials import Login
@@ -22,6 +22,11 @@ class Http:
         self.login = Login(settings)
         self._settings = settings
         self._session = AuthorizedSession(self.login)
+
+    def log_in(self) -> str:
+        """Get a token now, and return the account's email where that is known."""
+        self.login.refresh(Request())
+        return self.login.account
 
     def request(
         self, method: str, url: str, params: Mapping[str, str] | None = None, body: Json | None = None

@@ -11,24 +11,10 @@ from tpu_tui.cloud.changes import Change
 from tpu_tui.model import Json, Kind, Ref, chip_count, counts_cores
 
 # The server sets `health` too, and reports a cidrBlock wider than a create may ask for.
-_SET_BY_SERVER = frozenset(
-    [
-        "name",
-        "id",
-        "state",
-        "health",
-        "healthDescription",
-        "createTime",
-        "networkEndpoints",
-        "apiVersion",
-        "symptoms",
-        "queuedResource",
-        "multisliceNode",
-        "upcomingMaintenance",
-        "protectionTier",
-        "cidrBlock",
-    ]
-)
+_SET_BY_SERVER = {
+    *("name", "id", "state", "health", "healthDescription", "createTime", "networkEndpoints", "apiVersion"),
+    *("symptoms", "queuedResource", "multisliceNode", "upcomingMaintenance", "protectionTier", "cidrBlock"),
+}
 _EDITABLE = ("description", "tags", "labels", "metadata", "dataDisks")
 _DEFAULT_BOOT_DISK_GB = "100"
 
@@ -88,6 +74,9 @@ class Spec:
         for node in changed.nodes:
             node["runtimeVersion"] = version
         return changed
+
+    def same_as(self, other: "Spec") -> bool:
+        return list(map(_without_ssh_keys, self.nodes)) == list(map(_without_ssh_keys, other.nodes))
 
     def describes(self, raw: Json) -> bool:
         """Whether a resource as read is what this spec asked for, whatever defaults the server filled in."""

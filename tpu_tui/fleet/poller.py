@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from tpu_tui.errors import CloudError, Failure, TpuTuiError
+from tpu_tui.errors import CloudError, Failure
 from tpu_tui.fleet.snapshot import ALL_ZONES, Snapshot
 from tpu_tui.model import Kind, Tpu
 
@@ -39,7 +39,7 @@ class Poller:
             for collection in (self._nodes, self._queued)
             for zone, error in collection.errors.items()
         }
-        throttled = any(isinstance(e, CloudError) and e.kind is Failure.RATE_LIMIT for e in failures.values())
+        throttled = any(e.kind is Failure.RATE_LIMIT for e in failures.values())
         self._failed_polls = 0 if answered and not throttled else self._failed_polls + 1
         self._time = time.time() if answered else self._time
         return Snapshot(self._nodes.tpus(), self._queued.tpus(), failures, self._time, live=True)
@@ -56,7 +56,7 @@ class _Collection:
 
     def __init__(self, cloud: "Cloud", kind: Kind, zones: Sequence[str], known: Iterable[Tpu]) -> None:
         self.kind = kind
-        self.errors: dict[str, TpuTuiError] = {}
+        self.errors: dict[str, CloudError] = {}
         self._cloud = cloud
         self._chosen = list(zones)
         self._every_zone: list[str] = []  # filled once `locations/-` has been refused
@@ -73,7 +73,7 @@ class _Collection:
         try:
             if not self._every_zone and self._read_at_once():
                 return True
-        except TpuTuiError as error:
+        except CloudError as error:
             self.errors = {ALL_ZONES: error}
             return False
         overdue = time.monotonic() - _EMPTY_ZONE_SECONDS

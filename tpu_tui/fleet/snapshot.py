@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tpu_tui.errors import TpuTuiError
+from tpu_tui.errors import CloudError
 from tpu_tui.model import Kind, Tpu
 
 ALL_ZONES = "-"
@@ -14,7 +14,7 @@ ALL_ZONES = "-"
 class Snapshot:
     nodes: tuple[Tpu, ...] = ()
     queued: tuple[Tpu, ...] = ()
-    failures: Mapping[tuple[Kind, str], TpuTuiError] = field(default_factory=dict)  # by kind and zone
+    failures: Mapping[tuple[Kind, str], CloudError] = field(default_factory=dict)  # by kind and zone
     time: float | None = None  # of the newest read of nodes that succeeded
     live: bool = False  # False before the first poll: the rows, if any, come from the cache
 
@@ -25,7 +25,7 @@ class Snapshot:
         return self.nodes + tuple(queued for queued in self.queued if queued.ref not in owners)
 
     @property
-    def errors(self) -> dict[str, TpuTuiError]:
+    def errors(self) -> dict[str, CloudError]:
         """Why each zone, or `ALL_ZONES`, is unknown."""
         return {zone: error for (_, zone), error in sorted(self.failures.items(), reverse=True)}
 
@@ -34,14 +34,12 @@ class Snapshot:
             not self.live or (tpu.kind, tpu.zone) in self.failures or (tpu.kind, ALL_ZONES) in self.failures
         )
 
-    def rows_of(self, queued: Tpu) -> list[Tpu]:
-        return [n for n in self.nodes if (n.zone, n.queued_resource) == queued.ref] or [queued]
-
-    def problem(self) -> TpuTuiError | None:
+    def problem(self) -> CloudError | None:
         """One error that sums up everything unknown."""
         errors = self.errors
         if ALL_ZONES in errors or not errors:
             return errors.get(ALL_ZONES)
         zones = sorted(errors)
         named = ", ".join(zones[:4]) + (f" and {len(zones) - 4} more" if len(zones) > 4 else "")
-        return TpuTuiError(f"Unknown zones: {named}. {errors[zones[0]].message}", errors[zones[0]].hint)
+        first = max((errors[zone] for zone in zones), key=lambda error: error.passing)
+        return CloudError(first.kind, f"Unknown zones: {named}. {first.message}", first.hint)

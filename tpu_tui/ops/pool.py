@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.sidecar import may_pass, read_fleet
+from tpu_tui.ops.sidecar import may_pass
 from tpu_tui.reservations import NoFreeTpu, Reservation, require_process
 from tpu_tui.text import natural_key, printable, shell_line
 
@@ -27,7 +27,7 @@ class NoSuchCommand(TpuTuiError):
 def reserve(session: Session, pid: int, command: str = "") -> Reservation:
     require_process(pid)
     pool = session.pool
-    snapshot = read_fleet(session, [pool.zone] if pool.zone else ())
+    snapshot = session.fleet([pool.zone] if pool.zone else ())
     members = [tpu for tpu in snapshot.tpus if pool.index_of(tpu.ref) is not None]
     try:
         return session.reservations.reserve(pid, [tpu.ref for tpu in members if tpu.ready], command=command)

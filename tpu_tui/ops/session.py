@@ -7,12 +7,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tpu_tui.cloud import vm
-from tpu_tui.errors import BadInput, Refused, TpuTuiError
+from tpu_tui.errors import BadInput, CloudError, Refused
 from tpu_tui.fleet import cache
 from tpu_tui.fleet.poller import Poller
 from tpu_tui.fleet.select import NoSuchTpu, full_zones, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Ref, Requester, Tpu
+from tpu_tui.ops.jobs import Jobs
+from tpu_tui.ops.saved import SavedSpecs
 from tpu_tui.reservations import Pool, Reservations, current_requester
 from tpu_tui.settings import Settings
 
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = replace(settings, zones=full_zones(settings.zones))
+        self.jobs = Jobs(settings)
+        self.saved = SavedSpecs(settings)
 
     @cached_property
     def cloud(self) -> "Cloud":
@@ -64,7 +68,7 @@ class Session:
             return select(snapshot, patterns)
         except NoSuchTpu as error:
             if problem:
-                raise TpuTuiError(f"{error.message} {problem.message}", problem.hint) from error
+                raise CloudError(problem.kind, f"{error.message} {problem.message}", problem.hint) from error
             raise
 
     def find_one(self, pattern: str) -> Tpu:

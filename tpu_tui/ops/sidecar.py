@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 from tpu_tui.cloud import vm
 from tpu_tui.errors import BadInput, CloudError, Failure, TpuTuiError
-from tpu_tui.fleet.poller import Poller
-from tpu_tui.fleet.select import NoSuchTpu, select, split_pattern
-from tpu_tui.fleet.snapshot import Snapshot
+from tpu_tui.fleet.select import split_pattern
 from tpu_tui.model import FINAL_STATES, QUEUE_STATES, Ref, Tpu, WorkerIdentity
 from tpu_tui.ops.kubernetes_work import ContainerWork
 from tpu_tui.ops.session import Session
@@ -29,18 +27,6 @@ def may_pass(error: TpuTuiError, answered_before: bool) -> bool:
     if not isinstance(error, CloudError):
         return False
     return error.passing and (answered_before or error.kind is not Failure.LOGIN)
-
-
-def read_fleet(session: Session, zones: Sequence[str]) -> Snapshot:
-    """Unlike `Session.fleet`, this raises a zone's own error, whose kind says whether to ask again."""
-    snapshot = Poller(session.cloud, zones or session.settings.zones).poll()
-    if snapshot.time is None and snapshot.errors:
-        raise _likeliest_to_pass(snapshot)
-    return snapshot
-
-
-def _likeliest_to_pass(snapshot: Snapshot) -> TpuTuiError:
-    return max(snapshot.errors.values(), key=lambda error: may_pass(error, answered_before=True))
 
 
 def status(tpu: Tpu) -> str:
@@ -145,14 +131,8 @@ def monitor(
 
 def _targets(session: Session, patterns: Sequence[str]) -> list[Tpu]:
     """A queued resource's name stands for all of its slices, also those that have no node yet."""
-    zones, names = zip(*map(split_pattern, patterns), strict=True)
-    snapshot = read_fleet(session, sorted(set(zones)) if all(zones) else ())
-    try:
-        named = select(snapshot, patterns)
-    except NoSuchTpu as error:
-        if snapshot.errors:
-            raise _likeliest_to_pass(snapshot) from error
-        raise
+    names = [split_pattern(pattern)[1] for pattern in patterns]
+    named = session.find(patterns)
     found = (_owner(tpu) if tpu.queued_resource and tpu.queued_resource in names else tpu for tpu in named)
     return list({(tpu.kind, tpu.ref): tpu for tpu in found}.values())
 

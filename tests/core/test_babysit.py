@@ -1,0 +1,230 @@
+import shutil
+import signal
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.helpers import TPU_TUI, run_cli, until
+from tests.support.scenes import (
+    EVERY_SETTING,
+    SPOT,
+    calls,
+    ended,
+    happened,
+    kill_runner,
+    session,
+    settings_of,
+    start_job,
+)
+from tpu_tui.ops.verdict import GONE, Memory, Policy, Sight, decide
+
+
+def watch(*args):
+    job = start_job("babysit", "n1", "--interval=0.05", *args)
+    until(lambda: job.refresh().tasks[0].facts)
+    return job
+
+
+def recovered(job, times=1):
+    until(lambda: job.refresh().tasks[0].recoveries >= times or job.status != "running")
+    assert (job.status, job.tasks[0].recoveries) == ("running", times), job.detail
+
+
+def looks(sim, count=5):
+    before = len(calls(sim, "get"))
+    until(lambda: len(calls(sim, "get")) >= before + count)
+
+
+def test_it_comes_back_from_every_kind_of_death_through_stockouts(sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_NOTIFY_COMMAND", 'echo "$TPU_EVENT $TPU_NAME" >> notified')
+    sim.add_node("n1", **EVERY_SETTING)
+    job = watch("--command", "echo $TPU_NAME >> hook")
+    sim.update_node("n1", labels={"edited": "while-watched"})
+    looks(sim)
+    before = sim.node("n1")
+    for times, outcome in enumerate(("gone", "PREEMPTED", "TERMINATED"), 1):
+        sim.fail("stockout", times=2)
+        sim.preempt("n1", outcome=outcome)
+        recovered(job, times)
+        assert settings_of(sim.node("n1")) == settings_of(before)
+    assert Path("hook").read_text() == "n1\n" * 3
+    until(lambda: Path("notified").read_text() == "preempted n1\nrecovered n1\n" * 3)
+
+
+def test_a_queued_resource_comes_back_with_its_edits(sim):
+    sim.add_queued("n1", spot=True)
+    sim.update_node("n1", labels={"added": "later"})
+    job = watch()
+    sim.preempt("n1")
+    recovered(job)
+    assert sim.node("n1")["labels"] == {"added": "later"}
+
+
+def test_it_never_acts_on_a_failed_read_or_a_passing_state(sim):
+    sim.add_node("n1", schedulingConfig=SPOT)
+    job = watch()
+    for fault in ("outage", "rate_limit", "permission", "lost_reply"):
+        sim.fail(fault, "get", times=None)
+        looks(sim)
+        sim.clear_faults()
+    for state in ("CREATING", "REPAIRING", "RESTARTING", "STOPPED", "HIDDEN", 99, "READY"):
+        sim.update_node("n1", state=state, health="TIMEOUT")
+        looks(sim)
+    assert (job.refresh().status, sim.events) == ("running", [])
+
+
+def test_it_pauses_while_the_login_is_expired(sim, monkeypatch, tmp_path):
+    key = Path(shutil.copy(sim.service_account_file(), tmp_path / "key.json"))
+    monkeypatch.delenv("CLOUDSDK_AUTH_ACCESS_TOKEN")
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(key))
+    sim.add_node("n1", schedulingConfig=SPOT)
+    job = watch()
+    key.unlink()
+    sim.expire_tokens()
+    until(lambda: job.refresh().detail == "paused until you log in")
+    sim.preempt("n1")
+    assert ([alert["what"] for alert in job.alerts], sim.events) == (["login"], [])
+    shutil.copy(sim.service_account_file(), key)
+    recovered(job)
+
+
+def replaced(sim):
+    sim.remove_node("n1")
+    sim.add_node("n1", state="PREEMPTED")
+
+
+@pytest.mark.parametrize(
+    ("fields", "deed", "why"),
+    [
+        ({"schedulingConfig": SPOT}, lambda sim: run_cli("delete", "n1", "--yes"), "you deleted"),
+        ({"schedulingConfig": SPOT}, lambda sim: sim.update_node("n1", state="DELETING"), "someone deleted"),
+        ({}, lambda sim: sim.remove_node("n1"), "stop the bill"),
+        ({}, replaced, "someone replaced"),
+    ],
+)
+def test_it_stands_down_and_says_why(sim, fields, deed, why):
+    sim.add_node("n1", **fields)
+    job = watch()
+    deed(sim)
+    assert why in ended(job).message
+    assert (job.status, happened(sim, "created")) == ("done", [])
+
+
+def test_a_delete_also_ends_a_babysitter_that_lies_interrupted(sim):
+    sim.add_node("n1", schedulingConfig=SPOT)
+    kill_runner(watch())
+    run_cli("delete", "n1", "--yes")
+    assert "No job is interrupted" in run_cli("jobs", "resume", "--yes").stderr
+
+
+def test_it_follows_a_reimage_made_through_tpu_tui(sim):
+    sim.add_node("n1", schedulingConfig=SPOT)
+    job = watch()
+    run_cli("reimage", "n1", "--version=tpu-vm-v4-base", "--yes")
+    looks(sim)
+    sim.preempt("n1", outcome="gone")
+    recovered(job)
+    assert (sim.node("n1")["runtimeVersion"], len(happened(sim, "created"))) == ("tpu-vm-v4-base", 2)
+
+
+def test_the_daily_cap_survives_a_kill(sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_MAX_RECOVERIES_PER_DAY", "1")
+    sim.add_node("n1", schedulingConfig=SPOT)
+    job = watch()
+    with sim.hold("create"):
+        sim.preempt("n1")
+        until(lambda: happened(sim, "created"))
+        kill_runner(job)
+    run_cli("jobs", "resume", "--yes")
+    recovered(job)
+    sim.preempt("n1")
+    assert "the most allowed" in ended(job).message
+    assert happened(sim, "created") == ["n1"]
+
+
+def test_recreating_an_unhealthy_tpu_is_opt_in(sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_RECREATE_UNHEALTHY_AFTER", "0.2")
+    sim.add_node("n1", health="TIMEOUT")
+    recovered(watch())
+
+
+def test_a_recovery_that_cannot_work_ends_the_watch(sim):
+    sim.add_node("n1", schedulingConfig=SPOT)
+    job = watch()
+    sim.fail("quota_zero")
+    sim.preempt("n1")
+    assert "tpu-tui restore" in ended(job).hint
+    assert job.status == "failed"
+
+
+def test_in_the_foreground_ctrl_c_ends_it(sim):
+    sim.add_node("n1")
+    command = subprocess.Popen([*TPU_TUI, "babysit", "n1", "--yes"], stderr=subprocess.PIPE, text=True)
+    next(line for line in command.stderr if "[1/1]" in line)
+    assert "already at work" in run_cli("babysit", "n1", "--yes", code=1).stderr
+    command.send_signal(signal.SIGINT)
+    command.communicate()
+    assert ended(session().jobs.all()[0]).status == "cancelled"
+
+
+STATES = [
+    None,
+    GONE,
+    "READY",
+    "CREATING",
+    "REPAIRING",
+    "STOPPED",
+    "DELETING",
+    "PREEMPTED",
+    "SUSPENDED",
+    "NEW",
+]
+SIGHTS = st.builds(
+    Sight,
+    st.sampled_from(STATES),
+    st.sampled_from("aaab"),
+    *[st.booleans()] * 4,
+    st.sampled_from(["", "", "over", "failed"]),
+)
+HISTORIES = st.lists(st.tuples(SIGHTS, st.integers(0, 40_000)), max_size=40)
+POLICIES = st.builds(Policy, st.booleans(), st.booleans(), st.integers(1, 3), st.sampled_from([0, 600]))
+
+
+@given(POLICIES, HISTORIES)
+def test_every_recovery_is_justified_and_the_cap_holds(policy, history):
+    memory, now, last_read, recoveries = Memory("a"), 0, None, []
+    for sight, elapsed in history:
+        now += elapsed
+        before = memory
+        memory, verdict = decide(memory, sight, policy, now)
+        if sight.state is None or sight.busy:
+            assert (memory, verdict.action) == (before, "wait")
+            continue
+        if verdict.action == "stand_down":
+            assert verdict.reason
+            return
+        if verdict.action == "recover":
+            dead = sight.state in ("PREEMPTED", "SUSPENDED")
+            gone = sight.state == last_read == GONE and policy.interruptible
+            sick = sight.state == last_read == "READY" and sight.unhealthy and policy.unhealthy_after
+            assert dead or gone or sick
+            assert not sight.ended_by_user
+            assert gone or sight.id == before.id or sight.ours
+            recoveries.append(now)
+            assert sum(now - moment < 86400 for moment in recoveries) <= policy.max_recoveries_per_day
+            memory = replace(memory, recoveries=tuple(recoveries))
+        last_read = sight.state
+
+
+@given(
+    POLICIES,
+    st.sampled_from(["PREEMPTED", "TERMINATED", "SUSPENDED", "FAILED"]),
+    st.sampled_from(["", "failed"]),
+)
+def test_a_dead_tpu_is_recovered_even_if_its_run_died_first(policy, state, run):
+    memory, _ = decide(Memory("a"), Sight("READY", "a", run=run), policy, 0)
+    assert decide(memory, Sight(state, "a"), policy, 1)[1].action == "recover"

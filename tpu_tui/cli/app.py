@@ -1,0 +1,83 @@
+"""Starting the full-screen app, on Google's API or on the simulator."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+import click
+
+from tpu_tui.cli.common import global_options, open_session, say
+from tpu_tui.cli.fleet import print_fleet
+from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.ops.session import Session
+from tpu_tui.text import shell_word
+
+
+def show(open_: Callable[[], Session], tpus: tuple[str, ...] = (), badge: str = "") -> None:
+    if not sys.stdout.isatty():
+        print_fleet(open_(), tpus)
+        return
+    from tpu_tui.ui.app import TpuApp
+
+    app = TpuApp(open_, tpus, badge)
+    app.run()
+    raise click.exceptions.Exit(app.return_code or 0)
+
+
+@click.command("top", params=[*global_options()])
+@click.argument("tpus", nargs=-1, metavar="[TPU]...")
+@click.pass_context
+def top(context: click.Context, tpus: tuple[str, ...]) -> None:
+    """Open the app, for all TPUs or just these."""
+    show(lambda: open_session(context), tpus)
+
+
+@click.command("demo", params=[*global_options()])
+@click.pass_context
+def demo(context: click.Context) -> None:
+    """Open the app on a bundled simulator, with no account or network."""
+    from tpu_tui.sim.demo import Demo
+
+    if any(context.meta.get(f"tpu_tui.{name}") for name in ("project", "configuration")):
+        raise BadInput("The demo has its own project.", "Drop --project and --configuration.")
+    _exit_on_signals()
+    with Demo() as running:
+        environment = running.environment(os.environ)
+        os.environ.clear()
+        os.environ.update(environment)
+        os.chdir(running.project_dir)
+        show(lambda: open_session(context), badge="DEMO")
+
+
+@click.command("sim", params=[*global_options()])
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default, any free one.")
+def sim(port: int) -> None:
+    """Serve the simulator, and print the lines that point tpu-tui or gcloud at it."""
+    from tpu_tui.sim.demo import Demo
+
+    _exit_on_signals()
+    try:
+        with Demo(port=port) as running:
+            click.echo("\n".join(f"export {name}={shell_word(value)}" for name, value in running.env.items()))
+            say(f"# Paste those into another shell; Ctrl-C ends this. Sample code: {running.project_dir}")
+            while True:
+                signal.pause()
+    except OSError as error:
+        raise TpuTuiError(f"Cannot serve the simulator: {error.strerror}.", "Try another --port.") from error
+
+
+def _exit_on_signals() -> None:
+    """A closed terminal must still unwind, so that the simulator cleans up after itself."""
+    endings = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
+
+    def leave(_number: int, _frame: object) -> None:
+        for ending in endings:
+            signal.signal(ending, signal.SIG_IGN)
+        sys.exit(0)
+
+    for ending in endings:
+        signal.signal(ending, leave)
+
+
+COMMANDS = [top, demo, sim]

@@ -1,0 +1,108 @@
+"""Settings, the check of a whole set-up, and shell completion."""
+
+from typing import Any
+
+import click
+from click.shell_completion import get_completion_class
+
+from tpu_tui.cli.common import command, emit, format_option, global_options, open_session, say
+from tpu_tui.fleet.select import full_zones
+from tpu_tui.ops.doctor import examine
+from tpu_tui.ops.session import Session
+from tpu_tui.settings import KEYS, load_settings, parse_value, setting_name, store_setting
+from tpu_tui.storage import config_file
+from tpu_tui.text import printable
+
+key_argument = click.argument(
+    "key", shell_complete=lambda _context, _parameter, typed: [key for key in KEYS if key.startswith(typed)]
+)
+
+
+def as_typed(value: Any) -> str:
+    """A value as `config set` would take it."""
+    if isinstance(value, tuple):
+        return ",".join(value)
+    return (
+        f"{value:g}"
+        if isinstance(value, float)
+        else str(value).lower()
+        if isinstance(value, bool)
+        else str(value)
+    )
+
+
+@command("get")
+@key_argument
+def get(session: Session, key: str) -> None:
+    """Print a setting's value."""
+    click.echo(printable(as_typed(getattr(session.settings, setting_name(key)))))
+
+
+@click.command("set", params=[*global_options()])
+@key_argument
+@click.argument("value")
+def set_(key: str, value: str) -> None:
+    """Store a setting. Write a list with commas."""
+    key = setting_name(key)
+    parsed = parse_value(key, value, "config set")
+    if key in ("zone", "zones"):
+        parsed = full_zones(parsed) if key == "zones" else ",".join(full_zones(parsed))
+    store_setting((key,), parsed)
+    if (origin := load_settings().origins[key]) != str(config_file()):
+        say(f"Stored, but {origin} overrides it.")
+
+
+@click.command("unset", params=[*global_options()])
+@key_argument
+def unset(key: str) -> None:
+    """Remove a setting from the file."""
+    store_setting((setting_name(key),), None)
+
+
+@command("list")
+@format_option
+def list_(session: Session, format: str) -> None:
+    """List every setting, and where its value came from."""
+    settings = session.settings
+    show = as_typed if format == "text" else lambda value: value
+    records = [
+        {"key": key, "value": show(getattr(settings, key)), "origin": settings.origins.get(key, "default")}
+        for key in KEYS
+    ]
+    emit(format, records, ["key", "value", "origin"])
+
+
+@click.command("path", params=[*global_options()])
+def path() -> None:
+    """Print where the settings file is."""
+    click.echo(config_file())
+
+
+@click.command("doctor", params=[*global_options()])
+@format_option
+@click.pass_context
+def doctor(context: click.Context, format: str) -> None:
+    """Check the whole set-up, and print the fix for each failure."""
+    findings = list(examine(lambda: open_session(context)))
+    if format == "json":
+        emit(format, [finding._asdict() for finding in findings], ())
+    for finding in findings if format == "text" else ():
+        symbol = {"ok": "✓", "failed": "✗", "skipped": "-"}[finding.status]
+        fix = "".join(f"\n{'':15}{line}" for line in finding.fix.splitlines())
+        click.echo(printable(f"{symbol} {finding.check:12} {finding.detail}{fix}"))
+    context.exit(int(any(finding.status == "failed" for finding in findings)))
+
+
+@click.command("completion", params=[*global_options()])
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print a completion script: eval "$(tpu-tui completion bash)"."""
+    completer = get_completion_class(shell)
+    assert completer is not None
+    click.echo(completer(context.find_root().command, {}, "tpu-tui", "_TPU_TUI_COMPLETE").source())
+
+
+config = click.Group("config", [get, set_, unset, list_, path], help="Read and change settings.")
+
+COMMANDS = [config, doctor, completion]

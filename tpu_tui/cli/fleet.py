@@ -1,0 +1,106 @@
+"""Commands that only look: list, describe, zones, types, versions."""
+
+import click
+
+from tpu_tui.cli.common import command, emit, format_option
+from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.fleet import details
+from tpu_tui.fleet.query import matcher
+from tpu_tui.fleet.select import fits, full_zones
+from tpu_tui.model import Tpu, chip_count
+from tpu_tui.ops.catalog import usual_runtime
+from tpu_tui.ops.session import Session
+from tpu_tui.text import natural_key
+
+_COLUMNS = ("name", "zone", "type", "state", "health", "scheduling", "workers", "runtime", "age", "ip")
+
+
+def print_fleet(
+    session: Session, tpus: tuple[str, ...], query: str = "", silent: bool = False, format: str = "text"
+) -> None:
+    snapshot = session.fleet()
+    wanted = matcher(query)
+    rows = [t for t in snapshot.tpus if wanted(t) and (not tpus or any(fits(t, name) for name in tpus))]
+    rows.sort(key=lambda tpu: (natural_key(tpu.name), tpu.zone))
+    if format == "json":
+        emit(format, [details.record(tpu) for tpu in rows], ())
+    elif silent:
+        click.echo("".join(f"{tpu.name}\n" for tpu in rows), nl=False)
+    else:
+        emit(format, [_text_row(tpu) for tpu in rows], _COLUMNS)
+    if problem := snapshot.problem():
+        raise problem
+
+
+@command("list")
+@click.argument("tpus", nargs=-1, metavar="[TPU]...")
+@click.option("--filter", "query", default="", metavar="Q", help="Such as 'state:ready zone:eu !team=ml'.")
+@click.option("--silent", is_flag=True, help="Print only names.")
+@format_option
+def list_(session: Session, tpus: tuple[str, ...], query: str, silent: bool, format: str) -> None:
+    """List TPUs and queued resources in all zones."""
+    print_fleet(session, tpus, query, silent, format)
+
+
+@command("describe")
+@click.argument("tpu")
+@format_option
+def describe(session: Session, tpu: str, format: str) -> None:
+    """Show one TPU. As JSON, it is the API's own."""
+    row = session.find_one(tpu)
+    if (found := session.cloud.read(row.kind, row.ref)) is None:
+        raise TpuTuiError(f"{row.ref} no longer exists.", "See what does: tpu-tui list")
+    if format == "json":
+        click.echo(details.raw_text(found.raw))
+        return
+    for title, lines in details.sections(*found):
+        width = max(len(label) for label, _ in lines)
+        click.echo("\n".join([title, *(f"  {label:{width}}  {value}" for label, value in lines)]))
+
+
+@command("zones")
+@format_option
+def zones(session: Session, format: str) -> None:
+    """List the zones that have TPUs."""
+    emit(format, [{"zone": zone} for zone in session.cloud.zones()], ["zone"])
+
+
+@command("types")
+@format_option
+def types(session: Session, format: str) -> None:
+    """List the accelerator types that a zone offers."""
+    records = [
+        {"zone": zone, "accelerator_type": name, "chips": chip_count(name), "runtime": usual_runtime(name)}
+        for zone in _chosen_zones(session)
+        for name in session.cloud.accelerator_types(zone)
+    ]
+    emit(format, records, ["zone", "accelerator_type", "chips", "runtime"])
+
+
+@command("versions")
+@format_option
+def versions(session: Session, format: str) -> None:
+    """List the runtime versions that a zone offers."""
+    records = [
+        {"zone": zone, "runtime_version": name}
+        for zone in _chosen_zones(session)
+        for name in session.cloud.runtime_versions(zone)
+    ]
+    emit(format, records, ["zone", "runtime_version"])
+
+
+def _text_row(tpu: Tpu) -> dict[str, object]:
+    return details.record(tpu) | {
+        "type": tpu.accelerator_type,
+        "runtime": tpu.runtime_version,
+        "age": details.age(tpu),
+    }
+
+
+def _chosen_zones(session: Session) -> tuple[str, ...]:
+    if chosen := session.settings.zones or full_zones(session.settings.zone):
+        return chosen
+    raise BadInput("No zone is chosen.", "Add --zone. See the choices: tpu-tui zones")
+
+
+COMMANDS = [list_, describe, zones, types, versions]

@@ -1,0 +1,86 @@
+"""A TPU as records and as labelled lines, for `list`, `describe` and the describe view."""
+
+import json
+import time
+from typing import Any
+
+from tpu_tui.model import Json, Tpu
+from tpu_tui.text import iso_time, printable, short_duration
+
+Section = tuple[str, list[tuple[str, str]]]
+
+
+def age(tpu: Tpu) -> str:
+    return short_duration(time.time() - tpu.created) if tpu.created else ""
+
+
+def address(tpu: Tpu) -> str:
+    return next((worker.external_ip or worker.internal_ip for worker in tpu.workers), "")
+
+
+def record(tpu: Tpu) -> Json:
+    """Scripts depend on these keys."""
+    return {
+        "name": tpu.name,
+        "zone": tpu.zone,
+        "project": tpu.project,
+        "kind": tpu.kind,
+        "id": tpu.id if tpu.kind == "node" else None,
+        "state": tpu.state,
+        "health": tpu.health,
+        "detail": tpu.detail or None,
+        "accelerator_type": tpu.accelerator_type,
+        "runtime_version": tpu.runtime_version,
+        "scheduling": tpu.scheduling,
+        "workers": tpu.worker_count,
+        "chips": tpu.chips,
+        "create_time": iso_time(tpu.created),
+        "ip": address(tpu) or None,
+        "labels": dict(tpu.labels),
+        "queued_resource": tpu.queued_resource or None,
+    }
+
+
+def sections(tpu: Tpu, raw: Json) -> list[Section]:
+    """`raw` is the API's own JSON, or empty if that has yet to be read."""
+    network = raw.get("networkConfig", {})
+    overview = {
+        "Zone": tpu.zone,
+        "State": tpu.state,
+        "Health": (tpu.health or "not reported") if tpu.kind == "node" else "",
+        "Detail": tpu.detail,
+        "Type": tpu.accelerator_type and f"{tpu.accelerator_type}, {tpu.chips} chips",
+        "Topology": raw.get("acceleratorConfig", {}).get("topology"),
+        "Runtime": tpu.runtime_version,
+        "Scheduling": tpu.scheduling,
+        "Created": tpu.created and f"{iso_time(tpu.created)}, {age(tpu)} ago",
+        "Queued resource": tpu.queued_resource,
+        "Asks for": ", ".join(tpu.node_names),
+        "Description": raw.get("description"),
+        "Network": network.get("network"),
+        "Service account": raw.get("serviceAccount", {}).get("email"),
+        "Tags": ", ".join(raw.get("tags", ())),
+        "Labels": ", ".join(f"{key}={value}" for key, value in tpu.labels.items()),
+        "Metadata keys": ", ".join(raw.get("metadata", ())),
+    }
+    workers = [(str(w.number), f"{w.internal_ip}  {w.external_ip or 'no external IP'}") for w in tpu.workers]
+    symptoms = [
+        (f"Worker {each.get('workerId', '?')}", f"{each.get('symptomType', '')}  {each.get('details', '')}")
+        for each in raw.get("symptoms", ())
+    ]
+    found: dict[str, Any] = {
+        tpu.name: overview.items(),
+        "Symptoms": symptoms,
+        "Upcoming maintenance": raw.get("upcomingMaintenance", {}).items(),
+        "Workers": workers,
+        "Data disks": [(d.get("mode", "READ_WRITE"), d.get("sourceDisk")) for d in raw.get("dataDisks", ())],
+    }
+    return [
+        (title, [(printable(label), printable(str(value))) for label, value in lines if value])
+        for title, lines in found.items()
+        if lines
+    ]
+
+
+def raw_text(raw: Json) -> str:
+    return json.dumps(raw, indent=2)

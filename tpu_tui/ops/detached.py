@@ -1,0 +1,22 @@
+"""The process that runs one job: `python -m tpu_tui.ops.detached FOLDER`."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from tpu_tui.ops.babysit import babysit
+from tpu_tui.ops.journal import Job
+from tpu_tui.ops.runner import run_job, run_step
+from tpu_tui.ops.session import Session
+from tpu_tui.settings import load_settings
+
+
+def main(folder: str) -> None:
+    job = Job(Path(folder))
+    plan = job.plan
+    settings = replace(load_settings(plan.configuration), project=plan.project, endpoints=plan.endpoints)
+    run_job(Session(settings), job, babysit if plan.action == "babysit" else run_step)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,105 @@
+"""Checking a whole set-up. It changes nothing."""
+
+import asyncio
+import os
+import stat
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.ops.session import Session
+from tpu_tui.ops.wishes import preset
+from tpu_tui.storage import config_file
+from tpu_tui.text import plural, shell_word
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "failed", "skipped"]
+    detail: str
+    fix: str = ""
+
+
+def examine(open_session: Callable[[], Session]) -> Iterator[Finding]:
+    try:
+        session = open_session()
+    except TpuTuiError as error:
+        yield Finding("settings", "failed", error.message, error.hint)
+        return
+    failed: set[str] = set()
+    for name, check, needs in (
+        ("settings", _settings, set()),
+        ("project", _project, set()),
+        ("credentials", _credentials, set()),
+        ("API access", _api, {"project", "credentials"}),
+        ("SSH key", _ssh_key, set()),
+        ("lock folder", _lock_folder, set[str]()),
+    ):
+        try:
+            if missing := " and ".join(sorted(needs & failed)):
+                yield Finding(name, "skipped", f"Needs {missing} first.")
+            else:
+                yield Finding(name, "ok", check(session))
+        except TpuTuiError as error:
+            failed.add(name)
+            yield Finding(name, "failed", error.message, error.hint)
+
+
+def _settings(session: Session) -> str:
+    for name in session.settings.presets:
+        preset(session.settings, name)
+    return str(config_file()) if config_file().exists() else "No file, so the defaults apply."
+
+
+def _project(session: Session) -> str:
+    return f"{session.settings.require_project()}, from {session.settings.origins['project']}"
+
+
+def _credentials(session: Session) -> str:
+    from tpu_tui.cloud.http import Http
+
+    return Http(session.settings).log_in() or "Found."
+
+
+def _api(session: Session) -> str:
+    snapshot = session.fleet()
+    if problem := snapshot.problem():
+        raise problem
+    return f"Listed {plural(len(snapshot.tpus), 'TPU')}."
+
+
+def _ssh_key(session: Session) -> str:
+    from tpu_tui.remote.keys import Keyring
+
+    async def load(keyring: Keyring) -> None:
+        try:
+            await keyring.pairs(quietly=True)
+        finally:
+            await keyring.close()
+
+    keyring = Keyring(session.settings, None)
+    path = keyring.path
+    if not path.exists():
+        _require_writable(path.parent, "ssh_key")
+        return f"{path} will be made when first needed."
+    if path.stat().st_mode & 0o077:
+        raise TpuTuiError(
+            f"Others can read {path}, so ssh refuses it.", f"Run: chmod 600 {shell_word(str(path))}"
+        )
+    asyncio.run(load(keyring))
+    return str(path)
+
+
+def _lock_folder(session: Session) -> str:
+    folder = session.reservations.folder
+    _require_writable(folder, "lock_dir")
+    shared = folder.is_dir() and folder.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return f"{folder}, {'shared with other users' if shared else 'yours alone'}"
+
+
+def _require_writable(folder: Path, setting: str) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        hint = f"Fix its permissions, or run: tpu-tui config set {setting} PATH"
+        raise TpuTuiError(f"{nearest} is not a folder that you can write to.", hint)
