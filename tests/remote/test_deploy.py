@@ -1,0 +1,187 @@
+"""Deploys to eight real OpenSSH workers."""
+
+import asyncio
+import os
+import random
+import stat
+
+from tests.remote.support import (
+    alive,
+    find,
+    listing,
+    notes,
+    pids_in,
+    printed,
+    running,
+    status_when,
+    workbench,
+    write,
+)
+from tests.support.helpers import eventually
+from tpu_tui.remote.recipes import ExtraFile, Recipe
+
+
+def sent(result):
+    assert result.ok, result.error
+    return [worker.sent for worker in result.workers]
+
+
+async def test_only_differences_are_sent_and_only_our_own_files_removed(openssh, pod, bench, project, log):
+    recipe = Recipe(source=write(project, {"old/a.py": "a", "old/b.py": "b", "edited.py": "c"}))
+    assert sent(await bench.deploy(pod, recipe)) == [5] * 8
+    assert sent(await bench.deploy(pod, recipe)) == [0] * 8
+
+    write(openssh.home(1) / "project", {"old/checkpoint": "weights", "edited.py": "mine"})
+    write(openssh.home(2) / "project", {"lib/model.py": "owt"})
+    (openssh.home(3) / "project/lib/model.py").unlink()
+    for name in ("old/a.py", "old/b.py", "edited.py"):
+        (project / name).unlink()
+    write(project, {"train.py": "new"})
+
+    assert sent(await bench.deploy(pod, recipe, log=log)) == [1, 1, 2, 2, 1, 1, 1, 1]
+    for worker, home in enumerate(openssh.homes):
+        kept = {"old/checkpoint": "weights", "edited.py": "mine"} if worker == 1 else {}
+        assert listing(home / "project") == listing(project) | kept
+    assert not (openssh.home(0) / "project/old").exists()
+    assert any("kept edited.py" in note for note in notes(log))
+
+
+async def test_modes_links_any_name_and_changes_of_kind(openssh, pod, bench, project):
+    names = ["sp ace", "new\nline", "$(touch x)'\"", "-rf", "ünï", os.fsdecode(b"\xff\xfe"), "x" * 255, "*"]
+    write(project, dict.fromkeys(names, "odd") | {"empty": "", "turns": "file"})
+    (project / "train.py").chmod(0o751)
+    (project / "link").symlink_to("lib")
+    (project / "dangling").symlink_to("/no/such/file")
+    recipe = Recipe(source=project, dest="~/a b/it's")
+    assert (await bench.deploy(pod, recipe)).ok
+    there = openssh.home(7) / "a b/it's"
+    assert listing(there) == listing(project)
+    assert stat.S_IMODE((there / "train.py").stat().st_mode) == 0o751
+    assert [os.readlink(there / name) for name in ("link", "dangling")] == ["lib", "/no/such/file"]
+
+    for name in ("turns", "link", "lib/model.py"):
+        (project / name).unlink()
+    (project / "lib").rmdir()
+    write(project, {"turns/inner": "folder", "link/inner": "folder", "lib": "file"})
+    (project / "train.py").chmod(0o600)
+    assert (await bench.deploy(pod, recipe)).ok
+    assert listing(there) == listing(project)
+    assert not (there / "link").is_symlink()
+    assert stat.S_IMODE((there / "train.py").stat().st_mode) == 0o600
+
+
+async def test_the_order_is_sync_stop_setup_extra_files_then_run(openssh, pod, bench, project, tmp_path, log):
+    assert (await bench.deploy(pod, Recipe(source=project, run="echo $$ >~/old; exec sleep 600"))).ok
+    await eventually(lambda: all(pids_in(home / "old") for home in openssh.homes))
+    script = """#!/bin/sh
+        for home in ~/../*; do cat $home/project/new.py; kill -0 $(cat $home/old) 2>/dev/null && exit 9; done
+        echo " $(cat ~/early.txt) $GREETING"
+        mkdir -p ~/site; echo original >~/site/patch.py
+    """
+    local = write(tmp_path / "local", {"setup.sh": script, "early.txt": "early", "patch.py": "patched"})
+    recipe = Recipe(
+        source=write(project, {"new.py": "n"}),
+        files=(ExtraFile(local / "early.txt", "~/"), ExtraFile(local / "patch.py", "~/site/patch.py", True)),
+        env={"GREETING": "it's $HOME"},
+        setup_script=local / "setup.sh",
+        run="cat ~/../*/site/patch.py",
+    )
+    phases = []
+    result = await bench.deploy(pod, recipe, log=log, on_progress=lambda now: phases.append(now.phase))
+    assert result.summary == "running on 8 workers"
+    assert list(dict.fromkeys(phases)) == ["connect", "sync", "stop", "setup", "files", "start", "done"]
+    await bench.follow(pod, log, forever=False)
+    assert printed(log, 5) == ["nnnnnnnn early it's $HOME", "patched" * 8]
+
+    assert (await bench.deploy(pod, Recipe(source=project))).ok
+    assert (openssh.home(0) / "site/patch.py").read_text() == "patched"
+
+
+async def test_a_failed_setup_starts_nothing_and_a_retry_redoes_only_those(openssh, pod, bench, project, log):
+    for worker in (2, 5):
+        (openssh.home(worker) / "apt-lock").touch()
+    setup = "echo x >>~/setups; if [ -e ~/apt-lock ]; then echo 'E: Could not get lock'; exit 100; fi"
+    recipe = Recipe(source=project, setup=setup, run="true")
+    failed = await bench.deploy(pod, recipe, log=log)
+    assert (failed.ok, failed.failed, failed.summary) == (False, [2, 5], "setup failed on workers 2,5")
+    assert "workers 2,5: Setup exited with code 100" in failed.error.message
+    assert log.first_failure.text == "E: Could not get lock"
+    assert (await bench.status(pod)).counts == {"none": 8}
+
+    for worker in (2, 5):
+        (openssh.home(worker) / "apt-lock").unlink()
+    assert (await bench.deploy(pod, recipe, retry=failed)).ok
+    assert [len(pids_in(home / "setups")) for home in openssh.homes] == [1, 1, 2, 1, 1, 2, 1, 1]
+    await status_when(bench, pod, "finished 8/8")
+
+    assert (await bench.deploy(pod, recipe, retry=failed)).ok  # out of date by now
+    assert len(pids_in(openssh.home(0) / "setups")) == 2
+
+
+async def test_a_retry_after_an_edit_redoes_every_worker(openssh, pod, bench, project):
+    recipe = Recipe(source=project, setup="grep -q fixed train.py || test $TPU_WORKER_ID != 3")
+    failed = await bench.deploy(pod, recipe)
+    assert failed.failed == [3]
+    write(project, {"train.py": "fixed"})
+    assert sent(await bench.deploy(pod, recipe, retry=failed)) == [1] * 8
+
+
+async def test_a_worker_that_cannot_write_fails_the_deploy_and_keeps_its_files(openssh, pod, bench, project):
+    write(openssh.home(4), {".sshrc": "ulimit -f 100"})
+    assert (await bench.deploy(pod, Recipe(source=project, run="sleep 600"))).ok
+    before = listing(project)
+    write(project, {"a.py": "small", "train.py": "x" * 1_000_000})
+    result = await bench.deploy(pod, Recipe(source=project, run="true"))
+    assert result.failed == [4]
+    assert "File too large: train.py" in result.error.message
+    assert listing(openssh.home(4) / "project") == before
+    assert (await bench.status(pod)).summary == "running 8/8"
+
+
+async def test_a_folder_of_checkpoints_is_never_replaced_by_a_file(openssh, pod, bench, project):
+    write(openssh.home(0), {"project/train.py/checkpoint": "weights"})
+    result = await bench.deploy(pod, Recipe(source=project))
+    assert result.failed == [0]
+    assert (openssh.home(0) / "project/train.py/checkpoint").read_text() == "weights"
+
+
+async def test_an_interrupted_upload_leaves_no_partial_file(openssh, pod, bench, project):
+    recipe = Recipe(source=project)
+    assert (await bench.deploy(pod, recipe)).ok
+    before = listing(project)
+    (project / "train.py").write_bytes(data := random.Random(0).randbytes(6_000_000))
+
+    def interrupt(result):
+        if any(worker.phase == "sync" and 0.2 < worker.progress < 0.5 for worker in result.workers):
+            task.cancel()
+
+    async with running(bench.deploy(pod, recipe, on_progress=interrupt)) as task:
+        await asyncio.wait([task])
+    assert task.cancelled()
+    assert all(listing(home / "project") == before for home in openssh.homes)
+    assert sent(await bench.deploy(pod, recipe)) == [1] * 8
+    assert all((home / "project/train.py").read_bytes() == data for home in openssh.homes)
+
+
+async def test_if_one_worker_cannot_start_the_others_are_stopped(openssh, pod, bench, project):
+    write(openssh.home(6), {".tpu-tui/runs/.draft": "in the way"})
+    result = await bench.deploy(pod, Recipe(source=project, run="echo $$ >~/pid; exec sleep 600"))
+    assert (result.failed, result.started) == ([6], False)
+    assert not any(alive(pid) for home in openssh.homes for pid in pids_in(home / "pid"))
+    assert not (await bench.status(pod)).ended
+
+
+async def test_a_deploy_waits_for_the_tpu_and_then_for_its_sshd(sim, openssh, project):
+    sim.update_node("pod", state="CREATING")
+    openssh.stop()
+    seen = []
+    async with workbench() as bench:
+        deploy = bench.deploy(
+            find(), Recipe(source=project), on_progress=lambda now: seen.append(now.summary)
+        )
+        async with running(deploy) as task:
+            await eventually(lambda: "waiting for pod, which is CREATING" in seen)
+            sim.update_node("pod", state="READY")
+            await eventually(lambda: any(request.verb == "guest_attributes" for request in sim.requests))
+            await asyncio.to_thread(openssh.start)
+            assert (await task).ok

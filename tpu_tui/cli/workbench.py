@@ -1,0 +1,205 @@
+"""Commands that put code on workers, run it and show its output."""
+
+import os
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tpu_tui.cli.common import command, dry_run_option, force_option, report, say
+from tpu_tui.cli.worker_access import chips, free, ssh, ssh_config, with_workbench
+from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.model import Tpu
+from tpu_tui.ops.session import Session
+from tpu_tui.remote.failures import name_workers
+from tpu_tui.text import plural, shell_comment
+
+if TYPE_CHECKING:
+    from tpu_tui.ops.workbench import Workbench
+    from tpu_tui.remote.logbuffer import LogBuffer
+    from tpu_tui.remote.logview import Line
+    from tpu_tui.remote.progress import DeployResult
+    from tpu_tui.remote.status import RunStatus
+
+worker_option = click.option("--worker", default="all", metavar="W", help="all (the default), 0, 1,4 or 1-3.")
+
+
+@command("deploy")
+@click.argument("tpus", nargs=-1, required=True, metavar="TPU...")
+@click.option("--recipe", "recipe_name", metavar="NAME", help="A recipe in tpu-tui.toml.")
+@click.option("--source", metavar="DIR", help="The local folder to send.")
+@click.option("--dest", metavar="DIR", help="Where it goes, under each worker's home.")
+@click.option("--setup", metavar="CMD", help="Runs on every worker before the run starts.")
+@click.option("--run", metavar="CMD", help="Runs detached on every worker.")
+@click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable for both; repeatable.")
+@click.option("--follow", "-f", is_flag=True, help="Print the run's output until it ends.")
+@click.option("--retry-failed", is_flag=True, help="Skip workers that a failed deploy of this code set up.")
+@force_option
+@dry_run_option
+def deploy(
+    session: Session,
+    tpus: tuple[str, ...],
+    recipe_name: str | None,
+    env: tuple[str, ...],
+    follow: bool,
+    retry_failed: bool,
+    force: bool,
+    dry_run: bool,
+    **overrides: Any,
+) -> None:
+    """Send code to every worker, set it up, and start a detached run."""
+    from tpu_tui.remote.preview import preview
+    from tpu_tui.remote.progress import DeployResult
+    from tpu_tui.remote.recipes import choose_recipe
+    from tpu_tui.remote.snapshots import DeployStore
+
+    if bad := [pair for pair in env if "=" not in pair]:
+        raise BadInput(f"--env {bad[0]} has no value.", "Write it as NAME=VALUE.")
+    recipe = choose_recipe(recipe_name, Path(overrides["source"]) if overrides["source"] else None)
+    recipe = recipe.override(**overrides, env=dict(pair.split("=", 1) for pair in env))
+    targets = session.find(tpus)
+    if dry_run:
+        click.echo("\n".join(preview(session.settings, tpu, recipe).script for tpu in targets), nl=False)
+        return
+
+    async def to(bench: "Workbench", tpu: Tpu) -> bool:
+        log = _printing_log(f"{tpu.name} " if len(targets) > 1 else "")
+        failure = DeployStore(session.settings, tpu.ref).last_failure() if retry_failed else None
+        retry = DeployResult(attempt=failure)
+        result = await bench.deploy(
+            tpu, recipe, force=force, log=log, on_progress=_narrator(tpu), retry=retry
+        )
+        if error := result.error:
+            again = "To redo only what failed, run the same command with --retry-failed."
+            raise TpuTuiError(f"{tpu.name}: {error.message}", f"{error.hint}\n{again}".strip())
+        sent = plural(max(worker.sent for worker in result.workers), "file")
+        removed = max(worker.removed for worker in result.workers)
+        say(f"{tpu.name}: {result.summary} ({sent} sent, {removed} removed)")
+        if not (follow and result.started and result.tpu):
+            return True
+        return _conclude(await bench.follow(result.tpu, log, forever=False), log)
+
+    _for_each(session, targets, to)
+
+
+@command("run")
+@click.argument("tpu")
+@click.argument("words", nargs=-1, required=True, metavar="-- CMD")
+@worker_option
+@dry_run_option
+def run(session: Session, tpu: str, words: tuple[str, ...], worker: str, dry_run: bool) -> None:
+    """Run a shell command on the workers.
+
+    One argument is a line for the shell. Several are a program and its arguments, passed as they are.
+    """
+    import shlex
+
+    from tpu_tui.remote.preview import gcloud_ssh
+    from tpu_tui.remote.status import parse_workers
+
+    target, line = session.find_one(tpu), words[0] if len(words) == 1 else shlex.join(words)
+    if dry_run:
+        numbers = parse_workers(worker, target.worker_count)
+        chosen = "all" if len(numbers) == target.worker_count else ",".join(map(str, numbers))
+        click.echo(f"set -e\n{gcloud_ssh(session.settings, target, line, chosen)}")
+        return
+    codes = with_workbench(session, lambda bench: bench.run(target, line, worker, log=_printing_log()))
+    for code in dict.fromkeys(codes.values()):
+        workers = name_workers(number for number in codes if codes[number] == code)
+        say(f"{workers}: {'no exit code' if code is None else f'exit code {code}'}")
+    sys.exit(any(code != 0 for code in codes.values()))
+
+
+@command("logs")
+@click.argument("tpu")
+@click.option("--follow", "-f", is_flag=True, help="Go on until the run ends; exit 1 unless it succeeds.")
+@worker_option
+def logs(session: Session, tpu: str, follow: bool, worker: str) -> None:
+    """Print the detached run's output, from all workers."""
+    target, log = session.find_one(tpu), _printing_log()
+    if follow:
+        status = with_workbench(
+            session, lambda bench: bench.follow(target, log, workers=worker, forever=False)
+        )
+    else:
+        status = with_workbench(session, lambda bench: bench.logs(target, log, workers=worker))
+    if not status.summary:
+        raise TpuTuiError(
+            f"{target.name} has had no run.", f"Start one: tpu-tui deploy {target.name} --run CMD"
+        )
+    sys.exit(not _conclude(status, log) and follow)
+
+
+@command("kill")
+@click.argument("tpu")
+@force_option
+@dry_run_option
+@click.option("--yes", "-y", is_flag=True, hidden=True, expose_value=False)
+def kill(session: Session, tpu: str, force: bool, dry_run: bool) -> None:
+    """End the detached run, and every process that it started."""
+    target = session.find_one(tpu)
+    if dry_run:
+        plan = f"Would end the run on every worker of {target.ref}. gcloud has no such command."
+        click.echo(f"set -e\n{shell_comment(plan)}")
+    elif killed := with_workbench(session, lambda bench: bench.kill(target, force=force)):
+        say(f"Killed the run on {name_workers(killed)}.")
+    else:
+        say(f"Nothing of ours is running on {target.name}. To see what holds the chips: tpu-tui chips {tpu}")
+
+
+def _for_each(session: Session, tpus: list[Tpu], work: Callable[["Workbench", Tpu], Awaitable[bool]]) -> None:
+    """All at once, and one failure does not stop the rest."""
+    import asyncio
+
+    async def exit_code(bench: "Workbench", tpu: Tpu) -> int:
+        try:
+            return 0 if await work(bench, tpu) else 1
+        except TpuTuiError as error:
+            report(error)
+            return error.exit_code
+
+    sys.exit(max(with_workbench(session, lambda bench: asyncio.gather(*(exit_code(bench, t) for t in tpus)))))
+
+
+def _printing_log(label: str = "") -> "LogBuffer":
+    """Workers' lines go to stdout and ours to stderr, with colours only on a terminal."""
+    from tpu_tui.remote.lines import RESET, plain
+    from tpu_tui.remote.logbuffer import LogBuffer, prefix
+
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+    def show(lines: list["Line"]) -> None:
+        start = label + prefix(lines[0].worker)
+        text = "\n".join(start + line.text + (RESET if "\x1b" in line.text else "") for line in lines)
+        if lines[0].note:
+            say(text)
+        else:
+            sys.stdout.buffer.write(f"{text if coloured else plain(text)}\n".encode())
+            sys.stdout.buffer.flush()
+
+    return LogBuffer(1, keep_file=False, on_lines=show)
+
+
+def _narrator(tpu: Tpu) -> Callable[["DeployResult"], None]:
+    """Says each thing that a deploy is waiting for, once."""
+    said = {"", "done", "held"}
+
+    def narrate(result: "DeployResult") -> None:
+        if not result.failed and (step := result.waiting or result.phase) not in said:
+            said.add(step)
+            say(f"{tpu.name}: {step}")
+
+    return narrate
+
+
+def _conclude(status: "RunStatus", log: "LogBuffer") -> bool:
+    """Sum up a run. True if it finished on every worker."""
+    say(status.summary)
+    if failure := log.first_failure:
+        say(f"First failure: worker {failure.worker} {failure.reason}. {failure.text}".strip())
+    return status.counts.keys() == {"finished"}
+
+
+COMMANDS = [deploy, run, logs, kill, ssh, ssh_config, chips, free]

@@ -1,0 +1,128 @@
+"""Our end of the channel to a worker's agent (see `worker/`)."""
+
+import asyncio
+import functools
+import json
+import shlex
+import time
+from collections.abc import Callable
+from importlib import resources
+from typing import Any, Self
+
+import asyncssh
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.remote.failures import ConnectionLost
+from tpu_tui.remote.worker import wire
+from tpu_tui.text import one_line
+
+IDLE_SECONDS = 600
+REPLY_SECONDS = 120
+_LOAD_ORDER = ("wire", "state", "processes", "commands", "supervisor", "runs", "files", "host", "agent")
+_UPLOAD_CHUNK = 1 << 18
+_MAX_FRAME = 1 << 28
+_LINK_ERRORS = (asyncssh.Error, OSError, EOFError)
+
+
+@functools.cache
+def _program() -> tuple[str, bytes]:
+    """The boot script, and the line of modules that it reads."""
+    folder = resources.files("tpu_tui.remote.worker")
+    modules = [(name, (folder / f"{name}.py").read_text()) for name in _LOAD_ORDER]
+    return (folder / "boot.py").read_text(), json.dumps(modules).encode() + b"\n"
+
+
+class Agent:
+    """One process on a worker. It serves one call at a time, and a call costs one round trip."""
+
+    def __init__(self, process: asyncssh.SSHClientProcess[bytes], idle_seconds: int) -> None:
+        self._process = process
+        self._idle_seconds = idle_seconds
+        self._greeted = False
+        self._busy = False
+        self._last_call = time.monotonic()
+
+    @classmethod
+    async def start(cls, connection: asyncssh.SSHClientConnection, idle_seconds: int = IDLE_SECONDS) -> Self:
+        boot, modules = _program()
+        loader = f"import sys; exec(sys.stdin.buffer.read({len(boot.encode())}))"
+        command = f"exec python3 -I -S -X utf8 -c {shlex.quote(loader)} tpu-tui {idle_seconds} 2>&1"
+        try:
+            # Bytes, because one bad character closes a text channel; unread stderr would block stdout.
+            process = await connection.create_process(command, encoding=None, stderr=asyncssh.DEVNULL)
+            process.stdin.write(boot.encode() + modules)
+        except _LINK_ERRORS as error:
+            raise ConnectionLost(f"The worker opened no session: {one_line(str(error))}.") from error
+        return cls(process, idle_seconds)
+
+    @property
+    def usable(self) -> bool:
+        fresh = time.monotonic() - self._last_call < self._idle_seconds * 0.9
+        return fresh and not (self._busy or self._process.is_closing() or self._process.stdout.at_eof())
+
+    async def call(
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        payload: bytes = b"",
+        on_output: Callable[[bytes], None] | None = None,
+        on_sent: Callable[[int], None] | None = None,
+    ) -> Any:
+        self._busy = True  # and it stays so if the call is cut short
+        await self._send(wire.head({"call": name, "arguments": arguments}, len(payload)), payload, on_sent)
+        while True:
+            reply, output = await self._receive(None if name == "execute" else REPLY_SECONDS)
+            if reply:
+                break
+            if on_output:
+                on_output(output)
+        self._busy, self._last_call = False, time.monotonic()
+        if "error" in reply:
+            raise TpuTuiError(f"{one_line(reply['error'])}.")
+        return reply["result"]
+
+    def close(self) -> None:
+        """The agent takes this as the order to end whatever command it is running."""
+        self._process.close()
+
+    async def _send(self, head: bytes, payload: bytes, on_sent: Callable[[int], None] | None) -> None:
+        try:
+            self._process.stdin.write(head)
+            for offset in range(0, len(payload), _UPLOAD_CHUNK):
+                self._process.stdin.write(payload[offset : offset + _UPLOAD_CHUNK])
+                await self._process.stdin.drain()
+                await asyncio.sleep(0)  # a fast link never fills, and encrypting would hog the loop
+                if on_sent:
+                    on_sent(min(len(payload), offset + _UPLOAD_CHUNK))
+        except _LINK_ERRORS as error:
+            if self._greeted:  # else the greeting tells why the agent did not start
+                raise ConnectionLost from error
+
+    async def _receive(self, seconds: float | None) -> tuple[dict[str, Any], bytes]:
+        stream = self._process.stdout
+        try:
+            if not self._greeted:
+                await asyncio.wait_for(self._greeting(), REPLY_SECONDS)
+            async with asyncio.timeout(seconds):
+                message_size, output_size = wire.LENGTHS.unpack(await stream.readexactly(wire.LENGTHS.size))
+                if message_size + output_size > _MAX_FRAME:
+                    raise ValueError("not a frame")
+                frame = await stream.readexactly(message_size + output_size)
+            return dict(json.loads(frame[:message_size])), frame[message_size:]
+        except TimeoutError as error:
+            raise ConnectionLost("The worker stopped answering.") from error
+        except (*_LINK_ERRORS, ValueError, TypeError) as error:
+            raise ConnectionLost from error
+
+    async def _greeting(self) -> None:
+        try:
+            await self._process.stdout.readuntil(wire.GREETING)
+        except asyncio.IncompleteReadError as error:
+            await self._process.wait_closed()
+            if (code := self._process.exit_status) is None or code < 0:
+                raise
+            said = one_line(error.partial.decode(errors="replace"))[-200:] or f"exit code {code}"
+            raise TpuTuiError(
+                f"python3 did not start on the worker: {said}.", "Workers need Python 3.8 or later on PATH."
+            ) from error
+        self._greeted = True

@@ -1,0 +1,59 @@
+"""Host keys, pinned by node id and worker: a recreated TPU is a new host, whatever its address."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Tpu
+from tpu_tui.settings import Settings
+from tpu_tui.storage import file_key, read_record, state_dir, write_atomic, write_record
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Pin:
+    key: str  # an OpenSSH public key line
+    user: str = ""  # the login that last worked, which saves OS Login users a refused attempt
+
+
+class Pins:
+    def __init__(self, settings: Settings, tpu: Tpu) -> None:
+        self._node_id = tpu.id
+        key = file_key(settings.endpoints.tpu, tpu.project, tpu.zone, tpu.id, tpu.name)
+        self._folder = state_dir() / "hostkeys" / key
+
+    def path(self, worker: int) -> Path:
+        return self._folder / f"{worker}.json"
+
+    def alias(self, worker: int) -> str:
+        return f"tpu.{self._node_id}-{worker}"
+
+    def get(self, worker: int) -> Pin | None:
+        try:
+            record = read_record(self.path(worker), FORMAT)
+            return Pin(record["key"], record["user"])
+        except FileNotFoundError:
+            return None
+        except (OSError, KeyError) as error:
+            raise TpuTuiError(f"Cannot read {self.path(worker)}.", "Repair it, or move it away.") from error
+
+    def put(self, worker: int, pin: Pin) -> None:
+        try:
+            write_record(self.path(worker), FORMAT, {"key": pin.key, "user": pin.user})
+        except OSError as error:
+            raise self._unwritable(error) from error
+
+    def known_hosts(self, worker: int, pin: Pin) -> Path:
+        """The pin as a file that OpenSSH reads."""
+        path = self._folder / f"{worker}.known_hosts"
+        try:
+            write_atomic(path, f"{self.alias(worker)} {pin.key}\n".encode())
+        except OSError as error:
+            raise self._unwritable(error) from error
+        return path
+
+    def _unwritable(self, error: OSError) -> TpuTuiError:
+        return TpuTuiError(
+            f"Cannot save a host key in {self._folder}: {error.strerror}.", "Make it writable."
+        )

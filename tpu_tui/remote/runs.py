@@ -1,0 +1,71 @@
+"""Commands, and the state of detached runs."""
+
+import secrets
+from typing import Any
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.remote.failures import combined
+from tpu_tui.remote.logbuffer import LogBuffer
+from tpu_tui.remote.pod import Link, Pod
+from tpu_tui.remote.status import RunStatus, WorkerRun
+
+GRACE_SECONDS = 5  # between TERM and KILL
+
+
+async def execute(link: Link, log: LogBuffer, **launch: Any) -> int:
+    """Run a command to its end. It is never sent twice, and cancelling this ends it."""
+    stream = secrets.token_hex(4)
+    try:
+        return int(
+            await link.call("execute", on_output=lambda data: log.feed(link.number, data, stream), **launch)
+        )
+    finally:
+        log.finish(link.number, stream)
+
+
+async def run_command(
+    pod: Pod, command: str, numbers: list[int], log: LogBuffer, patience: float
+) -> dict[int, int | None]:
+    async def on(link: Link) -> int | None:
+        try:
+            await link.connect(patience)
+            code = await execute(
+                link, log, command=command, folder="", env={}, defaults=pod.variables(link.number)
+            )
+        except TpuTuiError as error:
+            log.fail(link.number, error.message)
+            hints.add(error.hint)
+            return None
+        if code:
+            log.fail(link.number, f"exited with code {code}")
+        return code
+
+    hints: set[str] = set()
+    codes, _ = await pod.each(on, numbers)
+    for hint in sorted(hints - {""})[:3]:
+        log.note(hint)
+    return codes
+
+
+def worker_run(worker: int, report: dict[str, Any]) -> WorkerRun:
+    return WorkerRun(worker, report["state"], report.get("code"), report.get("silent"))
+
+
+async def read_status(pod: Pod) -> RunStatus:
+    reports, errors = await pod.each(lambda link: link.ask("status"))
+    runs = {number: worker_run(number, report) for number, report in reports.items()}
+    runs |= {number: WorkerRun(number, "unknown", error=error.message) for number, error in errors.items()}
+    return RunStatus(tuple(runs[number] for number in sorted(runs)))
+
+
+async def kill_run(pod: Pod) -> list[int]:
+    """The workers on which something was still running."""
+
+    async def on(link: Link) -> bool:
+        await link.connect()
+        return bool(await link.ask("stop", outcome="killed", grace=GRACE_SECONDS))
+
+    alive, errors = await pod.each(on)
+    if errors:
+        raise combined(f"The run on {pod.tpu.name} may still be going", errors)
+    return [number for number, was_alive in alive.items() if was_alive]

@@ -1,0 +1,77 @@
+"""Answers calls on standard input, one at a time, until the client hangs up or falls silent."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import Any, Callable
+
+from . import commands, files, host, runs, wire
+
+_PLAIN: dict[str, Callable[..., Any]] = {
+    "survey": files.survey,
+    "lacking": files.lacking,
+    "start": runs.start,
+    "stop": runs.stop,
+    "status": runs.status,
+    "inspect": host.inspect,
+    "free": host.free,
+}
+_TAKING_BYTES: dict[str, Callable[..., Any]] = {"sync": files.sync, "place": files.place}
+_GIVING_BYTES: dict[str, Callable[..., Any]] = {"execute": commands.execute, "read_log": runs.read_log}
+
+
+def serve(idle_seconds: int) -> None:
+    # People clear a TPU by killing everything named python.
+    with suppress(OSError), open("/proc/self/comm", "w") as name:
+        name.write("tpu-tui")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    with suppress(EOFError, BrokenPipeError):
+        _write(wire.GREETING)
+        while True:
+            _answer(idle_seconds)
+
+
+def _answer(idle_seconds: int) -> None:
+    message_size, payload_size = wire.LENGTHS.unpack(_read(wire.LENGTHS.size, idle_seconds))
+    message = json.loads(_read(message_size, idle_seconds))
+    payload = _read(payload_size, idle_seconds)
+    call, arguments = message["call"], message["arguments"]
+    try:
+        if call in _TAKING_BYTES:
+            reply = {"result": _TAKING_BYTES[call](payload, **arguments)}
+        elif call in _GIVING_BYTES:
+            reply = {"result": _GIVING_BYTES[call](_emit, **arguments)}
+        else:
+            reply = {"result": _PLAIN[call](**arguments)}
+    except (EOFError, BrokenPipeError):
+        raise
+    except OSError as error:
+        reply = {"error": f"{error.strerror}: {error.filename}" if error.filename else str(error)}
+    except Exception as error:
+        reply = {"error": str(error) if isinstance(error, wire.Problem) else repr(error)}
+    _write(wire.head(reply, 0))
+
+
+def _read(size: int, idle_seconds: int) -> bytearray:
+    data = bytearray()
+    while len(data) < size:
+        signal.alarm(idle_seconds)  # after a silent drop nothing else would end us
+        chunk = sys.stdin.buffer.read(min(size - len(data), 1 << 18))
+        signal.alarm(0)
+        if not chunk:
+            raise EOFError
+        data += chunk
+    return data
+
+
+def _emit(data: bytes) -> None:
+    _write(wire.head({}, len(data)) + data)
+
+
+def _write(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()

@@ -1,0 +1,101 @@
+"""Starting, finding and ending processes, always by id and never by name."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from typing import Any, Callable
+
+from . import state
+
+PROC = "/proc"
+KILL_SECONDS = 5
+
+
+def shell(command: str, folder: str, env: dict[str, str], defaults: dict[str, str], **options: Any) -> Any:
+    """Start `command`. The worker's own variables beat `defaults`, and `env` beats both."""
+    return subprocess.Popen(
+        ["bash", "--norc", "-c", command] if shutil.which("bash") else ["sh", "-c", command],
+        cwd=state.at_home(folder),
+        env={**defaults, **os.environ, **env},
+        stdin=subprocess.DEVNULL,
+        stderr=subprocess.STDOUT,
+        **options,
+    )
+
+
+def output(*argv: str) -> str:
+    """What a program prints; nothing if it is not installed."""
+    try:
+        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
+    except FileNotFoundError:
+        return ""
+    return done.stdout.decode(errors="replace")
+
+
+def table() -> dict[int, tuple[int, str]]:
+    """Each live process's parent and start time. The start time tells a recycled id from the original."""
+    found = {}
+    if os.path.exists(f"{PROC}/self/stat"):
+        for name in filter(str.isdigit, os.listdir(PROC)):
+            with suppress(OSError, IndexError), open(f"{PROC}/{name}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+                # A zombie with threads left still holds its files.
+                if fields[0] != b"Z" or int(fields[17]) > 1:
+                    found[int(name)] = (int(fields[1]), fields[19].decode())
+        return found
+    for line in output("ps", "-A", "-o", "pid=,ppid=,stat=,lstart=").splitlines():
+        pid, parent, status, started = line.split(None, 3)
+        if not status.startswith("Z") and _session(int(pid)):  # ps lists itself, and is gone by now
+            found[int(pid)] = (int(parent), started)
+    return found
+
+
+def family(leader: int) -> Callable[[], set[int]]:
+    """A function that lists a session and its descendants, and keeps track of those that are orphaned."""
+    known: dict[int, str] = {}
+
+    def members() -> set[int]:
+        everyone = table()
+        found = {pid for pid, (_, at) in everyone.items() if known.get(pid) == at or _session(pid) == leader}
+        while children := {pid for pid, (parent, _) in everyone.items() if parent in found} - found:
+            found |= children
+        known.update((pid, everyone[pid][1]) for pid in found)
+        return found - {os.getpid()}
+
+    return members
+
+
+def end(targets: Callable[[], set[int]], grace: float) -> bool:
+    """TERM, then KILL for whatever is left after `grace` seconds. True once there are no targets."""
+    alive = targets()
+    _send(alive, signal.SIGTERM)
+    started, pause = time.monotonic(), 0.005
+    while alive and (waited := time.monotonic() - started) < grace + KILL_SECONDS:
+        if waited >= grace:
+            _send(alive, signal.SIGKILL)
+        time.sleep(pause)
+        pause = min(pause * 2, 0.1)
+        alive = targets()
+    return not alive
+
+
+def _send(pids: set[int], number: signal.Signals) -> None:
+    for pid in sorted(pids):
+        try:
+            os.kill(pid, number)
+        except ProcessLookupError:
+            pass
+        except PermissionError:
+            output("sudo", "-n", "kill", f"-{number.value}", str(pid))
+
+
+def _session(pid: int) -> int:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return 0

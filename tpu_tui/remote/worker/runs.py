@@ -1,0 +1,117 @@
+"""Detached runs. Each has a folder, `<sequence>-<id>`, with its log, its order FIFO and how it ended."""
+
+from __future__ import annotations
+
+import os
+import select
+import shutil
+import time
+from contextlib import suppress
+from typing import Any, Callable
+
+from . import processes, state, supervisor
+from .wire import Problem
+
+KEPT_RUNS = 10
+CHUNK = 1 << 18
+_NO_RUN: dict[str, Any] = {"run": "", "state": "none", "size": 0}
+
+
+def start(run_id: str, grace: float, **launch: Any) -> None:
+    """Start a run, once however often it is asked for."""
+    with state.locked("runs") as lock:
+        names = _names()
+        if any(name.endswith(f"-{run_id}") for name in names):
+            return
+        if names and _order(names[-1]):
+            raise Problem("another run has just started here")
+        for name in names[: 1 - KEPT_RUNS]:
+            shutil.rmtree(state.path("runs", name), ignore_errors=True)
+        draft = state.path("runs", ".draft")
+        shutil.rmtree(draft, ignore_errors=True)
+        os.mkdir(draft)
+        open(f"{draft}/log", "x").close()
+        state.reserve(f"{draft}/end.json")
+        os.mkfifo(f"{draft}/orders")
+        orders = os.open(f"{draft}/orders", os.O_RDWR)
+        try:
+            folder = state.path("runs", f"{int(names[-1][:8]) + 1 if names else 1:08d}-{run_id}")
+            os.rename(draft, folder)
+            supervisor.detach(folder, orders, lock, launch, grace)
+        finally:
+            os.close(orders)
+
+
+def stop(outcome: str, grace: float) -> bool:
+    """End the latest run and all that it started. True if anything was alive."""
+    if not (names := _names()):
+        return False
+    name = names[-1]
+    was_alive = _order(name, f"{outcome}\n".encode())
+    deadline = time.monotonic() + grace + processes.KILL_SECONDS + 5
+    while _order(name):
+        if time.monotonic() > deadline:
+            raise Problem("some of the run's processes will not end, even with KILL")
+        time.sleep(0.01)
+    if outcome == "killed" and _describe(name)["state"] in ("lost", "replaced"):
+        supervisor.record_end(state.path("runs", name), outcome)
+    return was_alive
+
+
+def status() -> dict[str, Any]:
+    names = _names()
+    return _describe(names[-1]) if names else _NO_RUN
+
+
+def read_log(emit: Callable[[bytes], None], run: str, offset: int, seen: str, wait: float) -> dict[str, Any]:
+    """Emit what follows `offset` in `run`, or go on to the next run once that one is read.
+
+    Waits up to `wait` seconds for output, or for a state other than `seen`.
+    """
+    deadline = time.monotonic() + wait
+    while True:
+        names = _names()
+        if names and run not in names:
+            run, offset, seen = names[-1], 0, ""
+        # The state is read before the log, so a run that is reported as over has no output to come.
+        report = _describe(run) if names else _NO_RUN
+        data = b""
+        if report["size"] > offset:
+            with open(state.path("runs", run, "log"), "rb") as log:
+                log.seek(offset)
+                data = log.read(CHUNK)
+            emit(data)
+        if not data and names and run != names[-1] and report["state"] == seen:
+            run, offset, seen = names[names.index(run) + 1], 0, ""
+        elif data or report["state"] != seen or time.monotonic() >= deadline:
+            return {**report, "offset": offset + len(data), "latest": not names or run == names[-1]}
+        elif select.select([0], [], [], 0.05)[0]:
+            raise EOFError
+
+
+def _names() -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(state.path("runs")) if name[:8].isdigit())
+    except FileNotFoundError:
+        return []
+
+
+def _order(name: str, order: bytes = b"") -> bool:
+    """Whether the run's supervisor is alive. Only it reads the FIFO, so no stored PID is ever trusted."""
+    try:
+        fifo = os.open(state.path("runs", name, "orders"), os.O_WRONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    with suppress(BrokenPipeError), open(fifo, "wb") as stream:
+        stream.write(order)
+    return True
+
+
+def _describe(name: str) -> dict[str, Any]:
+    alive = _order(name)
+    end = state.read(state.path("runs", name, "end.json")) or {"state": "running" if alive else "lost"}
+    try:
+        log = os.stat(state.path("runs", name, "log"))
+    except FileNotFoundError:
+        return {**end, "run": name, "size": 0}
+    return {**end, "run": name, "size": log.st_size, "silent": max(0, time.time() - log.st_mtime)}
