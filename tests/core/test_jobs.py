@@ -17,7 +17,6 @@ from tests.support.scenes import (
     calls,
     ended,
     happened,
-    kill_runner,
     once_at,
     session,
     settings_of,
@@ -34,7 +33,7 @@ def recreate_killed_at(sim, when, **options):
     """A recreate of n1 whose runner got kill -9 inside a request; None if it never made that request."""
     mine = session()
     plan = Planner(mine, Options(**options)).recreate(mine.find(["n1"]))
-    with once_at(sim, when, lambda: kill_runner(mine.jobs.all()[0])) as fired:
+    with once_at(sim, when, lambda: os.kill(until(lambda: mine.jobs.all()[0].pid), signal.SIGKILL)) as fired:
         job = mine.jobs.start(plan)
         ended(job)
     return job if fired.is_set() else None

@@ -14,15 +14,22 @@ from tpu_tui.ops.session import Session
 from tpu_tui.text import shell_word
 
 
-def show(open_: Callable[[], Session], tpus: tuple[str, ...] = (), badge: str = "") -> None:
+def show(open_: Callable[[], Session], tpus: tuple[str, ...] = (), badge: str = "") -> int:
     if not sys.stdout.isatty():
         print_fleet(open_(), tpus)
-        return
+        return 0
     from tpu_tui.ui.app import TpuApp
 
     app = TpuApp(open_, tpus, badge)
     app.run()
-    raise click.exceptions.Exit(app.return_code or 0)
+    return app.return_code or 0
+
+
+def leave(code: int) -> None:
+    """Python's own exit would first wait for any request that is stuck on the network."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 @click.command("top", params=[*global_options()])
@@ -30,7 +37,7 @@ def show(open_: Callable[[], Session], tpus: tuple[str, ...] = (), badge: str = 
 @click.pass_context
 def top(context: click.Context, tpus: tuple[str, ...]) -> None:
     """Open the app, for all TPUs or just these."""
-    show(lambda: open_session(context), tpus)
+    leave(show(lambda: open_session(context), tpus))
 
 
 @click.command("demo", params=[*global_options()])
@@ -47,7 +54,8 @@ def demo(context: click.Context) -> None:
         os.environ.clear()
         os.environ.update(environment)
         os.chdir(running.project_dir)
-        show(lambda: open_session(context), badge="DEMO")
+        code = show(lambda: open_session(context), badge="DEMO")
+    leave(code)
 
 
 @click.command("sim", params=[*global_options()])

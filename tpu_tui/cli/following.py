@@ -59,7 +59,13 @@ def follow(session: Session, job: Job, *, owner: bool = False) -> bool:
             while True:
                 running = job.refresh().status == "running"
                 for number, progress in enumerate(job.tasks):
-                    state = (progress.status, progress.step, progress.note, progress.until)
+                    state = (
+                        progress.status,
+                        progress.step,
+                        progress.note,
+                        progress.until,
+                        bool(progress.times),
+                    )
                     if shown.get(number) != state and progress.status == "running" and progress.times:
                         say(f"{progress.task.ref.name}: {_doing(progress)}")
                     shown[number] = state

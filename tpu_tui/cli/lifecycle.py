@@ -139,7 +139,7 @@ def sweep(session: Session, tpus: tuple[str, ...], **how: Any) -> None:
 
 @command("babysit")
 @tpus_argument
-@click.option("--interval", type=Duration(), default="30", metavar="S", help="Seconds between looks.")
+@click.option("--interval", type=Duration(), metavar="S", help="Seconds between looks.")
 @command_option
 @click.option(
     "--deploy", is_flag=False, flag_value="", metavar="[RECIPE]", help="Repeat the last deploy afterwards."
@@ -147,9 +147,9 @@ def sweep(session: Session, tpus: tuple[str, ...], **how: Any) -> None:
 @click.option("--detach", "--async", "detach", is_flag=True, help="Print the job's id, and go on unattended.")
 @yes_option
 @dry_run_option
-def babysit(session: Session, tpus: tuple[str, ...], interval: float, **how: Any) -> None:
+def babysit(session: Session, tpus: tuple[str, ...], interval: float | None, **how: Any) -> None:
     """Watch TPUs, and bring each back when it dies."""
-    if interval <= 0:
+    if interval == 0:
         raise BadInput("--interval must be above 0.", "Try --interval 30.")
     carry_out(session, planner_for(session, how).babysit(session.find(tpus, certain=True), interval), **how)
 

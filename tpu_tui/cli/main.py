@@ -5,14 +5,15 @@ import sys
 import click
 
 from tpu_tui import __version__
-from tpu_tui.cli import app, config, create, fleet, jobs, lifecycle, reservations, sidecar
-from tpu_tui.cli.common import global_options, open_session, report
+from tpu_tui.cli import app, config, create, fleet, jobs, lifecycle, reservations, sidecar, workbench
+from tpu_tui.cli.common import global_options, report
 from tpu_tui.errors import TpuTuiError
 
 SECTIONS = {
     "The app": app.COMMANDS,
     "Looking": fleet.COMMANDS,
     "Changing": [*create.COMMANDS, *lifecycle.COMMANDS, *jobs.COMMANDS],
+    "Workers": workbench.COMMANDS,
     "Scripts": sidecar.COMMANDS,
     "Reservations": reservations.COMMANDS,
     "Set-up": config.COMMANDS,
@@ -41,7 +42,7 @@ def cli(context: click.Context) -> None:
     A TPU is a name, ZONE/NAME, the number that ends its name, or a glob.
     """
     if context.invoked_subcommand is None:
-        app.show(lambda: open_session(context))
+        context.invoke(app.top)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """A change to the cloud, from which both our API call and its gcloud command are derived."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -96,18 +96,19 @@ def _value(source: Json, key: str, flag: str) -> Iterator[str]:
 
 
 def _items(flag: str, items: Iterable[str]) -> Iterator[str]:
+    if values := list(items):
+        yield f"{flag}={list_syntax(values)}"
+
+
+def list_syntax(values: Sequence[str]) -> str:
     """gcloud splits on commas even inside quotes, unless `^SEPARATOR^` comes first."""
-    values = list(items)
-    if not values:
-        return
     text = "".join(values)
     if "," not in text and not text.startswith("^"):
-        yield f"{flag}={','.join(values)}"
-        return
+        return ",".join(values)
     # No end of a numbered separator is also its start, so it cannot form across a value's edge.
     candidates = (*";|#~", *(f"<{number}>" for number in range(len(text))))
     separator = next(candidate for candidate in candidates if candidate not in text)
-    yield f"{flag}=^{separator}^{separator.join(values)}"
+    return f"^{separator}^{separator.join(values)}"
 
 
 def _field_paths(value: Any, path: str = "") -> Iterator[str]:

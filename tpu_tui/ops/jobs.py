@@ -105,11 +105,8 @@ class Jobs:
     def _prune(self) -> None:
         finished = [job for job in self._scan() if job.status not in UNFINISHED]
         for position, job in enumerate(finished):
-            ended = max(
-                (t for p in job.tasks for times in p.times.values() for t in times), default=job.created
-            )
-            recent = time.time() - ended
-            if recent > _KEEP_SECONDS or (position >= _KEEP_FINISHED and recent > 3600):
+            idle = time.time() - max(job.created, *(progress.last_active for progress in job.tasks))
+            if idle > _KEEP_SECONDS or (position >= _KEEP_FINISHED and idle > 3600):
                 shutil.rmtree(job.folder, ignore_errors=True)
 
 

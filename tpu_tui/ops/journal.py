@@ -57,6 +57,10 @@ class Progress:
         return waiting or bool(self.until or self.note) or any(facts.get("operation") for facts in sent)
 
     @property
+    def last_active(self) -> float:
+        return max((times[-1] for times in self.times.values()), default=0)
+
+    @property
     def recoveries(self) -> int:
         return int(self.facts.get("recovered", 0))
 

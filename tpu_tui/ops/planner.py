@@ -185,7 +185,9 @@ class Planner:
 
         return self.plan("restore", [(each.spec.ref, each.spec) for each in saved], task)
 
-    def babysit(self, tpus: Sequence[Tpu], interval: float) -> Plan:
+    def babysit(self, tpus: Sequence[Tpu], interval: float | None = None) -> Plan:
+        every = interval or self.session.settings.babysit_interval
+
         def task(rows: list[Tpu]) -> Task:
             subject = self.subject(rows)
             if lost := "; ".join(subject.spec.unsupported):
@@ -197,7 +199,7 @@ class Planner:
                 notes.append("After each recovery, deploys the code as last deployed and restarts the run.")
             cap = self.session.settings.max_recoveries_per_day
             notes.append(f"Stands down if you delete it, or after {cap} recoveries in a day.")
-            watch = Watch(subject.target, subject.spec, interval, self.options.commands, self.options.deploy)
+            watch = Watch(subject.target, subject.spec, every, self.options.commands, self.options.deploy)
             return self._task(subject, (watch,), tuple(notes))
 
         return self.plan("babysit", _by_owner(tpus), task)

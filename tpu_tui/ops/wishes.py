@@ -147,9 +147,7 @@ def build_specs(name: str, wishes: Wishes, settings: Settings) -> tuple[list[Spe
     ):
         notes.append(f"On demand, not {scheduling}, because the on_demand_8_core setting is on.")
         scheduling = "on-demand"
-    # The version setting goes with the family setting: another family's runtime would not boot.
-    default = settings.version if settings.family in ("", family) else ""
-    node = _node(wishes, accelerator, wishes.version or default or usual_runtime(accelerator))
+    node = _node(wishes, accelerator, wishes.version or default_runtime(accelerator, settings))
     if wishes.queued:
         parents = {zone: f"projects/{settings.project}/locations/{zone}" for zone in zones}
         bodies = {zone: _queued(name, node, scheduling, wishes, parents[zone]) for zone in zones}
@@ -159,6 +157,12 @@ def build_specs(name: str, wishes: Wishes, settings: Settings) -> tuple[list[Spe
             raise BadWish(key, f"--{key.replace('_', '-')} is only for queued resources.", "Add --queued.")
     node |= {} if scheduling == "on-demand" else {"schedulingConfig": {scheduling: True}}
     return [Spec("node", zone, name, node) for zone in zones], notes
+
+
+def default_runtime(accelerator: str, settings: Settings) -> str:
+    """The version setting goes with the family setting: another family's runtime would not boot."""
+    applies = settings.version and settings.family in ("", split_type(accelerator)[0])
+    return settings.version if applies else usual_runtime(accelerator)
 
 
 def _accelerator_type(wishes: Wishes, settings: Settings) -> str:

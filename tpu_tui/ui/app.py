@@ -1,0 +1,35 @@
+"""The app: wiring only."""
+
+import sys
+from collections.abc import Callable, Sequence
+
+from textual.app import App
+
+from tpu_tui.ops.session import Session
+from tpu_tui.ui.board import Board
+from tpu_tui.ui.screens.main import MainScreen
+from tpu_tui.ui.theme import theme_name, themes
+
+
+class TpuApp(App[None]):
+    TITLE = "tpu-tui"
+    CSS_PATH = "app.tcss"
+    ENABLE_COMMAND_PALETTE = False  # the action table opens our own, from the main screen only
+    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (110, "broad")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "short"), (30, "tall")]  # noqa: RUF012
+
+    def __init__(
+        self, open_session: Callable[[], Session], tpus: Sequence[str] = (), badge: str = ""
+    ) -> None:
+        super().__init__()
+        board = Board(open_session, tpus)
+        for theme in themes():
+            self.register_theme(theme)
+        self.theme = theme_name(board.session.settings.theme)
+        self.animation_level = "none"  # every frame costs bandwidth over SSH
+        self.main = MainScreen(board, badge)
+        # Parsing a large listing keeps a thread busy; by default each key would wait 5 ms a turn for it.
+        sys.setswitchinterval(0.0005)
+
+    def get_default_screen(self) -> MainScreen:
+        return self.main

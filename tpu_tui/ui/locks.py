@@ -1,0 +1,72 @@
+"""What the app does to reservations."""
+
+from typing import TYPE_CHECKING
+
+from tpu_tui.errors import Reserved
+from tpu_tui.model import Ref
+from tpu_tui.reservations import Reservation, Reservations
+from tpu_tui.text import parse_duration, plural
+from tpu_tui.ui.background import in_thread
+from tpu_tui.ui.screens.dialogs import Prompt, Question, entry
+
+if TYPE_CHECKING:
+    from tpu_tui.ui.screens.main import MainScreen
+
+
+class Locks:
+    def __init__(self, screen: "MainScreen") -> None:
+        self._screen = screen
+
+    @property
+    def _store(self) -> Reservations:
+        return self._screen.board.session.reservations
+
+    async def toggle(self) -> None:
+        screen = self._screen
+        holders = {tpu: screen.board.holder(tpu) for tpu in screen.fleet.targets}
+        free = [tpu for tpu, held in holders.items() if not (held and held.alive)]
+        if not free:
+            for held in filter(None, holders.values()):
+                await self._release(held)
+            return
+        fields = {"For": entry("4h", "until you unlock it"), "Note": entry("", "what it is for")}
+        heading = f"Lock {', '.join(tpu.name for tpu in free)}"
+        terms = await screen.ask(
+            Prompt(heading, fields, lambda time, note: (parse_duration(time) if time.strip() else None, note))
+        )
+        if terms:
+            # A queued resource's nodes are locked too, so that the lock still holds once they exist.
+            refs = [
+                Ref(tpu.zone, name) for tpu in free for name in dict.fromkeys((tpu.name, *tpu.node_names))
+            ]
+            await in_thread(lambda: [self._store.lock(ref, duration=terms[0], note=terms[1]) for ref in refs])
+            screen.read_local_soon()
+
+    async def extend(self) -> None:
+        if held := self._screen.reservations.current:
+            prompt = Prompt(f"Extend the lock on {held.name}", {"By": entry("1h")}, parse_duration)
+            if (seconds := await self._screen.ask(prompt)) is not None:
+                await in_thread(lambda: self._store.extend(held, seconds))
+                self._screen.read_local_soon()
+
+    async def release(self) -> None:
+        if held := self._screen.reservations.current:
+            await self._release(held)
+
+    async def clean_up(self) -> None:
+        freed = await in_thread(self._store.cleanup)
+        self._screen.say(f"Freed {plural(len(freed), 'reservation')}.")
+        self._screen.read_local_soon()
+
+    async def _release(self, held: Reservation) -> None:
+        question = Question(f"Release {held.name}?", f"It is held by {held.summary}.", "Release")
+        try:
+            if held.alive and held.pid:
+                raise Reserved("A running process has it.")
+            await in_thread(lambda: self._store.release(held))
+        except Reserved:
+            if not await self._screen.ask(question):
+                return
+            await in_thread(lambda: self._store.release(held, force=True))
+        self._screen.say(f"Released {held.name}.")
+        self._screen.read_local_soon()

@@ -1,0 +1,185 @@
+"""The frame that all dialogs share, and the small ones."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar, Generic, TypeVar
+
+from rich.text import Text
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.content import Content
+from textual.screen import ModalScreen
+from textual.widget import Widget
+from textual.widgets import Button, Checkbox, Input, Label, OptionList, Static
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.text import one_line, printable
+from tpu_tui.ui.theme import Span, painted, style_of
+
+T = TypeVar("T")
+_SHELL_TONES = (
+    (r"(?<=\s)--[a-z-]+=", "muted"),
+    (r"gcloud (alpha )?compute tpus \S+ \S+", "teal"),
+    (r"(?m)^#.*", "warn"),
+)
+_SCROLLS = {"up": -1, "k": -1, "down": 1, "j": 1, "pageup": -10, "pagedown": 10, "g": -100_000, "G": 100_000}
+
+
+class Dialog(ModalScreen[T | None], Generic[T]):
+    """Dismissed with its result, or with None if the user backs out."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "back")]
+    keys = "esc back"
+
+    def __init__(self, heading: str, classes: str = "") -> None:
+        super().__init__(classes=classes)
+        self.heading = heading
+
+    def body(self) -> ComposeResult:
+        raise NotImplementedError
+
+    def compose(self) -> ComposeResult:
+        with Vertical(id="frame") as frame:
+            frame.border_title = Content(one_line(self.heading))
+            frame.border_subtitle = self.keys
+            yield from self.body()
+
+    def action_back(self) -> None:
+        self.finish(None)
+
+    def finish(self, result: T | None) -> None:
+        if self.is_active:  # a repeated key must not close whatever lies beneath
+            self.dismiss(result)
+
+    def paint(self, *spans: Span | str) -> Text:
+        safe = (Span(printable(s)) if isinstance(s, str) else Span(printable(s.text), s.tone) for s in spans)
+        return painted(self.app.current_theme.dark, *safe)
+
+    def paint_shell(self, script: str) -> Text:
+        text, dark = self.paint(script), self.app.current_theme.dark
+        for pattern, tone in _SHELL_TONES:
+            text.highlight_regex(pattern, style_of(dark, tone))
+        return text
+
+    def paint_error(self, error: TpuTuiError, separator: str = "\n") -> Text:
+        return self.paint(Span(f"✗ {error.message}", "bad"), separator if error.hint else "", error.hint)
+
+    def copy(self, text: str) -> None:
+        self.app.copy_to_clipboard(text)
+        self.notify("Copied. If your terminal ignores that, select the text with the mouse.")
+
+    def on_key(self, event: events.Key) -> None:
+        """A long dialog scrolls even while a button has the focus."""
+        if event.key in _SCROLLS and not isinstance(self.focused, Input):
+            for page in self.query(".page"):
+                page.scroll_relative(y=_SCROLLS[event.key], animate=False)
+
+
+def page(*children: Widget) -> VerticalScroll:
+    return VerticalScroll(*children, classes="page", can_focus=False)
+
+
+def buttons(yes: str, *before: Widget, danger: bool = False) -> Horizontal:
+    return Horizontal(
+        *before,
+        Button("Cancel", id="cancel", compact=True),
+        Button(yes, id="yes", compact=True, classes="danger" if danger else ""),
+        id="buttons",
+    )
+
+
+def field(label: str, widget: Widget) -> Horizontal:
+    return Horizontal(Label(label), widget, classes="field")
+
+
+class Notice(Dialog[None]):
+    """An error that stays until it has been read."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "back")]
+
+    def __init__(self, error: TpuTuiError) -> None:
+        super().__init__("Not done", "small danger")
+        self.error = error
+
+    def body(self) -> ComposeResult:
+        yield page(Static(self.paint_error(self.error, "\n\n")))
+
+
+class Question(Dialog[bool]):
+    """Opens on Cancel, so that a repeated Enter never confirms."""
+
+    AUTO_FOCUS = "#cancel"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "yes"), Binding("n", "back")]
+    keys = "y confirm · esc cancel"
+
+    def __init__(self, heading: str, text: str, yes: str) -> None:
+        super().__init__(heading, "small danger")
+        self._text, self._yes = text, yes
+
+    def body(self) -> ComposeResult:
+        yield page(Static(self.paint(self._text)))
+        yield buttons(self._yes, danger=True)
+
+    def action_yes(self) -> None:
+        self.finish(True)
+
+    def on_button_pressed(self, event: Button.Pressed) -> None:
+        self.finish(event.button.id == "yes" or None)
+
+
+class Prompt(Dialog[T]):
+    """A few lines of text. `parse` turns them into the result, or raises to keep the dialog open."""
+
+    keys = "enter accept · esc cancel"
+
+    def __init__(self, heading: str, fields: dict[str, Input], parse: Callable[..., T]) -> None:
+        super().__init__(heading, "small")
+        self._fields, self._parse = fields, parse
+
+    def body(self) -> ComposeResult:
+        yield from (field(label, entry) for label, entry in self._fields.items())
+        yield Static(id="problem")
+
+    def on_input_submitted(self) -> None:
+        try:
+            self.finish(self._parse(*(entry.value for entry in self._fields.values())))
+        except TpuTuiError as error:
+            self.query_one("#problem", Static).update(self.paint_error(error))
+
+
+def entry(value: str = "", hint: str = "", *, id: str | None = None, password: bool = False) -> Input:
+    return Input(value, hint, password=password, id=id, compact=True)
+
+
+class Tick(Checkbox):
+    """Textual's own shows on and off by colour alone."""
+
+    def render(self) -> Content:
+        box = ("[✓]", "bold $success") if self.value else ("[ ]", "$text-muted")
+        return Content.assemble(box, " ", self.label)
+
+
+class Choice(Dialog[T]):
+    keys = "enter choose · esc cancel"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("j", "step(1)"), Binding("k", "step(-1)")]
+
+    def __init__(self, heading: str, options: Iterable[tuple[Sequence[Span], T]], first: int = 0) -> None:
+        super().__init__(heading, "small")
+        self._options, self._first = list(options), first
+
+    def body(self) -> ComposeResult:
+        texts = (
+            Content.assemble(*((one_line(s.text) + "  ", "dim" if s.tone == "muted" else "") for s in spans))
+            for spans, _ in self._options
+        )
+        choices = OptionList(*texts, compact=True)
+        choices.highlighted = self._first
+        yield choices
+
+    def action_step(self, lines: int) -> None:
+        choices = self.query_one(OptionList)
+        choices.action_cursor_down() if lines > 0 else choices.action_cursor_up()
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.finish(self._options[event.option_index][1])

@@ -1,0 +1,92 @@
+"""Colours. Text names a tone, and the theme decides what that looks like."""
+
+from functools import cache
+from typing import NamedTuple
+
+from rich.style import Style
+from rich.text import Text
+from textual.theme import Theme
+
+_COLOURS = {
+    "dark": {
+        "background": "#11141a",
+        "surface": "#191d26",
+        "field": "#272d3a",
+        "cursor": "#2a3a58",
+        "border": "#5c6578",
+        "plain": "#d3d8e2",
+        "muted": "#8791a5",
+        "accent": "#6cb0ff",
+        "good": "#5fd787",
+        "warn": "#f0c05a",
+        "bad": "#ff7373",
+        "violet": "#c49bff",
+        "teal": "#4fd6d0",
+    },
+    "light": {
+        "background": "#fcfcfd",
+        "surface": "#f1f3f7",
+        "field": "#dfe4ec",
+        "cursor": "#d3e3fb",
+        "border": "#a3acbb",
+        "plain": "#1f2530",
+        "muted": "#5f6979",
+        "accent": "#0b57c2",
+        "good": "#0f7a36",
+        "warn": "#8f5c00",
+        "bad": "#c21f2b",
+        "violet": "#7a35c7",
+        "teal": "#087680",
+    },
+}
+WORKER_TONES = ("accent", "good", "violet", "warn", "teal")
+
+
+class Span(NamedTuple):
+    """Outside text stays in `text`, where nothing reads it as markup."""
+
+    text: str
+    tone: str = "plain"  # a colour above, optionally followed by " bold"
+
+
+def theme_name(mode: str) -> str:
+    return f"tpu-{mode}"
+
+
+def themes() -> list[Theme]:
+    return [
+        Theme(
+            name=theme_name(mode),
+            dark=mode == "dark",
+            primary=c["accent"],
+            accent=c["accent"],
+            foreground=c["plain"],
+            background=c["background"],
+            surface=c["surface"],
+            panel=c["field"],
+            success=c["good"],
+            warning=c["warn"],
+            error=c["bad"],
+            variables={
+                "border-blurred": c["border"],
+                "text-muted": c["muted"],
+                "block-cursor-background": c["accent"],
+                "block-cursor-foreground": c["background"],
+                "scrollbar": c["border"],
+                "scrollbar-background": c["surface"],
+            },
+        )
+        for mode, c in _COLOURS.items()
+    ]
+
+
+@cache
+def style_of(dark: bool, tone: str, on: str = "") -> Style:
+    colours = _COLOURS["dark" if dark else "light"]
+    name, _, weight = tone.partition(" ")
+    return Style(color=colours[name], bgcolor=colours.get(on), bold=weight == "bold")
+
+
+def painted(dark: bool, *spans: Span | str) -> Text:
+    parts = (span if isinstance(span, Span) else Span(span) for span in spans)
+    return Text.assemble(*((part.text, style_of(dark, part.tone)) for part in parts))

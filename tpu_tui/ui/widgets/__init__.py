@@ -1,0 +1,1 @@
+"""Widgets draw the values that they are given."""

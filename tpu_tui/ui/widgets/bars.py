@@ -1,0 +1,146 @@
+"""The one-line bars: the header, a notice and the footer."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from rich.cells import cell_len, set_cell_size
+from rich.segment import Segment
+from textual import events
+from textual.content import Content
+from textual.message import Message
+from textual.strip import Strip
+from textual.widget import Widget
+
+from tpu_tui.model import Tpu
+from tpu_tui.text import one_line, plural, short_duration
+from tpu_tui.ui.board import ABSENT, Board
+from tpu_tui.ui.columns import state_span
+from tpu_tui.ui.theme import Span, style_of
+
+_borders: WeakKeyDictionary[Widget, object] = WeakKeyDictionary()
+
+
+class Item(NamedTuple):
+    spans: tuple[Span, ...]
+    action: str = ""  # what a click on it does
+
+    @property
+    def width(self) -> int:
+        return sum(cell_len(span.text) for span in self.spans)
+
+
+class Bar(Widget):
+    """Items from the left for as long as they fit, and some that always keep their place on the right."""
+
+    class Clicked(Message):
+        def __init__(self, action: str) -> None:
+            super().__init__()
+            self.action = action
+
+    def __init__(self, id: str, gap: int = 2) -> None:
+        super().__init__(id=id)
+        self._gap = gap
+        self._items: tuple[Sequence[Item], Sequence[Item]] = ((), ())
+
+    def set(self, left: Sequence[Item], right: Sequence[Item] = ()) -> None:
+        if (left, right) != self._items:
+            self._items = (left, right)
+            self.refresh()
+
+    def render_line(self, y: int) -> Strip:
+        dark, base = self.app.current_theme.dark, self.rich_style
+        spans = (span for item in self._laid_out() for span in item.spans)
+        strip = Strip([Segment(span.text, style_of(dark, span.tone)) for span in spans])
+        return strip.apply_style(base).crop_extend(0, self.size.width, base)
+
+    def on_click(self, event: events.Click) -> None:
+        edge = self.gutter.left
+        for item in self._laid_out():
+            if event.x < (edge := edge + item.width):
+                if item.action:
+                    self.post_message(self.Clicked(item.action))
+                return
+
+    def _laid_out(self) -> list[Item]:
+        left, right = self._items
+        gap = Item((Span(" " * self._gap),))
+        tail = [part for item in right for part in (gap, item)]
+        room = self.size.width - sum(item.width for item in tail)
+        head: list[Item] = []
+        for item in left:
+            if not head and item.width > room:
+                item = Item(
+                    (Span(set_cell_size(item.spans[0].text, max(0, room - 1)) + "…", item.spans[0].tone),)
+                )
+            fitting = [gap, item] if head else [item]
+            if (width := sum(part.width for part in fitting)) > room:
+                break
+            head += fitting
+            room -= width
+        return [*head, Item((Span(" " * room),)), *tail]
+
+
+def text_item(text: str, tone: str = "plain", action: str = "") -> Item:
+    return Item((Span(text if text.isprintable() else one_line(text), tone),), action)
+
+
+class Header(Bar):
+    def __init__(self, badge: str) -> None:
+        super().__init__("header")
+        self._badge = badge
+        self._counted: Sequence[Tpu] | None = None
+        self._counts: Counter[str] = Counter()
+        self._chips = 0
+
+    def update(self, board: Board, tpus: Sequence[Tpu]) -> None:
+        if tpus is not self._counted:
+            self._counted = tpus
+            self._counts = Counter(tpu.state for tpu in tpus if tpu.state != ABSENT)
+            self._chips = sum(
+                tpu.chips for tpu in tpus if tpu.workers and not tpu.dead and tpu.state != "STOPPED"
+            )
+        settings = board.session.settings
+        left = [text_item("tpu-tui", "accent bold")]
+        left += [
+            text_item(badge, "warn bold")
+            for badge in (self._badge, settings.read_only and "READ-ONLY")
+            if badge
+        ]
+        left.append(text_item(settings.project or "no project", "plain bold"))
+        right = [text_item(plural(self._chips, "chip")), self._freshness(board)]
+        counts = [state_span(state, count) for state, count in self._counts.most_common()]
+        if (
+            sum(item.width + 2 for item in left + right) + sum(len(s.text) + 2 for s in counts)
+            > self.size.width
+        ):
+            brief: Counter[Span] = Counter()
+            for state, count in self._counts.most_common():
+                span = state_span(state)
+                brief[Span(span.text[0], span.tone)] += count
+            counts = [Span(f"{symbol} {count}", tone) for (symbol, tone), count in brief.items()]
+        self.set([*left, *(Item((span,)) for span in counts)], right)
+
+    def _freshness(self, board: Board) -> Item:
+        snapshot = board.snapshot
+        if snapshot.time is None:
+            return text_item("no data" if board.problem else "loading", "muted")
+        seconds = time.time() - snapshot.time
+        overdue = seconds > 3 * board.session.settings.refresh_interval + 5
+        if snapshot.live and not board.problem and not overdue:
+            return text_item(f"{short_duration(seconds):>3} ago", "muted")
+        partly = "partly " if snapshot.live and not overdue and "-" not in snapshot.errors else ""
+        return text_item(f"{partly}stale, {short_duration(seconds)} old", "warn bold")
+
+
+def set_border(
+    widget: Widget, title: Sequence[tuple[str, str]], details: Sequence[str], bottom: str = ""
+) -> None:
+    """Setting a border's text repaints the whole widget, so it is set only when it has changed."""
+    text = Content.assemble(*title, *((f" · {one_line(detail)}", "$foreground") for detail in details))
+    if _borders.get(widget) != (title, details, bottom):
+        _borders[widget] = (title, details, bottom)
+        widget.border_title = text
+        widget.border_subtitle = Content(one_line(bottom)) if bottom else None

@@ -1,0 +1,104 @@
+"""The table of TPUs, with its filter and marks."""
+
+from typing import Any
+
+from tpu_tui.fleet.query import matcher
+from tpu_tui.model import Tpu
+from tpu_tui.text import natural_key
+from tpu_tui.ui.board import ABSENT, Board
+from tpu_tui.ui.columns import activity, fleet_columns
+from tpu_tui.ui.theme import Span
+from tpu_tui.ui.widgets.bars import set_border
+from tpu_tui.ui.widgets.table import Table
+
+
+class FleetTable(Table[Tpu]):
+    def __init__(self, board: Board) -> None:
+        super().__init__(fleet_columns(board), lambda tpu: tpu.ref, id="fleet")
+        self.sorted_by = self.columns[0]
+        self.query_text = ""
+        self.marks: set[tuple[object, ...]] = set()
+        self.all: list[Tpu] = []
+        self._board = board
+        self._built_from: tuple[object, ...] = ()
+
+    @property
+    def targets(self) -> list[Tpu]:
+        """What a key acts on: the marked rows that the filter shows, else the cursor's."""
+        if self.marks:
+            return [tpu for tpu in self.rows if self.marked(tpu)]
+        return [self.current] if self.current else []
+
+    def marked(self, row: Tpu) -> bool:
+        return _mark(row) in self.marks
+
+    def dimmed(self, row: Tpu) -> bool:
+        return self._board.snapshot.is_stale(row)
+
+    def sort_key(self, row: Tpu) -> Any:
+        return super().sort_key(row), natural_key(row.name), row.zone
+
+    def toggle_mark(self) -> None:
+        if (tpu := self.current) and tpu.state != ABSENT:
+            self.marks ^= {_mark(tpu)}
+            self.move(1)
+
+    def reverse(self) -> None:
+        assert self.sorted_by
+        self.sort(self.sorted_by)
+
+    def sort_by_next(self) -> None:
+        assert self.sorted_by
+        self.sort(self.columns[(self.columns.index(self.sorted_by) + 1) % len(self.columns)])
+
+    def filter(self, text: str) -> None:
+        self.query_text = text
+        self._rebuild()
+        if self.current is None and self.rows:  # the user's own doing, unlike a refresh
+            self.select(self.rows[0].ref)
+
+    def update(self) -> None:
+        board = self._board
+        self.empty = self._why_empty()
+        source = (board.snapshot.nodes, board.snapshot.queued, board.absent)
+        if source == self._built_from:  # quick, since unchanged rows are the same objects
+            self.redraw()
+        else:
+            self._built_from, self.all = source, board.tpus()
+            self._rebuild()
+        count = f"{len(self.rows)} of {len(self.all)}" if self.query_text else str(len(self.all))
+        hidden = len(self.marks) - len(self.targets) if self.marks else 0
+        details = {
+            f"/{self.query_text}": self.query_text,
+            f"{len(self.marks) - hidden} marked": self.marks,
+            f"{hidden} hidden or gone, and left out": hidden,
+        }
+        # The column is often too narrow for a whole error, so the cursor's row gets the border as well.
+        doing = activity(board, self.current).text if self.current else ""
+        set_border(
+            self, [(f"TPUs ({count})", "bold")], [text for text, shown in details.items() if shown], doing
+        )
+
+    def _rebuild(self) -> None:
+        self.empty = self._why_empty()
+        self.show(list(filter(matcher(self.query_text), self.all)) if self.query_text else self.all)
+
+    def _why_empty(self) -> list[Span]:
+        board = self._board
+        if self.all and self.query_text:
+            return [Span("No TPU fits this filter.", "plain bold"), Span("esc clears it.", "muted")]
+        if problem := board.problem:
+            trying = Span("Trying again by itself; ctrl+r tries now.", "muted")
+            return [Span(problem.message, "bad bold"), Span(""), Span(problem.hint), Span(""), trying]
+        if not board.snapshot.live:
+            return [Span("Asking Google for your TPUs…", "muted")]
+        return [
+            Span(f"No TPUs here in {board.session.settings.project}.", "plain bold"),
+            Span(""),
+            Span("Press n to create one, or u to restore one that you deleted.", "muted"),
+        ]
+
+
+def _mark(tpu: Tpu) -> tuple[object, ...]:
+    """With the id in it, a mark never passes to a newer TPU of the same name."""
+    return tpu.kind, tpu.zone, tpu.name, tpu.id

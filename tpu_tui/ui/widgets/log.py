@@ -1,0 +1,165 @@
+"""The log pane. It styles only the lines on screen: RichLog saturates at 2,000 lines a second."""
+
+from rich.segment import Segment
+from rich.text import Text
+from textual.strip import Strip
+from textual.widget import Widget
+
+from tpu_tui.remote.logbuffer import LogBuffer
+from tpu_tui.remote.logview import Line, LogView
+from tpu_tui.ui.theme import WORKER_TONES, Span, painted, style_of
+from tpu_tui.ui.widgets.table import centred
+
+_FRAME_SECONDS = 0.1
+
+
+class LogPane(Widget, can_focus=True):
+    def __init__(self) -> None:
+        super().__init__(id="logs")
+        self.buffer: LogBuffer | None = None
+        self.empty: list[Span] = []
+        self.pinned: list[Span] = []  # a deploy's progress, above the lines
+        self.only: list[int] | None = None
+        self.search = ""
+        self.fold = self.wrap = False
+        self._digits = 1
+        self._view: LogView | None = None
+        self._end: int | None = None  # the row after the last one shown; None while following
+        self._left = 0
+        self._drawn: object = None
+        self._strips: list[Strip] = []
+
+    def on_mount(self) -> None:
+        self._frames = self.set_interval(_FRAME_SECONDS, self.redraw, pause=True)
+
+    @property
+    def status(self) -> list[str]:
+        """The modes that are on, for the pane's border."""
+        unseen = self._view.end - self._end if self._view is not None and self._end is not None else None
+        modes = {
+            f"paused, {unseen} more below": unseen is not None,
+            f"workers {','.join(map(str, self.only or ()))}": self.only is not None,
+            f"/{self.search}": self.search,
+            "folded": self.fold,
+            "wrapped": self.wrap,
+        }
+        return [mode for mode, on in modes.items() if on]
+
+    def attach(self, buffer: LogBuffer | None, workers: int) -> None:
+        self._digits = len(str(max(0, workers - 1)))
+        if buffer is not self.buffer:
+            self.buffer, self.only, self.search = buffer, None, ""
+            self.refilter()
+            self._frames.resume() if buffer else self._frames.pause()
+        self.redraw()
+
+    def refilter(self) -> None:
+        self._view = self.buffer.view(self.only, fold=self.fold, search=self.search) if self.buffer else None
+        self._end, self._left, self._drawn = None, 0, None
+        self.redraw()
+
+    def toggle(self, mode: str) -> None:
+        setattr(self, mode, not getattr(self, mode))
+        self.refilter()
+
+    def move(self, lines: int) -> None:
+        """Scrolling up pauses, and coming back to the end follows again."""
+        if (view := self._view) is not None:
+            lowest = view.first + (1 if self.wrap else self.size.height - len(self._top_strips()))
+            end = max(lowest, (view.end if self._end is None else self._end) + lines)
+            self._end = end if end < view.end else None
+            self.redraw()
+
+    def pan(self, columns: int) -> None:
+        self._left = max(0, self._left + columns)
+        self.redraw()
+
+    def show_failure(self) -> None:
+        if self.buffer and (failure := self.buffer.first_failure):
+            self.only, self.search = [failure.worker], ""
+            self.refilter()
+            assert self._view is not None
+            self.move(self._view.row_at(failure.number) + 1 - self._view.end)
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    def on_mouse_scroll_down(self) -> None:
+        self.move(3)
+
+    def on_mouse_scroll_up(self) -> None:
+        self.move(-3)
+
+    def redraw(self) -> None:
+        changes = self.buffer.changes if self.buffer else 0
+        state = (changes, self._end, self._left, self.size, self.app.theme, self.pinned, self.empty)
+        if state != self._drawn and self.display:
+            self._drawn = state
+            top = self._top_strips()
+            body = self._body(self.size.height - len(top))
+            self._strips = top + body or [Strip(line) for line in centred(self, self.empty)]
+            self.refresh()
+
+    def render_line(self, y: int) -> Strip:
+        base = self.rich_style
+        strip = self._strips[y] if y < len(self._strips) else Strip([])
+        return strip.apply_style(base).crop_extend(0, self.size.width, base)
+
+    def _top_strips(self) -> list[Strip]:
+        rows = [self.pinned] if self.pinned else []
+        if self.buffer and (failure := self.buffer.first_failure):
+            rows.append(
+                [Span(f"✗ worker {failure.worker} {failure.reason}  ", "bad bold"), Span(failure.text)]
+            )
+        dark, width = self.app.current_theme.dark, self.size.width
+        texts = (painted(dark, " ", *row) for row in rows)
+        banner = style_of(dark, "plain", "surface")
+        return [self._strip(text).apply_style(banner).crop_extend(0, width, banner) for text in texts]
+
+    def _body(self, height: int) -> list[Strip]:
+        if (view := self._view) is None or self.buffer is None or height <= 0:
+            return []
+        view.update()
+        strips: list[Strip] = []
+        if self._end is None and not self.search:
+            bars = self.buffer.unfinished(self.only)
+            shown = bars[: 1 if self.fold else max(1, height // 2)]
+            for line in shown:
+                strips += self._draw(line, len(bars) - len(shown) + 1 if line is shown[-1] else 1)
+        end = view.end if self._end is None else min(view.end, max(self._end, view.first + 1))
+        for number in range(end - 1, view.first - 1, -1):
+            if len(strips) >= height:
+                break
+            row = view[number]
+            strips[:0] = self._draw(row.line, row.copies)
+        return strips[-height:]
+
+    def _draw(self, line: Line, copies: int) -> list[Strip]:
+        dark = self.app.current_theme.dark
+        width = self._digits + 2
+        if copies > 1:
+            label = Span(f"x{copies}".rjust(width), "muted bold")
+        elif line.worker is None:
+            label = Span(" " * width)
+        else:
+            label = Span(f"[{line.worker:>{self._digits}}]", WORKER_TONES[line.worker % len(WORKER_TONES)])
+        gutter = self._strip(painted(dark, " ", label, " "))
+        room = max(1, self.size.width - gutter.cell_length)
+        if line.note:
+            text = painted(dark, Span(line.text, "accent bold" if line.worker is None else "muted"))
+        else:
+            text = Text.from_ansi(line.text) if "\x1b" in line.text else Text(line.text)
+        text.expand_tabs(8)
+        if self.search:
+            text.highlight_words([self.search], "reverse", case_sensitive=False)
+        strip = self._strip(text)
+        starts = (
+            range(0, max(1, min(strip.cell_length, room * self.size.height)), room)
+            if self.wrap
+            else [self._left]
+        )
+        indent = Strip([Segment(" " * gutter.cell_length)])
+        return [Strip.join([indent if n else gutter, strip.crop(x, x + room)]) for n, x in enumerate(starts)]
+
+    def _strip(self, text: Text) -> Strip:
+        return Strip(list(text.render(self.app.console)))
