@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.soak.babysit import passed, soak
 from tests.support.helpers import TPU_TUI, run_cli, until
 from tests.support.scenes import (
     EVERY_SETTING,
@@ -228,3 +229,9 @@ def test_every_recovery_is_justified_and_the_cap_holds(policy, history):
 def test_a_dead_tpu_is_recovered_even_if_its_run_died_first(policy, state, run):
     memory, _ = decide(Memory("a"), Sight("READY", "a", run=run), policy, 0)
     assert decide(memory, Sight(state, "a"), policy, 1)[1].action == "recover"
+
+
+def test_a_short_soak(sim):
+    result = soak(sim, tpus=5, preemptions=40, seed=3)
+    assert passed(result, 40), result
+    assert result["kills"]

@@ -1,6 +1,7 @@
 import os
 import pty
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -118,10 +119,10 @@ def test_retry_stops_where_there_is_no_quota_at_all(sim):
 
 def test_a_retry_counts_down_within_its_randomness(sim):
     sim.fail("stockout")
-    job = start_job(*CREATE, "--retry", "100", "--retry-randomness", "0.5")
+    job = start_job(*CREATE, "--retry", "100", "--retry-randomness", "1.5")
     progress = job.tasks[0]
     until(lambda: job.refresh() and progress.until)
-    assert 100 <= progress.until - job.created <= 150 + progress.seconds(0) + 60
+    assert job.created + 100 <= progress.until <= time.time() + 150
     assert "no capacity, retry in" in run_cli("jobs").stdout
 
 

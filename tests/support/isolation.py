@@ -1,8 +1,11 @@
 """The environment that keeps tests and benchmarks off the network and out of the real home folder."""
 
 import os
-from contextlib import suppress
+import runpy
+import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -37,6 +40,22 @@ def isolated_env(scratch):
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_OSLOGIN": f"http://{CLOSED}/oslogin/",
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDRESOURCEMANAGER": f"http://{CLOSED}/crm/",
     }
+
+
+@contextmanager
+def isolation():
+    """For scripts, what the `isolated` fixture is for tests. Yields the scratch folder."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.dict(os.environ, isolated_env(Path(folder)), clear=True),
+    ):
+        scratch = Path(folder)
+        runpy.run_path(str(GUARD_DIR / "sitecustomize.py"))
+        try:
+            yield scratch
+        finally:
+            end_processes_of(scratch)
+        assert not (scratch / "violations").exists(), (scratch / "violations").read_text()
 
 
 def end_processes_of(scratch):

@@ -27,10 +27,10 @@ def retry_options(function: Callback) -> Callback:
     retry = click.option("--retry", type=Duration(), metavar="S", help="Try again this often in a stockout.")
     randomness = click.option(
         "--retry-randomness",
-        type=click.FloatRange(0, 100),
+        type=click.FloatRange(0, 100, min_open=True),
         default=Options.retry_randomness,
         metavar="F",
-        help="Wait up to F times longer, at random.",
+        help="Multiply each wait by a random number between 1 and F.",
     )
     return retry(randomness(function))
 

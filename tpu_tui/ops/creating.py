@@ -45,7 +45,7 @@ def create(work: Work, step: Create) -> None:
             raise errors[-1]
         only_quota = all(error.kind is not Failure.STOCKOUT for error in errors)
         seconds = step.retry * (_QUOTA_PATIENCE if only_quota else 1)
-        seconds *= 1 + step.retry_randomness * random.random()
+        seconds *= random.uniform(1, step.retry_randomness)
         work.note("quota used up" if only_quota else "no capacity", until=time.time() + seconds)
         work.pause(seconds)
         round_ = list(zones)

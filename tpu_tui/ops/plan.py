@@ -62,7 +62,7 @@ class Delete:
 class Create:
     specs: tuple[Spec, ...]  # one for each zone, tried in turn
     retry: float | None = None
-    retry_randomness: float = 0.0
+    retry_randomness: float = 1.0  # each wait is multiplied by a random number between 1 and this
     activity = "creating"
 
     @property

@@ -44,7 +44,7 @@ class Options:
     drop_unsupported: bool = False
     version: str = ""
     retry: float | None = None
-    retry_randomness: float = 0.5
+    retry_randomness: float = 1.5
     commands: tuple[str, ...] = ()
     deploy: str | None = None
 

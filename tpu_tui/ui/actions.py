@@ -100,7 +100,8 @@ def _nothing_to_sweep(screen: "MainScreen") -> str:
 
 def _no_errand(screen: "MainScreen") -> str:
     tpu = screen.fleet.current
-    return "" if tpu and tpu.ref in screen.board.changing else "no job is working on it"
+    errand = screen.board.changing.get(tpu.ref) if tpu else None
+    return "" if errand and errand.progress.status != "done" else "no job is working on it"
 
 
 def _not_watchable(screen: "MainScreen") -> str:
@@ -174,9 +175,9 @@ ACTIONS = (
     Action("Logs", ("slash",), "search", "Search", lambda s: s.open_search(), _no_log, footer=1),
     Action("Logs", ("w",), "workers", "Show only some workers", lambda s: s.pods.choose_workers(), _no_log,
            footer=2),
-    Action("Logs", ("f",), "fold", "Fold lines that many workers print", lambda s: s.logs.toggle("fold"),
+    Action("Logs", ("f",), "fold", "Fold lines that many workers print", lambda s: s.logs.toggle_fold(),
            footer=3),
-    Action("Logs", ("W",), "wrap", "Wrap long lines", lambda s: s.logs.toggle("wrap"), footer=4),
+    Action("Logs", ("W",), "wrap", "Wrap long lines", lambda s: s.logs.toggle_wrap(), footer=4),
     Action("Logs", ("right",), "pan right", "Scroll right", lambda s: s.logs.pan(16)),
     Action("Logs", ("left",), "pan left", "Scroll left", lambda s: s.logs.pan(-16)),
     Action("Logs", ("e",), "failure", "Go to the first failure", lambda s: s.logs.show_failure(), _no_failure,

@@ -28,6 +28,11 @@ class Errand(NamedTuple):
     progress: Progress
 
 
+class StandIn(NamedTuple):
+    tpu: Tpu
+    unless: tuple[Ref, ...]  # the names under which the real one would be listed
+
+
 class Board:
     """`poll` and `read_local` block, and replace whole values, so the screen may read while they run."""
 
@@ -36,6 +41,7 @@ class Board:
         self._patterns = patterns
         self._poller: Poller | None = None
         self._cached_at = 0.0
+        self._listed_from = time.time()  # the listing shows at least what had happened by then
         self.session = open_session()
         self.snapshot = cache.recall(self.session.settings)
         self.problem: TpuTuiError | None = None
@@ -43,7 +49,7 @@ class Board:
         self.reservations: list[Reservation] = []
         self.changing: dict[Ref, Errand] = {}  # each TPU's latest job, if under way or gone wrong
         self.watching: dict[Ref, Errand] = {}
-        self.absent: tuple[Tpu, ...] = ()
+        self.stand_ins: tuple[StandIn, ...] = ()
         self.runs: dict[Ref, Span] = {}
         self.dismissed: set[str] = set()
 
@@ -60,10 +66,12 @@ class Board:
         except TpuTuiError as error:
             self.problem = error
             return
+        began = time.time()
         old, new = self.snapshot, self._poller.poll(also={ref.zone for ref in self.changing})
         if unchanged := (new.nodes, new.queued) == (old.nodes, old.queued):
             new = replace(new, nodes=old.nodes, queued=old.queued)  # so that `is` tells the screen
         self.snapshot, self.problem = new, new.problem()
+        self._listed_from = began
         if not self.problem and (not unchanged or time.time() - self._cached_at > _RECACHE_SECONDS):
             cache.remember(settings, new)
             self._cached_at = time.time()
@@ -81,12 +89,13 @@ class Board:
             ref: errand for ref, errand in watching.items() if errand.progress.status in UNFINISHED
         }
         self.jobs, self.reservations = jobs, self.session.reservations.all()
-        self.absent = self._absent_rows()
+        self.stand_ins = self._stand_ins()
 
     def tpus(self) -> list[Tpu]:
         listed = self.snapshot.tpus
-        present = {tpu.ref for tpu in listed} if self.absent else set()
-        every = [*listed, *(tpu for tpu in self.absent if tpu.ref not in present)]
+        present = {tpu.ref for tpu in listed} if self.stand_ins else set()
+        absent = [tpu for tpu, unless in self.stand_ins if self.snapshot.live and present.isdisjoint(unless)]
+        every = [*listed, *absent]
         return [t for t in every if not self._patterns or any(fits(t, name) for name in self._patterns)]
 
     def holder(self, tpu: Tpu) -> Reservation | None:
@@ -111,22 +120,25 @@ class Board:
 
     def _worth_showing(self, errand: Errand) -> bool:
         job, progress = errand
+        if progress.status == "done":
+            return progress.last_active > self._listed_from
         recent = time.time() - progress.last_active < _FAILURE_SHOWN_SECONDS
         return progress.status in UNFINISHED or (
             progress.status == "failed" and recent and job.id not in self.dismissed
         )
 
-    def _absent_rows(self) -> tuple[Tpu, ...]:
+    def _stand_ins(self) -> tuple[StandIn, ...]:
         """Between a delete and a create there is no node, but the TPU must not drop out of sight."""
-        errands = {id(e.progress): e.progress for e in (*self.watching.values(), *self.changing.values())}
-        listed = self.snapshot.nodes + self.snapshot.queued if errands else ()
-        present = {tpu.ref for tpu in listed}
         rows = {}
-        for progress in errands.values():
+        for _, progress in (*self.watching.values(), *self.changing.values()):
             task = progress.task
-            for step in task.steps if present.isdisjoint(task.claims) else ():
+            for step in task.steps:
                 if isinstance(step, Create | Watch):
                     spec = step.specs[0] if isinstance(step, Create) else step.spec
-                    tpu = Saved(spec, "", 0).as_tpu(self.session.settings.project)
-                    rows[task.ref] = replace(tpu, name=task.ref.name, state=ABSENT)
-        return tuple(rows.values()) if self.snapshot.live else ()
+                    tpu = replace(
+                        Saved(spec, "", 0).as_tpu(self.session.settings.project),
+                        name=task.ref.name,
+                        state=ABSENT,
+                    )
+                    rows[task.ref] = StandIn(tpu, task.claims)
+        return tuple(rows.values())

@@ -88,7 +88,7 @@ class DeployDialog(Dialog[Recipe]):
             script.update(self.paint_error(error))
             return None
         workers = plural(sum(tpu.worker_count for tpu in self._tpus), "worker")
-        after = Span(f" to {workers}. Only differences are sent. The same with gcloud:", "muted")
+        after = Span(f" to {workers}; only differences are sent. With gcloud:", "muted")
         size.update(self.paint(Span(self.previews[0].summary, "plain bold"), after))
         script.update(self.paint_shell("\n".join(each.script for each in self.previews).strip()))
         return recipe

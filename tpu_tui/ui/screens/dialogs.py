@@ -21,7 +21,7 @@ T = TypeVar("T")
 _SHELL_TONES = (
     (r"(?<=\s)--[a-z-]+=", "muted"),
     (r"gcloud (alpha )?compute tpus \S+ \S+", "teal"),
-    (r"(?m)^#.*", "warn"),
+    (r"(?m)^#.*", "muted"),
 )
 _SCROLLS = {"up": -1, "k": -1, "down": 1, "j": 1, "pageup": -10, "pagedown": 10, "g": -100_000, "G": 100_000}
 

@@ -14,7 +14,7 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
-from tpu_tui.model import Tpu
+from tpu_tui.model import FINAL_STATES, Tpu
 from tpu_tui.text import one_line, plural, short_duration
 from tpu_tui.ui.board import ABSENT, Board
 from tpu_tui.ui.columns import state_span
@@ -99,9 +99,7 @@ class Header(Bar):
         if tpus is not self._counted:
             self._counted = tpus
             self._counts = Counter(tpu.state for tpu in tpus if tpu.state != ABSENT)
-            self._chips = sum(
-                tpu.chips for tpu in tpus if tpu.workers and not tpu.dead and tpu.state != "STOPPED"
-            )
+            self._chips = sum(tpu.chips for tpu in tpus if tpu.workers and tpu.state not in FINAL_STATES)
         settings = board.session.settings
         left = [text_item("tpu-tui", "accent bold")]
         left += [

@@ -60,7 +60,8 @@ class Dock(Vertical):
             label = f"{number} {name.capitalize()}" + (f" ({counts[name]})" if counts.get(name) else "")
             tabs.append((f" {label} ", "bold reverse" if pane is self.shown else "$text-muted"))
         set_border(self, tabs, about)
-        self.set_class(self.shown is not self.logs or bool(feed and feed.log.changes), "busy")
+        if self.shown is not self.logs or (feed and feed.log.changes):
+            self.add_class("used")  # on a short terminal it takes no room until then
 
 
 def _no_log(tpu: Tpu | None, feed: "Feed | None") -> list[Span]:

@@ -60,7 +60,7 @@ class FleetTable(Table[Tpu]):
     def update(self) -> None:
         board = self._board
         self.empty = self._why_empty()
-        source = (board.snapshot.nodes, board.snapshot.queued, board.absent)
+        source = (board.snapshot.nodes, board.snapshot.queued, board.stand_ins)
         if source == self._built_from:  # quick, since unchanged rows are the same objects
             self.redraw()
         else:

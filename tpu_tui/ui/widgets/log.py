@@ -58,9 +58,13 @@ class LogPane(Widget, can_focus=True):
         self._end, self._left, self._drawn = None, 0, None
         self.redraw()
 
-    def toggle(self, mode: str) -> None:
-        setattr(self, mode, not getattr(self, mode))
+    def toggle_fold(self) -> None:
+        self.fold = not self.fold
         self.refilter()
+
+    def toggle_wrap(self) -> None:
+        self.wrap = not self.wrap
+        self.redraw()
 
     def move(self, lines: int) -> None:
         """Scrolling up pauses, and coming back to the end follows again."""
@@ -92,7 +96,16 @@ class LogPane(Widget, can_focus=True):
 
     def redraw(self) -> None:
         changes = self.buffer.changes if self.buffer else 0
-        state = (changes, self._end, self._left, self.size, self.app.theme, self.pinned, self.empty)
+        state = (
+            changes,
+            self._end,
+            self._left,
+            self.wrap,
+            self.size,
+            self.app.theme,
+            self.pinned,
+            self.empty,
+        )
         if state != self._drawn and self.display:
             self._drawn = state
             top = self._top_strips()

@@ -20,6 +20,7 @@ from tpu_tui.ui.theme import Span, painted, style_of
 T = TypeVar("T")
 _GUTTER = 2
 _GAP = 2
+_MEASURED_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ class Table(Widget, Generic[T], can_focus=True):
         if before is not None and (after := self._positions.get(self._cursor)) is not None:
             self._top += after - before  # the cursor's row keeps its place on screen
         self._wanted = {}
+        self._measure(self.rows[:_MEASURED_ROWS])
         self.redraw()
 
     def sort(self, column: Column[T]) -> None:
@@ -119,7 +121,8 @@ class Table(Widget, Generic[T], can_focus=True):
         self._top = max(0, min(self._top, len(self.rows) - room))
         visible = self.rows[self._top : self._top + room]
         if visible:
-            self._fit_columns(visible)
+            self._measure(visible)
+            self._fit_columns()
             lines = [self._heading(), *(self._line(row) for row in visible)]
         else:
             lines = centred(self, self.empty)
@@ -161,14 +164,15 @@ class Table(Widget, Generic[T], can_focus=True):
     def on_mouse_scroll_up(self) -> None:
         self.move(-1)
 
-    def _fit_columns(self, visible: list[T]) -> None:
-        """Widths follow the rows that have been on screen, so their cost does not grow with the fleet."""
+    def _measure(self, rows: list[T]) -> None:
+        """Widths follow the first rows and those that were on screen, so a large fleet costs no more."""
         for column in self.columns:
-            seen = () if column.fills else (cell_len(column.text(row)) for row in visible)
+            seen = () if column.fills else (cell_len(column.text(row)) for row in rows)
             title = len(column.title) + (column is self.sorted_by)
             widest = max(self._wanted.get(column.title, 0), column.least, title, *seen)
             self._wanted[column.title] = min(widest, max(column.most, column.least))
 
+    def _fit_columns(self) -> None:
         def spare(columns: list[Column[T]]) -> int:
             return self.size.width - _GUTTER + _GAP - 1 - sum(self._wanted[c.title] + _GAP for c in columns)
 

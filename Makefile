@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint wheel soak bench screenshots docs
+
+demo: .venv/installed
+	$(BIN)/tpu-tui demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+wheel: .venv/installed-dev
+	$(BIN)/python -m tests.tools.check_install
+
+soak: .venv/installed-dev
+	$(BIN)/python -m tests.soak.babysit
+	$(BIN)/python -m tests.soak.locks
+
+bench: .venv/installed-dev
+	$(BIN)/pip install --quiet tpunicorn2==1.0.2
+	$(BIN)/python -m tests.bench $(ARGS)
+
+screenshots: .venv/installed-dev
+	$(BIN)/python -m tests.tools.screenshots
+
+docs: .venv/installed-dev
+	$(BIN)/python -m tests.tools.reference
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tpu-tui needs Python 3.11 or later. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev,kubernetes]'
+	touch $@ .venv/installed

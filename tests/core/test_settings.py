@@ -1,0 +1,198 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.helpers import need, run_cli
+from tests.support.scenes import EVERY_SETTING, ZONE, settings_of
+from tpu_tui.errors import BadInput
+from tpu_tui.settings import KEYS, load_settings, parse_value, store_setting
+from tpu_tui.storage import config_file
+from tpu_tui.text import parse_duration
+
+SAMPLE = Path(__file__).parent / "samples/config-1.toml"
+
+
+def write(data):
+    config_file().parent.mkdir(parents=True, exist_ok=True)
+    config_file().write_bytes(data if isinstance(data, bytes) else data.encode())
+
+
+def configure(**settings):
+    for key, value in settings.items():
+        run_cli("config", "set", key, value)
+
+
+def test_after_four_settings_creating_is_one_word(sim, monkeypatch):
+    monkeypatch.delenv("CLOUDSDK_CORE_PROJECT")
+    configure(project=sim.project, zone="usc2b", family="v4", names="red,green")
+    for _ in range(2):
+        run_cli("create", "--size", "8", "--yes")
+    assert [(sim.node(name, ZONE)["acceleratorType"]) for name in ("red", "green")] == ["v4-8", "v4-8"]
+    assert "Every name" in run_cli("create", "--size", "8", "--yes", code=1).stderr
+
+
+def test_with_no_names_it_takes_the_pools_next_index(sim):
+    configure(zone=ZONE, family="v4", pool="box", scheduling="preemptible", on_demand_8_core="true")
+    for name in ("box-0", "box-2"):
+        sim.add_node(name)
+    assert "On demand, not preemptible" in run_cli("create", "--size=8", "--yes").stderr
+    run_cli("create", "--size=32", "--yes")
+    assert [settings_of(sim.node(f"box-{n}")).get("schedulingConfig") for n in (1, 3)] == [
+        None,
+        {"preemptible": True},
+    ]
+
+
+def test_a_preset_saved_from_a_tpu_makes_another_like_it_and_flags_override_it(sim):
+    model = sim.add_node("model", **EVERY_SETTING | {"networkConfig": {"network": "net1"}})
+    run_cli("preset", "save", "mine", "model")
+    run_cli("create", "copy", "--preset=mine", "--yes")
+    assert settings_of(sim.node("copy") | {"name": ""}) == settings_of(model | {"name": ""})
+    script = run_cli(
+        "create", "big", "--preset=mine", "--size=32", "--on-demand", "--labels=a=b", "--dry-run"
+    ).stdout
+    assert ("v4-32" in script, "--spot" in script, "team=ml,a=b" in script) == (True, False, True)
+    assert "mean mine" in run_cli("create", "x", "--preset=mien", code=2).stderr
+    run_cli("preset", "remove", "mine")
+    assert json.loads(run_cli("preset", "list", "--format=json").stdout) == []
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["Bad Name"], "cannot be a TPU's name"),
+        (["n", "--spot", "--reserved"], "cannot be combined"),
+        (["n", "--labels=Team=ml"], "cannot be a label"),
+        (["n", "--metadata=a=1,2"], "another separator"),
+        (["n", "--range=10.0.0.0/20"], "/29"),
+        (["n", "--data-disk=mode=read-only"], "source="),
+        (["n", "--metadata-from-file=k=missing"], "Cannot read missing"),
+        (["n", "--node-count=2"], "Add --queued"),
+        (["n", "--queued", "--preemptible"], "Use --spot"),
+        (["n", "--topology=2x2x2"], "multiply to 4"),
+        (["n", "--accelerator-type=v6e-8"], "does not offer v6e-8"),
+        (["n", "--retry=soon"], "not a duration"),
+    ],
+)
+def test_a_bad_create_is_refused_with_its_cause(sim, args, words):
+    assert (
+        words in run_cli("create", "--zone", ZONE, "--accelerator-type=v4-8", "--yes", *args, code=2).stderr
+    )
+    assert not sim.events
+
+
+def test_each_layer_overrides_the_one_below_and_list_says_which(monkeypatch):
+    def project(*flags):
+        rows = json.loads(run_cli("config", "list", "--format=json", *flags).stdout)
+        return next((row["value"], row["origin"]) for row in rows if row["key"] == "project")
+
+    monkeypatch.setenv("CLOUDSDK_CORE_PROJECT", "a")
+    assert project() == ("a", "CLOUDSDK_CORE_PROJECT")
+    configure(project="b")
+    assert project() == ("b", str(config_file()))
+    monkeypatch.setenv("TPU_TUI_PROJECT", "c")
+    assert project() == ("c", "TPU_TUI_PROJECT")
+    assert project("--project=d") == ("d", "flag")
+
+
+def test_writes_keep_comments_and_the_sample_stays_whole():
+    write(SAMPLE.read_bytes())
+    configure(theme="light", pool="box")
+    run_cli("config", "unset", "refresh-interval")
+    settings = load_settings()
+    assert (settings.theme, settings.pool, settings.refresh_interval) == ("light", "box", 5)
+    assert (settings.names, settings.presets["big"]["labels"]) == (("red", "green"), {"team": "ml"})
+    assert "# the lab's project" in config_file().read_text()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: b"\xef\xbb\xbf" + text.encode(),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace(" = ", "\t=   ").replace('"spot"', '" Spot "').replace('"v4"', '"V4"'),
+        lambda text: text.replace("refresh_interval", "Refresh-Interval").replace(
+            "us-central2-b", "US-Central2-B"
+        ),
+    ],
+)
+def test_a_file_saved_another_way_reads_like_a_clean_one(saved):
+    write(SAMPLE.read_text())
+    clean = load_settings(), run_cli("preset", "list").stdout
+    write(saved(SAMPLE.read_text()))
+    assert run_cli("preset", "list").stdout == clean[1]
+    assert [getattr(load_settings(), key) for key in KEYS] == [getattr(clean[0], key) for key in KEYS]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("projcet = 'a'", ["projcet", "mean project"]),
+        ("refresh_interval = 'fast'", ["refresh_interval", "a number"]),
+        ("scheduling = 'sopt'", ["scheduling", "mean spot"]),
+        ("project = ", ["not valid TOML"]),
+        ("format = 2", ["newer"]),
+        pytest.param("#" * 1_000_001, ["over 1 MB"], id="huge"),
+    ],
+)
+def test_a_broken_file_is_explained_and_never_overwritten(text, words):
+    write(text)
+    said = run_cli("config", "set", "theme", "light", code=2).stderr
+    assert all(word in said for word in [str(config_file()), *words]), said
+    assert config_file().read_text() == text
+    assert words[0] in run_cli("doctor", code=1).stdout
+
+
+@given(
+    st.sampled_from(sorted(KEYS)),
+    st.text(st.characters(codec="utf-8")) | st.floats().map(str) | st.integers().map(str),
+)
+def test_any_typed_value_is_refused_or_reads_back(key, text):
+    try:
+        value = parse_value(key, text, "test")
+    except BadInput:
+        return
+    store_setting((key,), value)
+    assert getattr(load_settings(), key) == value
+
+
+@given(*[st.integers(0, 99)] * 3)
+def test_durations(hours, minutes, seconds):
+    assert parse_duration(f"{hours}h {minutes}M{seconds}s") == hours * 3600 + minutes * 60 + seconds
+
+
+def test_doctor_passes_a_good_set_up_and_prints_fixes_for_a_bad_one(sim, tmp_path):
+    assert run_cli("doctor").stdout.count("✓") == 6
+    (tmp_path / "key").write_text("junk")
+    (tmp_path / "key").chmod(0o644)
+    configure(ssh_key=tmp_path / "key", lock_dir=tmp_path / "key/locks")
+    said = run_cli("doctor", code=1).stdout
+    assert ("chmod 600" in said, "config set lock_dir" in said) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("shell", "script"),
+    [
+        ("bash", 'eval "$(tpu-tui completion bash)"; COMP_WORDS=(tpu-tui delete ll); COMP_CWORD=2; '
+         '_tpu_tui_completion tpu-tui; echo "${COMPREPLY[@]}"'),
+        ("zsh", 'compdef() { :; }; _describe() { print -l ${(P)3}; }; eval "$(tpu-tui completion zsh)"; '
+         "words=(tpu-tui delete ll); CURRENT=3; _tpu_tui_completion"),
+        ("fish", "tpu-tui completion fish | source; complete -C 'tpu-tui delete ll'"),
+    ],
+)  # fmt: skip
+def test_completion_offers_names_from_the_last_listing(sim, shell, script):
+    for name in ("llama", "other"):
+        sim.add_node(name)
+    run_cli("list")
+    asked = len(sim.requests)
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    offered = subprocess.run([need(shell), "-c", script], env=env, capture_output=True, text=True)
+    assert ("llama" in offered.stdout, "other" in offered.stdout) == (True, False), offered
+    assert len(sim.requests) == asked

@@ -1,0 +1,74 @@
+"""The real program in a real terminal."""
+
+import os
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support.helpers import TPU_TUI, need, until
+from tests.support.scenes import calls, happened
+from tests.support.tmux import terminal
+
+
+def test_a_recreate_finishes_after_the_terminal_is_closed(sim):
+    sim.add_node("n1", state="PREEMPTED")
+    with sim.hold("delete"), terminal(TPU_TUI) as first:
+        first.sees("PREEMPTED")
+        first.press("r")
+        first.sees("The same with gcloud")
+        first.press("y")
+        until(lambda: calls(sim, "operation"))
+    with terminal(TPU_TUI, 80, 24) as second:
+        second.sees("READY")
+        second.press("3")
+        second.sees("Recreate n1", "✓ done")
+    assert happened(sim, "created") == ["n1"]
+
+
+def test_s_hands_the_terminal_to_ssh_and_takes_it_back(ssh_sim):
+    need("ssh")
+    ssh_sim.add_node("pod", type="v4-16")
+    with terminal(TPU_TUI) as window:
+        window.sees("READY")
+        window.press("s")
+        window.sees("worker 1")
+        window.press("j", "Enter")
+        until(lambda: window.tmux("display", "-p", "#{alternate_on}").strip() == "0")
+        window.press("touch ~/was-here; exit", "Enter")
+        window.sees("n create")
+    assert (ssh_sim.worker_home("pod", 1) / "was-here").exists()
+
+
+@pytest.mark.parametrize("ending", ["quit", "hang up"])
+def test_the_demo_leaves_no_process_or_file(tmp_path, monkeypatch, ending):
+    scratch = tmp_path / "tmp"
+    scratch.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+
+    def processes():
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("LOOPBACK_VIOLATIONS") == os.environ["LOOPBACK_VIOLATIONS"]:
+                    found.append(process)
+        return found
+
+    with terminal([*TPU_TUI, "demo"]) as window:
+        window.sees("DEMO", "llama-pretrain")
+        window.press("p")
+        window.sees("only differences")
+        window.press("y")
+        window.sees("running 4/4")
+        window.press("b")
+        window.sees("After each recovery")
+        window.press("Enter")
+        window.sees("Stands down")
+        window.press("y")
+        window.sees("watched")
+        if ending == "quit":
+            window.press("q")
+            until(lambda: not processes())
+    until(lambda: not processes())
+    assert not list(scratch.glob("tpu-tui-*"))
+    assert not list((tmp_path / "home").iterdir())
