@@ -1,5 +1,6 @@
 """Commands that put code on workers, run it and show its output."""
 
+import gc
 import os
 import sys
 from collections.abc import Awaitable, Callable
@@ -59,7 +60,7 @@ def deploy(
         raise BadInput(f"--env {bad[0]} has no value.", "Write it as NAME=VALUE.")
     recipe = choose_recipe(recipe_name, Path(overrides["source"]) if overrides["source"] else None)
     recipe = recipe.override(**overrides, env=dict(pair.split("=", 1) for pair in env))
-    targets = session.find(tpus)
+    targets = _find_while_loading_ssh(session, tpus)
     if dry_run:
         click.echo("\n".join(preview(session.settings, tpu, recipe).script for tpu in targets), nl=False)
         return
@@ -147,6 +148,22 @@ def kill(session: Session, tpu: str, force: bool, dry_run: bool) -> None:
         say(f"Killed the run on {name_workers(killed)}.")
     else:
         say(f"Nothing of ours is running on {target.name}. To see what holds the chips: tpu-tui chips {tpu}")
+
+
+def _find_while_loading_ssh(session: Session, patterns: tuple[str, ...]) -> list[Tpu]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    gc.disable()  # imports make many objects and no garbage
+    try:
+        session.cloud  # noqa: B018 (two threads must not import the same libraries at once)
+        with ThreadPoolExecutor(1) as thread:
+            found = thread.submit(session.find, patterns)
+            import tpu_tui.ops.workbench  # noqa: F401
+
+            return found.result()
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _for_each(session: Session, tpus: list[Tpu], work: Callable[["Workbench", Tpu], Awaitable[bool]]) -> None:

@@ -1,5 +1,6 @@
 """Commands that log in to workers and look after their chips."""
 
+import gc
 import os
 import sys
 from collections.abc import Awaitable, Callable
@@ -46,6 +47,7 @@ def with_workbench(session: Session, work: Callable[["Workbench"], Awaitable[T]]
         async with Workbench(session, ask_passphrase=ask) as bench:
             return await work(bench)
 
+    gc.freeze()  # else exiting spends longer collecting the libraries than a deploy spends sending
     return asyncio.run(main())
 
 

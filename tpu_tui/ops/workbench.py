@@ -160,7 +160,7 @@ class Workbench:
                 successor = await self._successor(pod, follower, reading, until)
             finally:
                 reading.cancel()
-                await asyncio.wait([reading])
+                await asyncio.gather(reading, return_exceptions=True)
             if successor is None:
                 return reading.result()
             log.note(f"{tpu.name} is back")

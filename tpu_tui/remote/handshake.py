@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import asyncssh
 
@@ -61,32 +61,31 @@ class _Client(asyncssh.SSHClient):
 
 
 async def handshake(
-    route: Route, user: str, pairs: Sequence[asyncssh.SSHKeyPair], host_keys: Sequence[asyncssh.SSHKey]
+    route: Route,
+    user: str,
+    pairs: Sequence[asyncssh.SSHKeyPair],
+    host_keys: Sequence[asyncssh.SSHKey],
+    slots: asyncio.Semaphore,
 ) -> asyncssh.SSHClientConnection:
     """With no `host_keys` any key is accepted, and the caller must pin it."""
     client, proxy = _Client(first_use=not host_keys), None
     try:
-        proxy = _Proxy(route.proxy) if route.proxy else None
-        connection = await asyncssh.connect(
-            route.host,
-            route.port,
-            sock=proxy.socket if proxy else None,
-            username=user,
-            client_factory=lambda: client,
-            config=None,  # asyncssh rejects many valid ~/.ssh/config files
-            client_keys=list(pairs),
-            agent_path=None,
-            preferred_auth="publickey",
-            gss_host=None,
-            known_hosts=(list(host_keys), [], []),
-            x509_trusted_certs=None,
-            server_host_key_algs=() if host_keys else _FIRST_USE_ALGORITHMS,
-            kex_algs="^curve25519-sha256",
-            encryption_algs="^aes128-gcm@openssh.com",  # several times cheaper here than ChaCha20
-            connect_timeout=CONNECT_SECONDS,
-            keepalive_interval=KEEPALIVE_SECONDS,
-            keepalive_count_max=KEEPALIVE_MISSES,
-        )
+        with ExitStack() as unless_connected:
+            if not route.proxy:  # before taking a slot, so that a dead pod does not hold up the others
+                family = socket.AF_INET6 if ":" in route.host else socket.AF_INET
+                wire = unless_connected.enter_context(socket.socket(family))
+                wire.setblocking(False)
+                async with asyncio.timeout(CONNECT_SECONDS):
+                    await asyncio.get_running_loop().sock_connect(wire, (route.host, route.port))
+            await slots.acquire()
+            unless_connected.pop_all()  # asyncssh closes it from here on
+        try:
+            if route.proxy:
+                proxy = _Proxy(route.proxy)
+                wire = proxy.socket
+            connection = await _negotiate(wire, route, client, user, pairs, host_keys)
+        finally:
+            slots.release()
         client.proxy, proxy = proxy, None
         return connection
     except asyncssh.PermissionDenied as error:
@@ -100,6 +99,36 @@ async def handshake(
     finally:
         if proxy:
             proxy.close()
+
+
+async def _negotiate(
+    wire: socket.socket,
+    route: Route,
+    client: _Client,
+    user: str,
+    pairs: Sequence[asyncssh.SSHKeyPair],
+    host_keys: Sequence[asyncssh.SSHKey],
+) -> asyncssh.SSHClientConnection:
+    return await asyncssh.connect(
+        route.host,
+        route.port,
+        sock=wire,
+        username=user,
+        client_factory=lambda: client,
+        config=None,  # asyncssh rejects many valid ~/.ssh/config files
+        client_keys=list(pairs),
+        agent_path=None,
+        preferred_auth="publickey",
+        gss_host=None,
+        known_hosts=(list(host_keys), [], []),
+        x509_trusted_certs=None,
+        server_host_key_algs=() if host_keys else _FIRST_USE_ALGORITHMS,
+        kex_algs="^curve25519-sha256",
+        encryption_algs="^aes128-gcm@openssh.com",  # cheaper in asyncssh than ChaCha20
+        connect_timeout=CONNECT_SECONDS,
+        keepalive_interval=KEEPALIVE_SECONDS,
+        keepalive_count_max=KEEPALIVE_MISSES,
+    )
 
 
 def _reason(error: Exception) -> str:

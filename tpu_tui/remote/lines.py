@@ -34,8 +34,18 @@ def plain(text: str) -> str:
 
 def split(pending: bytes, chunk: bytes) -> tuple[list[str], bytes]:
     """The lines that `chunk` completes, and what is pending after it, which stays small."""
-    *whole, rest = (pending + chunk).split(b"\n")
-    return list(map(clean, whole)), _last_drawn(rest) + (b"\r" if rest.endswith(b"\r") else b"")
+    block, newline, rest = (pending + chunk).rpartition(b"\n")
+    return _clean_block(block) if newline else [], _last_drawn(rest) + (
+        b"\r" if rest.endswith(b"\r") else b""
+    )
+
+
+def _clean_block(block: bytes) -> list[str]:
+    """Most output needs no cleaning, and checking it in bulk is several times faster."""
+    raw, text = block.split(b"\n"), block.decode(errors="replace")
+    if max(map(len, raw)) <= MAX_LINE and plain(text).replace("\n", "").isprintable():
+        return text.split("\n")
+    return list(map(clean, raw))
 
 
 def _last_drawn(raw: bytes) -> bytes:

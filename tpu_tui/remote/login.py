@@ -21,6 +21,7 @@ from tpu_tui.settings import Settings
 
 # A key that was just added takes a while to reach the workers.
 KEY_ARRIVAL_SECONDS = 60
+_REREAD_SECONDS = 3
 _PLAIN_USER = re.compile(r"\w[\w.@-]*", re.ASCII)
 
 
@@ -46,6 +47,7 @@ class Login:
         self._user = ""
         self._identities: list[WorkerIdentity] = []
         self._identities_at = self._authorized_at = self._added_at = -float("inf")
+        self._denial: tuple[float, TpuTuiError] | None = None
         self._cloud_call = asyncio.Lock()
 
     @property
@@ -61,7 +63,7 @@ class Login:
             return await self._verified(worker, user, pin, began)
         except LoginRefused:
             add = not (quietly or self.settings.read_only)
-            await self._authorize(add)
+            await self._authorize(add, began)
         try:
             return await self._verified(worker, self._user, pin, began)
         except LoginRefused as error:
@@ -76,8 +78,8 @@ class Login:
         if not _PLAIN_USER.fullmatch(user):
             raise BadInput(f"{user!r} is not a login name.", "Set ssh_user to one.")
         identity = await self._identity(worker, since=0)
-        if not identity.host_keys:
-            identity = await self._identity(worker, since=began)  # a booting worker publishes late
+        if not identity.host_keys and not pin:  # a booting worker publishes late
+            identity = await self._identity(worker, since=began - _REREAD_SECONDS)
         try:
             return await self._connect(worker, user, identity, pin)
         except HostKeyChanged:
@@ -101,8 +103,7 @@ class Login:
         if pin and not trusted:
             raise TpuTuiError(f"{self.pins.path(worker.number)} is damaged.", "Repair it, or move it away.")
         pairs = await self.keyring.pairs(quietly=True)
-        async with self._handshakes:
-            connection = await handshake(route, user, pairs, trusted)
+        connection = await handshake(route, user, pairs, trusted, self._handshakes)
         try:
             if (key := connection.get_server_host_key()) is None:
                 raise HostKeyChanged("The worker showed no host key.")
@@ -124,14 +125,20 @@ class Login:
         known = worker.number < len(self._identities)
         return self._identities[worker.number] if known else WorkerIdentity()
 
-    async def _authorize(self, add: bool) -> None:
+    async def _authorize(self, add: bool, began: float) -> None:
         """Once for the whole pod, and not again while the key may be on its way."""
         async with self._cloud_call:
             last = self._added_at if add else self._authorized_at
             if time.monotonic() - last < KEY_ARRIVAL_SECONDS:
                 return
+            if self._denial and self._denial[0] > began:
+                raise self._denial[1]
             user, key = await self._usual_user(), await self.keyring.public_line()
-            self._user = await asyncio.to_thread(self._access.authorize, self.tpu, user, key, add=add)
+            try:
+                self._user = await asyncio.to_thread(self._access.authorize, self.tpu, user, key, add=add)
+            except TpuTuiError as error:
+                self._denial = (time.monotonic(), error)
+                raise
             self._authorized_at = time.monotonic()
             if add:
                 self._added_at = self._authorized_at

@@ -43,6 +43,9 @@ class Tree:
 def select(recipe: Recipe, settings: Settings) -> Tree:
     """Raises BadInput for a deploy that must not start."""
     recipe.folder  # noqa: B018 (refuses a bad destination)
+    for command in (recipe.setup, recipe.run):
+        if "\xa0" in command:  # pasted from a web page; the shell's complaint would look like nonsense
+            raise BadInput(f"The command {command!r} has a no-break space.", "Type a plain space there.")
     tree = Tree(extras={recipe.remote_path(file): file for file in recipe.files})
     if recipe.setup_script:
         tree.extras[SETUP_SCRIPT] = ExtraFile(recipe.setup_script, f"~/{SETUP_SCRIPT}")
