@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from tests.support.helpers import need, until
+from tests.support.isolation import CLOSED
 
 PORTS_PER_SERVER = 16  # sshd listens on no more
 
@@ -48,6 +49,7 @@ class OpenSsh:
             "TPU_TUI_SSH_KEY": str(self.key),
             "TPU_TUI_SSH_USER": getpass.getuser(),
             "TPU_TUI_WORKER_DEVICES": "~/dev/accel[0-9]*",
+            "TPU_TUI_METRICS_PORT": CLOSED.partition(":")[2],
             "TPU_TUI_LIBTPU_LOCKFILE": "~/libtpu_lockfile",
         }
         (root / "enter").write_text(
