@@ -37,7 +37,8 @@ import sys, time
 start = time.time()
 for tick in range(300):
     time.sleep(max(0, start + tick / 10 - time.time()))
-    sys.stdout.write("".join(f"step {tick * 94 + n} loss \\033[36m2.71828\\033[0m lr 3e-4\\n" for n in range(94)))
+    steps = range(tick * 94, tick * 94 + 94)
+    sys.stdout.write("".join(f"step {n} loss \\033[36m2.71828\\033[0m lr 3e-4\\n" for n in steps))
     sys.stdout.flush()
 """
 
@@ -87,7 +88,7 @@ def launch():
             for _ in range(ROUNDS + 1)
         ]
     ours, empty = map(median, zip(*rounds[1:], strict=True))
-    yield f"Launch to rows: {ours:.2f} s; an empty Textual app {empty:.2f} s; {ours / empty:.2f}x (target 1.6x)"
+    yield f"Launch to rows: {ours:.2f} s; an empty app {empty:.2f} s; {ours / empty:.2f}x (target 1.6x)"
 
 
 def large_fleet():
@@ -111,7 +112,8 @@ def large_fleet():
             costs[tpus] = (app.cpu - cpu) / 10
             yield (
                 f"{tpus} TPUs refreshing: key to repaint, median {median(delays) * 1000:.0f} ms, 95% under "
-                f"{p95(delays):.0f} ms (target 50); {app.megabytes:.0f} MB (target 200); {costs[tpus]:.2f} s of CPU a poll"
+                f"{p95(delays):.0f} ms (target 50); {app.megabytes:.0f} MB (target 200); "
+                f"{costs[tpus]:.2f} s of CPU a poll"
             )
     yield f"  ten times the fleet costs {costs[2000] / costs[200]:.1f}x (target 10x)"
 
@@ -136,7 +138,7 @@ def idle():
                     assert time.monotonic() < deadline
                     app.idle(0.5)
                 sizes.append(app.megabytes)
-            yield f"  {sizes[0]:.1f} MB after 200 polls, and {sizes[1]:.1f} MB after 1,000 more (target: no growth)"
+            yield f"  {sizes[0]:.1f} MB after 200 polls; {sizes[1]:.1f} MB after 1,000 more (target: flat)"
 
 
 def log_pane():

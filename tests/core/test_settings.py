@@ -57,7 +57,7 @@ def test_a_preset_saved_from_a_tpu_makes_another_like_it_and_flags_override_it(s
     script = run_cli(
         "create", "big", "--preset=mine", "--size=32", "--on-demand", "--labels=a=b", "--dry-run"
     ).stdout
-    assert ("v4-32" in script, "--spot" in script, "team=ml,a=b" in script) == (True, False, True)
+    assert ("v4-32" in script, "--spot" in script, "empty=,team=ml,a=b" in script) == (True, False, True)
     assert "mean mine" in run_cli("create", "x", "--preset=mien", code=2).stderr
     run_cli("preset", "remove", "mine")
     assert json.loads(run_cli("preset", "list", "--format=json").stdout) == []

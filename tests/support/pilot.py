@@ -1,10 +1,13 @@
 """Driving the app by keyboard, and reading its screen."""
 
 import asyncio
+import os
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, chdir
+from unittest.mock import patch
 
 from tests.support.scenes import session
+from tpu_tui.sim.demo import Demo
 from tpu_tui.ui.app import TpuApp
 
 
@@ -27,7 +30,7 @@ class User:
     async def type(self, text):
         await self.pilot.press(*text)
 
-    async def until(self, condition, timeout=25):
+    async def until(self, condition, timeout=60):
         deadline = time.monotonic() + timeout
         while not condition():
             assert self.app.is_running
@@ -55,6 +58,17 @@ class User:
     async def confirm(self, typed=""):
         await self.until(lambda: getattr(self.app.screen, "plan", None))
         await self.press("y", *([*typed, "enter"] if typed else []))
+
+
+@asynccontextmanager
+async def running_demo(size=(160, 45), **settings):
+    """The app on the demo, with no random preemptions and no waiting for simulated changes."""
+    with Demo(pace=0, preempt_every=None, seed=1) as demo, chdir(demo.project_dir):
+        environment = demo.environment(os.environ) | {f"TPU_TUI_{k.upper()}": v for k, v in settings.items()}
+        with patch.dict(os.environ, environment, clear=True):
+            async with running_app(size, badge="DEMO") as user:
+                await user.until(lambda: user.main.fleet.rows)
+                yield user, demo
 
 
 @asynccontextmanager

@@ -1,12 +1,11 @@
 """Whole tasks, by keyboard alone."""
 
-import os
 import subprocess
 from pathlib import Path
 
 from tests.support.helpers import run_cli, until
 from tests.support.openssh import openssh  # noqa: F401
-from tests.support.pilot import running_app
+from tests.support.pilot import running_app, running_demo
 from tests.support.scenes import (
     EVERY_SETTING,
     SPOT,
@@ -17,7 +16,6 @@ from tests.support.scenes import (
     settings_of,
     start_job,
 )
-from tpu_tui.sim.demo import Demo
 
 
 def project(run, setup="echo set up"):
@@ -89,34 +87,30 @@ async def test_create_deploy_read_lock_reimage_recreate_delete(ssh_sim, monkeypa
     assert happened(sim, "deleted") == ["story"] * 3
 
 
-async def test_in_the_demo_a_preempted_run_comes_back_by_itself(monkeypatch):
-    with Demo(pace=0, preempt_every=None) as demo:
-        for name, value in (demo.environment(os.environ) | {"TPU_TUI_BABYSIT_INTERVAL": "0.1"}).items():
-            monkeypatch.setenv(name, value)
-        monkeypatch.chdir(demo.project_dir)
-        async with running_app(badge="DEMO") as user:
-            await user.go_to("llama-pretrain")
-            await deploy(user)
-            await user.sees("[3] step")
-            await user.press("b")
-            await user.sees("After each recovery")
-            await user.press("enter")
-            await user.confirm()
-            await user.sees_row("llama-pretrain", "watched")
-            (demo.project_dir / "train.py").write_text("raise SystemExit('a half-made edit')")
-            await user.press("1", "z", "w", "0", "enter")
-            demo.sim.preempt("llama-pretrain")
-            await user.toasted("bringing it back")
-            await user.toasted("llama-pretrain is back")
-            await user.until(lambda: "[0] step" in user.screen.partition("llama-pretrain is back")[2])
-            await user.press("z", "escape")
-            await user.sees("watched ↻1 · running 4/4")
+async def test_in_the_demo_a_preempted_run_comes_back_by_itself():
+    async with running_demo(babysit_interval="0.1") as (user, demo):
+        await user.go_to("llama-pretrain")
+        await deploy(user)
+        await user.sees("[3] step")
+        await user.press("b")
+        await user.sees("After each recovery")
+        await user.press("enter")
+        await user.confirm()
+        await user.sees_row("llama-pretrain", "watched")
+        (demo.project_dir / "train.py").write_text("raise SystemExit('a half-made edit')")
+        await user.press("1", "z", "w", "0", "enter")
+        demo.sim.preempt("llama-pretrain")
+        await user.toasted("bringing it back")
+        await user.toasted("llama-pretrain is back")
+        await user.until(lambda: "[0] step" in user.screen.partition("llama-pretrain is back")[2])
+        await user.press("z", "escape")
+        await user.sees("watched ↻1 · running 4/4")
 
-            await user.press("2")
-            await user.sees("DUTY % BY CHIP", "GiB", "train.py")
-            await user.press("K", "y")
-            await user.toasted("its run has ended")
-            await user.sees("no workload", "idle")
+        await user.press("2")
+        await user.sees("DUTY % BY CHIP", "GiB", "train.py")
+        await user.press("K", "y")
+        await user.toasted("its run has ended")
+        await user.sees("no workload", "idle")
 
 
 async def test_a_deploy_to_real_openssh(openssh):  # noqa: F811

@@ -19,6 +19,7 @@ from tpu_tui.text import parse_duration, suggestion
 from tpu_tui.tomlfile import checked_table, one_of
 
 _CONFIG_TYPES = {"v4": "V4", "v5p": "V5P", "v5litepod": "V5LITE_POD", "v6e": "V6E", "v2": "V2", "v3": "V3"}
+_ANY_CASE = ("zone", "accelerator_type", "topology", "version", "scheduling")
 _MAX_METADATA_FILE = 256 * 1024  # Compute Engine's limit for one value
 
 
@@ -78,7 +79,8 @@ def preset(settings: Settings, name: str) -> Wishes:
         hint = suggestion(name, settings.presets) or "See those that exist: tpu-tui preset list"
         raise BadInput(f"There is no preset {name!r}.", hint.strip())
     types = {each.name: each.type for each in fields(Wishes)}
-    return Wishes(**checked_table(settings.presets[name], types, f"{config_file()}: presets.{name}"))
+    values = checked_table(settings.presets[name], types, f"{config_file()}: presets.{name}")
+    return Wishes(**values | {key: values[key].strip().lower() for key in _ANY_CASE if key in values})
 
 
 def wishes_of(spec: Spec) -> Wishes:

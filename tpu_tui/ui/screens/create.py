@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 from textual.app import ComposeResult
@@ -146,7 +147,7 @@ class CreateForm(Dialog[Plan]):
         if key == "preset":
             self._apply_preset(self._value("preset"))
         elif key == "zone" and (zone := self._value("zone")):
-            self.run_worker(self._load_offers(zone), group="offers", exclusive=True)
+            self.run_worker(partial(self._load_offers, zone), group="offers", exclusive=True)
         elif key == "accelerator_type":
             self._choose_runtime()
         self._preview()
@@ -166,7 +167,7 @@ class CreateForm(Dialog[Plan]):
                 widget.value = (
                     ",".join(zones[1:]) if key == "other_zones" else _as_text(key, getattr(base, key, ""))
                 )
-        self._offer("scheduling", SCHEDULINGS, base.scheduling.lower(), self._settings.scheduling)
+        self._offer("scheduling", SCHEDULINGS, base.scheduling, self._settings.scheduling)
         self._offer("accelerator_type", ())
         self._offer("zone", dict.fromkeys([zones[0], *self._offers.get("zone", ())]), zones[0])
         self._picked("zone")

@@ -57,7 +57,7 @@ class DeployDialog(Dialog[Recipe]):
         self.on_input_changed()
 
     def on_input_changed(self) -> None:
-        self.run_worker(self._measure(), exclusive=True)
+        self.run_worker(self._measure, exclusive=True)
 
     def on_input_submitted(self) -> None:
         self.action_yes()
@@ -66,7 +66,7 @@ class DeployDialog(Dialog[Recipe]):
         self.action_yes() if event.button.id == "yes" else self.finish(None)
 
     def action_yes(self) -> None:
-        self.run_worker(self._accept(), group="accept", exclusive=True)
+        self.run_worker(self._accept, group="accept", exclusive=True)
 
     def action_copy(self) -> None:
         self.copy("\n".join(each.script for each in self.previews))

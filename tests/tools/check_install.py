@@ -1,0 +1,58 @@
+"""Installs tpu-tui as a stranger would, and runs its demo outside the checkout: make wheel
+
+Once as a wheel, with the oldest dependencies that pyproject.toml allows, and once from a git URL.
+"""
+
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+from tests.support.isolation import isolation
+from tests.support.tmux import terminal
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*argv):
+    done = subprocess.run(list(map(str, argv)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def try_demo(program):
+    """The stylesheet draws the borders, and a deploy needs the sample project and the workers' scripts."""
+    with isolation() as scratch, terminal(["env", "-C", str(scratch), str(program), "demo"]) as window:
+        window.sees("DEMO", "╭─ TPUs", "llama-pretrain")
+        window.press("p")
+        window.sees("only differences")
+        window.press("y")
+        window.sees("running 4/4", "[3] step")
+        window.press("2")
+        window.sees("GiB")
+        window.press("Escape")
+        window.sees("r recreate")
+        window.press("G", "k", "r")
+        window.sees("The same with gcloud")
+        window.press("y")
+        window.sees("Recreate vit-sweep: done")
+
+
+def main(folder):
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    [wheel] = folder.glob("*.whl")
+    for name, wanted in (
+        ("the wheel, with the oldest dependencies", [wheel, *(r.replace(">=", "==") for r in requirements)]),
+        ("a git URL", [f"git+{ROOT.as_uri()}"]),
+    ):
+        venv = Path(tempfile.mkdtemp(dir=folder))
+        run(sys.executable, "-m", "venv", venv)
+        run(venv / "bin/pip", "install", *wanted)
+        try_demo(venv / "bin/tpu-tui")
+        print(f"Installed from {name}: the demo deploys and recreates.")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary))

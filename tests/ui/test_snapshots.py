@@ -1,0 +1,55 @@
+"""The look of the main screens. After a deliberate change: UPDATE_SNAPSHOTS=1 make test ARGS=tests/ui"""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.pilot import running_demo
+
+SCENES = {
+    "fleet": ([], "llama-pretrain"),
+    "confirm": (["r"], "The same with gcloud"),
+    "create": (["n"], "--version="),
+    "describe": (["j", "j", "d"], "Symptoms"),
+    "help": (["question_mark"], "Reimage"),
+    "reservations": (["4"], "Nothing is reserved"),
+}
+
+
+def steady(screen):
+    """Without what depends on the clock."""
+    screen = re.sub(r"[ \d]\ds ago", "  … ago", screen)
+    return re.sub(r"\d{4}-\d\d-\d\dT[\d:]{8}Z", lambda time: "…".ljust(len(time[0])), screen) + "\n"
+
+
+@pytest.mark.parametrize("size", [(80, 24), (160, 45)], ids=["80x24", "160x45"])
+@pytest.mark.parametrize("scene", SCENES)
+async def test_screen(scene, size):
+    keys, drawn = SCENES[scene]
+    path = Path(__file__).parent / "snapshots" / f"{scene}-{size[0]}x{size[1]}.txt"
+    async with running_demo(size) as (user, _):
+        await user.go_to("llama-pretrain")
+        await user.press(*keys)
+        await user.sees(drawn)
+        await user.pilot.pause()
+        if os.environ.get("UPDATE_SNAPSHOTS"):
+            path.write_text(steady(user.screen))
+        expected = path.read_text()
+        try:
+            await user.until(lambda: steady(user.screen) == expected, timeout=20)
+        finally:
+            assert steady(user.screen) == expected
+
+
+async def test_states_have_their_own_colours():
+    async with running_demo() as (user, _):
+        await user.sees("PREEMPTED")
+        strips = user.app.screen._compositor.render_strips()
+        inks = {
+            part.text: part.style.color.triplet for strip in strips for part in strip if part.text.strip()
+        }
+        ready, dead, stopped = (inks[word] for word in ("● READY", "✗ PREEMPTED", "■ STOPPED"))
+        assert (max(ready), max(dead)) == (ready.green, dead.red)
+        assert len({ready, dead, stopped, inks["◐ REPAIRING"]}) == 4
