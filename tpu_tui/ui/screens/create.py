@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar
 
+from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical, VerticalScroll
@@ -101,6 +101,7 @@ class CreateForm(Dialog[Plan]):
             self._offers["zone"] = zones
             self._offer("zone", zones, self._value("zone"))
 
+    @work(group="offers", exclusive=True)
     async def _load_offers(self, zone: str) -> None:
         catalog = self._planner.catalog
         types = await self._ask(lambda: catalog.types(zone))
@@ -147,7 +148,7 @@ class CreateForm(Dialog[Plan]):
         if key == "preset":
             self._apply_preset(self._value("preset"))
         elif key == "zone" and (zone := self._value("zone")):
-            self.run_worker(partial(self._load_offers, zone), group="offers", exclusive=True)
+            self._load_offers(zone)
         elif key == "accelerator_type":
             self._choose_runtime()
         self._preview()

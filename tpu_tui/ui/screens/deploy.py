@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
@@ -57,7 +58,7 @@ class DeployDialog(Dialog[Recipe]):
         self.on_input_changed()
 
     def on_input_changed(self) -> None:
-        self.run_worker(self._measure, exclusive=True)
+        self._check(accept=False)
 
     def on_input_submitted(self) -> None:
         self.action_yes()
@@ -66,13 +67,14 @@ class DeployDialog(Dialog[Recipe]):
         self.action_yes() if event.button.id == "yes" else self.finish(None)
 
     def action_yes(self) -> None:
-        self.run_worker(self._accept, group="accept", exclusive=True)
+        self._check(accept=True)
 
     def action_copy(self) -> None:
         self.copy("\n".join(each.script for each in self.previews))
 
-    async def _accept(self) -> None:
-        if recipe := await self._measure():
+    @work(exclusive=True)
+    async def _check(self, *, accept: bool) -> None:
+        if (recipe := await self._measure()) and accept:
             self.finish(recipe)
 
     async def _measure(self) -> Recipe | None:
