@@ -55,7 +55,13 @@ class Demo:
             # Jobs end before the server does, so none of them meets another program on its port.
             started.callback(end_marked, MARKER, {str(self._home)})
             populate(self.sim)
-            self.env = self.sim.env | {"CLOUDSDK_COMPUTE_ZONE": DEFAULT_ZONE, "TPU_TUI_POOL": POOL}
+            self.env = self.sim.env | {
+                "CLOUDSDK_COMPUTE_ZONE": DEFAULT_ZONE,
+                "TPU_TUI_POOL": POOL,
+                # Simulated changes take seconds, not minutes.
+                "TPU_TUI_POLL_INTERVAL": "0.5",
+                "TPU_TUI_BABYSIT_INTERVAL": "2",
+            }
             if self._preempt_every:
                 thread = threading.Thread(
                     target=self._keep_preempting, args=[self._preempt_every], daemon=True

@@ -56,7 +56,8 @@ def save(step: int) -> None:
 def train(first: int, last: int, chips: int, step_seconds: float) -> None:
     for step in range(first + 1, last + 1):
         filled = BAR_WIDTH * (step - first) // (last - first)
-        print(f"\r{'█' * filled}{'░' * (BAR_WIDTH - filled)} {step}/{last}", end="", flush=True)
+        bar = f"\033[32m{'━' * filled}╸\033[0m\033[2m{'─' * (BAR_WIDTH - filled)}\033[0m"
+        print(f"\r{bar} {step}/{last}", end="", flush=True)
         time.sleep(step_seconds)
         if step % LOG_EVERY == 0 or step == last:
             rate = 3e-4 * min(1, step / 100)
