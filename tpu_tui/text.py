@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from tpu_tui.errors import BadInput
 
@@ -83,6 +84,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean {by_lower[nearest[0]]}? " if nearest else ""
 
 
+@lru_cache(20_000)
 def natural_key(text: str) -> tuple[str | int, ...]:
     """Sorts `box-2` before `box-10`."""
     parts = re.split(r"([0-9]{1,18})", text.lower())

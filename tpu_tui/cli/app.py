@@ -10,6 +10,7 @@ import click
 from tpu_tui.cli.common import global_options, open_session, say
 from tpu_tui.cli.fleet import print_fleet
 from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.loading import bulk_import
 from tpu_tui.ops.session import Session
 from tpu_tui.text import shell_word
 
@@ -18,9 +19,10 @@ def show(open_: Callable[[], Session], tpus: tuple[str, ...] = (), badge: str = 
     if not sys.stdout.isatty():
         print_fleet(open_(), tpus)
         return 0
-    from tpu_tui.ui.app import TpuApp
+    with bulk_import():
+        from tpu_tui.ui.app import TpuApp
 
-    app = TpuApp(open_, tpus, badge)
+        app = TpuApp(open_, tpus, badge)
     app.run()
     return app.return_code or 0
 

@@ -12,6 +12,7 @@ from tpu_tui.fleet import cache
 from tpu_tui.fleet.poller import Poller
 from tpu_tui.fleet.select import NoSuchTpu, full_zones, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
+from tpu_tui.loading import bulk_import
 from tpu_tui.model import Ref, Requester, Tpu
 from tpu_tui.ops.jobs import Jobs
 from tpu_tui.ops.saved import SavedSpecs
@@ -31,8 +32,8 @@ class Session:
     @cached_property
     def cloud(self) -> "Cloud":
         self.settings.require_project()
-        from tpu_tui.cloud.client import Cloud
-
+        with bulk_import():
+            from tpu_tui.cloud.client import Cloud
         return Cloud(self.settings)
 
     @cached_property
@@ -71,8 +72,8 @@ class Session:
                 raise CloudError(problem.kind, f"{error.message} {problem.message}", problem.hint) from error
             raise
 
-    def find_one(self, pattern: str) -> Tpu:
-        found = self.find([pattern])
+    def find_one(self, pattern: str, *, certain: bool = False) -> Tpu:
+        found = self.find([pattern], certain=certain)
         if len(found) > 1:
             names = ", ".join(str(tpu.ref) for tpu in found)
             raise BadInput(f"{pattern!r} fits several TPUs: {names}.", "Name one of them.")

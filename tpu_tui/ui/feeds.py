@@ -1,7 +1,6 @@
 """What streams in from workers: logs, the state of runs, and chip readings. One workbench serves them all."""
 
 import asyncio
-import importlib
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 from textual.worker import Worker
 
 from tpu_tui.errors import TpuTuiError
+from tpu_tui.loading import bulk_import
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.remote.chips import WorkerChips, diagnose
 from tpu_tui.remote.logbuffer import LogBuffer
@@ -87,9 +87,8 @@ class Feeds:
 
     async def workbench(self) -> "Workbench":
         if self._workbench is None:
-            module = await in_thread(lambda: importlib.import_module("tpu_tui.ops.workbench"))
-            session = self._screen.board.session
-            self._workbench = self._workbench or module.Workbench(session, ask_passphrase=self._passphrase)
+            made = await in_thread(self._make_workbench)
+            self._workbench = self._workbench or made
         return self._workbench
 
     def open(self, tpu: Tpu) -> None:
@@ -137,6 +136,11 @@ class Feeds:
             await self._workbench.close()
         for feed in self.by_ref.values():
             feed.log.close()
+
+    def _make_workbench(self) -> "Workbench":
+        with bulk_import():
+            from tpu_tui.ops.workbench import Workbench
+        return Workbench(self._screen.board.session, ask_passphrase=self._passphrase)
 
     async def _follow(self, tpu: Tpu, feed: Feed) -> None:
         try:

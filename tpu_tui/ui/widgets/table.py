@@ -5,11 +5,13 @@ Textual's DataTable takes 100 ms for any update at 2,000 rows, and its cursor fo
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from functools import lru_cache
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 from textual import events
+from textual.geometry import Region
 from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
@@ -18,6 +20,7 @@ from tpu_tui.text import one_line
 from tpu_tui.ui.theme import Span, painted, style_of
 
 T = TypeVar("T")
+Cell = tuple[Span, ...]
 _GUTTER = 2
 _GAP = 2
 _MEASURED_ROWS = 100
@@ -34,13 +37,20 @@ class Column(Generic[T]):
     fills: bool = False  # takes whatever width is left
     key: Callable[[T], Any] | None = None
 
-    def spans(self, row: T) -> list[Span]:
+    def spans(self, row: T) -> Cell:
         cell = self.cell(row)
-        return [cell] if isinstance(cell, Span) else cell
+        return (cell,) if isinstance(cell, Span) else tuple(cell)
 
     def text(self, row: T) -> str:
-        cell = self.cell(row)
-        return cell.text if isinstance(cell, Span) else "".join(span.text for span in cell)
+        return "".join([span.text for span in self.spans(row)])
+
+
+class Slot(NamedTuple):
+    """A column's place on screen."""
+
+    column: int
+    width: int
+    right: bool
 
 
 class Table(Widget, Generic[T], can_focus=True):
@@ -64,8 +74,8 @@ class Table(Widget, Generic[T], can_focus=True):
         self._cursor: Hashable | None = None
         self._last_position = 0
         self._top = 0
-        self._wanted: dict[str, int] = {}
-        self._shown: list[tuple[Column[T], int]] = []
+        self._wanted: dict[int, int] = {}
+        self._slots: tuple[Slot, ...] = ()
         self._lines: list[list[Segment]] = []
 
     @property
@@ -93,7 +103,7 @@ class Table(Widget, Generic[T], can_focus=True):
         if before is not None and (after := self._positions.get(self._cursor)) is not None:
             self._top += after - before  # the cursor's row keeps its place on screen
         self._wanted = {}
-        self._measure(self.rows[:_MEASURED_ROWS])
+        self._measure([self._cells(row) for row in self.rows[:_MEASURED_ROWS]])
         self.redraw()
 
     def sort(self, column: Column[T]) -> None:
@@ -121,16 +131,17 @@ class Table(Widget, Generic[T], can_focus=True):
         self._top = max(0, min(self._top, len(self.rows) - room))
         visible = self.rows[self._top : self._top + room]
         if visible:
-            self._measure(visible)
+            cells = [self._cells(row) for row in visible]
+            self._measure(cells)
             self._fit_columns()
-            lines = [self._heading(), *(self._line(row) for row in visible)]
+            lines = [self._heading(), *map(self._line, visible, cells)]
         else:
             lines = centred(self, self.empty)
         if lines != self._lines:
-            changed = len(lines) != len(self._lines)
-            dirty = [] if changed else [y for y, line in enumerate(lines) if line != self._lines[y]]
+            resized = len(lines) != len(self._lines)
+            dirty = [] if resized else [y for y, line in enumerate(lines) if line != self._lines[y]]
             self._lines = lines
-            self.refresh(*(self.size.region.crop_size((self.size.width, 1)).translate((0, y)) for y in dirty))
+            self.refresh(*(Region(0, y, self.size.width, 1) for y in dirty))
 
     def render_line(self, y: int) -> Strip:
         base = self.rich_style
@@ -149,9 +160,9 @@ class Table(Widget, Generic[T], can_focus=True):
             return
         if offset.y == 0 and self.sorted_by:
             edge = _GUTTER
-            for column, width in self._shown:
-                if offset.x < (edge := edge + width + _GAP):
-                    self.sort(column)
+            for slot in self._slots:
+                if offset.x < (edge := edge + slot.width + _GAP):
+                    self.sort(self.columns[slot.column])
                     return
         elif offset.y and (position := self._top + offset.y - 1) < len(self.rows):
             self.select(self._identity(self.rows[position]))
@@ -164,60 +175,72 @@ class Table(Widget, Generic[T], can_focus=True):
     def on_mouse_scroll_up(self) -> None:
         self.move(-1)
 
-    def _measure(self, rows: list[T]) -> None:
+    def _cells(self, row: T) -> tuple[Cell, ...]:
+        return tuple([column.spans(row) for column in self.columns])
+
+    def _measure(self, rows: list[tuple[Cell, ...]]) -> None:
         """Widths follow the first rows and those that were on screen, so a large fleet costs no more."""
-        for column in self.columns:
-            seen = () if column.fills else (cell_len(column.text(row)) for row in rows)
+        for number, column in enumerate(self.columns):
+            seen = () if column.fills else map(_width, {cells[number] for cells in rows})
             title = len(column.title) + (column is self.sorted_by)
-            widest = max(self._wanted.get(column.title, 0), column.least, title, *seen)
-            self._wanted[column.title] = min(widest, max(column.most, column.least))
+            widest = max(self._wanted.get(number, 0), column.least, title, *seen)
+            self._wanted[number] = min(widest, max(column.most, column.least))
 
     def _fit_columns(self) -> None:
-        def spare(columns: list[Column[T]]) -> int:
-            return self.size.width - _GUTTER + _GAP - 1 - sum(self._wanted[c.title] + _GAP for c in columns)
+        def spare() -> int:
+            return self.size.width - _GUTTER + _GAP - 1 - sum(self._wanted[number] + _GAP for number in kept)
 
-        kept = list(self.columns)
+        kept = dict(enumerate(self.columns))
         roomy = max(0, self.size.width - 80) // 12  # kept for the column that fills
-        while spare(kept) < roomy and (last := max(kept, key=lambda column: column.priority)).priority:
-            kept.remove(last)
-        self._shown = [(c, max(1, self._wanted[c.title] + (spare(kept) if c.fills else 0))) for c in kept]
+        while spare() < roomy and kept[last := max(kept, key=lambda number: kept[number].priority)].priority:
+            del kept[last]
+        self._slots = tuple(
+            Slot(number, max(1, self._wanted[number] + spare() * column.fills), column.right)
+            for number, column in kept.items()
+        )
 
     def _heading(self) -> list[Segment]:
         arrow = "↓" if self.descending else "↑"
-        cells = [
-            [
+        cells = tuple(
+            (
                 Span(column.title + arrow, "accent bold")
                 if column is self.sorted_by
-                else Span(column.title, "muted bold")
-            ]
-            for column, _ in self._shown
-        ]
-        return self._segments([Span(" " * _GUTTER)], cells, "")
+                else Span(column.title, "muted bold"),
+            )
+            for column in self.columns
+        )
+        return _draw((Span(" " * _GUTTER),), cells, self._slots, self.app.current_theme.dark, "")
 
-    def _line(self, row: T) -> list[Segment]:
+    def _line(self, row: T, cells: tuple[Cell, ...]) -> list[Segment]:
         here = self._identity(row) == self._cursor
-        cells = [column.spans(row) for column, _ in self._shown]
         if self.dimmed(row):
-            cells = [[span._replace(tone="muted") for span in cell] for cell in cells]
-        gutter = [Span("▌" if here else " ", "accent"), Span("✓" if self.marked(row) else " ", "warn bold")]
-        return self._segments(gutter, cells, ("cursor" if self.has_focus else "surface") if here else "")
+            cells = tuple(tuple(Span(span.text, "muted") for span in cell) for cell in cells)
+        gutter = (Span("▌" if here else " ", "accent"), Span("✓" if self.marked(row) else " ", "warn bold"))
+        on = ("cursor" if self.has_focus else "surface") if here else ""
+        return _draw(gutter, cells, self._slots, self.app.current_theme.dark, on)
 
-    def _segments(self, spans: list[Span], cells: list[list[Span]], on: str) -> list[Segment]:
-        for (column, width), cell in zip(self._shown, cells, strict=True):
-            left = width
-            fitted = []
-            for span in cell:
-                text = span.text if span.text.isprintable() else one_line(span.text)
-                if (length := cell_len(text)) > left:
-                    text, length = set_cell_size(text, left - 1) + "…" if left else "", left
-                fitted.append(Span(text, span.tone))
-                left -= length
-            padding = Span(" " * left)
-            spans += [padding, *fitted] if column.right else [*fitted, padding]
-            spans.append(Span(" " * _GAP))
-        dark = self.app.current_theme.dark
-        spans.append(Span(" " * max(0, self.size.width - sum(cell_len(span.text) for span in spans))))
-        return [Segment(span.text, style_of(dark, span.tone, on)) for span in spans if span.text]
+
+def _width(cell: Cell) -> int:
+    return sum([cell_len(span.text) for span in cell])
+
+
+@lru_cache(512)
+def _draw(
+    gutter: Cell, cells: tuple[Cell, ...], slots: tuple[Slot, ...], dark: bool, on: str
+) -> list[Segment]:
+    spans = list(gutter)
+    for slot in slots:
+        left, fitted = slot.width, []
+        for span in cells[slot.column]:
+            text = span.text if span.text.isprintable() else one_line(span.text)
+            if cell_len(text) > left:
+                text = set_cell_size(text, left - 1) + "…" if left else ""
+            fitted.append(Span(text, span.tone))
+            left -= cell_len(text)
+        before = left if slot.right else 0
+        spans += [Span(" " * before), *fitted, Span(" " * (left - before + _GAP))]
+    segments = (Segment(span.text, style_of(dark, span.tone, on)) for span in spans if span.text)
+    return list(Segment.simplify(segments))
 
 
 def centred(widget: Widget, paragraphs: Sequence[Span]) -> list[list[Segment]]:
