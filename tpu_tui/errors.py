@@ -31,6 +31,13 @@ class Reserved(Refused):
     """Someone else holds the TPU. `--force` overrides this guard and no other."""
 
 
+class Gone(Refused):
+    """The API has confirmed that a TPU which was there a moment ago is not."""
+
+    def __init__(self, tpu: object) -> None:
+        super().__init__(f"{tpu} no longer exists.", "See what does: tpu-tui list")
+
+
 class Failure(StrEnum):
     """Why a call to Google failed. Each kind has its own next step and retry rule."""
 
@@ -47,6 +54,7 @@ class Failure(StrEnum):
     NOT_FOUND = "not_found"
     EXISTS = "exists"
     BUSY = "busy"
+    ABORTED = "aborted"
     OUTAGE = "outage"
 
 

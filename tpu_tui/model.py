@@ -10,6 +10,7 @@ Json = dict[str, Any]
 Kind = Literal["node", "queued_resource"]
 
 SCHEDULINGS = ("on-demand", "spot", "preemptible", "reserved")
+INTERRUPTIBLE = ("spot", "preemptible")
 FAMILIES = ("v2", "v3", "v4", "v5litepod", "v5p", "v6e")
 DEAD_STATES = frozenset({"PREEMPTED", "TERMINATED", "SUSPENDED", "FAILED"})
 # States from which a TPU does not become ready unless someone acts.
@@ -93,7 +94,7 @@ class Tpu:
 
     @property
     def interruptible(self) -> bool:
-        return self.scheduling in ("spot", "preemptible")
+        return self.scheduling in INTERRUPTIBLE
 
     @property
     def chips(self) -> int:
@@ -116,6 +117,10 @@ class Requester:
     user: str
     host: str
     ancestors: tuple[tuple[int, float], ...] = ()  # PID and start time, from the caller upwards
+
+
+def slice_names(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}-{number}" for number in range(count)]
 
 
 def split_type(accelerator_type: str) -> tuple[str, int]:

@@ -12,6 +12,7 @@ from tpu_tui.errors import BadInput
 from tpu_tui.gcloud_config import GcloudConfig
 from tpu_tui.model import FAMILIES, SCHEDULINGS
 from tpu_tui.storage import config_file, write_atomic
+from tpu_tui.text import printable
 from tpu_tui.tomlfile import FORMAT, checked, checked_table, known_key, one_of, read_text, read_toml
 
 
@@ -82,6 +83,7 @@ class Settings:
 
 KEYS: dict[str, Field[Any]] = {key.name: key for key in fields(Settings) if key.metadata}
 _GCLOUD_PROPERTIES = {"project": "core/project", "zone": "compute/zone"}
+_MOST = 1_000_000
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False}
 
 
@@ -115,6 +117,8 @@ def load_settings(configuration: str | None = None, **flags: Any) -> Settings:
 def parse_value(key: str, text: str, where: str) -> Any:
     """A setting's value from text typed on the command line or in a variable."""
     wanted = KEYS[key].type
+    if printable(text) != text:
+        raise BadInput(f"{where}: {key} holds a control character, or is not UTF-8.", "Type it again.")
     value: Any = text
     if wanted is bool:
         value = False if text.strip() == "0" else _TRUTH.get(text.strip().lower(), text)
@@ -173,8 +177,8 @@ def _valid(key: str, value: Any, source: str) -> Any:
         return one_of(value, rules["choices"], where)
     if isinstance(value, str):
         return value.strip().lower() if key in ("project", "zone", "version") else value.strip()
-    if value < rules["least"]:
-        raise BadInput(f"{where} cannot be {value}.", f"It must be at least {rules['least']}.")
+    if not rules["least"] <= value <= _MOST:
+        raise BadInput(f"{where} cannot be {value}.", f"It must be from {rules['least']} to {_MOST}.")
     return value
 
 

@@ -17,6 +17,7 @@ from tests.support.scenes import (
     ended,
     happened,
     kill_runner,
+    once_at,
     session,
     settings_of,
     start_job,
@@ -235,3 +236,68 @@ def test_a_short_soak(sim):
     result = soak(sim, tpus=5, preemptions=40, seed=3)
     assert passed(result, 40), result
     assert result["kills"]
+
+
+def test_a_cancelled_babysitter_does_not_undo_a_later_delete(sim):
+    sim.add_node("n1", schedulingConfig=SPOT)
+    job = watch()
+    run_cli("jobs", "cancel", job.id)
+    run_cli("delete", "n1", "--yes")
+    run_cli("jobs", "resume", job.id, "--yes")
+    assert "deleted it" in ended(job).message
+    assert not sim.nodes()
+
+
+def test_a_tpu_that_is_healthy_again_is_not_deleted(sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_RECREATE_UNHEALTHY_AFTER", "0.1")
+    sim.add_node("n1", health="TIMEOUT")
+    sim.fail("outage", "delete")
+    with once_at(
+        sim, lambda request, _: request.verb == "delete", lambda: sim.update_node("n1", health="HEALTHY")
+    ):
+        job = watch()
+        until(lambda: "healthy again" in str(job.refresh().alerts))
+    assert not sim.events
+
+
+def test_a_watch_that_could_not_be_honoured_is_refused_at_the_start(sim):
+    sim.add_node("n1", runtimeVersion="withdrawn")
+    assert "does not offer withdrawn" in run_cli("babysit", "n1", "--yes", code=2).stderr
+
+
+def test_one_refused_look_at_the_alpha_view_does_not_block_recovery(sim):
+    sim.add_node("n1", schedulingConfig=SPOT)
+    job = watch()
+    with once_at(sim, lambda request, _: "v2alpha1" in request.path, lambda: sim.fail("permission", "get")):
+        sim.update_node("n1", labels={"a": "b"})
+        looks(sim)
+    sim.preempt("n1", outcome="gone")
+    recovered(job)
+    assert sim.node("n1")["labels"] == {"a": "b"}
+
+
+def test_a_recovery_that_is_slow_to_get_healthy_still_runs_its_commands(sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_WAIT_TIMEOUT", "1")
+    old = sim.add_node("n1", schedulingConfig=SPOT)
+    job = watch("--command", "touch hook")
+
+    def is_back(request, _):
+        return (node := sim.node("n1")) and node["id"] != old["id"] and node["state"] == "READY"
+
+    with once_at(sim, is_back, lambda: sim.update_node("n1", health="TIMEOUT")):
+        sim.preempt("n1")
+        until(lambda: "to be ready" in str(job.refresh().alerts))
+    sim.update_node("n1", health="HEALTHY")
+    recovered(job)
+    assert Path("hook").exists()
+
+
+def test_an_on_demand_replacement_is_not_treated_as_spot(sim):
+    sim.add_node("n1", schedulingConfig=SPOT)
+    kill_runner(job := watch())
+    sim.preempt("n1")
+    run_cli("create", "n1", "--zone=usc2b", "--accelerator-type=v4-8", "--replace", "--yes")
+    run_cli("jobs", "resume", "--yes")
+    until(lambda: job.refresh().tasks[0].facts["memory"]["id"] == sim.node("n1")["id"])
+    sim.remove_node("n1")
+    assert "stop the bill" in ended(job).message

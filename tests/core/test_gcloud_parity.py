@@ -70,6 +70,10 @@ CASES = {
     "reimage": (node(), ["reimage", "n1", "--version=tpu-vm-v4-base"]),
     "delete queued": (queued(node_id="inner"), ["delete", "inner"]),
     "recreate queued": (queued(spot=True, node_count=2), ["recreate", "n1"]),
+    "delete queued with a dead node": (
+        lambda sim: (sim.add_queued("n1"), sim.update_node("n1", state="PREEMPTED")),
+        ["delete", "n1"],
+    ),
     "sweep": (queued(state="SUSPENDED"), ["sweep"]),
 }
 

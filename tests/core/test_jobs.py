@@ -17,11 +17,14 @@ from tests.support.scenes import (
     calls,
     ended,
     happened,
+    kill_runner,
     once_at,
     session,
     settings_of,
     start_job,
 )
+from tpu_tui.cloud.changes import Change
+from tpu_tui.model import Ref
 from tpu_tui.ops.planner import Options, Planner
 from tpu_tui.sim import Simulator
 from tpu_tui.storage import state_dir
@@ -195,3 +198,45 @@ def test_a_journal_from_a_newer_release_is_named_not_misread(tmp_path):
     shutil.copytree(SAMPLES / "job-1", state_dir() / "jobs/new")
     (state_dir() / "jobs/new/plan.json").write_text('{"format": 2}')
     assert "newer tpu-tui" in run_cli("jobs", "show", "new", code=1).stderr
+
+
+def test_a_resume_does_not_undo_edits_made_while_the_job_lay_still(sim):
+    sim.add_node("n1")
+    sim.fail("permission", "delete", in_operation=True)
+    run_cli("recreate", "n1", "--yes", code=1)
+    sim.update_node("n1", labels={"added": "since"})
+    assert "have changed" in run_cli("jobs", "resume", session().jobs.all()[0].id, "--yes", code=1).stderr
+    assert sim.node("n1")["labels"] == {"added": "since"}
+
+
+@pytest.mark.parametrize("how", ["through tpu-tui", "elsewhere"])
+def test_a_resume_does_not_bring_back_what_was_deleted_since(sim, how):
+    sim.add_node("n1")
+    with sim.hold("create"):
+        job = start_job("recreate", "n1", "--retry=0.02")
+        until(lambda: job.refresh().tasks[0].facts.get("attempt", {}).get("operation"))
+        kill_runner(job)
+    until(lambda: sim.node("n1")["state"] == "READY")
+    sim.remove_node("n1") if how == "elsewhere" else run_cli("delete", "n1", "--yes")
+    run_cli("jobs", "resume", "--yes", code=int(how == "elsewhere"))
+    assert (sim.nodes(), happened(sim, "created")) == ([], ["n1"])
+
+
+def test_a_tpu_deleted_while_it_is_created_stays_deleted(sim):
+    with sim.hold("create"):
+        job = start_job("create", "n1", "--zone", ZONE, "--accelerator-type=v4-8", "--retry=0.02")
+        session().cloud.send(Change("delete", "node", Ref(ZONE, "n1")))
+    assert "called off" in ended(job).message
+    assert happened(sim, "created") == ["n1"]
+
+
+def test_patience_for_an_outage_starts_afresh_each_time(sim, monkeypatch):
+    for setting in ("TPU_TUI_WAIT_TIMEOUT", "TPU_TUI_REQUEST_TIMEOUT"):
+        monkeypatch.setenv(setting, "2")
+    sim.fail("rate_limit", "create")
+    sim.fail("stockout", times=None)
+    job = start_job("create", "n1", "--zone", ZONE, "--accelerator-type=v4-8", "--retry=0.2")
+    until(lambda: job.refresh().status != "running" or job.tasks[0].seconds(0) > 4)
+    with once_at(sim, at("get", "after"), sim.clear_faults):
+        sim.fail("outage", "get")
+        assert ended(job).status == "done"

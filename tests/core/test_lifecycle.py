@@ -19,6 +19,7 @@ from tests.support.scenes import (
     settings_of,
     start_job,
 )
+from tpu_tui.cloud.failures import from_operation
 from tpu_tui.ops.planner import Planner
 from tpu_tui.storage import state_dir
 
@@ -290,3 +291,23 @@ def test_a_reserved_tpu_may_be_brought_back_and_its_holder_may_change_it(sim, he
     run_cli("release", "0")
     run_cli("with-tpu", "--", *TPU_TUI, "delete", "box-0", "--yes")
     assert sim.node("box-0") is None
+
+
+def test_a_create_that_keeps_failing_for_no_reason_is_not_sent_for_ever(sim):
+    sim.fail("outage", "create", times=None, in_operation=True)
+    run_cli(*CREATE, code=1)
+    assert len(calls(sim, "create")) == 4
+
+
+@pytest.mark.parametrize(
+    ("code", "message", "kind"),
+    [
+        (8, "The zone does not have enough resources", "stockout"),
+        (8, "Quota exceeded for requests per minute", "rate_limit"),
+        (8, "Quota limit 'X' has been exceeded. Limit: 0 in zone z.", "no_quota"),
+        (3, "Unknown subnetwork", "bad_spec"),
+        (16, "Token expired", "login"),
+    ],
+)
+def test_failures_in_other_words(code, message, kind):
+    assert from_operation({"code": code, "message": message}, "p", creating=True).kind == kind

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import ZONE, calls, ended, happened, listed, settings_of, start_job
 
@@ -59,9 +61,18 @@ def test_recreate_keeps_the_request_and_edits_made_since(sim):
     assert "spot" in sim.queued("q")
 
 
-def test_flex_start_is_not_turned_into_on_demand(sim):
-    sim.add_queued("q", provisioningModel="FLEX_START", runDuration={"maxRunDuration": "3600s"})
-    assert "runDuration" in run_cli("recreate", "q", "--yes", code=1).stderr
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"provisioningModel": "FLEX_START"},
+        {"runDuration": {"maxRunDuration": "1s"}},
+        {"guaranteed": {"reserved": True}},
+        {"bestEffort": {}},
+    ],
+)
+def test_an_alpha_request_is_not_turned_into_a_full_price_one(sim, fields):
+    sim.add_queued("q", **fields)
+    assert next(iter(fields)) in run_cli("recreate", "q", "--yes", code=1).stderr
 
 
 def test_sweep_takes_the_dead_but_not_the_locked_or_babysat(sim):
@@ -82,3 +93,28 @@ def test_sweep_takes_the_dead_but_not_the_locked_or_babysat(sim):
     assert sorted(happened(sim, "deleted")) == ["a", "b"]
     assert "It is locked" in said
     assert "It is being babysat" in said
+
+
+def test_naming_one_slice_does_not_give_up_the_whole_place_in_the_queue(sim):
+    sim.add_queued("ms", state="WAITING_FOR_RESOURCES", node_count=2)
+    assert "other slices" in run_cli("delete", "ms-1", "--yes", code=1).stderr
+    run_cli("delete", "ms-0", "ms-1", "--yes")
+    assert happened(sim, "deleted") == ["ms"]
+
+
+@pytest.mark.parametrize("pattern", ["", "1", "nosuch"])
+def test_sweep_takes_no_unclear_name(sim, pattern):
+    for name in ("a-1", "b-1"):
+        sim.add_queued(name, state="SUSPENDED")
+    run_cli("sweep", pattern, "--yes", code=2)
+    assert not sim.events
+
+
+def test_the_way_back_names_the_request_and_not_an_older_namesake_of_its_node(sim):
+    sim.add_node("n1", type="v4-32")
+    run_cli("delete", "n1", "--yes")
+    sim.add_queued("q", node_id="n1", spot=True)
+    sim.fail("quota")
+    hint = run_cli("recreate", "n1", "--yes", code=1).stderr.rpartition("or: tpu-tui ")[2]
+    run_cli(*hint.split(), "--yes")
+    assert sim.node("n1")["acceleratorType"] == "v4-8"

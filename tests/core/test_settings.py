@@ -57,7 +57,8 @@ def test_a_preset_saved_from_a_tpu_makes_another_like_it_and_flags_override_it(s
     script = run_cli(
         "create", "big", "--preset=mine", "--size=32", "--on-demand", "--labels=a=b", "--dry-run"
     ).stdout
-    assert ("v4-32" in script, "--spot" in script, "empty=,team=ml,a=b" in script) == (True, False, True)
+    assert ("v4-32" in script, "--spot" in script) == (True, False)
+    assert set(script.split("--labels=")[1].split()[0].split(",")) == {"team=ml", "empty=", "a=b"}
     assert "mean mine" in run_cli("create", "x", "--preset=mien", code=2).stderr
     run_cli("preset", "remove", "mine")
     assert json.loads(run_cli("preset", "list", "--format=json").stdout) == []
@@ -73,6 +74,8 @@ def test_a_preset_saved_from_a_tpu_makes_another_like_it_and_flags_override_it(s
         (["n", "--range=10.0.0.0/20"], "/29"),
         (["n", "--data-disk=mode=read-only"], "source="),
         (["n", "--metadata-from-file=k=missing"], "Cannot read missing"),
+        (["n", "--metadata-from-file=k=~nobody-at-all/x"], "Cannot read"),
+        (["n", "--retry-randomness=nan"], "above 0"),
         (["n", "--node-count=2"], "Add --queued"),
         (["n", "--queued", "--preemptible"], "Use --spot"),
         (["n", "--topology=2x2x2"], "multiply to 4"),
@@ -137,6 +140,7 @@ def test_a_file_saved_another_way_reads_like_a_clean_one(saved):
         ("projcet = 'a'", ["projcet", "mean project"]),
         ("refresh_interval = 'fast'", ["refresh_interval", "a number"]),
         ("scheduling = 'sopt'", ["scheduling", "mean spot"]),
+        ("request_timeout = 1e30", ["request_timeout", "to 1000000"]),
         ("project = ", ["not valid TOML"]),
         ("format = 2", ["newer"]),
         pytest.param("#" * 1_000_001, ["over 1 MB"], id="huge"),
@@ -152,7 +156,7 @@ def test_a_broken_file_is_explained_and_never_overwritten(text, words):
 
 @given(
     st.sampled_from(sorted(KEYS)),
-    st.text(st.characters(codec="utf-8")) | st.floats().map(str) | st.integers().map(str),
+    st.text(st.characters()) | st.floats().map(str) | st.integers().map(str),
 )
 def test_any_typed_value_is_refused_or_reads_back(key, text):
     try:

@@ -3,7 +3,7 @@
 import click
 
 from tpu_tui.cli.common import command, emit, format_option
-from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.errors import BadInput, Gone
 from tpu_tui.fleet import details
 from tpu_tui.fleet.query import matcher
 from tpu_tui.fleet.select import fits, full_zones
@@ -49,7 +49,7 @@ def describe(session: Session, tpu: str, format: str) -> None:
     """Show one TPU. As JSON, it is the API's own."""
     row = session.find_one(tpu)
     if (found := session.cloud.read(row.kind, row.ref)) is None:
-        raise TpuTuiError(f"{row.ref} no longer exists.", "See what does: tpu-tui list")
+        raise Gone(row.ref)
     if format == "json":
         click.echo(details.raw_text(found.raw))
         return

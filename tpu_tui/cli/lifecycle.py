@@ -8,7 +8,7 @@ import click
 from tpu_tui.cli.common import Callback, Duration, command, dry_run_option, force_option, say, yes_option
 from tpu_tui.cli.following import carry_out, plan_options
 from tpu_tui.errors import BadInput
-from tpu_tui.fleet.select import NoSuchTpu, fits, select
+from tpu_tui.fleet.select import NoSuchTpu, select
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.ops.planner import Options, Planner
 from tpu_tui.ops.session import Session
@@ -27,7 +27,7 @@ def retry_options(function: Callback) -> Callback:
     retry = click.option("--retry", type=Duration(), metavar="S", help="Try again this often in a stockout.")
     randomness = click.option(
         "--retry-randomness",
-        type=click.FloatRange(0, 100, min_open=True),
+        type=float,
         default=Options.retry_randomness,
         metavar="F",
         help="Multiply each wait by a random number between 1 and F.",
@@ -38,6 +38,8 @@ def retry_options(function: Callback) -> Callback:
 def planner_for(session: Session, arguments: dict[str, Any]) -> Planner:
     """Takes the planner's options out of a command's arguments, which leaves those of `carry_out`."""
     chosen = {name: arguments.pop(name) for name in Options.__dataclass_fields__ if name in arguments}
+    if not 0 < chosen.get("retry_randomness", 1) <= 100:
+        raise BadInput("--retry-randomness must be above 0, and at most 100.", "1 means no randomness.")
     return Planner(session, Options(**chosen))
 
 
@@ -125,8 +127,8 @@ def restore(session: Session, tpus: tuple[str, ...], **how: Any) -> None:
 def sweep(session: Session, tpus: tuple[str, ...], **how: Any) -> None:
     """Delete SUSPENDED and FAILED queued resources, which hold quota."""
     snapshot = session.fleet()
-    dead = [q for q in snapshot.queued if q.dead and (not tpus or any(fits(q, name) for name in tpus))]
-    plan = Planner(session).delete(dead, "sweep")
+    chosen = select(Snapshot(queued=snapshot.queued), tpus) if tpus else snapshot.queued
+    plan = Planner(session).delete([queued for queued in chosen if queued.dead], "sweep")
     for skip in plan.skipped:
         say(f"Skipped {skip.ref}: {skip.message}")
     if plan.tasks:

@@ -1,6 +1,5 @@
 """Commands that put code on workers, run it and show its output."""
 
-import gc
 import os
 import sys
 from collections.abc import Awaitable, Callable
@@ -12,6 +11,7 @@ import click
 from tpu_tui.cli.common import command, dry_run_option, force_option, report, say
 from tpu_tui.cli.worker_access import chips, free, ssh, ssh_config, with_workbench
 from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.loading import bulk_import
 from tpu_tui.model import Tpu
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.failures import name_workers
@@ -100,7 +100,7 @@ def run(session: Session, tpu: str, words: tuple[str, ...], worker: str, dry_run
     from tpu_tui.remote.preview import gcloud_ssh
     from tpu_tui.remote.status import parse_workers
 
-    target, line = session.find_one(tpu), words[0] if len(words) == 1 else shlex.join(words)
+    target, line = session.find_one(tpu, certain=True), words[0] if len(words) == 1 else shlex.join(words)
     if dry_run:
         numbers = parse_workers(worker, target.worker_count)
         chosen = "all" if len(numbers) == target.worker_count else ",".join(map(str, numbers))
@@ -140,7 +140,7 @@ def logs(session: Session, tpu: str, follow: bool, worker: str) -> None:
 @click.option("--yes", "-y", is_flag=True, hidden=True, expose_value=False)
 def kill(session: Session, tpu: str, force: bool, dry_run: bool) -> None:
     """End the detached run, and every process that it started."""
-    target = session.find_one(tpu)
+    target = session.find_one(tpu, certain=True)
     if dry_run:
         plan = f"Would end the run on every worker of {target.ref}. gcloud has no such command."
         click.echo(f"set -e\n{shell_comment(plan)}")
@@ -153,17 +153,11 @@ def kill(session: Session, tpu: str, force: bool, dry_run: bool) -> None:
 def _find_while_loading_ssh(session: Session, patterns: tuple[str, ...]) -> list[Tpu]:
     from concurrent.futures import ThreadPoolExecutor
 
-    gc.disable()  # imports make many objects and no garbage
-    try:
-        session.cloud  # noqa: B018 (two threads must not import the same libraries at once)
-        with ThreadPoolExecutor(1) as thread:
-            found = thread.submit(session.find, patterns)
-            import tpu_tui.ops.workbench  # noqa: F401
-
-            return found.result()
-    finally:
-        gc.freeze()
-        gc.enable()
+    session.cloud  # noqa: B018 (two threads must not import the same libraries at once)
+    with ThreadPoolExecutor(1) as thread, bulk_import():
+        found = thread.submit(session.find, patterns, certain=True)
+        import tpu_tui.ops.workbench  # noqa: F401
+    return found.result()
 
 
 def _for_each(session: Session, tpus: list[Tpu], work: Callable[["Workbench", Tpu], Awaitable[bool]]) -> None:

@@ -1,6 +1,5 @@
 """Commands that log in to workers and look after their chips."""
 
-import gc
 import os
 import sys
 from collections.abc import Awaitable, Callable
@@ -20,6 +19,7 @@ from tpu_tui.cli.common import (
     yes_option,
 )
 from tpu_tui.errors import TpuTuiError
+from tpu_tui.loading import bulk_import
 from tpu_tui.ops.session import Session
 from tpu_tui.text import shell_comment, shell_word, short_duration
 
@@ -35,7 +35,8 @@ def with_workbench(session: Session, work: Callable[["Workbench"], Awaitable[T]]
     import asyncio
     import getpass
 
-    from tpu_tui.ops.workbench import Workbench
+    with bulk_import():
+        from tpu_tui.ops.workbench import Workbench
 
     async def ask(prompt: str) -> str | None:
         try:
@@ -47,7 +48,6 @@ def with_workbench(session: Session, work: Callable[["Workbench"], Awaitable[T]]
         async with Workbench(session, ask_passphrase=ask) as bench:
             return await work(bench)
 
-    gc.freeze()  # else exiting spends longer collecting the libraries than a deploy spends sending
     return asyncio.run(main())
 
 
@@ -115,7 +115,7 @@ def free(session: Session, tpu: str, yes: bool, force: bool, dry_run: bool) -> N
     """End the processes that hold the chips, and remove libtpu's stale lock file."""
     from tpu_tui.remote.preview import gcloud_ssh
 
-    target, lockfile = session.find_one(tpu), session.settings.libtpu_lockfile
+    target, lockfile = session.find_one(tpu, certain=True), session.settings.libtpu_lockfile
     if not dry_run:
         session.guard(target.ref, force=force)
     workers = with_workbench(session, lambda bench: bench.chips(target))

@@ -6,7 +6,7 @@ from typing import Any
 from google.cloud import tpu_v2
 from google.protobuf import json_format
 
-from tpu_tui.model import Json, Kind, Tpu, Worker
+from tpu_tui.model import Json, Kind, Tpu, Worker, slice_names
 from tpu_tui.text import printable
 
 
@@ -52,8 +52,9 @@ def from_queued(queued: Any, project: str) -> Tpu:
     node_names: list[str] = []
     for wanted in queued.tpu.node_spec:
         slices = wanted.multislice_params
-        prefix = slices.node_id_prefix or name
-        node_names += [f"{prefix}-{n}" for n in range(slices.node_count)] or [wanted.node_id or name]
+        node_names += slice_names(slices.node_id_prefix or name, slices.node_count) or [
+            wanted.node_id or name
+        ]
     node = queued.tpu.node_spec[0].node if node_names else tpu_v2.Node.pb()()
     state = queued.state
     return Tpu(

@@ -32,6 +32,7 @@ _WORDS = {
     Failure.NOT_FOUND: ("Not found", "See what exists: tpu-tui list"),
     Failure.EXISTS: ("That name is taken", "Pick another, or add --replace to replace a dead TPU."),
     Failure.BUSY: ("Another change is under way", "Try again when it has finished."),
+    Failure.ABORTED: ("The create was called off", "Someone may have deleted it, so it was not sent again."),
     Failure.OUTAGE: ("Google's API did not answer", "Check the network, and try again."),
 }
 
@@ -52,9 +53,13 @@ def from_reply(status: int, body: Any, project: str) -> CloudError:
 
 def from_operation(error: Json, project: str, *, creating: bool) -> CloudError:
     code, message = error.get("code", 2), str(error.get("message", "The operation failed."))
-    # A stockout also comes as an internal error, or as a preemption before the TPU was ever ready.
-    disguised = (code == 13 and "internal error" in message.lower()) or "state PREEMPTED" in message
-    kind = Failure.STOCKOUT if creating and disguised else _kind(_RPC_TO_HTTP.get(code, 503), error)
+    kind, words = _kind(_RPC_TO_HTTP.get(code, 503), error), message.lower()
+    if creating and code in (1, 10):
+        kind = Failure.ABORTED
+    # A stockout also comes in other words, as an internal error, or as a preemption before it was ready.
+    unexplained = code == 8 and "quota" not in words and "per minute" not in words
+    if creating and (unexplained or (code == 13 and "internal error" in words) or "state preempted" in words):
+        kind = Failure.STOCKOUT
     return failure(kind, message, project)
 
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from tpu_tui.cloud.changes import Change
-from tpu_tui.model import Json, Kind, Ref, chip_count, counts_cores
+from tpu_tui.model import INTERRUPTIBLE, Json, Kind, Ref, chip_count, counts_cores, slice_names
 
 # The server sets `health` too, and reports a cidrBlock wider than a create may ask for.
 _SET_BY_SERVER = {
@@ -40,8 +40,7 @@ class Spec:
         names = [self.name] if self.kind == "node" else []
         for wanted in self._wanted:
             slices = wanted.get("multisliceParams", {})
-            prefix = slices.get("nodeIdPrefix") or self.name
-            sliced = [f"{prefix}-{n}" for n in range(slices.get("nodeCount", 0))]
+            sliced = slice_names(slices.get("nodeIdPrefix") or self.name, slices.get("nodeCount", 0))
             names += sliced or [wanted.get("nodeId") or self.name]
         return names
 
@@ -60,6 +59,10 @@ class Spec:
         return (
             "spot" if "spot" in self.body else "reserved" if "reservationName" in self.body else "on-demand"
         )
+
+    @property
+    def interruptible(self) -> bool:
+        return self.scheduling in INTERRUPTIBLE
 
     @property
     def change(self) -> Change:
@@ -125,6 +128,8 @@ def alpha_only_settings(alpha: Json) -> Iterator[str]:
     model = alpha.get("provisioningModel") or scheduling.get("provisioningModel")
     found = {
         "provisioningModel": model not in ("STANDARD", "SPOT", "PROVISIONING_MODEL_UNSPECIFIED") and model,
+        "guaranteed.reserved": alpha.get("guaranteed", {}).get("reserved"),
+        "bestEffort": "bestEffort" in alpha,
         "runDuration": alpha.get("runDuration"),
         "autocheckpointEnabled": alpha.get("autocheckpointEnabled"),
         "reservationName": scheduling.get("reservationName"),

@@ -63,7 +63,7 @@ def fits(tpu: Tpu, pattern: str) -> bool:
     if is_glob(name):
         return fnmatchcase(tpu.name, name)
     index = re.search(r"[0-9]+$", tpu.name)
-    return name in (tpu.name, tpu.queued_resource, *tpu.node_names, index and index[0])
+    return bool(name) and name in (tpu.name, tpu.queued_resource, *tpu.node_names, index and index[0])
 
 
 def select(snapshot: Snapshot, patterns: Sequence[str]) -> list[Tpu]:
@@ -72,7 +72,7 @@ def select(snapshot: Snapshot, patterns: Sequence[str]) -> list[Tpu]:
 
 def _select_one(snapshot: Snapshot, pattern: str) -> list[Tpu]:
     name = split_pattern(pattern)[1]
-    found = [tpu for tpu in snapshot.tpus if name and fits(tpu, pattern)]
+    found = [tpu for tpu in snapshot.tpus if fits(tpu, pattern)]
     found.sort(key=lambda tpu: (natural_key(tpu.name), tpu.zone))
     if not found:
         near = suggestion(name, (tpu.name for tpu in snapshot.tpus))

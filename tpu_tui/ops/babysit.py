@@ -6,11 +6,11 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
-from tpu_tui.errors import BadInput, CloudError, Failure, Refused, TpuTuiError
+from tpu_tui.errors import BadInput, CloudError, Failure, Gone, Refused, TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.ops import codec
 from tpu_tui.ops.journal import Job
-from tpu_tui.ops.plan import Create, Step, Watch
+from tpu_tui.ops.plan import Create, Delete, Step, Watch
 from tpu_tui.ops.planner import Options, Planner
 from tpu_tui.ops.runner import run_job
 from tpu_tui.ops.saved import Saved, capture, is_dead, live_nodes
@@ -37,7 +37,8 @@ class _Babysitter:
         self._session = work.session
         self._name = work.progress.task.ref.name
         self._memory = codec.decode(Memory, work.facts.get("memory")) or Memory(step.target.id)
-        self._saved = Saved(step.spec, step.target.id, time.time())
+        resumed = work.session.saved.get(step.target.ref) if work.facts else None
+        self._saved = resumed or Saved(step.spec, step.target.id, time.time())
         self._saved_from: object = None
         self._seen: Tpu | None = None
         self._read_error: CloudError | None = None
@@ -51,18 +52,12 @@ class _Babysitter:
 
     def watch(self) -> str:
         """Returns why it stood down."""
-        work, spec = self._work, self._step.spec
-        policy = Policy(
-            spec.scheduling in ("spot", "preemptible"),
-            spec.kind == "queued_resource",
-            work.settings.max_recoveries_per_day,
-            work.settings.recreate_unhealthy_after,
-        )
+        work = self._work
         while True:
             if recovery := work.facts.get("recovery"):
                 self._resume(recovery)
             else:
-                memory, verdict = decide(self._memory, self._look(), policy, time.time())
+                memory, verdict = decide(self._memory, self._look(), self._policy(), time.time())
                 self._remember(memory)
                 work.pause(0)  # a delete through tpu-tui has its own, better, words
                 if verdict.action == "stand_down":
@@ -74,12 +69,22 @@ class _Babysitter:
                     work.note(LOGIN_NOTE if needs_login else verdict.reason)
             work.pause(self._step.interval)
 
+    def _policy(self) -> Policy:
+        spec, settings = self._saved.spec, self._work.settings
+        queued = spec.kind == "queued_resource"
+        return Policy(
+            spec.interruptible, queued, settings.max_recoveries_per_day, settings.recreate_unhealthy_after
+        )
+
     def _look(self) -> Sight:
         cloud, target = self._work.cloud, self._step.target
         try:
             found = cloud.read(target.kind, target.ref)
             nodes = live_nodes(cloud, found) if found else []
-            if found and found.tpu.id == self._memory.id:
+            sight = self._sight(found, nodes) if found else Sight(GONE, self._memory.id)
+            if (sight.state, sight.id) != ("READY", self._memory.id):
+                sight = self._with_our_jobs(sight)
+            if found and sight.state != "DELETING" and (sight.id == self._memory.id or sight.ours):
                 self._keep_spec(found, nodes)
         except CloudError as error:
             if error.kind is Failure.LOGIN and self._work.progress.note != LOGIN_NOTE:
@@ -87,10 +92,9 @@ class _Babysitter:
             self._read_error = error
             return Sight(None)
         self._read_error, self._seen = None, found.tpu if found else None
-        sight = self._sight(found, nodes) if found else Sight(GONE, self._memory.id)
-        if sight.state == "READY" and sight.id == self._memory.id:
-            return replace(sight, run=self._run_state([node.tpu for node in nodes]))
-        return self._with_our_jobs(sight)
+        return (
+            replace(sight, run=self._run_state([n.tpu for n in nodes])) if sight.state == "READY" else sight
+        )
 
     def _sight(self, found: "Reading", nodes: list["Reading"]) -> Sight:
         tpu = found.tpu
@@ -116,12 +120,21 @@ class _Babysitter:
         # An interrupted job may have created it without having written the id down yet.
         unsure = any(p.status == "interrupted" and p.facts.get("attempt") for p in rebuilding)
         busy = any(p.status == "running" for p in tasks) or (unsure and fact == "created" and not ours)
-        return replace(sight, ours=ours, busy=busy)
+        ending = [p for p in tasks if any(isinstance(step, Delete) and step.final for step in p.task.steps)]
+        ended = any(p.facts.get("deleting", {}).get("id") == sight.id for p in ending)
+        by_user = sight.ended_by_user or (ended and sight.state in (GONE, "DELETING"))
+        return replace(sight, ours=ours, busy=busy, ended_by_user=by_user)
 
     def _keep_spec(self, found: "Reading", nodes: list["Reading"]) -> None:
         """A spot node can vanish between two looks, so its latest settings are always on disk."""
         if (source := [found.raw, *(node.raw for node in nodes)]) != self._saved_from:
-            self._saved = Saved(capture(self._work.cloud, found, nodes), found.tpu.id, time.time())
+            try:
+                spec = capture(self._work.cloud, found, nodes, sure=True)
+            except CloudError as error:
+                if error.passing:
+                    raise
+                return  # the last spec that was read whole stands
+            self._saved = Saved(spec, found.tpu.id, time.time())
             self._session.saved.save(self._saved.spec, found.tpu.id)
             self._saved_from = source
 
@@ -142,17 +155,14 @@ class _Babysitter:
         options = Options(retry=step.interval, commands=step.commands, deploy=step.deploy)
         planner = Planner(self._session, options, work.job.plan.requester)
         try:
-            if self._seen:
-                plan = planner.recreate([self._seen], "recover")
-                still_dead = plan.typed_confirmation == ""
-                if not still_dead and self._memory.unhealthy_since is None:
-                    return
-            else:
-                plan = planner.restore([self._session.saved.get(step.target.ref) or self._saved])
+            plan = planner.recreate([self._seen], "recover") if self._seen else planner.restore([self._saved])
         except (CloudError, Refused) as error:
             if isinstance(error, CloudError) and not error.passing:
                 raise
-            work.note(f"cannot recover yet: {error.message}")
+            note = f"cannot recover yet: {error.message}"
+            if isinstance(error, Refused) and note != work.progress.note and not isinstance(error, Gone):
+                work.alert("failed", f"{self._name}: {note}")
+            work.note(note)
             return
         plan = replace(plan, action="recover", parent=work.job.id, folder=work.job.plan.folder)
         with self._session.jobs.created(plan) as (job, _):
@@ -180,6 +190,8 @@ class _Babysitter:
         if result.status == "cancelled":
             work.record(recovery=None)
             raise TpuTuiError("Stood down: its recovery was cancelled.", result.hint)
+        if result.status != "done" and result.failure in ("passing", ""):
+            return  # it is resumed after the next pause, so that its commands and deploy still happen
         if created := result.facts.get("created"):
             memory = Memory(created["id"], recoveries=self._memory.recoveries)
             self._remember(memory, recovery=None, recovered=work.progress.recoveries + 1)
@@ -187,7 +199,7 @@ class _Babysitter:
                 work.alert("recovered", f"{self._name} is back.")
         elif result.failure == "refused":  # the cloud has moved on, so look at it again
             work.record(recovery=None)
-        elif result.failure == "final":
+        else:
             raise TpuTuiError(f"Stood down: the recovery failed. {result.message}", result.hint)
 
     def _remember(self, memory: Memory, **facts: object) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tpu_tui.cloud.specs import Spec
 from tpu_tui.errors import BadInput, Refused
 from tpu_tui.model import COMING_STATES, Ref, Tpu
-from tpu_tui.ops.plan import Create, Delete, Plan, Save, Step, Task, WaitReady
+from tpu_tui.ops.plan import Create, Plan, Save, Step, Task, WaitReady
 from tpu_tui.ops.planner import Planner, claims_of, summary_of
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.wishes import Wishes, build_specs, wishes_of
@@ -62,7 +62,7 @@ def plan_create(planner: Planner, name: str, wishes: Wishes, *, replace_dead: bo
             if not subject.dead:
                 hint = "--replace only replaces a dead TPU. Delete this one first, if you mean to."
                 raise Refused(f"{holder.ref} is {holder.state}.", hint)
-            clearing += [Save(subject.target, subject.spec), Delete(subject.target, only_if_dead=True)]
+            clearing += [Save(subject.target, subject.spec), subject.deletion()]
             notes.append(f"Replaces {holder.ref}, which is {holder.state}.")
         return replace(draft, steps=(*clearing, *draft.steps), notes=tuple(notes))
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from tpu_tui.cloud.failures import failure, from_operation
 from tpu_tui.cloud.specs import Spec
-from tpu_tui.errors import CloudError, Failure, Refused
+from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
 from tpu_tui.model import COMING_STATES, QUEUE_STATES, Json, Kind, Ref
 from tpu_tui.ops.deleting import delete
 from tpu_tui.ops.plan import Create, Delete, Target
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _CLOCK_SKEW = 300  # seconds that this machine's clock may differ from Google's
 _QUOTA_PATIENCE = 5  # quota is not cured by a quick retry, so wait this many intervals
+_RESENDS = 3  # of a create that Google accepted, and then failed for no reason that we know
 _HOPELESS = (Failure.NO_QUOTA, Failure.ZONE_UNAVAILABLE)
 _SHORTAGES = (Failure.STOCKOUT, Failure.QUOTA)
 
@@ -43,7 +44,7 @@ def create(work: Work, step: Create) -> None:
                 zones.remove(zone)
         if not step.retry or not zones:
             raise errors[-1]
-        only_quota = all(error.kind is not Failure.STOCKOUT for error in errors)
+        only_quota = all(error.kind is Failure.QUOTA for error in errors if error.kind not in _HOPELESS)
         seconds = step.retry * (_QUOTA_PATIENCE if only_quota else 1)
         seconds *= random.uniform(1, step.retry_randomness)
         work.note("quota used up" if only_quota else "no capacity", until=time.time() + seconds)
@@ -53,15 +54,17 @@ def create(work: Work, step: Create) -> None:
 
 def _try_zone(work: Work, spec: Spec) -> CloudError | None:
     """None once the TPU exists; else a definite failure that another zone or time may cure."""
+    resends = _RESENDS
     while True:
         _clear_failed_attempt(work, spec)
         error = None if work.facts.get("created") else _request(work, spec)
         error = error or _settle(work, spec)
-        if error is None or error.kind in _HOPELESS + _SHORTAGES:
+        if error is None or error.kind in _HOPELESS + _SHORTAGES or (error.passing and not resends):
             return error
         if error.kind is Failure.EXISTS:
             raise Refused(error.message, error.hint)
         work.back_off(error)
+        resends -= 1
 
 
 def _request(work: Work, spec: Spec) -> CloudError | None:
@@ -80,6 +83,11 @@ def _request(work: Work, spec: Spec) -> CloudError | None:
             return None
         if found:
             raise _name_taken(spec)
+        if outcome is not None and (spec.kind == "queued_resource" or not spec.interruptible):
+            work.record(attempt={})
+            raise TpuTuiError(
+                f"{spec.ref} was created, and someone has deleted it since.", "Create it again."
+            )
         if outcome is not None:
             return _failed(work, _vanished(work, spec))
         mine = {"zone": spec.zone, "first": attempt.get("first", time.time()), "last": time.time()}

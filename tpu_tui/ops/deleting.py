@@ -1,7 +1,5 @@
 """The steps that end a TPU: save its spec, then delete it once."""
 
-from dataclasses import replace
-
 from tpu_tui.errors import CloudError, Failure, Refused
 from tpu_tui.ops.plan import Delete, Save
 from tpu_tui.ops.saved import capture, is_dead, live_nodes
@@ -12,15 +10,19 @@ _UNSETTLED = ("CREATING", "PROVISIONING", "SUSPENDING")
 
 
 def save(work: Work, step: Save) -> None:
-    spec = step.spec
-    if found := work.read(step.target.kind, step.target.ref):
-        require_same(step.target, found)
-        if nodes := work.patiently(lambda: live_nodes(work.cloud, found)):
-            spec = work.patiently(lambda: capture(work.cloud, found, nodes))
-    if step.must_be_unchanged and not spec.same_as(step.spec):
-        message = f"The settings of {spec.name} have changed since this was planned."
-        raise Refused(message, "Nothing was deleted. Run the command again to see the new plan.")
-    work.session.saved.save(spec, step.target.id)
+    target, saved = step.target, work.session.saved
+    found = work.read(target.kind, target.ref)
+    if found and work.facts.get("deleting", {}).get("id") != target.id:
+        require_same(target, found)
+    intact = found if found and found.tpu.id == target.id and found.tpu.state != "DELETING" else None
+    if intact and (nodes := work.patiently(lambda: live_nodes(work.cloud, intact))):
+        spec = work.patiently(lambda: capture(work.cloud, intact, nodes))
+        if step.must_be_unchanged and not spec.same_as(step.spec):
+            message = f"The settings of {spec.name} have changed since this was planned."
+            raise Refused(message, "Nothing was deleted. Run the command again to see the new plan.")
+        saved.save(spec, target.id)
+    elif not saved.has(target.ref, target.id):
+        saved.save(step.spec, target.id)
 
 
 def delete(work: Work, step: Delete) -> None:
@@ -36,7 +38,7 @@ def delete(work: Work, step: Delete) -> None:
                 _wait_out(work, outcome)
         found = work.read(target.kind, target.ref)
         if found is None or (sent and found.tpu.id != target.id):
-            _end_babysitting(work, step)
+            _end_other_jobs(work, step)
             return
         require_same(target, found)
         if found.tpu.state == "DELETING" or (sent and work.facts["deleting"].get("finished")):
@@ -47,18 +49,18 @@ def delete(work: Work, step: Delete) -> None:
         nodes = work.patiently(lambda: live_nodes(work.cloud, found))  # noqa: B023
         if step.only_if_dead and not is_dead(found, nodes):
             raise Refused(f"{target.ref} is {found.tpu.state} now, not dead.", "It was not deleted.")
+        if step.only_if_unhealthy and not any(node.tpu.unhealthy or node.tpu.dead for node in nodes):
+            raise Refused(f"{target.ref} is healthy again.", "It was not deleted.")
         work.note("")
-        # A queued resource can still be ACTIVE when all of its nodes are dead.
-        change = replace(step.change, force=step.change.force or found.tpu.state == "ACTIVE")
         try:
-            operation = work.send(change, step.protected, deleting={"id": target.id})
+            operation = work.send(step.change, step.protected, deleting={"id": target.id})
         except CloudError as error:
             if error.kind is not Failure.OUTAGE and not sent:
                 work.record(deleting={})  # a plain refusal: nothing happened
             _wait_out(work, error)
         else:
             work.record(deleting={"id": target.id, "operation": operation})
-            _end_babysitting(work, step)
+            _end_other_jobs(work, step)
 
 
 def _wait_out(work: Work, error: CloudError) -> None:
@@ -66,10 +68,10 @@ def _wait_out(work: Work, error: CloudError) -> None:
         work.back_off(error)
 
 
-def _end_babysitting(work: Work, step: Delete) -> None:
-    jobs = work.session.jobs
-    for job, progress in (
-        list(jobs.unfinished(work.progress.task.claims, watching=True)) if step.final else ()
-    ):
-        if not progress.stop:
-            jobs.cancel(job, progress, because=f"Stood down: you deleted {step.target.ref.name}.")
+def _end_other_jobs(work: Work, step: Delete) -> None:
+    """Neither a babysitter nor a job that lies interrupted may bring back what the user has deleted."""
+    jobs, claims = work.session.jobs, work.progress.task.claims
+    for watching in (True, False) if step.final else ():
+        for job, progress in list(jobs.unfinished(claims, watching=watching)):
+            if job.id != work.job.id and not progress.stop:
+                jobs.cancel(job, progress, because=f"Stood down: you deleted {step.target.ref.name}.")

@@ -14,7 +14,7 @@ from pathlib import Path
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.model import Ref
 from tpu_tui.ops.journal import UNFINISHED, Job, Progress
-from tpu_tui.ops.plan import Plan
+from tpu_tui.ops.plan import Plan, Save, own_command
 from tpu_tui.settings import Settings
 from tpu_tui.storage import private_dir, state_dir, try_flock
 
@@ -117,8 +117,9 @@ def next_step(job: Job, progress: Progress) -> str:
     resume = f"tpu-tui jobs resume {job.id}"
     if progress.facts.get("created") or progress.facts.get("attempt", {}).get("operation"):
         return f"The create was already sent, and stands. To go on: {resume}"
-    if progress.facts.get("deleting"):
-        restore = f"tpu-tui restore {progress.task.ref}"
+    saves = [step for step in progress.task.steps if isinstance(step, Save)]
+    if saves and progress.facts.get("deleting"):
+        restore = own_command("restore", saves[-1].spec.ref, job.plan.project)
         return f"The delete was already sent; the settings are saved. Run: {resume}, or: {restore}"
     return f"To go on: {resume}"
 

@@ -11,7 +11,7 @@ from typing import Any
 from tpu_tui.errors import Refused
 from tpu_tui.model import Json, Ref
 from tpu_tui.ops import codec
-from tpu_tui.ops.plan import Plan, Task, WaitReady, Watch
+from tpu_tui.ops.plan import Check, Delete, Plan, Save, Task, WaitReady, Watch
 from tpu_tui.storage import read_record, try_flock, write_record
 from tpu_tui.text import short_duration
 
@@ -66,8 +66,8 @@ class Progress:
 
     @property
     def resume_from(self) -> int:
-        """Until something has been sent, the checks are worth making again."""
-        return self.step if self.facts else 0
+        """Until the delete is over, the TPU may have been edited, so it is checked and saved again."""
+        return 0 if isinstance(self.task.steps[self.step], Check | Save | Delete) else self.step
 
     def status_of(self, step: int) -> str:
         if step == self.step:

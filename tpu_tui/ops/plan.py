@@ -45,12 +45,13 @@ class Delete:
     only_if_dead: bool = False
     protected: tuple[Ref, ...] = ()  # a reservation on any of these stops the delete
     final: bool = False  # the user wants it gone, so babysitting ends
+    force: bool = False  # a queued resource that has nodes, or may get them, needs this
+    only_if_unhealthy: bool = False
     activity = "deleting"
 
     @property
     def change(self) -> Change:
-        force = self.target.kind == "queued_resource" and not self.only_if_dead
-        return Change("delete", self.target.kind, self.target.ref, force=force)
+        return Change("delete", self.target.kind, self.target.ref, force=self.force)
 
     @property
     def title(self) -> str:
@@ -221,3 +222,8 @@ class Plan:
         if isinstance(step, Create):
             return [spec.change.gcloud(self.project) for spec in step.specs]
         return [step.change.gcloud(self.project)] if isinstance(step, Delete | Power) else []
+
+
+def own_command(verb: str, ref: Ref, project: str) -> str:
+    """A tpu-tui command that means the same whatever the settings are by then."""
+    return shell_line(["tpu-tui", verb, str(ref), f"--project={project}"])

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
 from tpu_tui.cloud.specs import Spec
-from tpu_tui.errors import Refused, Reserved, TpuTuiError
-from tpu_tui.model import Ref, Requester, Tpu
+from tpu_tui.errors import Gone, Refused, Reserved, TpuTuiError
+from tpu_tui.model import COMING_STATES, Ref, Requester, Tpu
 from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.plan import (
     Check,
@@ -25,12 +25,12 @@ from tpu_tui.ops.plan import (
     Task,
     WaitReady,
     Watch,
+    own_command,
 )
 from tpu_tui.ops.saved import Saved, capture, is_dead, live_nodes
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.work import require_same
 from tpu_tui.reservations import current_requester
-from tpu_tui.text import shell_line
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.client import Reading
@@ -69,6 +69,10 @@ class Subject:
     @property
     def shown(self) -> Tpu:
         return self.nodes[0].tpu if len(self.nodes) == 1 else self.resource.tpu
+
+    def deletion(self, protected: tuple[Ref, ...] = (), *, final: bool = False) -> Delete:
+        force = self.target.kind == "queued_resource" and not self.resource.tpu.dead
+        return Delete(self.target, self.dead, protected, final, force)
 
     @property
     def losses(self) -> tuple[str, ...]:
@@ -122,10 +126,10 @@ class Planner:
             protected, overrides = self._protection(claims)
             steps = (
                 Save(subject.target, subject.spec),
-                Delete(subject.target, subject.dead, protected, final=True),
+                subject.deletion(protected, final=True),
             )
             lost = tuple(f"{setting}, which restore cannot set." for setting in subject.spec.unsupported)
-            undo = self._command("restore", subject.spec.ref)
+            undo = own_command("restore", subject.spec.ref, self.session.settings.project)
             return self._task(subject, steps, losses=subject.losses + lost, overrides=overrides, undo=undo)
 
         return self.plan(action, _by_owner(tpus), task)
@@ -142,7 +146,9 @@ class Planner:
             steps = (
                 Check(new),
                 Save(subject.target, old, must_be_unchanged=True),
-                Delete(subject.target, subject.dead, protected),
+                replace(
+                    subject.deletion(protected), only_if_unhealthy=action == "recover" and not subject.dead
+                ),
                 *self.bring_up([new]),
             )
             changed = "" if new == old else f"runtime {old.runtime_version} → {new.runtime_version}; "
@@ -169,7 +175,7 @@ class Planner:
                 (tpu.ref,),
                 losses=() if on else ("Whatever is running, and its capacity. The boot disk stays.",),
                 overrides=overrides,
-                undo=self._command("stop" if on else "start", tpu.ref),
+                undo=own_command("stop" if on else "start", tpu.ref, tpu.project),
             )
 
         return self.plan("start" if on else "stop", [(tpu.ref, [tpu]) for tpu in tpus], task)
@@ -177,8 +183,9 @@ class Planner:
     def restore(self, saved: Sequence[Saved]) -> Plan:
         def task(spec: Spec) -> Task:
             self.require_absent(spec, "It was not deleted, or another TPU has its name. See: tpu-tui list")
-            spec = spec.with_runtime(self.options.version) if self.options.version else spec
-            self.catalog.require_offered(spec)
+            if self.options.version:  # as it was, it is worth trying even if no longer listed
+                spec = spec.with_runtime(self.options.version)
+                self.catalog.require_offered(spec)
             notes = ("It gets its saved settings and a fresh boot disk.",)
             steps, claims = self.bring_up([spec]), claims_of([spec])
             return Task(spec.ref, summary_of(spec), steps, claims, notes, overrides=self._unsupported(spec))
@@ -192,6 +199,7 @@ class Planner:
             subject = self.subject(rows)
             if lost := "; ".join(subject.spec.unsupported):
                 raise Refused(f"A recovery would lose: {lost}.", "Recreate it with --drop-unsupported first.")
+            self.catalog.require_offered(subject.spec)
             notes = [f"After each recovery, runs here: {command}" for command in self.options.commands]
             if self.options.deploy is not None:
                 for name in subject.spec.node_names:
@@ -224,16 +232,19 @@ class Planner:
         owner = cloud.queued(Ref(first.zone, first.queued_resource)) if first.queued_resource else None
         resource = owner or cloud.read(first.kind, first.ref)
         if resource is None:
-            raise Refused(f"{first.ref} no longer exists.", "See what does: tpu-tui list")
+            raise Gone(first.ref)
         nodes = live_nodes(cloud, resource)
         current = {(reading.tpu.kind, reading.tpu.name): reading for reading in (resource, *nodes)}
         for row in rows:
             if found := current.get((row.kind, row.name)):
                 require_same(Target(row.kind, row.ref, row.id), found)
             elif not resource.tpu.dead:
-                raise Refused(f"{row.ref} no longer exists.", "See what does: tpu-tui list")
+                raise Gone(row.ref)
         named = {row.name for row in rows}
-        if whole and owner and (siblings := [node.tpu.name for node in nodes if node.tpu.name not in named]):
+        slices = (
+            resource.tpu.node_names if resource.tpu.state in COMING_STATES else [n.tpu.name for n in nodes]
+        )
+        if whole and owner and (siblings := [name for name in slices if name not in named]):
             message = f"{first.name} shares the queued resource {owner.tpu.name} with {', '.join(siblings)}."
             raise Refused(message, f"Slices go together: choose all of them, or name {owner.tpu.name}.")
         return Subject(resource, nodes, capture(cloud, resource, nodes))
@@ -309,9 +320,6 @@ class Planner:
             recipe = f" --recipe {self.options.deploy}" if self.options.deploy else ""
             message = f"There is no deploy to {ref.name} to repeat."
             raise Refused(message, f"Deploy once first: tpu-tui deploy {ref}{recipe}")
-
-    def _command(self, verb: str, ref: Ref) -> str:
-        return shell_line(["tpu-tui", verb, str(ref), f"--project={self.session.settings.project}"])
 
 
 def _by_owner(tpus: Sequence[Tpu]) -> list[tuple[Ref, list[Tpu]]]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
-from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
+from tpu_tui.errors import CloudError, Failure, Gone, Refused, TpuTuiError
 from tpu_tui.model import FINAL_STATES, Ref, Tpu
 from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.creating import create, wait_for_capacity
@@ -108,7 +108,7 @@ def _power(work: Work, step: Power) -> None:
                 if isinstance(outcome, CloudError):
                     raise outcome
             if (found := work.read("node", ref)) is None:
-                raise TpuTuiError(f"{ref} no longer exists.", "See what does: tpu-tui list")
+                raise Gone(ref)
             require_same(step.target, found)
             if found.tpu.state == goal:
                 return
@@ -173,5 +173,5 @@ async def _redeploy(work: Work, step: Redeploy) -> None:
 
 def _existing(work: Work, ref: Ref) -> Tpu:
     if (found := work.read("node", ref)) is None:
-        raise TpuTuiError(f"{ref} no longer exists.", "See what does: tpu-tui list")
+        raise Gone(ref)
     return found.tpu

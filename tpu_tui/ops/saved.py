@@ -58,6 +58,11 @@ class SavedSpecs:
         path = self._path(ref)
         return codec.decode(Saved, read_record(path, FORMAT)) if path.is_file() else None
 
+    def has(self, ref: Ref, resource_id: str) -> bool:
+        with suppress(OSError, TpuTuiError):
+            return (saved := self.get(ref)) is not None and saved.id == resource_id
+        return False
+
     def all(self) -> list[Saved]:
         """Newest first. One damaged file does not hide the others."""
         found = []
@@ -84,7 +89,8 @@ def is_dead(resource: "Reading", nodes: list["Reading"]) -> bool:
     return resource.tpu.dead or (bool(nodes) and all(node.tpu.dead for node in nodes))
 
 
-def capture(cloud: "Cloud", resource: "Reading", nodes: list["Reading"]) -> Spec:
+def capture(cloud: "Cloud", resource: "Reading", nodes: list["Reading"], *, sure: bool = False) -> Spec:
+    """If the v2alpha1 view is refused, that is listed as a possible loss or, with `sure`, raised."""
     tpu = resource.tpu
     if tpu.kind == "node":
         body, unsupported = node_body(resource.raw), list[str]()
@@ -98,7 +104,7 @@ def capture(cloud: "Cloud", resource: "Reading", nodes: list["Reading"]) -> Spec
         unsupported += alpha_only_settings(cloud.alpha_view(tpu.kind, tpu.ref))
     except CloudError as error:
         vanished = error.kind is Failure.NOT_FOUND and cloud.read(tpu.kind, tpu.ref) is None
-        if error.passing:
+        if error.passing or (sure and not vanished):
             raise
         if not vanished:
             unsupported.append(f"any setting that only v2alpha1 shows ({error.message})")

@@ -66,11 +66,17 @@ class Session:
             hint = f"Name each TPU as ZONE/NAME, or narrow the search with --zone. {problem.hint}"
             raise Refused(f"Cannot be sure which TPU you mean. {problem.message}", hint)
         try:
-            return select(snapshot, patterns)
+            found = select(snapshot, patterns)
         except NoSuchTpu as error:
             if problem:
                 raise CloudError(problem.kind, f"{error.message} {problem.message}", problem.hint) from error
             raise
+        names = {split_pattern(pattern)[1] for pattern in patterns}
+        for tpu in found if certain else ():
+            if tpu.name not in names and 0 < len(names.intersection(tpu.node_names)) < len(tpu.node_names):
+                message = f"The queued resource {tpu.name} has other slices: {', '.join(tpu.node_names)}."
+                raise Refused(message, f"Slices go together: choose all of them, or name {tpu.name}.")
+        return found
 
     def find_one(self, pattern: str, *, certain: bool = False) -> Tpu:
         found = self.find([pattern], certain=certain)

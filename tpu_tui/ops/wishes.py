@@ -2,6 +2,7 @@
 
 import ipaddress
 import math
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -11,7 +12,7 @@ from typing import Any
 from tpu_tui.cloud.specs import Spec, pruned
 from tpu_tui.errors import BadInput
 from tpu_tui.fleet.select import full_zones
-from tpu_tui.model import SCHEDULINGS, Json, chip_count, counts_cores, split_type
+from tpu_tui.model import INTERRUPTIBLE, SCHEDULINGS, Json, chip_count, counts_cores, split_type
 from tpu_tui.ops.catalog import usual_runtime
 from tpu_tui.settings import Settings
 from tpu_tui.storage import config_file
@@ -141,12 +142,7 @@ def build_specs(name: str, wishes: Wishes, settings: Settings) -> tuple[list[Spe
     accelerator = _accelerator_type(wishes, settings)
     scheduling, notes = one_of(wishes.scheduling or settings.scheduling, SCHEDULINGS, "scheduling"), []
     family, size = split_type(accelerator)
-    if (
-        settings.on_demand_8_core
-        and counts_cores(family)
-        and size == 8
-        and scheduling in ("spot", "preemptible")
-    ):
+    if settings.on_demand_8_core and counts_cores(family) and size == 8 and scheduling in INTERRUPTIBLE:
         notes.append(f"On demand, not {scheduling}, because the on_demand_8_core setting is on.")
         scheduling = "on-demand"
     node = _node(wishes, accelerator, wishes.version or default_runtime(accelerator, settings))
@@ -269,7 +265,7 @@ def _data_disk(text: str) -> Json:
 def _read_files(paths: Mapping[str, str]) -> dict[str, str]:
     contents = {}
     for key, name in paths.items():
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))
         try:
             if not path.is_file() or path.stat().st_size > _MAX_METADATA_FILE:
                 raise OSError("it must be a file of at most 256 KB")

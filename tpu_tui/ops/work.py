@@ -46,7 +46,7 @@ class Work:
         self.progress = job.tasks[number]
         self.facts = self.progress.facts
         self._troubles = 0  # passing failures in a row
-        self._trouble_since = 0.0
+        self._trouble_since = self._trouble_until = 0.0
 
     def record(self, **facts: Any) -> None:
         """Write facts down for good. Whatever they announce may be sent only after this returns."""
@@ -84,13 +84,16 @@ class Work:
         """Wait out a passing failure, and raise any other. A recovery never tires of waiting."""
         if not error.passing:
             raise error
-        self._trouble_since = self._trouble_since if self._troubles else time.monotonic()
+        calm = time.monotonic() - self._trouble_until
+        if not self._troubles or calm > self.settings.request_timeout + 2 * self.settings.poll_interval:
+            self._troubles, self._trouble_since = 0, time.monotonic()
         if time.monotonic() - self._trouble_since > self.settings.wait_timeout and not self.job.plan.parent:
             raise error
         self._troubles += 1
         seconds = self.settings.poll_interval * min(2 ** min(self._troubles, 5), 20) * random.uniform(0.5, 1)
         self.note(_PAUSE_NOTES[error.kind], until=time.time() + seconds)
         self.pause(seconds)
+        self._trouble_until = time.monotonic()
         self.note("")
 
     def patiently(self, read: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
 """The rules of reserving, locking and releasing, over the pool slots and the lock folder."""
 
+import os
 import secrets
 import time
 from collections.abc import Iterable, Iterator
@@ -31,7 +32,9 @@ class NoFreeTpu(Refused):
 class Reservations:
     def __init__(self, settings: Settings, pool: Pool) -> None:
         self.pool = pool
-        self.folder = Path(settings.lock_dir).expanduser() if settings.lock_dir else state_dir() / "locks"
+        self.folder = (
+            Path(os.path.expanduser(settings.lock_dir)) if settings.lock_dir else state_dir() / "locks"
+        )
         self._settings = settings
         self._slots = Slots(pool)
         self._locks = LockFolder(self.folder, settings.endpoints.tpu, settings.project)

@@ -1,6 +1,7 @@
 """What the app does on a TPU's workers."""
 
 import asyncio
+import os
 import shutil
 import subprocess
 import time
@@ -138,7 +139,7 @@ class Pods:
 
     async def save_log(self) -> None:
         def new_file(text: str) -> Path:
-            if (path := Path(text.strip()).expanduser()).exists():
+            if (path := Path(os.path.expanduser(text.strip()))).exists():
                 raise BadInput(f"{path} already exists.", "Choose another name.")
             return path
 
