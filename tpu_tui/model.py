@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 Json = dict[str, Any]
@@ -123,6 +124,7 @@ def slice_names(prefix: str, count: int) -> list[str]:
     return [f"{prefix}-{number}" for number in range(count)]
 
 
+@cache
 def split_type(accelerator_type: str) -> tuple[str, int]:
     """`v4-32` is ("v4", 32); a name of any other shape has size 0."""
     match = re.fullmatch(r"(.+)-([0-9]{1,9})", accelerator_type)

@@ -19,6 +19,6 @@ def test_a_page_is_current_and_its_links_and_commands_exist(page):
     for line in re.findall(r"^tpu-tui (.*)", "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)), re.M):
         command, words = cli, shlex.split(re.split(r" -- | [|&>]", line)[0].rstrip("\\"), comments=True)
         while words and isinstance(command, click.Group) and not words[0].startswith("-"):
-            command = command.commands[words.pop(0)]
+            command = command.get_command(None, words.pop(0))
         known = {flag for param in command.params for flag in param.opts}
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, line

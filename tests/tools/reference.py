@@ -9,7 +9,7 @@ import click
 
 from tpu_tui.cli.common import global_options
 from tpu_tui.cli.config import as_typed
-from tpu_tui.cli.main import SECTIONS
+from tpu_tui.cli.main import SECTIONS, commands_in
 from tpu_tui.ops.wishes import Wishes
 from tpu_tui.settings import KEYS
 from tpu_tui.ui.actions import ACTIONS
@@ -44,8 +44,11 @@ def describe(command, path):
 
 def commands():
     parts = ["## Options of every command\n", options(global_options(), click.Context(click.Command("")))]
-    for title, section in SECTIONS.items():
-        parts += [f"## {title}\n", *(part for command in section for part in describe(command, command.name))]
+    for title in SECTIONS:
+        parts += [
+            f"## {title}\n",
+            *(part for command in commands_in(title) for part in describe(command, command.name)),
+        ]
     return "\n".join(parts)
 
 

@@ -190,6 +190,8 @@ class _Babysitter:
         if result.status == "cancelled":
             work.record(recovery=None)
             raise TpuTuiError("Stood down: its recovery was cancelled.", result.hint)
+        if result.status == "failed" and (result.failure != "final" or result.facts.get("created")):
+            work.alert("failed", f"The recovery of {self._name} did not finish. {result.message}")
         if result.status != "done" and result.failure in ("passing", ""):
             return  # it is resumed after the next pause, so that its commands and deploy still happen
         if created := result.facts.get("created"):

@@ -76,7 +76,7 @@ def _run_task(work: Work, run: RunStep) -> None:
         message, hint = f"tpu-tui has a bug: {error!r}", f"Please report it, with {job.output_file}"
     if status == "cancelled" or (status == "failed" and (failure == "passing" or work.facts.get("deleting"))):
         hint = f"{hint}\n{next_step(job, work.progress)}".strip()
-    if status == "failed":
+    if status == "failed" and not job.plan.parent:  # a babysitter speaks for its recoveries
         work.alert("failed", f"{job.plan.action.capitalize()} of {task.ref.name} failed. {message}")
     with suppress(OSError):  # then it reads as interrupted, which is true enough
         job.append("end", work.number, sync=True, status=status, message=message, hint=hint, failure=failure)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.model import Ref
+from tpu_tui.model import Ref, Tpu
 from tpu_tui.remote.recipes import SETUP_SCRIPT, Recipe
 from tpu_tui.remote.tree import Tree, unreadable
 from tpu_tui.remote.worker.files import content, digest
@@ -22,6 +22,7 @@ from tpu_tui.settings import Settings
 from tpu_tui.storage import file_key, private_dir, read_record, state_dir, write_record
 
 FORMAT = 1
+_FOLDER = "deploys"
 Listing = dict[str, tuple[str, int]]  # path -> digest and mode
 
 
@@ -54,7 +55,7 @@ class DeployStore:
     """One TPU's deploys, by zone and name so that they outlive a recreate. Every method blocks."""
 
     def __init__(self, settings: Settings, ref: Ref) -> None:
-        self.folder = state_dir() / "deploys" / file_key(settings.endpoints.tpu, settings.project, *ref)
+        self.folder = state_dir() / _FOLDER / _key(settings, ref)
         self.lock_file = self.folder / "lock"
         self._blobs = self.folder / "blobs"
         self._attempt = self.folder / "attempt.json"
@@ -142,3 +143,12 @@ def last_deploy(settings: Settings, ref: Ref, recipe_name: str | None = None) ->
     """The recipe of the last deploy to this TPU that succeeded."""
     snapshot = DeployStore(settings, ref).last(recipe_name)
     return snapshot.recipe if snapshot else None
+
+
+def ever_deployed(settings: Settings, tpus: Iterable[Tpu]) -> list[Tpu]:
+    stored = {path.name for path in (state_dir() / _FOLDER).glob("*")}
+    return [tpu for tpu in tpus if _key(settings, tpu.ref) in stored] if stored else []
+
+
+def _key(settings: Settings, ref: Ref) -> str:
+    return file_key(settings.endpoints.tpu, settings.project, *ref)

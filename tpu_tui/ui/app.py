@@ -1,5 +1,6 @@
 """The app: wiring only."""
 
+import gc
 import sys
 from collections.abc import Callable, Sequence
 
@@ -26,10 +27,19 @@ class TpuApp(App[None]):
         for theme in themes():
             self.register_theme(theme)
         self.theme = theme_name(board.session.settings.theme)
+        self._styled_for = self.theme
+        self.stylesheet.set_variables(self.get_css_variables())
         self.animation_level = "none"  # every frame costs bandwidth over SSH
         self.main = MainScreen(board, badge)
         # Parsing a large listing keeps a thread busy; by default each key would wait 5 ms a turn for it.
         sys.setswitchinterval(0.0005)
+        gc.set_threshold(10_000)  # or each listing's short-lived objects set off a 30 ms collection
+
+    def refresh_css(self, animate: bool = True) -> None:
+        """Choosing the first theme would otherwise parse the stylesheet twice before the first frame."""
+        if self.theme != self._styled_for:
+            self._styled_for = self.theme
+            super().refresh_css(animate)
 
     def get_default_screen(self) -> MainScreen:
         return self.main

@@ -105,13 +105,13 @@ class Feeds:
         """Ask after the run on every TPU that has been deployed to."""
         settings = self._screen.board.session.settings
         ready = [tpu for tpu in tpus if tpu.state == "READY"]
-        for ref in self.by_ref.keys() - {tpu.ref for tpu in ready}:
+        for ref in self.by_ref.keys() - {tpu.ref for tpu in ready if self.by_ref}:
             self.by_ref[ref].status, self.by_ref[ref].chips = None, []
 
         def deployed() -> list[Tpu]:
-            from tpu_tui.remote.snapshots import DeployStore
+            from tpu_tui.remote.snapshots import ever_deployed
 
-            return [tpu for tpu in ready if DeployStore(settings, tpu.ref).folder.exists()]
+            return ever_deployed(settings, ready)
 
         await asyncio.gather(*map(self.read_run, await in_thread(deployed)))
 

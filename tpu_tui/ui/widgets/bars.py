@@ -19,6 +19,7 @@ from tpu_tui.text import one_line, plural, short_duration
 from tpu_tui.ui.board import ABSENT, Board
 from tpu_tui.ui.columns import state_span
 from tpu_tui.ui.theme import Span, style_of
+from tpu_tui.ui.widgets.strips import padded
 
 _borders: WeakKeyDictionary[Widget, object] = WeakKeyDictionary()
 
@@ -51,10 +52,9 @@ class Bar(Widget):
             self.refresh()
 
     def render_line(self, y: int) -> Strip:
-        dark, base = self.app.current_theme.dark, self.rich_style
+        dark = self.app.current_theme.dark
         spans = (span for item in self._laid_out() for span in item.spans)
-        strip = Strip([Segment(span.text, style_of(dark, span.tone)) for span in spans])
-        return strip.apply_style(base).crop_extend(0, self.size.width, base)
+        return padded(self, Strip([Segment(span.text, style_of(dark, span.tone)) for span in spans]))
 
     def on_click(self, event: events.Click) -> None:
         edge = self.gutter.left

@@ -8,7 +8,7 @@ from textual.widget import Widget
 from tpu_tui.remote.logbuffer import LogBuffer
 from tpu_tui.remote.logview import Line, LogView
 from tpu_tui.ui.theme import WORKER_TONES, Span, painted, style_of
-from tpu_tui.ui.widgets.table import centred
+from tpu_tui.ui.widgets.strips import centred, padded
 
 _FRAME_SECONDS = 0.1
 
@@ -110,13 +110,11 @@ class LogPane(Widget, can_focus=True):
             self._drawn = state
             top = self._top_strips()
             body = self._body(self.size.height - len(top))
-            self._strips = top + body or [Strip(line) for line in centred(self, self.empty)]
+            self._strips = top + body or centred(self, self.empty)
             self.refresh()
 
     def render_line(self, y: int) -> Strip:
-        base = self.rich_style
-        strip = self._strips[y] if y < len(self._strips) else Strip([])
-        return strip.apply_style(base).crop_extend(0, self.size.width, base)
+        return padded(self, self._strips[y] if y < len(self._strips) else Strip([]))
 
     def _top_strips(self) -> list[Strip]:
         rows = [self.pinned] if self.pinned else []

@@ -17,7 +17,8 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from tpu_tui.text import one_line
-from tpu_tui.ui.theme import Span, painted, style_of
+from tpu_tui.ui.theme import Span, style_of
+from tpu_tui.ui.widgets.strips import centred, padded
 
 T = TypeVar("T")
 Cell = tuple[Span, ...]
@@ -76,7 +77,7 @@ class Table(Widget, Generic[T], can_focus=True):
         self._top = 0
         self._wanted: dict[int, int] = {}
         self._slots: tuple[Slot, ...] = ()
-        self._lines: list[list[Segment]] = []
+        self._lines: list[Strip] = []
 
     @property
     def current(self) -> T | None:
@@ -144,9 +145,7 @@ class Table(Widget, Generic[T], can_focus=True):
             self.refresh(*(Region(0, y, self.size.width, 1) for y in dirty))
 
     def render_line(self, y: int) -> Strip:
-        base = self.rich_style
-        line = self._lines[y] if y < len(self._lines) else []
-        return Strip(line).apply_style(base).crop_extend(0, self.size.width, base)
+        return padded(self, self._lines[y] if y < len(self._lines) else Strip([]))
 
     def on_resize(self) -> None:
         self.redraw()
@@ -199,7 +198,7 @@ class Table(Widget, Generic[T], can_focus=True):
             for number, column in kept.items()
         )
 
-    def _heading(self) -> list[Segment]:
+    def _heading(self) -> Strip:
         arrow = "↓" if self.descending else "↑"
         cells = tuple(
             (
@@ -211,7 +210,7 @@ class Table(Widget, Generic[T], can_focus=True):
         )
         return _draw((Span(" " * _GUTTER),), cells, self._slots, self.app.current_theme.dark, "")
 
-    def _line(self, row: T, cells: tuple[Cell, ...]) -> list[Segment]:
+    def _line(self, row: T, cells: tuple[Cell, ...]) -> Strip:
         here = self._identity(row) == self._cursor
         if self.dimmed(row):
             cells = tuple(tuple(Span(span.text, "muted") for span in cell) for cell in cells)
@@ -225,9 +224,7 @@ def _width(cell: Cell) -> int:
 
 
 @lru_cache(512)
-def _draw(
-    gutter: Cell, cells: tuple[Cell, ...], slots: tuple[Slot, ...], dark: bool, on: str
-) -> list[Segment]:
+def _draw(gutter: Cell, cells: tuple[Cell, ...], slots: tuple[Slot, ...], dark: bool, on: str) -> Strip:
     spans = list(gutter)
     for slot in slots:
         left, fitted = slot.width, []
@@ -240,15 +237,4 @@ def _draw(
         before = left if slot.right else 0
         spans += [Span(" " * before), *fitted, Span(" " * (left - before + _GAP))]
     segments = (Segment(span.text, style_of(dark, span.tone, on)) for span in spans if span.text)
-    return list(Segment.simplify(segments))
-
-
-def centred(widget: Widget, paragraphs: Sequence[Span]) -> list[list[Segment]]:
-    """A message in the middle of a widget that has nothing else to show."""
-    console, width = widget.app.console, max(10, widget.size.width - 4)
-    texts = (painted(widget.app.current_theme.dark, span) for span in paragraphs)
-    lines = [line for text in texts for line in text.wrap(console, min(width, 110))]
-    above: list[list[Segment]] = [[]] * max(0, (widget.size.height - len(lines)) // 2)
-    return above + [
-        [Segment(" " * ((widget.size.width - line.cell_len) // 2)), *line.render(console)] for line in lines
-    ]
+    return Strip(Segment.simplify(segments))
