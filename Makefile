@@ -22,9 +22,8 @@ soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak.babysit
 	$(BIN)/python -m tests.soak.locks
 
-bench: .venv/installed-dev
-	$(BIN)/pip install --quiet tpunicorn2==1.0.2
-	$(BIN)/python -m tests.bench $(ARGS)
+bench: .venv/bench/installed
+	.venv/bench/bin/python -m tests.bench $(ARGS)
 
 screenshots: .venv/installed-dev
 	$(BIN)/python -m tests.tools.screenshots
@@ -43,3 +42,9 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev,kubernetes]'
 	touch $@ .venv/installed
+
+# A plain install, as users have it, beside the peer.
+.venv/bench/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m venv .venv/bench
+	.venv/bench/bin/pip install --quiet --editable . pytest tpunicorn2==1.0.2
+	touch $@

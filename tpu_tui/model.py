@@ -98,6 +98,17 @@ class Tpu:
         return self.scheduling in INTERRUPTIBLE
 
     @property
+    def why_not_power(self) -> str:
+        """Why it can be neither started nor stopped; empty if it can."""
+        if self.interruptible:
+            return f"{self.scheduling} TPUs cannot be restarted, only recreated"
+        if self.kind == "queued_resource" or self.queued_resource:
+            return "a queued resource's TPUs cannot be stopped"
+        if self.state != "STOPPED" and self.worker_count > 1:
+            return "only single-host TPUs can be stopped"
+        return "" if self.state in ("READY", "STOPPED") else f"it is {self.state}"
+
+    @property
     def chips(self) -> int:
         return chip_count(self.accelerator_type)
 

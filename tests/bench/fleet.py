@@ -14,7 +14,8 @@ from tests.support.helpers import TPU_TUI, run_cli
 from tests.support.isolation import isolation
 from tpu_tui.sim import Simulator
 
-ROUNDS = 7
+ROUNDS = 15
+BORN = "2026-01-01T00:00:00Z"
 ZONES = [f"us-central{1 + number // 6}-{'abcdef'[number % 6]}" for number in range(122)]
 EMPTY_APP = """
 from textual.app import App
@@ -48,7 +49,9 @@ def project(tpus, **options):
     with isolation() as scratch, Simulator(scratch / "sim", zones=ZONES, **options) as sim:
         os.environ.update(sim.env)
         for number in range(tpus):
-            sim.add_node(f"tpu-{number:04}", ZONES[number % 8 * 15], "v4-32", labels={"team": "ml"})
+            sim.add_node(
+                f"tpu-{number:04}", ZONES[number % 8 * 15], "v4-32", labels={"team": "ml"}, createTime=BORN
+            )
         yield sim, scratch
 
 

@@ -1,7 +1,4 @@
-"""Deploys and commands against rsync and ssh, on real OpenSSH behind a 50 ms round trip.
-
-Run it with: python -m tests.bench.ssh
-"""
+"""Deploys and commands against rsync and ssh, on real OpenSSH behind a 50 ms round trip."""
 
 import asyncio
 import os
@@ -10,14 +7,12 @@ import shlex
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from unittest.mock import patch
 
 from tests.support.helpers import TPU_TUI, need
-from tests.support.isolation import end_processes_of, isolated_env
+from tests.support.isolation import isolation
 from tests.support.openssh import OpenSsh
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workbench import Workbench
@@ -144,9 +139,7 @@ def _workbench():
 @contextmanager
 def _pod(workers):
     with ExitStack() as stack:
-        root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stack.callback(end_processes_of, root)
-        stack.enter_context(patch.dict(os.environ, isolated_env(root), clear=True))
+        root = stack.enter_context(isolation())
         openssh = stack.enter_context(OpenSsh(root / "openssh", workers))
         # Another process, so that relaying does not compete with our own event loop.
         relay = [sys.executable, Path(__file__).with_name("delay_proxy.py"), ROUND_TRIP, *openssh.ports]
@@ -158,9 +151,3 @@ def _pod(workers):
         openssh.add_to(simulator, ports=ports)
         os.environ.update(simulator.env | openssh.env)
         yield root, ports, openssh
-        assert not (root / "violations").exists()
-
-
-if __name__ == "__main__":
-    for work, ours, peer, target in measure():
-        print(f"{work}: {ours:.2f} s against {peer:.2f} s, {ours / peer:.2f}x (target {target}x)")

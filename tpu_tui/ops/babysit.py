@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Literal
 from tpu_tui.errors import BadInput, CloudError, Failure, Gone, Refused, TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.ops import codec
-from tpu_tui.ops.journal import Job
+from tpu_tui.ops.journal import LOGIN_NOTE, Job
 from tpu_tui.ops.plan import Create, Delete, Step, Watch
 from tpu_tui.ops.planner import Options, Planner
 from tpu_tui.ops.runner import run_job
 from tpu_tui.ops.saved import Saved, capture, is_dead, live_nodes
 from tpu_tui.ops.verdict import GONE, Memory, Policy, Sight, decide
-from tpu_tui.ops.work import LOGIN_NOTE, Work
+from tpu_tui.ops.work import Work
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.client import Reading

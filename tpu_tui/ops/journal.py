@@ -16,6 +16,7 @@ from tpu_tui.storage import read_record, try_flock, write_record
 from tpu_tui.text import short_duration
 
 FORMAT = 1
+LOGIN_NOTE = "paused until you log in"
 UNFINISHED = ("running", "interrupted")
 
 

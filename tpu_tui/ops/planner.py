@@ -77,19 +77,8 @@ class Subject:
     @property
     def losses(self) -> tuple[str, ...]:
         if self.dead or not self.nodes:
-            return ()
+            return () if self.dead else ("Its place in the queue.",)
         return ("The boot disks, and whatever is running. Attached data disks stay.",)
-
-
-def why_not_power(tpu: Tpu) -> str:
-    """Why this TPU can be neither started nor stopped; empty if it can."""
-    if tpu.interruptible:
-        return f"{tpu.scheduling} TPUs cannot be restarted, only recreated"
-    if tpu.kind == "queued_resource" or tpu.queued_resource:
-        return "a queued resource's TPUs cannot be stopped"
-    if tpu.state != "STOPPED" and tpu.worker_count > 1:
-        return "only single-host TPUs can be stopped"
-    return "" if tpu.state in ("READY", "STOPPED") else f"it is {tpu.state}"
 
 
 def claims_of(specs: Iterable[Spec]) -> tuple[Ref, ...]:
@@ -164,7 +153,7 @@ class Planner:
     def power(self, tpus: Sequence[Tpu], *, on: bool) -> Plan:
         def task(rows: list[Tpu]) -> Task:
             tpu = rows[0]
-            if reason := why_not_power(tpu):
+            if reason := tpu.why_not_power:
                 raise Refused(f"Cannot {'start' if on else 'stop'} {tpu.name}: {reason}.")
             protected, overrides = ((), ()) if on else self._protection((tpu.ref,))
             power = Power(Target("node", tpu.ref, tpu.id), on, protected)

@@ -10,7 +10,7 @@ from tpu_tui.cloud.changes import Change
 from tpu_tui.cloud.failures import from_operation
 from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
 from tpu_tui.model import Json, Kind, Ref
-from tpu_tui.ops.journal import Job
+from tpu_tui.ops.journal import LOGIN_NOTE, Job
 from tpu_tui.ops.notify import notify
 from tpu_tui.ops.plan import Target
 from tpu_tui.ops.session import Session
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from tpu_tui.cloud.client import Reading
 
 T = TypeVar("T")
-LOGIN_NOTE = "paused until you log in"
 _PAUSE_NOTES = {
     Failure.RATE_LIMIT: "rate limited",
     Failure.OUTAGE: "no answer from Google",

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from tpu_tui.model import FINAL_STATES, Tpu
 from tpu_tui.ops.journal import UNFINISHED
-from tpu_tui.ops.planner import why_not_power
 from tpu_tui.ui.board import ABSENT
 
 if TYPE_CHECKING:
@@ -130,7 +129,7 @@ def _no_failure(screen: "MainScreen") -> str:
 
 
 _ANY, _ONE, _LIVE = _each(), _each(one=True), _each(_no_workers, one=True)
-_DEPLOYABLE, _POWER = _each(_not_deployable), _each(why_not_power)
+_DEPLOYABLE, _POWER = _each(_not_deployable), _each(lambda tpu: tpu.why_not_power)
 
 # fmt: off
 ACTIONS = (

@@ -33,7 +33,7 @@ class TpuApp(App[None]):
         self.main = MainScreen(board, badge)
         # Parsing a large listing keeps a thread busy; by default each key would wait 5 ms a turn for it.
         sys.setswitchinterval(0.0005)
-        gc.set_threshold(10_000)  # or each listing's short-lived objects set off a 30 ms collection
+        gc.set_threshold(4000)  # or each listing's short-lived objects set off a 30 ms collection
 
     def refresh_css(self, animate: bool = True) -> None:
         """Choosing the first theme would otherwise parse the stylesheet twice before the first frame."""

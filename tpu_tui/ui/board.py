@@ -10,11 +10,10 @@ from tpu_tui.fleet import cache
 from tpu_tui.fleet.poller import Poller
 from tpu_tui.fleet.select import fits
 from tpu_tui.model import Ref, Tpu
-from tpu_tui.ops.journal import UNFINISHED, Job, Progress
+from tpu_tui.ops.journal import LOGIN_NOTE, UNFINISHED, Job, Progress
 from tpu_tui.ops.plan import Create, Watch
 from tpu_tui.ops.saved import Saved
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.work import LOGIN_NOTE
 from tpu_tui.reservations import Reservation
 from tpu_tui.ui.theme import Span
 

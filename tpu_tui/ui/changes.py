@@ -8,7 +8,7 @@ from tpu_tui.errors import Refused
 from tpu_tui.ops.create import save_preset, unused_name, with_default_zone
 from tpu_tui.ops.journal import Job, Progress
 from tpu_tui.ops.plan import Plan
-from tpu_tui.ops.planner import Options, Planner, summary_of, why_not_power
+from tpu_tui.ops.planner import Options, Planner, summary_of
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.wishes import Wishes
 from tpu_tui.remote.snapshots import last_deploy
@@ -84,7 +84,7 @@ class Changes:
 
     async def power(self) -> None:
         targets = self._screen.fleet.targets
-        on = all(tpu.state == "STOPPED" for tpu in targets if not why_not_power(tpu))
+        on = all(tpu.state == "STOPPED" for tpu in targets if not tpu.why_not_power)
         await self._confirm(
             "Start" if on else "Stop", lambda planner: planner.power(targets, on=on), danger=not on
         )

@@ -55,6 +55,7 @@ _CHECKBOX_WORDS = {
     "shielded_secure_boot": "Shielded VM",
 }
 _PICKED = ("zone", "accelerator_type", "version", "scheduling")
+_NOTHING = [(Content("…"), "")]
 _MAPS = ("labels", "metadata", "metadata_from_file")
 
 
@@ -83,7 +84,7 @@ class CreateForm(Dialog[Plan]):
                     Select(_options(self._settings.presets), prompt="none", id="preset", compact=True),
                 )
             for key, label in zip(_PICKED, ("Zone", "Type", "Runtime", "Scheduling"), strict=True):
-                yield field(label, Select[str]([], prompt="…", id=key, compact=True))
+                yield field(label, Select(_NOTHING, allow_blank=False, id=key, compact=True))
             yield field("Queued", _input("queued", None))
             with Collapsible(title="More settings"):
                 yield from (field(label, _input(key, hint)) for key, (label, hint) in _RARE.items())
@@ -133,10 +134,10 @@ class CreateForm(Dialog[Plan]):
 
     def _offer(self, key: str, choices: Iterable[str], *preferred: str) -> None:
         select, choices = self.query_one(f"#{key}", Select), list(choices)
-        chosen = next((choice for choice in (*preferred, *choices) if choice in choices), Select.NULL)
+        chosen = next((choice for choice in (*preferred, *choices) if choice in choices), "")
         before = select.value
         with select.prevent(Select.Changed):
-            select.set_options(_options(choices))
+            select.set_options(_options(choices) or _NOTHING)
             select.value = chosen
         if chosen != before:
             self._picked(key)

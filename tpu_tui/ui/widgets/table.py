@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 from textual import events
-from textual.geometry import Region
+from textual.geometry import Region, Size
 from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
@@ -24,7 +24,7 @@ T = TypeVar("T")
 Cell = tuple[Span, ...]
 _GUTTER = 2
 _GAP = 2
-_MEASURED_ROWS = 100
+_MEASURED_ROWS = 60
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ class Table(Widget, Generic[T], can_focus=True):
         self._cursor: Hashable | None = None
         self._last_position = 0
         self._top = 0
+        self._drawn_size = Size()
         self._wanted: dict[int, int] = {}
         self._slots: tuple[Slot, ...] = ()
         self._lines: list[Strip] = []
@@ -125,6 +126,7 @@ class Table(Widget, Generic[T], can_focus=True):
 
     def redraw(self) -> None:
         """Work out the visible lines again, and repaint if they differ."""
+        self._drawn_size = self.size
         room = max(1, self.size.height - 1)
         if (position := self._positions.get(self._cursor)) is not None:
             self._last_position = position
@@ -145,10 +147,9 @@ class Table(Widget, Generic[T], can_focus=True):
             self.refresh(*(Region(0, y, self.size.width, 1) for y in dirty))
 
     def render_line(self, y: int) -> Strip:
+        if self._drawn_size != self.size:  # a frame comes before the resize event does
+            self.redraw()
         return padded(self, self._lines[y] if y < len(self._lines) else Strip([]))
-
-    def on_resize(self) -> None:
-        self.redraw()
 
     def watch_has_focus(self, _has_focus: bool) -> None:
         super().watch_has_focus(_has_focus)
