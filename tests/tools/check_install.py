@@ -29,7 +29,7 @@ def try_demo(program):
         window.press("y")
         window.sees("running 4/4", "[3] step")
         window.press("2")
-        window.sees("GiB")
+        window.sees("HBM % BY CHIP", "▆")
         window.press("Escape")
         window.sees("r recreate")
         window.press("G", "k", "r")
