@@ -34,7 +34,8 @@ def test_after_four_settings_creating_is_one_word(sim, monkeypatch):
     for _ in range(2):
         run_cli("create", "--size", "8", "--yes")
     assert [(sim.node(name, ZONE)["acceleratorType"]) for name in ("red", "green")] == ["v4-8", "v4-8"]
-    assert "Every name" in run_cli("create", "--size", "8", "--yes", code=1).stderr
+    for elsewhere in ([], ["--zone=euw4a"]):
+        assert "Every name" in run_cli("create", "--size", "8", "--yes", *elsewhere, code=1).stderr
 
 
 def test_with_no_names_it_takes_the_pools_next_index(sim):

@@ -150,4 +150,4 @@ def test_no_cluster_is_explained(tmp_path, monkeypatch):
 def test_a_missing_extra_is_explained(tmp_path, monkeypatch):
     (tmp_path / "kubernetes.py").write_text("raise ModuleNotFoundError('kubernetes')")
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}")
-    assert "tpu-tui[kubernetes]" in run_cli("monitor", "--pod", "job", "--project", "lab", code=1).stderr
+    assert "pip install kubernetes" in run_cli("monitor", "--pod", "job", "--project", "lab", code=1).stderr

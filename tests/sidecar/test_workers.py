@@ -5,8 +5,8 @@ import pytest
 from tests.sidecar.support import reads, serve_metadata
 from tests.support.helpers import run_cli
 from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.ops.cluster import cluster
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.sidecar import cluster
 from tpu_tui.settings import load_settings
 
 ZONE = "us-central2-b"

@@ -121,6 +121,19 @@ async def test_a_deploy_to_real_openssh(openssh):  # noqa: F811
         await user.sees(*(f"[{worker}] hello from the laptop" for worker in range(8)), "finished 8/8")
 
 
+async def test_a_deploy_to_a_tpu_that_is_still_coming_up_shows_its_log(ssh_sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_REFRESH_INTERVAL", "600")  # the row never learns that it is ready
+    ssh_sim.add_node("one", state="CREATING")
+    project("cat data.txt; sleep 600")
+    async with running_app() as user:
+        await user.sees_row("one", "CREATING")
+        await deploy(user)
+        await user.sees("waiting for one")
+        ssh_sim.update_node("one", state="READY")
+        await user.sees("[0] hello from the laptop")
+        await user.sees_row("one", "READY", "running 1/1")
+
+
 async def test_finding_the_worker_that_crashed(ssh_sim):
     ssh_sim.add_node("pod", type="v4-32")
     crash = '[ "$TPU_WORKER_ID" != 2 ] || { printf "cannot open [/data/x] \\033[2J\\377\\n"; exit 3; }'

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.helpers import run_cli
+from tests.support.helpers import run_cli, until
 from tests.support.pilot import running_app
-from tests.support.scenes import SPOT, happened, session
+from tests.support.scenes import SPOT, happened, session, start_job
 from tpu_tui.ui.actions import ACTIONS, BY_KEY, BY_LABEL
 
 
@@ -206,3 +206,30 @@ async def test_no_key_crashes_any_pane(sim, monkeypatch, populated):
 def test_no_two_actions_share_a_key_or_a_label():
     assert len(BY_KEY) == sum(len(action.panes) * len(action.keys) for action in ACTIONS)
     assert len(BY_LABEL) == len(ACTIONS)
+
+
+async def test_a_tpu_between_delete_and_create_has_a_row_when_the_app_opens(fleet):
+    fleet.fail("stockout", times=None)
+    job = start_job("recreate", "b", "--retry=600")
+    until(lambda: job.refresh().tasks[0].until)
+    run_cli("list")  # so that the first poll finds just what was cached
+    async with running_app() as user:
+        await user.sees_row("b", "ABSENT", "no capacity")
+
+
+async def test_a_node_and_a_queued_resource_of_one_name_are_two_rows(fleet):
+    fleet.remove_node("c")
+    fleet.add_queued("c", state="SUSPENDED")
+    async with running_app() as user:
+        await user.go_to("c")
+        fleet.add_node("c")
+        await user.sees("SUSPENDED", "READY")
+        assert user.main.fleet.current.kind == "queued_resource"
+        await user.press("G")
+        visited = []
+        for _ in range(4):
+            visited.append((user.main.fleet.current.name, user.main.fleet.current.kind))
+            assert user.screen.count("▌") == 1
+            await user.press("k")
+    assert visited == [("d", "node"), ("c", "queued_resource"), ("c", "node"), ("b", "node")]
+    assert "tpu-tui sweep" in run_cli("delete", "c", "--yes", code=2).stderr

@@ -1,5 +1,6 @@
 """Creating a TPU, and the presets that make it short."""
 
+import dataclasses
 from typing import Any
 
 import click
@@ -65,8 +66,15 @@ def create(session: Session, name: str | None, preset_name: str | None, replace:
     if preset_name:
         wishes = preset(session.settings, preset_name).overlaid(wishes)
     planner = planner_for(session, how)
-    name = name or unused_name(session, session.fleet().tpus)
+    name = name or unused_name(session, _unnarrowed(session).fleet().tpus)
     carry_out(session, plan_create(planner, name, wishes, replace_dead=replace), **how)
+
+
+def _unnarrowed(session: Session) -> Session:
+    """--zone says where to create, but a name that is in use in any zone is taken."""
+    if session.settings.origins.get("zones") != "flag":
+        return session
+    return Session(dataclasses.replace(session.settings, zones=()))
 
 
 def _wishes(arguments: dict[str, Any], zone: str) -> Wishes:

@@ -8,6 +8,7 @@ import click
 from tpu_tui.cli.common import Duration, command, emit, format_option, say
 from tpu_tui.errors import BadInput
 from tpu_tui.ops import sidecar
+from tpu_tui.ops.cluster import cluster
 from tpu_tui.ops.kubernetes_work import ContainerWork
 from tpu_tui.ops.session import Session
 from tpu_tui.text import iso_time, one_line
@@ -31,7 +32,7 @@ def wait(session: Session, tpus: tuple[str, ...], timeout: float | None) -> None
 @format_option
 def workers(session: Session, tpus: tuple[str, ...], format: str) -> None:
     """List the workers of ready TPUs, for a launcher. On a TPU VM, no name means this TPU."""
-    members = sidecar.cluster(session, tpus, say)
+    members = cluster(session, tpus, say)
     own = next((member for member in members if member.this_machine), None)
     role = {"machine_role": "worker" if own else "coordinator"}
     emit(format, [asdict(member) | role for member in members], _COLUMNS)

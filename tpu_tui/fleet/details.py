@@ -1,6 +1,7 @@
 """A TPU as records and as labelled lines, for `list`, `describe` and the describe view."""
 
 import json
+import re
 import time
 from typing import Any
 
@@ -71,7 +72,7 @@ def sections(tpu: Tpu, raw: Json) -> list[Section]:
     found: dict[str, Any] = {
         tpu.name: overview.items(),
         "Symptoms": symptoms,
-        "Upcoming maintenance": raw.get("upcomingMaintenance", {}).items(),
+        "Upcoming maintenance": _maintenance(raw.get("upcomingMaintenance", {})),
         "Workers": workers,
         "Data disks": [(d.get("mode", "READ_WRITE"), d.get("sourceDisk")) for d in raw.get("dataDisks", ())],
     }
@@ -80,6 +81,16 @@ def sections(tpu: Tpu, raw: Json) -> list[Section]:
         for title, lines in found.items()
         if lines
     ]
+
+
+def _maintenance(upcoming: Json) -> list[tuple[str, str]]:
+    """The API's fields in plain words, with times to the second."""
+    lines = []
+    for key, value in upcoming.items():
+        label = re.sub("[A-Z]", r" \g<0>", key.removeprefix("maintenance").removesuffix("Time")).strip()
+        text = ("yes" if value else "no") if isinstance(value, bool) else str(value)
+        lines.append((label.capitalize(), re.sub(r"\.[0-9]+Z$", "Z", text)))
+    return lines
 
 
 def raw_text(raw: Json) -> str:

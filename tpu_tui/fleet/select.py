@@ -84,6 +84,9 @@ def _select_one(snapshot: Snapshot, pattern: str) -> list[Tpu]:
     if not exact and len({tpu.zone for tpu in slices}) == 1:
         return slices  # a queued resource's name stands for all of its nodes
     found = exact or found
+    if len(found) > 1 and len({tpu.ref for tpu in found}) == 1:
+        hint = "Choose its row in the app or, if the queued resource is dead, run: tpu-tui sweep"
+        raise BadInput(f"{found[0].ref} is both a node and a queued resource.", hint)
     if len(found) > 1:
         names = ", ".join(str(tpu.ref) for tpu in found)
         raise BadInput(f"{pattern!r} fits several TPUs: {names}.", "Name one of them as ZONE/NAME.")

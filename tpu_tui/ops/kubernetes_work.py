@@ -106,7 +106,7 @@ def _connect() -> tuple[Any, str]:
     except ImportError as error:
         raise TpuTuiError(
             "Watching a pod needs the kubernetes package, which is not installed.",
-            "Run: pip install 'tpu-tui[kubernetes]'",
+            "Run: pip install kubernetes, or with pipx: pipx inject tpu-tui kubernetes",
         ) from error
     library: Any = config  # only some releases have type annotations
     settings = client.Configuration()

@@ -35,7 +35,7 @@ def populate(sim: Simulator) -> None:
     node(f"{POOL}-0", "us-central2-b", "v4-8", 24 * 23, "infra")
     node(f"{POOL}-1", "us-central2-b", "v4-8", 24 * 9, "infra")
     node("gemma-finetune", "europe-west4-a", "v6e-8", 5.2, "posttrain", schedulingConfig=_SPOT, health=None)
-    node("eval-harness", "us-west4-a", "v5litepod-4", 0.7, "evals", schedulingConfig=_SPOT)
+    node("eval-harness", "us-west4-a", "v5litepod-4", 1.2, "evals", schedulingConfig=_SPOT)
     node("vit-sweep", "europe-west4-a", "v3-32", 21, "vision", schedulingConfig=_SPOT, state="PREEMPTED")
     node("notebook", "us-central1-a", "v2-8", 24 * 41, "vision", state="STOPPED")
     node("whisper-distill", "us-east1-d", "v3-8", 55, "speech", state="REPAIRING")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from textual.app import SuspendNotSupported
 
 from tpu_tui.errors import BadInput, Reserved, TpuTuiError
-from tpu_tui.model import Tpu
+from tpu_tui.model import Ref, Tpu
 from tpu_tui.remote.progress import DeployResult
 from tpu_tui.remote.recipes import Recipe, find_file, load_recipes
 from tpu_tui.remote.snapshots import last_deploy
@@ -35,7 +35,7 @@ class Pods:
         self._feeds = screen.feeds
         self._ask = screen.ask
         self._last_command = ""
-        self._tried: dict[object, Recipe] = {}  # includes deploys that failed, so that they can be retried
+        self._tried: dict[Ref, Recipe] = {}  # includes deploys that failed, so that they can be retried
 
     @property
     def _tpu(self) -> Tpu:
@@ -197,14 +197,16 @@ class Pods:
             feed.deploy = await workbench.deploy(
                 tpu, recipe, force=force, log=feed.log, on_progress=progressed, retry=retry
             )
-            error = feed.deploy.error
+            error, ready = feed.deploy.error, feed.deploy.tpu or tpu
         except TpuTuiError as refusal:
-            error = refusal
+            error, ready = refusal, tpu
         finally:
             feed.deploying = False
         if error:
             feed.log.note(str(error))
             screen.say(f"Deploy to {tpu.name}: {error.message}", "error")
         else:
-            self._feeds.follow(next((row for row in screen.fleet.all if row.ref == tpu.ref), tpu))
-        await self._feeds.read_run(tpu)
+            self._feeds.follow(ready)
+        if ready is not tpu:  # it came up meanwhile, which its row does not know yet
+            screen.refresh_soon()
+        await self._feeds.read_run(ready)

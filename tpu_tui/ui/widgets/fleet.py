@@ -3,7 +3,7 @@
 from typing import Any
 
 from tpu_tui.fleet.query import matcher
-from tpu_tui.model import Tpu
+from tpu_tui.model import Ref, Tpu
 from tpu_tui.text import natural_key
 from tpu_tui.ui.board import ABSENT, Board
 from tpu_tui.ui.columns import activity, fleet_columns
@@ -14,13 +14,14 @@ from tpu_tui.ui.widgets.table import Table
 
 class FleetTable(Table[Tpu]):
     def __init__(self, board: Board) -> None:
-        super().__init__(fleet_columns(board), lambda tpu: tpu.ref, id="fleet")
+        super().__init__(fleet_columns(board), self._row_id, id="fleet")
         self.sorted_by = self.columns[0]
         self.query_text = ""
         self.marks: set[tuple[object, ...]] = set()
         self.all: list[Tpu] = []
         self._board = board
         self._built_from: tuple[object, ...] = ()
+        self._shared: set[Ref] = set()  # names that both a node and a queued resource's row have
 
     @property
     def targets(self) -> list[Tpu]:
@@ -55,17 +56,17 @@ class FleetTable(Table[Tpu]):
         self.query_text = text
         self._rebuild()
         if self.current is None and self.rows:  # the user's own doing, unlike a refresh
-            self.select(self.rows[0].ref)
+            self.select(self._row_id(self.rows[0]))
 
     def update(self) -> None:
         board = self._board
         self.empty = self._why_empty()
-        source = (board.snapshot.nodes, board.snapshot.queued, board.stand_ins)
+        source = (board.snapshot.nodes, board.snapshot.queued, board.stand_ins, board.snapshot.live)
         if source == self._built_from:  # quick, since unchanged rows are the same objects
             self.redraw()
         else:
-            self._built_from, self.all = source, board.tpus()
-            self._rebuild()
+            self._built_from = source
+            self._take(board.tpus())
         count = f"{len(self.rows)} of {len(self.all)}" if self.query_text else str(len(self.all))
         hidden = len(self.marks) - len(self.targets) if self.marks else 0
         details = {
@@ -78,6 +79,19 @@ class FleetTable(Table[Tpu]):
         set_border(
             self, [(f"TPUs ({count})", "bold")], [text for text, shown in details.items() if shown], doing
         )
+
+    def _row_id(self, tpu: Tpu) -> object:
+        """The name alone where it can be, so that the cursor stays with a TPU through a recreate."""
+        return (tpu.ref, tpu.kind) if self._shared and tpu.ref in self._shared else tpu.ref
+
+    def _take(self, tpus: list[Tpu]) -> None:
+        queued = {tpu.ref for tpu in tpus if tpu.kind != "node"}
+        shared = {tpu.ref for tpu in tpus if queued and tpu.kind == "node" and tpu.ref in queued}
+        was, changed = self.current, shared ^ self._shared
+        self.all, self._shared = tpus, shared
+        self._rebuild()
+        if was and was.ref in changed and any((t.ref, t.kind) == (was.ref, was.kind) for t in tpus):
+            self.select(self._row_id(was))
 
     def _rebuild(self) -> None:
         self.empty = self._why_empty()
