@@ -9,6 +9,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+from tests.support.helpers import until
 from tests.support.isolation import isolation
 from tests.support.tmux import terminal
 
@@ -36,6 +37,19 @@ def try_demo(program):
         window.sees("The same with gcloud")
         window.press("y")
         window.sees("Recreate vit-sweep: done")
+        window.press("q")
+        until(lambda: not window.tmux("list-sessions", check=False))
+
+
+def repository(folder):
+    """Made from the source archive, so that it holds uncommitted work too."""
+    [archive] = folder.glob("*.tar.gz")
+    run("tar", "-xzf", archive, "-C", folder)
+    tree = folder / archive.name.removesuffix(".tar.gz")
+    git = ["git", "-C", tree, "-c", "user.name=tpu-tui", "-c", "user.email=tpu-tui@localhost"]
+    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=Check"]):
+        run(*git, *step)
+    return tree
 
 
 def main(folder):
@@ -44,7 +58,7 @@ def main(folder):
     [wheel] = folder.glob("*.whl")
     for name, wanted in (
         ("the wheel, with the oldest dependencies", [wheel, *(r.replace(">=", "==") for r in requirements)]),
-        ("a git URL", [f"git+{ROOT.as_uri()}"]),
+        ("a git URL", [f"git+{repository(folder).as_uri()}"]),
     ):
         venv = Path(tempfile.mkdtemp(dir=folder))
         run(sys.executable, "-m", "venv", venv)

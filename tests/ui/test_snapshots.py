@@ -43,6 +43,19 @@ async def test_screen(scene, size):
             assert steady(user.screen) == expected
 
 
+async def test_the_form_points_at_the_field_that_has_the_focus():
+    async with running_demo() as (user, _):
+        await user.press("n")
+        await user.sees("--version=")
+        await user.press("tab", "tab")
+
+        def bold():
+            parts = (part for strip in user.app.screen._compositor.render_strips() for part in strip)
+            return {part.text.strip() for part in parts if part.style.bold} & {"Name", "Zone", "Type"}
+
+        await user.until(lambda: bold() == {"Type"})
+
+
 async def test_states_have_their_own_colours():
     async with running_demo() as (user, _):
         await user.sees("PREEMPTED")

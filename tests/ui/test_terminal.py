@@ -5,6 +5,8 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from rich.console import Console
+from rich.text import Text
 
 from tests.support.helpers import TPU_TUI, need, until
 from tests.support.scenes import calls, happened
@@ -24,6 +26,27 @@ def test_a_recreate_finishes_after_the_terminal_is_closed(sim):
         second.press("3")
         second.sees("Recreate n1", "✓ done")
     assert happened(sim, "created") == ["n1"]
+
+
+@pytest.mark.parametrize("theme", ["dark", "light"])
+@pytest.mark.parametrize("term", ["xterm", "xterm-256color"])
+def test_the_cursor_row_stands_out_with_fewer_colours(sim, term, theme):
+    for name in ("first", "second"):
+        sim.add_node(name)
+
+    def backgrounds():
+        drawn = Text.from_ansi(window.tmux("capture-pane", "-p", "-e"))
+        styles = (
+            drawn.get_style_at_offset(Console(), drawn.plain.index(name)) for name in ("first", "second")
+        )
+        return [style.bgcolor.number for style in styles]
+
+    with terminal(["env", "-u", "COLORTERM", f"TERM={term}", f"TPU_TUI_THEME={theme}", *TPU_TUI]) as window:
+        window.sees("first", "second", "s ago")
+        cursor, other = backgrounds()
+    assert cursor != other
+    if (term, theme) == ("xterm-256color", "dark"):
+        assert min(cursor, other) >= 232  # the grey ramp, not navy or teal
 
 
 def test_s_hands_the_terminal_to_ssh_and_takes_it_back(ssh_sim):

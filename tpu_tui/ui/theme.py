@@ -3,8 +3,10 @@
 from functools import cache
 from typing import NamedTuple
 
+from rich.console import Console
 from rich.style import Style
 from rich.text import Text
+from textual.constants import COLOR_SYSTEM
 from textual.theme import Theme
 
 _COLOURS = {
@@ -39,6 +41,25 @@ _COLOURS = {
         "teal": "#087680",
     },
 }
+# SSH does not pass COLORTERM on, so most users have 256 colours, where a tinted grey turns navy or teal.
+_WITH_FEWER = {
+    ("dark", "256"): {
+        "background": "#121212",
+        "surface": "#1c1c1c",
+        "field": "#303030",
+        "cursor": "#3a3a3a",
+        "plain": "#d7d7d7",
+    },
+    ("light", "256"): {"surface": "#eeeeee", "field": "#dadada", "cursor": "#d7d7ff", "plain": "#262626"},
+    ("dark", "standard"): {"field": "#0000aa", "cursor": "#0000aa", "violet": "#ff55ff"},
+    ("light", "standard"): {
+        "field": "#aaaaaa",
+        "cursor": "#aaaaaa",
+        "border": "#555555",
+        "accent": "#0000aa",
+        "violet": "#aa00aa",
+    },
+}
 WORKER_TONES = ("accent", "good", "violet", "warn", "teal")
 
 
@@ -51,6 +72,12 @@ class Span(NamedTuple):
 
 def theme_name(mode: str) -> str:
     return f"tpu-{mode}"
+
+
+@cache
+def _colours(mode: str) -> dict[str, str]:
+    depth = Console(force_terminal=True).color_system if COLOR_SYSTEM == "auto" else COLOR_SYSTEM
+    return _COLOURS[mode] | _WITH_FEWER.get((mode, str(depth)), {})
 
 
 def themes() -> list[Theme]:
@@ -76,13 +103,13 @@ def themes() -> list[Theme]:
                 "scrollbar-background": c["surface"],
             },
         )
-        for mode, c in _COLOURS.items()
+        for mode, c in ((mode, _colours(mode)) for mode in _COLOURS)
     ]
 
 
 @cache
 def style_of(dark: bool, tone: str, on: str = "") -> Style:
-    colours = _COLOURS["dark" if dark else "light"]
+    colours = _colours("dark" if dark else "light")
     name, _, weight = tone.partition(" ")
     return Style(color=colours[name], bgcolor=colours.get(on), bold=weight == "bold")
 
