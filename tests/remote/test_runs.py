@@ -16,7 +16,7 @@ from tests.remote.support import (
     workbench,
     write,
 )
-from tests.support.helpers import eventually
+from tests.support.helpers import eventually, until
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.logbuffer import LogBuffer
 from tpu_tui.remote.recipes import Recipe
@@ -187,3 +187,17 @@ async def test_following_goes_on_to_each_new_run(pod, bench, project, log):
     assert printed(log) == ["first", "second"]
     assert "stopped by a deploy" in notes(log)
     assert sum(note.startswith("Run ") for note in notes(log)) == 2
+
+
+async def test_following_stops_when_cancelled_just_as_the_link_drops(openssh, pod, bench, log):
+    for turns in range(8):  # of the event loop, between the drop and the cancellation
+        write(openssh.home(0), {".sshrc": f"touch ~/entered{turns}; exec sleep 600"})
+        following = asyncio.ensure_future(bench.follow(pod, log, workers="0"))
+        await eventually((openssh.home(0) / f"entered{turns}").exists)
+        connections = openssh.connections()
+        openssh.drop_connections()
+        until(lambda: not any(alive(process.pid) for process in connections))  # noqa: B023
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        following.cancel()
+        assert (await asyncio.wait([following], timeout=30))[0]

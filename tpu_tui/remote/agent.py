@@ -102,7 +102,8 @@ class Agent:
         stream = self._process.stdout
         try:
             if not self._greeted:
-                await asyncio.wait_for(self._greeting(), REPLY_SECONDS)
+                async with asyncio.timeout(REPLY_SECONDS):
+                    await self._greeting()
             async with asyncio.timeout(seconds):
                 message_size, output_size = wire.LENGTHS.unpack(await stream.readexactly(wire.LENGTHS.size))
                 if message_size + output_size > _MAX_FRAME:

@@ -83,7 +83,9 @@ async def handshake(
             if route.proxy:
                 proxy = _Proxy(route.proxy)
                 wire = proxy.socket
-            connection = await _negotiate(wire, route, client, user, pairs, host_keys)
+            # Not asyncssh's own timeout: on Python 3.11 that can swallow our being cancelled.
+            async with asyncio.timeout(CONNECT_SECONDS):
+                connection = await _negotiate(wire, route, client, user, pairs, host_keys)
         finally:
             slots.release()
         client.proxy, proxy = proxy, None
@@ -125,7 +127,6 @@ async def _negotiate(
         server_host_key_algs=() if host_keys else _FIRST_USE_ALGORITHMS,
         kex_algs="^curve25519-sha256",
         encryption_algs="^aes128-gcm@openssh.com",  # cheaper in asyncssh than ChaCha20
-        connect_timeout=CONNECT_SECONDS,
         keepalive_interval=KEEPALIVE_SECONDS,
         keepalive_count_max=KEEPALIVE_MISSES,
     )
