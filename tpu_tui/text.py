@@ -67,6 +67,14 @@ def short_duration(seconds: float) -> str:
     return f"{max(0, int(seconds))}s"
 
 
+def time_left(seconds: float) -> str:
+    """With two units, or a lock just taken for 4h would read as 3h."""
+    if seconds < 3600:
+        return short_duration(seconds)
+    hours, minutes = divmod(int(seconds // 60), 60)
+    return f"{hours}h {minutes}m" if hours < 48 else f"{hours // 24}d {hours % 24}h"
+
+
 def iso_time(timestamp: float | None) -> str | None:
     if timestamp is None:
         return None

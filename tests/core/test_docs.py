@@ -1,5 +1,6 @@
 import re
 import shlex
+from itertools import takewhile
 
 import click
 import pytest
@@ -17,7 +18,8 @@ def test_a_page_is_current_and_its_links_and_commands_exist(page):
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / link).exists(), link
     for line in re.findall(r"^tpu-tui (.*)", "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)), re.M):
-        command, words = cli, shlex.split(re.split(r" -- | [|&>]", line)[0].rstrip("\\"), comments=True)
+        command, words = cli, shlex.split(line.rstrip("\\"), comments=True)
+        words = list(takewhile(lambda word: word not in ("--", "|", "&", "&&", ">"), words))
         while words and isinstance(command, click.Group) and not words[0].startswith("-"):
             command = command.get_command(None, words.pop(0))
         known = {flag for param in command.params for flag in param.opts}

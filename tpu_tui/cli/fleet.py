@@ -61,7 +61,7 @@ def describe(session: Session, tpu: str, format: str) -> None:
 @command("zones")
 @format_option
 def zones(session: Session, format: str) -> None:
-    """List the zones that have TPUs."""
+    """List the zones that offer TPUs."""
     emit(format, [{"zone": zone} for zone in session.cloud.zones()], ["zone"])
 
 

@@ -14,7 +14,7 @@ from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops import pool
 from tpu_tui.ops.session import Session
 from tpu_tui.reservations import Reservation, parse_index
-from tpu_tui.text import iso_time, short_duration
+from tpu_tui.text import iso_time, short_duration, time_left
 
 _NEGATIVE_NUMBERS = {"ignore_unknown_options": True}  # so that -1 is a bad number, not a bad option
 _COLUMNS = ("tpu", "zone", "holder", "alive", "age", "expires", "note", "command")
@@ -132,7 +132,7 @@ def _record(held: Reservation) -> dict[str, Any]:
 def _row(held: Reservation) -> dict[str, Any]:
     now, expires = time.time(), None
     if held.expires is not None:
-        expires = f"in {short_duration(held.expires - now)}" if held.alive else "expired"
+        expires = f"in {time_left(held.expires - now)}" if held.alive else "expired"
     return {
         "tpu": held.name,
         "zone": held.zone,

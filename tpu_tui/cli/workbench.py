@@ -24,6 +24,14 @@ if TYPE_CHECKING:
     from tpu_tui.remote.progress import DeployResult
     from tpu_tui.remote.status import RunStatus
 
+_PHASE_WORDS = {
+    "connect": "connecting",
+    "sync": "sending what differs",
+    "stop": "ending any previous run",
+    "setup": "setting up",
+    "files": "placing the extra files",
+    "start": "starting the run",
+}
 worker_option = click.option("--worker", default="all", metavar="W", help="all (the default), 0, 1,4 or 1-3.")
 
 
@@ -195,10 +203,10 @@ def _printing_log(label: str = "") -> "LogBuffer":
 
 def _narrator(tpu: Tpu) -> Callable[["DeployResult"], None]:
     """Says each thing that a deploy is waiting for, once."""
-    said = {"", "done", "held"}
+    said = {""}
 
     def narrate(result: "DeployResult") -> None:
-        if not result.failed and (step := result.waiting or result.phase) not in said:
+        if not result.failed and (step := result.waiting or _PHASE_WORDS.get(result.phase, "")) not in said:
             said.add(step)
             say(f"{tpu.name}: {step}")
 

@@ -31,5 +31,5 @@ class Catalog:
             (spec.runtime_version, self.versions, "versions"),
         ):
             if wanted not in (choices := offered(spec.zone)):
-                hint = f"{suggestion(wanted, choices)}See what it does: tpu-tui {command} --zone {spec.zone}"
+                hint = f"{suggestion(wanted, choices)}See the choices: tpu-tui {command} --zone {spec.zone}"
                 raise BadInput(f"{spec.zone} does not offer {wanted}.", hint)

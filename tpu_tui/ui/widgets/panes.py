@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tpu_tui.ops.journal import Job
 from tpu_tui.remote.chips import Usage, WorkerChips
 from tpu_tui.reservations import Reservation
-from tpu_tui.text import short_duration
+from tpu_tui.text import short_duration, time_left
 from tpu_tui.ui.columns import JOB_LOOKS
 from tpu_tui.ui.theme import WORKER_TONES, Span
 from tpu_tui.ui.widgets.table import Column, Table
@@ -58,7 +58,7 @@ def reservations_table() -> Table[Reservation]:
 
     def expiry(held: Reservation) -> Span:
         left = held.expires and held.expires - time.time()
-        return Span(f"in {short_duration(left)}" if left and left > 0 else "–", "muted")
+        return Span(f"in {time_left(left)}" if left and left > 0 else "–", "muted")
 
     table = Table[Reservation](
         [
