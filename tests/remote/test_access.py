@@ -230,7 +230,7 @@ async def test_real_ssh_logs_in_with_our_options_and_checks_the_key(openssh, pod
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "odd 100% state"))
     async with workbench(ssh_proxy_command=f"true 100%% && {RELAY} %h %p") as bench:
         argv = await bench.shell_argv(pod, 3)
-        (tmp_path / "config").write_text(await bench.ssh_config([pod]))
+        (tmp_path / "config").write_text((await bench.host_entries([pod]))[0])
     commands = {3: [*argv[:1], "-F", "/dev/null", *argv[1:]], 0: [need("ssh"), "-F", "config", "pod"]}
     commands[7] = ["ssh", "-F", "config", "pod-w7"]
     for worker, command in commands.items():

@@ -1,6 +1,7 @@
 """Draws screenshots/ from the demo: make screenshots. It needs the DejaVu Sans Mono font."""
 
 import asyncio
+import os
 import subprocess
 from pathlib import Path
 
@@ -61,4 +62,5 @@ async def main():
 
 if __name__ == "__main__":
     with isolation():
+        os.environ["COLORTERM"] = "truecolor"
         asyncio.run(main())

@@ -116,12 +116,8 @@ class Workbench:
         opened = await pod.links[number].connect(self._pods.patience(tpu))
         return openssh.shell_argv(f"{tpu.name}-w{number}", await openssh.options(pod, number, opened))
 
-    async def ssh_config(self, tpus: Sequence[Tpu]) -> str:
-        """`Host` entries. A worker that cannot be verified gets a comment instead."""
-        return (await self.host_entries(tpus))[0]
-
     async def host_entries(self, tpus: Sequence[Tpu]) -> tuple[str, list[TpuTuiError]]:
-        """The text of `ssh_config`, and why anything was left out of it."""
+        """`Host` entries, and why any were left out. A worker that cannot be verified gets a comment."""
         namesakes, problems = Counter(tpu.name for tpu in tpus), []
 
         async def entries(tpu: Tpu) -> list[str]:
