@@ -1,3 +1,8 @@
 """A terminal app and CLI for Google Cloud TPUs."""
 
+import warnings
+
 __version__ = "0.1.0"
+
+# Importing asyncssh makes cryptography warn about algorithms that we never use.
+warnings.filterwarnings("ignore", message=".*deprecated", module=r"asyncssh\.")

@@ -74,6 +74,11 @@ class Tpu:
         return Ref(self.zone, self.name)
 
     @property
+    def refs(self) -> tuple[Ref, ...]:
+        """With the nodes that a queued resource asks for, so that a lock covers them once they exist."""
+        return tuple(Ref(self.zone, name) for name in dict.fromkeys((self.name, *self.node_names)))
+
+    @property
     def dead(self) -> bool:
         """STOPPED is not dead: it holds a disk."""
         return self.state in DEAD_STATES
@@ -92,6 +97,11 @@ class Tpu:
     def ready(self) -> bool:
         """Health can be absent for good, so only a bad report counts against a READY node."""
         return self.state == "READY" and not self.unhealthy
+
+    @property
+    def condition(self) -> str:
+        """Its state or, where only bad health keeps it from being ready, that."""
+        return str(self.health) if self.state == "READY" and self.unhealthy else self.state
 
     @property
     def interruptible(self) -> bool:
@@ -129,6 +139,11 @@ class Requester:
     user: str
     host: str
     ancestors: tuple[tuple[int, float], ...] = ()  # PID and start time, from the caller upwards
+
+
+def tpu_variables(project: str, tpu: Ref) -> dict[str, str]:
+    """How every command that we start is told which TPU it is about."""
+    return {"TPU_NAME": tpu.name, "TPU_ZONE": tpu.zone, "TPU_PROJECT": project}
 
 
 def slice_names(prefix: str, count: int) -> list[str]:

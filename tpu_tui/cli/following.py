@@ -97,8 +97,7 @@ def _doing(progress: Progress) -> str:
 def _report_end(job: Job, progress: Progress) -> None:
     task = progress.task
     if progress.status == "done":
-        took = sum(progress.seconds(step) or 0 for step in progress.times)
-        ending = progress.message or f"{job.plan.action} done in {short_duration(took)}"
+        ending = progress.message or f"{job.plan.action} done in {short_duration(progress.took)}"
         click.echo(printable(f"{progress.place}: {ending}"))
     elif progress.status == "interrupted":
         say(f"{task.ref}: interrupted.\nTo go on: tpu-tui jobs resume {job.id}")

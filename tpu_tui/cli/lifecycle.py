@@ -5,7 +5,16 @@ from typing import Any
 
 import click
 
-from tpu_tui.cli.common import Callback, Duration, command, dry_run_option, force_option, say, yes_option
+from tpu_tui.cli.common import (
+    Callback,
+    Duration,
+    command,
+    dry_run_option,
+    force_option,
+    say,
+    tpus_argument,
+    yes_option,
+)
 from tpu_tui.cli.following import carry_out, plan_options
 from tpu_tui.errors import BadInput
 from tpu_tui.fleet.select import NoSuchTpu, select
@@ -13,7 +22,6 @@ from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.ops.planner import Options, Planner
 from tpu_tui.ops.session import Session
 
-tpus_argument = click.argument("tpus", nargs=-1, required=True, metavar="TPU...")
 version_option = click.option("--version", default="", metavar="RUNTIME", help="The runtime it gets.")
 command_option = click.option(
     "--command", "commands", multiple=True, metavar="CMD", help="Run here once the TPU is ready; repeatable."

@@ -6,7 +6,16 @@ from typing import Any
 
 import click
 
-from tpu_tui.cli.common import Duration, command, emit, force_option, format_option, report, say
+from tpu_tui.cli.common import (
+    Duration,
+    command,
+    emit,
+    force_option,
+    format_option,
+    report,
+    say,
+    tpus_argument,
+)
 from tpu_tui.errors import BadInput, Refused, Reserved
 from tpu_tui.fleet.select import NoSuchTpu, select
 from tpu_tui.fleet.snapshot import Snapshot
@@ -54,14 +63,13 @@ def with_tpu(session: Session, argv: tuple[str, ...], wait: bool) -> None:
 
 
 @command("lock")
-@click.argument("tpus", metavar="TPU...", nargs=-1, required=True)
+@tpus_argument
 @click.option("--for", "duration", type=Duration(), help="Such as 4h. Without it, until you unlock.")
 @click.option("--note", default="", help="What others see as the reason.")
 @force_option
 def lock(session: Session, tpus: tuple[str, ...], duration: float | None, note: str, force: bool) -> None:
     """Hold a TPU for yourself. The lock survives a recreate."""
-    # A queued resource's nodes are locked with it, so that they are covered when they appear.
-    refs = [Ref(tpu.zone, name) for tpu in session.find(tpus) for name in (tpu.name, *tpu.node_names)]
+    refs = [ref for tpu in session.find(tpus) for ref in tpu.refs]
     refused = False
     for ref in dict.fromkeys(refs):
         try:
@@ -74,7 +82,7 @@ def lock(session: Session, tpus: tuple[str, ...], duration: float | None, note: 
 
 
 @command("unlock")
-@click.argument("tpus", metavar="TPU...", nargs=-1, required=True)
+@tpus_argument
 @force_option
 def unlock(session: Session, tpus: tuple[str, ...], force: bool) -> None:
     """Remove a TPU's lock, even if the TPU is gone."""

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import click
 
-from tpu_tui.cli.common import Duration, command, emit, format_option, say
+from tpu_tui.cli.common import Duration, command, emit, format_option, say, tpus_argument
 from tpu_tui.errors import BadInput
 from tpu_tui.ops import sidecar
 from tpu_tui.ops.cluster import cluster
@@ -20,7 +20,7 @@ _COLUMNS = (
 
 
 @command("wait")
-@click.argument("tpus", metavar="TPU...", nargs=-1, required=True)
+@tpus_argument
 @click.option("--timeout", type=Duration(), help="Default: the wait_timeout setting, plus time in a queue.")
 def wait(session: Session, tpus: tuple[str, ...], timeout: float | None) -> None:
     """Wait until TPUs are ready. Fail at once if one never will be."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tpu_tui.cli.common import command, dry_run_option, force_option, report, say
+from tpu_tui.cli.common import command, dry_run_option, force_option, report, say, tpus_argument
 from tpu_tui.cli.worker_access import chips, free, ssh, ssh_config, with_workbench
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.loading import bulk_import
@@ -36,7 +36,7 @@ worker_option = click.option("--worker", default="all", metavar="W", help="all (
 
 
 @command("deploy")
-@click.argument("tpus", nargs=-1, required=True, metavar="TPU...")
+@tpus_argument
 @click.option("--recipe", "recipe_name", metavar="NAME", help="A recipe in tpu-tui.toml.")
 @click.option("--source", metavar="DIR", help="The local folder to send.")
 @click.option("--dest", metavar="DIR", help="Where it goes, under each worker's home.")

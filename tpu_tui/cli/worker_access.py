@@ -172,15 +172,17 @@ def _chips_record(worker: "WorkerChips") -> dict[str, Any]:
 
 
 def _chips_row(worker: "WorkerChips") -> dict[str, Any]:
+    from tpu_tui.remote.chips import percent_used
+
     def share(usage: "Usage | None") -> str | None:
-        return f"{usage.used / usage.total:.0%}" if usage and usage.total else None
+        return None if (percent := percent_used(usage)) is None else f"{percent:.0f}%"
 
     chips = worker.chips or ()
-    absent = "unknown" if worker.error else "no metrics" if worker.holders else "no workload"
     hbm = (f"{chip.hbm.used / 2**30:.1f}/{chip.hbm.total / 2**30:.0f}" if chip.hbm else "-" for chip in chips)
     return {
         "worker": worker.worker,
-        "duty": " ".join("-" if chip.duty is None else f"{chip.duty:.0f}%" for chip in chips) or absent,
+        "duty": " ".join("-" if chip.duty is None else f"{chip.duty:.0f}%" for chip in chips)
+        or worker.why_no_chips,
         "hbm_gib": " ".join(hbm),
         "load": None if worker.load is None else f"{worker.load:.1f}",
         "memory": share(worker.memory),

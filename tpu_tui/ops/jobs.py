@@ -40,8 +40,7 @@ class Jobs:
         return Job(self._folder / job_id).refresh()
 
     def interrupted(self) -> list[Job]:
-        """A babysitter resumes its own recoveries, so those are left out."""
-        return [job for job in self.all() if job.status == "interrupted" and not job.plan.parent]
+        return [job for job in self.all() if job.awaits_resume]
 
     def unfinished(self, refs: Collection[Ref], *, watching: bool) -> Iterator[tuple[Job, Progress]]:
         """The tasks that watch, or else those that change, any of these TPUs."""

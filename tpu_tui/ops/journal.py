@@ -62,6 +62,10 @@ class Progress:
         return max((times[-1] for times in self.times.values()), default=0)
 
     @property
+    def took(self) -> float:
+        return sum(self.seconds(step) or 0 for step in self.times)
+
+    @property
     def recoveries(self) -> int:
         return int(self.facts.get("recovered", 0))
 
@@ -126,6 +130,11 @@ class Job:
     def status(self) -> str:
         statuses = {progress.status for progress in self.tasks}
         return next(s for s in (*UNFINISHED, "failed", "cancelled", "done") if s in statuses)
+
+    @property
+    def awaits_resume(self) -> bool:
+        """A babysitter resumes its own recoveries, so those do not wait for the user."""
+        return self.status == "interrupted" and not self.plan.parent
 
     @property
     def output_file(self) -> Path:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tpu_tui.cloud.changes import Change, Gcloud
 from tpu_tui.cloud.specs import Spec
-from tpu_tui.model import Kind, Ref, Requester
+from tpu_tui.model import Kind, Ref, Requester, tpu_variables
 from tpu_tui.settings import Endpoints
 from tpu_tui.text import plural, shell_comment, shell_line, short_duration
 
@@ -210,13 +210,10 @@ class Plan:
 
     def command(self, step: Step) -> str:
         if isinstance(step, RunCommand):
-            variables = (f"{name}={value}" for name, value in self.environment(step.tpu).items())
+            variables = (f"{name}={value}" for name, value in tpu_variables(self.project, step.tpu).items())
             return shell_line(["env", *variables, "sh", "-c", step.command])
         choices = [shell_line(call.argv) for call in self._calls(step)]
         return "{ " + " ||\n".join(choices) + "; }" if len(choices) > 1 else "".join(choices)
-
-    def environment(self, tpu: Ref) -> dict[str, str]:
-        return {"TPU_NAME": tpu.name, "TPU_ZONE": tpu.zone, "TPU_PROJECT": self.project}
 
     def _calls(self, step: Step) -> list[Gcloud]:
         if isinstance(step, Create):

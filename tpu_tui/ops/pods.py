@@ -86,13 +86,13 @@ class Pods:
         deadline, pause = time.monotonic() + self._settings.wait_timeout, 0.0
         while not (tpu.ready and tpu.workers) or tpu.legacy:
             _refuse_hopeless(tpu)
-            state = tpu.health if tpu.state == "READY" and tpu.unhealthy else tpu.state
             if time.monotonic() > deadline:
+                waited = short_duration(self._settings.wait_timeout)
                 raise TpuTuiError(
-                    f"{tpu.name} is still {state} after {short_duration(self._settings.wait_timeout)}.",
+                    f"{tpu.name} is still {tpu.condition} after {waited}.",
                     "Deploy again later, or raise the wait_timeout setting.",
                 )
-            on_wait(f"waiting for {tpu.name}, which is {state}")
+            on_wait(f"waiting for {tpu.name}, which is {tpu.condition}")
             await asyncio.sleep(pause)
             pause = self._settings.poll_interval
             if (now := await self.reread(tpu)) is None:

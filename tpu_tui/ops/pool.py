@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Ref, tpu_variables
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.sidecar import may_pass
 from tpu_tui.reservations import NoFreeTpu, Reservation, require_process
@@ -35,7 +36,7 @@ def reserve(session: Session, pid: int, command: str = "") -> Reservation:
         lines, hint = [full.message], full.hint
         for tpu in sorted(members, key=lambda tpu: natural_key(tpu.name)):
             if not tpu.ready:
-                lines.append(f"  {tpu.name}: {tpu.health if tpu.state == 'READY' else tpu.state}")
+                lines.append(f"  {tpu.name}: {tpu.condition}")
         if problem := snapshot.problem():
             lines.append(problem.message)
         elif not members:
@@ -58,7 +59,7 @@ def run_with_tpu(session: Session, argv: Sequence[str], *, wait: bool, say: Call
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for number in _PASSED_ON:
             signal.signal(number, lambda number, _: _send(child, number))
-        variables = {"TPU_NAME": slot.name, "TPU_ZONE": slot.zone, "TPU_PROJECT": slot.project}
+        variables = tpu_variables(slot.project, Ref(slot.zone, slot.name))
         with suppress(BrokenPipeError):
             go.write(json.dumps(variables).encode())
     code = _exit_code(child)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 from tpu_tui.errors import CloudError, Failure, Gone, Refused, TpuTuiError
-from tpu_tui.model import FINAL_STATES, Ref, Tpu
+from tpu_tui.model import FINAL_STATES, Ref, Tpu, tpu_variables
 from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.creating import create, wait_for_capacity
 from tpu_tui.ops.deleting import delete, save
@@ -133,7 +133,7 @@ def _wait_ready(work: Work, step: WaitReady) -> None:
                 break
             if tpu.state in FINAL_STATES:
                 raise TpuTuiError(f"{ref} is {tpu.state}, and will not become ready.", "Recreate it.")
-            work.note(f"waiting while {tpu.health if tpu.state == 'READY' else tpu.state}")
+            work.note(f"waiting while {tpu.condition}")
 
 
 def _run_command(work: Work, step: RunCommand) -> None:
@@ -141,7 +141,7 @@ def _run_command(work: Work, step: RunCommand) -> None:
     with work.job.output_file.open("ab") as output:
         process = subprocess.Popen(
             ["sh", "-c", step.command],
-            env=os.environ | plan.environment(step.tpu),
+            env=os.environ | tpu_variables(plan.project, step.tpu),
             cwd=plan.folder,
             stdin=subprocess.DEVNULL,
             stdout=output,

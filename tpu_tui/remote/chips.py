@@ -48,6 +48,10 @@ class WorkerChips:
         return sum(duties) / len(duties) if duties else None
 
     @property
+    def why_no_chips(self) -> str:
+        return "unknown" if self.error else "no metrics" if self.holders else "no workload"
+
+    @property
     def idle(self) -> bool:
         """Chips that are held but report nothing, or that could not be read, are not known to be idle."""
         if self.error:
@@ -66,6 +70,10 @@ class Freed:
     @property
     def ok(self) -> bool:
         return not self.remaining and not self.error
+
+
+def percent_used(usage: Usage | None) -> float | None:
+    return 100 * usage.used / usage.total if usage and usage.total else None
 
 
 def diagnose(

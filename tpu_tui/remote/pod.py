@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import asyncssh
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.model import Worker
+from tpu_tui.model import Worker, tpu_variables
 from tpu_tui.remote.agent import Agent
 from tpu_tui.remote.failures import ConnectionLost, LoginRefused, Unreachable
 from tpu_tui.remote.hostkeys import Pin
@@ -127,9 +127,7 @@ class Pod:
         return {
             "TPU_WORKER_ID": str(number),
             "TPU_WORKER_COUNT": str(len(self.links)),
-            "TPU_NAME": self.tpu.name,
-            "TPU_ZONE": self.tpu.zone,
-            "TPU_PROJECT": self.tpu.project,
+            **tpu_variables(self.tpu.project, self.tpu.ref),
             "PYTHONUNBUFFERED": "1",  # else Python holds back output that goes to a file
         }
 

@@ -4,13 +4,11 @@ import asyncio
 import resource
 import shutil
 import threading
-import warnings
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-with warnings.catch_warnings(action="ignore"):  # it warns of old ciphers, on what may be the app's screen
-    import asyncssh
+import asyncssh
 
 from tpu_tui.sim.machine import Machine, end_processes, install_python
 from tpu_tui.sim.resources import Node

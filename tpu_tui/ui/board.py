@@ -110,7 +110,7 @@ class Board:
             for errand in (*self.changing.values(), *self.watching.values())
         ):
             return Span("A job is paused until you log in again. Run: tpu-tui doctor", "bad")
-        if stuck := [job for job in self.jobs if job.status == "interrupted" and not job.plan.parent]:
+        if stuck := [job for job in self.jobs if job.awaits_resume]:
             more = f" and {len(stuck) - 1} more" if len(stuck) > 1 else ""
             return Span(
                 f"Interrupted: {stuck[0].plan.title}{more}. Press 3 for jobs, then R to resume.", "warn"

@@ -14,7 +14,7 @@ from tpu_tui.remote.chips import WorkerChips, diagnose
 from tpu_tui.remote.logbuffer import LogBuffer
 from tpu_tui.remote.status import RunStatus
 from tpu_tui.ui.background import in_thread
-from tpu_tui.ui.theme import WORKER_TONES, Span
+from tpu_tui.ui.theme import Span, worker_tone
 from tpu_tui.ui.widgets.panes import HISTORY, ChipRow
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Feed:
         spans = [Span(f"{self.deploy.summary}  ", "bad bold" if self.deploy.failed else "accent bold")]
         for each in sorted(self.deploy.workers, key=lambda worker: not worker.error):
             share = f" {each.progress:.0%}" if 0 < each.progress < 1 else ""
-            spans.append(Span(f"[{each.worker}]", WORKER_TONES[each.worker % len(WORKER_TONES)]))
+            spans.append(Span(f"[{each.worker}]", worker_tone(each.worker)))
             spans.append(
                 Span(" ✗ failed  ", "bad") if each.error else Span(f" {each.phase}{share}  ", "muted")
             )

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 from tpu_tui.errors import Reserved
-from tpu_tui.model import Ref
 from tpu_tui.reservations import Reservation, Reservations
 from tpu_tui.text import parse_duration, plural
 from tpu_tui.ui.background import in_thread
@@ -35,10 +34,7 @@ class Locks:
             Prompt(heading, fields, lambda time, note: (parse_duration(time) if time.strip() else None, note))
         )
         if terms:
-            # A queued resource's nodes are locked too, so that the lock still holds once they exist.
-            refs = [
-                Ref(tpu.zone, name) for tpu in free for name in dict.fromkeys((tpu.name, *tpu.node_names))
-            ]
+            refs = [ref for tpu in free for ref in tpu.refs]
             await in_thread(lambda: [self._store.lock(ref, duration=terms[0], note=terms[1]) for ref in refs])
             screen.read_local_soon()
 

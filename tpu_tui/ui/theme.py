@@ -60,7 +60,7 @@ _WITH_FEWER = {
         "violet": "#aa00aa",
     },
 }
-WORKER_TONES = ("accent", "good", "violet", "warn", "teal")
+_WORKER_TONES = ("accent", "good", "violet", "warn", "teal")
 
 
 class Span(NamedTuple):
@@ -68,6 +68,10 @@ class Span(NamedTuple):
 
     text: str
     tone: str = "plain"  # a colour above, optionally followed by " bold"
+
+
+def worker_tone(worker: int) -> str:
+    return _WORKER_TONES[worker % len(_WORKER_TONES)]
 
 
 def theme_name(mode: str) -> str:
@@ -81,30 +85,32 @@ def _colours(mode: str) -> dict[str, str]:
 
 
 def themes() -> list[Theme]:
-    return [
-        Theme(
-            name=theme_name(mode),
-            dark=mode == "dark",
-            primary=c["accent"],
-            accent=c["accent"],
-            foreground=c["plain"],
-            background=c["background"],
-            surface=c["surface"],
-            panel=c["field"],
-            success=c["good"],
-            warning=c["warn"],
-            error=c["bad"],
-            variables={
-                "border-blurred": c["border"],
-                "text-muted": c["muted"],
-                "block-cursor-background": c["accent"],
-                "block-cursor-foreground": c["background"],
-                "scrollbar": c["border"],
-                "scrollbar-background": c["surface"],
-            },
-        )
-        for mode, c in ((mode, _colours(mode)) for mode in _COLOURS)
-    ]
+    return [_theme(mode) for mode in _COLOURS]
+
+
+def _theme(mode: str) -> Theme:
+    c = _colours(mode)
+    return Theme(
+        name=theme_name(mode),
+        dark=mode == "dark",
+        primary=c["accent"],
+        accent=c["accent"],
+        foreground=c["plain"],
+        background=c["background"],
+        surface=c["surface"],
+        panel=c["field"],
+        success=c["good"],
+        warning=c["warn"],
+        error=c["bad"],
+        variables={
+            "border-blurred": c["border"],
+            "text-muted": c["muted"],
+            "block-cursor-background": c["accent"],
+            "block-cursor-foreground": c["background"],
+            "scrollbar": c["border"],
+            "scrollbar-background": c["surface"],
+        },
+    )
 
 
 @cache

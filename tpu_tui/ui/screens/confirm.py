@@ -9,7 +9,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.content import Content
 from textual.widget import Widget
-from textual.widgets import Button, Input, Label, Static
+from textual.widgets import Input, Label, Static
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.plan import Plan, Task
@@ -103,9 +103,6 @@ class Confirm(Dialog[Plan]):
 
     def on_input_changed(self, event: Input.Changed) -> None:
         event.input.remove_class("wrong")
-
-    def on_button_pressed(self, event: Button.Pressed) -> None:
-        self.action_yes() if event.button.id == "yes" else self.finish(None)
 
 
 def _labelled(label: Text, text: Text) -> Horizontal:

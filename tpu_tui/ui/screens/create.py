@@ -10,7 +10,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Vertical, VerticalScroll
 from textual.content import Content
 from textual.widget import Widget
-from textual.widgets import Button, Checkbox, Collapsible, Input, Select, Static
+from textual.widgets import Checkbox, Collapsible, Input, Select, Static
 
 from tpu_tui.cloud.changes import list_syntax
 from tpu_tui.errors import TpuTuiError
@@ -61,7 +61,7 @@ _MAPS = ("labels", "metadata", "metadata_from_file")
 
 class CreateForm(Dialog[Plan]):
     AUTO_FOCUS = "#name"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "review"), Binding("c", "copy")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "yes"), Binding("c", "copy")]
     keys = "tab next · ctrl+s review · esc cancel"
 
     def __init__(self, planner: Planner, name: str, zone: str) -> None:
@@ -181,16 +181,13 @@ class CreateForm(Dialog[Plan]):
         self._preview()
 
     def on_input_submitted(self) -> None:
-        self.action_review()
-
-    def on_button_pressed(self, event: Button.Pressed) -> None:
-        self.action_review() if event.button.id == "yes" else self.finish(None)
+        self.action_yes()
 
     def action_copy(self) -> None:
         if self.draft:
             self.copy(self.draft.commands())
 
-    def action_review(self) -> None:
+    def action_yes(self) -> None:
         if self.draft:
             self.run_worker(self._review(*self._request(), self._value("replace")))
 

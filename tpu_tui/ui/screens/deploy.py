@@ -9,7 +9,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.content import Content
-from textual.widgets import Button, Input, Select, Static
+from textual.widgets import Input, Select, Static
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
@@ -62,9 +62,6 @@ class DeployDialog(Dialog[Recipe]):
 
     def on_input_submitted(self) -> None:
         self.action_yes()
-
-    def on_button_pressed(self, event: Button.Pressed) -> None:
-        self.action_yes() if event.button.id == "yes" else self.finish(None)
 
     def action_yes(self) -> None:
         self._check(accept=True)

@@ -45,6 +45,12 @@ class Dialog(ModalScreen[T | None], Generic[T]):
             frame.border_subtitle = self.keys
             yield from self.body()
 
+    def action_yes(self) -> None:
+        raise NotImplementedError  # by a dialog that has `buttons`
+
+    def on_button_pressed(self, event: Button.Pressed) -> None:
+        self.action_yes() if event.button.id == "yes" else self.action_back()
+
     def action_back(self) -> None:
         self.finish(None)
 
@@ -123,9 +129,6 @@ class Question(Dialog[bool]):
 
     def action_yes(self) -> None:
         self.finish(True)
-
-    def on_button_pressed(self, event: Button.Pressed) -> None:
-        self.finish(event.button.id == "yes" or None)
 
 
 class Prompt(Dialog[T]):

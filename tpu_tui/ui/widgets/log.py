@@ -7,7 +7,7 @@ from textual.widget import Widget
 
 from tpu_tui.remote.logbuffer import LogBuffer
 from tpu_tui.remote.logview import Line, LogView
-from tpu_tui.ui.theme import WORKER_TONES, Span, painted, style_of
+from tpu_tui.ui.theme import Span, painted, style_of, worker_tone
 from tpu_tui.ui.widgets.strips import centred, padded
 
 _FRAME_SECONDS = 0.1
@@ -153,7 +153,7 @@ class LogPane(Widget, can_focus=True):
         elif line.worker is None:
             label = Span(" " * width)
         else:
-            label = Span(f"[{line.worker:>{self._digits}}]", WORKER_TONES[line.worker % len(WORKER_TONES)])
+            label = Span(f"[{line.worker:>{self._digits}}]", worker_tone(line.worker))
         gutter = self._strip(painted(dark, " ", label, " "))
         room = max(1, self.size.width - gutter.cell_length)
         if line.note:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tpu_tui.ops.journal import Job
-from tpu_tui.remote.chips import Usage, WorkerChips
+from tpu_tui.remote.chips import Usage, WorkerChips, percent_used
 from tpu_tui.reservations import Reservation
 from tpu_tui.text import short_duration, time_left
 from tpu_tui.ui.columns import JOB_LOOKS
-from tpu_tui.ui.theme import WORKER_TONES, Span
+from tpu_tui.ui.theme import Span, worker_tone
 from tpu_tui.ui.widgets.table import Column, Table
 
 _BLOCKS = "▁▂▃▄▅▆▇"  # no full block, so that rows do not run together
@@ -28,7 +28,7 @@ def jobs_table() -> Table[Job]:
         return Span(f"{symbol} {job.status}", tone)
 
     def took(job: Job) -> Span:
-        seconds = max(sum(p.seconds(step) or 0 for step in p.times) for p in job.tasks)
+        seconds = max(progress.took for progress in job.tasks)
         return Span(short_duration(seconds), "muted")
 
     table = Table[Job](
@@ -81,7 +81,7 @@ def reservations_table() -> Table[Reservation]:
 
 def chips_table() -> Table[ChipRow]:
     def worker(row: ChipRow) -> Span:
-        return Span(f"[{row.now.worker}]", WORKER_TONES[row.now.worker % len(WORKER_TONES)])
+        return Span(f"[{row.now.worker}]", worker_tone(row.now.worker))
 
     def load(row: ChipRow) -> Span:
         return Span("–" if row.now.load is None else f"{row.now.load:.1f}", "muted")
@@ -129,14 +129,12 @@ def _gauges(percents: Sequence[float | None], tone: str) -> list[Span]:
 
 def _duties(row: ChipRow) -> list[Span]:
     if row.now.chips is None:
-        return [
-            Span("unknown" if row.now.error else "no metrics" if row.now.holders else "no workload", "muted")
-        ]
+        return [Span(row.now.why_no_chips, "muted")]
     return _gauges([chip.duty for chip in row.now.chips], "good")
 
 
 def _hbm(row: ChipRow) -> list[Span]:
-    return _gauges([_percent(chip.hbm) for chip in row.now.chips or ()], "accent")
+    return _gauges([percent_used(chip.hbm) for chip in row.now.chips or ()], "accent")
 
 
 def _hbm_total(row: ChipRow) -> Span:
@@ -149,12 +147,8 @@ def _sparkline(row: ChipRow) -> Span:
     return Span("".join(" " if duty is None else _block(duty) for duty in row.duties), "teal")
 
 
-def _percent(usage: Usage | None) -> float | None:
-    return 100 * usage.used / usage.total if usage and usage.total else None
-
-
 def _share(usage: Usage | None) -> Span:
-    if (percent := _percent(usage)) is None:
+    if (percent := percent_used(usage)) is None:
         return Span("–", "muted")
     return Span(f"▲ {percent:.0f}%", "bad") if percent >= 90 else Span(f"{percent:.0f}%", "muted")
 
