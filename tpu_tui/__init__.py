@@ -6,3 +6,5 @@ __version__ = "0.1.0"
 
 # Importing asyncssh makes cryptography warn about algorithms that we never use.
 warnings.filterwarnings("ignore", message=".*deprecated", module=r"asyncssh\.")
+# Some releases of Google's libraries announce Python's end of life on every import.
+warnings.filterwarnings("ignore", category=FutureWarning, module=r"google\.")
