@@ -63,7 +63,7 @@ def test_s_hands_the_terminal_to_ssh_and_takes_it_back(ssh_sim):
     assert (ssh_sim.worker_home("pod", 1) / "was-here").exists()
 
 
-@pytest.mark.parametrize("ending", ["quit", "hang up"])
+@pytest.mark.parametrize("ending", ["quit", "hang up", "hang up under make"])
 def test_the_demo_leaves_no_process_or_file(tmp_path, monkeypatch, ending):
     scratch = tmp_path / "tmp"
     scratch.mkdir()
@@ -77,7 +77,9 @@ def test_the_demo_leaves_no_process_or_file(tmp_path, monkeypatch, ending):
                     found.append(process)
         return found
 
-    with terminal([*TPU_TUI, "demo"]) as window:
+    # Like make as the terminal's own process, this gets the signal, keeps it, and waits.
+    shell = ["sh", "-c", 'trap : HUP; "$@"; exit', "sh"] if ending.endswith("make") else []
+    with terminal([*shell, *TPU_TUI, "demo"]) as window:
         window.sees("DEMO", "llama-pretrain")
         window.press("p")
         window.sees("only differences")

@@ -1,8 +1,10 @@
 """Starting the full-screen app, on Google's API or on the simulator."""
 
 import os
+import select
 import signal
 import sys
+import threading
 from collections.abc import Callable
 
 import click
@@ -13,6 +15,8 @@ from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.loading import bulk_import
 from tpu_tui.ops.session import Session
 from tpu_tui.text import shell_word
+
+_ENDINGS = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
 
 
 def show(open_: Callable[[], Session], tpus: tuple[str, ...] = (), badge: str = "") -> int:
@@ -56,7 +60,20 @@ def demo(context: click.Context) -> None:
         os.environ.clear()
         os.environ.update(environment)
         os.chdir(running.project_dir)
+
+        def hang_up(_number: int, _frame: object) -> None:
+            """Textual cannot be unwound on a dead terminal: it waits for ever to draw, or for its threads."""
+            _ignore_signals()
+            try:
+                running.close()
+            finally:
+                os._exit(0)
+
+        signal.signal(signal.SIGHUP, hang_up)
+        if sys.stdout.isatty():
+            threading.Thread(target=_notice_hang_up, args=[sys.stdout.fileno()], daemon=True).start()
         code = show(lambda: open_session(context), badge="DEMO")
+        _ignore_signals()
     leave(code)
 
 
@@ -78,16 +95,28 @@ def sim(port: int) -> None:
 
 
 def _exit_on_signals() -> None:
-    """A closed terminal must still unwind, so that the simulator cleans up after itself."""
-    endings = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
+    """Unwind, so that the simulator cleans up after itself."""
 
     def leave(_number: int, _frame: object) -> None:
-        for ending in endings:
-            signal.signal(ending, signal.SIG_IGN)
+        _ignore_signals()
         sys.exit(0)
 
-    for ending in endings:
+    for ending in _ENDINGS:
         signal.signal(ending, leave)
+
+
+def _notice_hang_up(terminal: int) -> None:
+    """Only the terminal's own process is told that it has closed, and make does not pass that on."""
+    watcher = select.poll()
+    watcher.register(terminal, select.POLLHUP)
+    if any(events & select.POLLHUP for _, events in watcher.poll()):
+        os.kill(os.getpid(), signal.SIGHUP)
+
+
+def _ignore_signals() -> None:
+    """So that a second one does not cut the cleaning up short."""
+    for ending in _ENDINGS:
+        signal.signal(ending, signal.SIG_IGN)
 
 
 COMMANDS = [top, demo, sim]

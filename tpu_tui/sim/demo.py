@@ -73,6 +73,9 @@ class Demo:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._started.close()
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
