@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -22,15 +23,16 @@ def start(command):
     runs.start("id", 0.2, command=command, folder="", env={{}}, defaults={{}})
 """
 LIKE_MACOS = "processes.PROC = '/nowhere'; sys.platform = 'darwin'\n"
+IN_A_CONTAINER = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
 
 
-def script(code):
-    argv = [oldest_python(), "-I", "-B", "-c", PRELUDE + textwrap.dedent(code)]
+def script(code, launcher=()):
+    argv = [*launcher, oldest_python(), "-I", "-B", "-c", PRELUDE + textwrap.dedent(code)]
     return subprocess.Popen(argv, stdout=subprocess.PIPE)
 
 
-def result(code):
-    with script(code) as process:
+def result(code, launcher=()):
+    with script(code, launcher) as process:
         output = process.stdout.read()
     assert process.returncode == 0
     return json.loads(output or "null")
@@ -62,6 +64,14 @@ def test_without_proc_holders_come_from_lsof():
         report = result(f"{LIKE_MACOS}print(json.dumps(host.inspect(['~/accel*'])))")
     assert [holder["pid"] for holder in report["holders"]] == [os.getpid()]
     assert report["memory"] is None
+
+
+@pytest.mark.parametrize("system", ["", LIKE_MACOS], ids=["proc", "ps"])
+def test_a_process_whose_session_leader_is_outside_its_container_is_alive(system):
+    if not shutil.which("unshare") or subprocess.run([*IN_A_CONTAINER, "true"]).returncode:
+        pytest.skip("this system does not allow a process id namespace")
+    code = f"{system}print(json.dumps([os.getsid(0), list(processes.table())]))"
+    assert result(code, IN_A_CONTAINER) == [0, [1]]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

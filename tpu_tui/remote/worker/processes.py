@@ -50,7 +50,8 @@ def table() -> dict[int, tuple[int, str]]:
         return found
     for line in output("ps", "-A", "-o", "pid=,ppid=,stat=,lstart=").splitlines():
         pid, parent, status, started = line.split(None, 3)
-        if not status.startswith("Z") and _session(int(pid)):  # ps lists itself, and is gone by now
+        # ps lists itself, and is gone by now.
+        if not status.startswith("Z") and _session(int(pid)) is not None:
             found[int(pid)] = (int(parent), started)
     return found
 
@@ -94,8 +95,9 @@ def _send(pids: set[int], number: signal.Signals) -> None:
             output("sudo", "-n", "kill", f"-{number.value}", str(pid))
 
 
-def _session(pid: int) -> int:
+def _session(pid: int) -> int | None:
+    """None for a process that is gone. 0 is a real answer: the leader is outside our container."""
     try:
         return os.getsid(pid)
     except OSError:
-        return 0
+        return None
