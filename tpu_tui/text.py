@@ -67,6 +67,14 @@ def short_duration(seconds: float) -> str:
     return f"{max(0, int(seconds))}s"
 
 
+def exact_duration(seconds: float) -> str:
+    """For a time that the user chose: `90s` must not read as `1m`."""
+    for unit, size in _UNIT_SECONDS.items():
+        if seconds >= size and seconds % size == 0:
+            return f"{int(seconds // size)}{unit}"
+    return f"{seconds:.15g}s"
+
+
 def time_left(seconds: float) -> str:
     """With two units, or a lock just taken for 4h would read as 3h."""
     if seconds < 3600:

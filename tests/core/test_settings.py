@@ -13,7 +13,7 @@ from tests.support.scenes import EVERY_SETTING, ZONE, settings_of
 from tpu_tui.errors import BadInput
 from tpu_tui.settings import KEYS, load_settings, parse_value, store_setting
 from tpu_tui.storage import config_file
-from tpu_tui.text import parse_duration
+from tpu_tui.text import exact_duration, parse_duration
 
 SAMPLE = Path(__file__).parent / "samples/config-1.toml"
 
@@ -171,6 +171,16 @@ def test_any_typed_value_is_refused_or_reads_back(key, text):
 @given(*[st.integers(0, 99)] * 3)
 def test_durations(hours, minutes, seconds):
     assert parse_duration(f"{hours}h {minutes}M{seconds}s") == hours * 3600 + minutes * 60 + seconds
+
+
+@given(st.integers(0, 10**7).map(lambda tenths: tenths / 10) | st.integers(1, 5000).map(lambda n: n * 60.0))
+def test_a_chosen_duration_is_shown_as_it_was_given(seconds):
+    assert parse_duration(exact_duration(seconds)) == seconds
+
+
+def test_a_plan_does_not_round_its_interval(sim):
+    sim.add_node("a")
+    assert "retrying every 90s" in run_cli("recreate", "a", "--retry=90", "--dry-run").stdout
 
 
 def test_doctor_passes_a_good_set_up_and_prints_fixes_for_a_bad_one(sim, tmp_path):

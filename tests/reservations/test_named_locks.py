@@ -33,7 +33,9 @@ def test_a_lock_holds_against_others_but_not_its_owner(reservations):
     assert registry().all() == [lock]
     assert reservations.folder.is_relative_to(state_dir())
     reservations.check(BIG, current_requester())
-    with pytest.raises(Reserved, match=rf"(?s)big is locked by {lock.user}.*3h more: ablation.*--force"):
+    with pytest.raises(
+        Reserved, match=rf"(?s)big is locked by {lock.user}.*3h 5[0-9]m more: ablation.*--force"
+    ):
         reservations.check(BIG, stranger())
     reservations.release(lock)
     reservations.check(BIG, stranger())

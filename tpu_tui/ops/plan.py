@@ -6,7 +6,7 @@ from tpu_tui.cloud.changes import Change, Gcloud
 from tpu_tui.cloud.specs import Spec
 from tpu_tui.model import Kind, Ref, Requester, tpu_variables
 from tpu_tui.settings import Endpoints
-from tpu_tui.text import plural, shell_comment, shell_line, short_duration
+from tpu_tui.text import exact_duration, plural, shell_comment, shell_line
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Create:
     def title(self) -> str:
         spec = self.specs[0]
         zones = ", else ".join(each.zone for each in self.specs)
-        retry = f", retrying every {short_duration(self.retry)}" if self.retry else ""
+        retry = f", retrying every {exact_duration(self.retry)}" if self.retry else ""
         return f"{'Create' if spec.kind == 'node' else 'Queue'} {spec.name} in {zones}{retry}"
 
 
@@ -131,7 +131,7 @@ class Watch:
 
     @property
     def title(self) -> str:
-        return f"Look every {short_duration(self.interval)}, and bring it back whenever it is dead"
+        return f"Look every {exact_duration(self.interval)}, and bring it back whenever it is dead"
 
 
 Step = Check | Save | Delete | Create | Power | WaitReady | RunCommand | Redeploy | Watch

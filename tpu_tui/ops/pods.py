@@ -10,7 +10,7 @@ from tpu_tui.ops.session import Session
 from tpu_tui.remote.keys import AskPassphrase, Keyring
 from tpu_tui.remote.login import Access, Login
 from tpu_tui.remote.pod import Pod
-from tpu_tui.text import short_duration
+from tpu_tui.text import exact_duration
 
 FRESH_SECONDS = 900  # a VM this young may still be starting its sshd
 
@@ -87,7 +87,7 @@ class Pods:
         while not (tpu.ready and tpu.workers) or tpu.legacy:
             _refuse_hopeless(tpu)
             if time.monotonic() > deadline:
-                waited = short_duration(self._settings.wait_timeout)
+                waited = exact_duration(self._settings.wait_timeout)
                 raise TpuTuiError(
                     f"{tpu.name} is still {tpu.condition} after {waited}.",
                     "Deploy again later, or raise the wait_timeout setting.",

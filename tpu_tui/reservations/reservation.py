@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tpu_tui.model import Ref, Requester
 from tpu_tui.reservations.processes import may_be_running
-from tpu_tui.text import one_line, short_duration
+from tpu_tui.text import one_line, time_left
 
 FORMAT = 1
 _LARGEST = 10**11  # as a time, still a year that datetime can show
@@ -65,7 +65,7 @@ class Reservation:
         """The holder and whatever helps to find them, for a message."""
         parts = [f"{self.holder} on {self.host}" if self.host else self.holder]
         if self.expires is not None and self.alive:
-            parts.append(f"for {short_duration(self.expires - time.time())} more")
+            parts.append(f"for {time_left(self.expires - time.time())} more")
         reason = self.note or self.command
         return " ".join(parts) + (f": {reason[:200]}" if reason else "")
 
