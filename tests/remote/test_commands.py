@@ -91,6 +91,7 @@ def test_the_dry_run_script_deploys_the_same_files_through_real_gcloud(
 ):
     need("gcloud")
     ssh_sim.add_node("pod")
+    ssh_sim.add_node("other")
     home = ssh_sim.worker_home("pod", 0)
     # gcloud always dials port 22, so this ssh runs the command that it is given in the worker's home.
     ssh = f"""#!/bin/sh
@@ -103,6 +104,8 @@ def test_the_dry_run_script_deploys_the_same_files_through_real_gcloud(
     write(project, {"lib/big.bin": "", ".env": "", "lib/deep/__pycache__/a.pyc": ""})
     options = ("--source", project, "--dest", "my code", "--env", "A=it's, $x", "--run", 'echo "$A" >~/ran')
     script = run_cli("deploy", "pod", *options, "--dry-run").stdout
+    both = run_cli("deploy", "pod", "other", *options, "--dry-run").stdout
+    assert [both.count(f"tpu-vm ssh {name} ") for name in ("pod", "other")] == [2, 2]
     assert not (home / "my code").exists()
     subprocess.run(["sh", "-c", script], check=True, stdin=subprocess.DEVNULL)
     assert listing(home / "my code") == wanted

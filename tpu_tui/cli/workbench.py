@@ -70,7 +70,7 @@ def deploy(
     recipe = recipe.override(**overrides, env=dict(pair.split("=", 1) for pair in env))
     targets = _find_while_loading_ssh(session, tpus)
     if dry_run:
-        click.echo("\n".join(preview(session.settings, tpu, recipe).script for tpu in targets), nl=False)
+        click.echo(preview(session.settings, targets, recipe).script, nl=False)
         return
 
     async def to(bench: "Workbench", tpu: Tpu) -> bool:

@@ -2,6 +2,7 @@
 
 import posixpath
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tpu_tui.model import Tpu
@@ -30,10 +31,10 @@ def size_words(size: float) -> str:
     return f"{size:.0f} B"
 
 
-def preview(settings: Settings, tpu: Tpu, recipe: Recipe) -> Preview:
+def preview(settings: Settings, tpus: Iterable[Tpu], recipe: Recipe) -> Preview:
     """Reads the source folder and nothing else. Raises BadInput for a deploy that would be refused."""
     tree = select(recipe, settings)
-    script = "\n".join(["set -e", *_script(settings, tpu, recipe, tree)]) + "\n"
+    script = "set -e\n" + "\n".join("\n".join(_script(settings, tpu, recipe, tree)) + "\n" for tpu in tpus)
     return Preview(len(tree.sizes) + len(tree.extras), tree.size, tuple(tree.credentials), script)
 
 

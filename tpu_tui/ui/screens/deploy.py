@@ -13,7 +13,7 @@ from textual.widgets import Input, Select, Static
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
-from tpu_tui.remote.preview import Preview, preview
+from tpu_tui.remote.preview import preview
 from tpu_tui.remote.recipes import Recipe
 from tpu_tui.settings import Settings
 from tpu_tui.text import plural, printable
@@ -38,7 +38,7 @@ class DeployDialog(Dialog[Recipe]):
         super().__init__(f"Deploy to {', '.join(tpu.name for tpu in tpus)}")
         self._settings, self._tpus, self._recipes = settings, tpus, recipes
         self._recipe = next(iter(recipes.values()))
-        self.previews: list[Preview] = []
+        self._script = ""
 
     def body(self) -> ComposeResult:
         options = [(Content(printable(label)), label) for label in self._recipes]
@@ -67,7 +67,7 @@ class DeployDialog(Dialog[Recipe]):
         self._check(accept=True)
 
     def action_copy(self) -> None:
-        self.copy("\n".join(each.script for each in self.previews))
+        self.copy(self._script)
 
     @work(exclusive=True)
     async def _check(self, *, accept: bool) -> None:
@@ -80,16 +80,17 @@ class DeployDialog(Dialog[Recipe]):
         edits: dict[str, Any] = {key: text for key, text in typed.items() if text != self._text(key)}
         try:
             recipe = self._recipe.override(**edits)
-            self.previews = await in_thread(lambda: [preview(self._settings, t, recipe) for t in self._tpus])
+            found = await in_thread(lambda: preview(self._settings, self._tpus, recipe))
         except TpuTuiError as error:
-            self.previews = []
+            self._script = ""
             size.update("")
             script.update(self.paint_error(error))
             return None
+        self._script = found.script
         workers = plural(sum(tpu.worker_count for tpu in self._tpus), "worker")
         after = Span(f" to {workers}; only differences are sent. With gcloud:", "muted")
-        size.update(self.paint(Span(self.previews[0].summary, "plain bold"), after))
-        script.update(self.paint_shell("\n".join(each.script for each in self.previews).strip()))
+        size.update(self.paint(Span(found.summary, "plain bold"), after))
+        script.update(self.paint_shell(found.script.strip()))
         return recipe
 
     def _text(self, key: str) -> str:
