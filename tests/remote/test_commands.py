@@ -34,6 +34,31 @@ def test_deploy_follow_logs_and_retry(ssh_sim, pair, project):
     assert run_cli("logs", "pod", "--worker", "0", "--follow").stdout == "[0] a=b\n"
 
 
+def test_logs_searches_and_folds(pair, project):
+    run = r"""printf '\033[31mLo\033[0mss 1\n'; echo "step on $TPU_WORKER_ID"; seq 60000"""
+    run_cli("deploy", "pod", "--source", project, "--run", run, "--follow")
+    for follow in ([], ["--follow"]):
+        found = run_cli("logs", "pod", "--search", "LOSS", *follow)
+        assert sorted(found.stdout.splitlines()) == ["[0] Loss 1", "[1] Loss 1"]
+        assert "[1] finished" in found.stderr
+    assert run_cli("logs", "pod", "--search", "nowhere").stdout == ""
+
+    folded = run_cli("logs", "pod", "--fold")
+    counted = [f"x2 {number}" for number in range(1, 60_001)]  # more than the pane's window holds
+    assert [line for line in folded.stdout.splitlines() if line[0] == "x"] == ["x2 Loss 1", *counted]
+    assert "x2 finished" in folded.stderr
+    assert run_cli("logs", "pod", "--fold", "--search", "on 1").stdout == "[1] step on 1\n"
+    assert "cannot go with --follow" in run_cli("logs", "pod", "--fold", "--follow", code=2).stderr
+
+
+def test_a_folded_log_has_the_workers_that_answered(openssh, pod, project):
+    run_cli("deploy", "pod", "--source", project, "--run", "echo hello", "--follow")
+    write(openssh.home(7), {".sshrc": "exit 1"})
+    partial = run_cli("logs", "pod", "--fold", code=1)
+    assert partial.stdout == "x7 hello\n"
+    assert "worker 7" in partial.stderr
+
+
 def test_one_dead_tpu_does_not_stop_a_deploy_to_the_others(ssh_sim, pair, project):
     ssh_sim.add_node("pod-dead", state="PREEMPTED")
     assert "pod-dead is PREEMPTED" in run_cli("deploy", "pod*", "--source", project, code=1).stderr

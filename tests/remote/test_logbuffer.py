@@ -74,6 +74,12 @@ def test_folding_counts_workers_and_keeps_one_workers_repeats(log):
     assert len(log.view(search="Mine 2")) == 2
 
 
+def test_a_workers_line_never_folds_into_a_note_of_ours(log):
+    log.note("finished", 0)
+    log.feed(1, b"finished\n")
+    assert rows(log.view(fold=True)) == [("finished", 1), ("finished", 1)]
+
+
 @given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from([b"a\n", b"b\n", b"a\nb\na\n"]), st.booleans())))
 def test_rows_keep_their_numbers_while_old_lines_fall_off(feeds):
     log = LogBuffer(5, keep_file=False)

@@ -1,8 +1,8 @@
 """Commands that put code on workers, run it and show its output."""
 
-import os
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,6 @@ from tpu_tui.text import plural, shell_comment
 if TYPE_CHECKING:
     from tpu_tui.ops.workbench import Workbench
     from tpu_tui.remote.logbuffer import LogBuffer
-    from tpu_tui.remote.logview import Line
     from tpu_tui.remote.progress import DeployResult
     from tpu_tui.remote.status import RunStatus
 
@@ -59,6 +58,7 @@ def deploy(
     **overrides: Any,
 ) -> None:
     """Send code to every worker, set it up, and start a detached run."""
+    from tpu_tui.cli.worker_output import printing_log
     from tpu_tui.remote.preview import preview
     from tpu_tui.remote.progress import DeployResult
     from tpu_tui.remote.recipes import choose_recipe
@@ -74,7 +74,7 @@ def deploy(
         return
 
     async def to(bench: "Workbench", tpu: Tpu) -> bool:
-        log = _printing_log(f"{tpu.name} " if len(targets) > 1 else "")
+        log = printing_log(f"{tpu.name} " if len(targets) > 1 else "")
         failure = DeployStore(session.settings, tpu.ref).last_failure() if retry_failed else None
         retry = DeployResult(attempt=failure)
         result = await bench.deploy(
@@ -105,6 +105,7 @@ def run(session: Session, tpu: str, words: tuple[str, ...], worker: str, dry_run
     """
     import shlex
 
+    from tpu_tui.cli.worker_output import printing_log
     from tpu_tui.remote.preview import gcloud_ssh
     from tpu_tui.remote.status import parse_workers
 
@@ -114,7 +115,7 @@ def run(session: Session, tpu: str, words: tuple[str, ...], worker: str, dry_run
         chosen = "all" if len(numbers) == target.worker_count else ",".join(map(str, numbers))
         click.echo(f"set -e\n{gcloud_ssh(session.settings, target, line, chosen)}")
         return
-    codes = with_workbench(session, lambda bench: bench.run(target, line, worker, log=_printing_log()))
+    codes = with_workbench(session, lambda bench: bench.run(target, line, worker, log=printing_log()))
     for code in dict.fromkeys(codes.values()):
         workers = name_workers(number for number in codes if codes[number] == code)
         say(f"{workers}: {'no exit code' if code is None else f'exit code {code}'}")
@@ -125,15 +126,26 @@ def run(session: Session, tpu: str, words: tuple[str, ...], worker: str, dry_run
 @click.argument("tpu")
 @click.option("--follow", "-f", is_flag=True, help="Go on until the run ends; exit 1 unless it succeeds.")
 @worker_option
-def logs(session: Session, tpu: str, follow: bool, worker: str) -> None:
+@click.option("--search", default="", metavar="TEXT", help="Only lines that contain this, in any case.")
+@click.option("--fold", is_flag=True, help="Print once, after x32, a line that 32 workers print.")
+def logs(session: Session, tpu: str, follow: bool, worker: str, search: str, fold: bool) -> None:
     """Print the detached run's output, from all workers."""
-    target, log = session.find_one(tpu), _printing_log()
-    if follow:
-        status = with_workbench(
-            session, lambda bench: bench.follow(target, log, workers=worker, forever=False)
+    from tpu_tui.cli.worker_output import folding_log, printing_log
+
+    if fold and follow:
+        raise BadInput(
+            "--fold cannot go with --follow, since a printed count cannot grow.",
+            "Leave one out, or follow it folded in the app: press l, then f.",
         )
-    else:
-        status = with_workbench(session, lambda bench: bench.logs(target, log, workers=worker))
+
+    def read(bench: "Workbench") -> Awaitable["RunStatus"]:
+        if follow:
+            return bench.follow(target, log, workers=worker, forever=False)
+        return bench.logs(target, log, workers=worker)
+
+    target = session.find_one(tpu)
+    with folding_log(search) if fold else nullcontext(printing_log(search=search)) as log:
+        status = with_workbench(session, read)
     if not status.summary:
         raise TpuTuiError(
             f"{target.name} has had no run.", f"Start one: tpu-tui deploy {target.name} --run CMD"
@@ -180,25 +192,6 @@ def _for_each(session: Session, tpus: list[Tpu], work: Callable[["Workbench", Tp
             return error.exit_code
 
     sys.exit(max(with_workbench(session, lambda bench: asyncio.gather(*(exit_code(bench, t) for t in tpus)))))
-
-
-def _printing_log(label: str = "") -> "LogBuffer":
-    """Workers' lines go to stdout and ours to stderr, with colours only on a terminal."""
-    from tpu_tui.remote.lines import RESET, plain
-    from tpu_tui.remote.logbuffer import LogBuffer, prefix
-
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-
-    def show(lines: list["Line"]) -> None:
-        start = label + prefix(lines[0].worker)
-        text = "\n".join(start + line.text + (RESET if "\x1b" in line.text else "") for line in lines)
-        if lines[0].note:
-            say(text)
-        else:
-            sys.stdout.buffer.write(f"{text if coloured else plain(text)}\n".encode())
-            sys.stdout.buffer.flush()
-
-    return LogBuffer(1, keep_file=False, on_lines=show)
 
 
 def _narrator(tpu: Tpu) -> Callable[["DeployResult"], None]:

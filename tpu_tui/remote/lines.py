@@ -32,6 +32,11 @@ def plain(text: str) -> str:
     return _COLOUR.sub("", text) if "\x1b" in text else text
 
 
+def mentions(text: str, search: str) -> bool:
+    """In any letter case, and across colours."""
+    return search.lower() in plain(text).lower()
+
+
 def split(pending: bytes, chunk: bytes) -> tuple[list[str], bytes]:
     """The lines that `chunk` completes, and what is pending after it, which stays small."""
     block, newline, rest = (pending + chunk).rpartition(b"\n")

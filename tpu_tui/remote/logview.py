@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tpu_tui.remote.lines import plain
+from tpu_tui.remote.lines import mentions
 
 
 class Line(NamedTuple):
@@ -73,13 +73,13 @@ class LogView:
 
     def __init__(self, window: Window, workers: Collection[int] | None, fold: bool, search: str) -> None:
         self.first = self.end = 0
-        self._window, self._fold, self._search = window, fold, search.lower()
+        self._window, self._fold, self._search = window, fold, search
         self._workers = None if workers is None else {*workers, None}
         self._seen = 0
         self._numbers: list[int] = []
         self._lines: list[Line] = []
         self._copies: list[int] = []
-        self._repeats: dict[str, _Repeats] = {}
+        self._repeats: dict[tuple[str, bool], _Repeats] = {}
         self.update()
 
     def __len__(self) -> int:
@@ -102,7 +102,7 @@ class LogView:
         for number, line in enumerate(self._window.since(start), start):
             if self._workers is not None and line.worker not in self._workers:
                 continue
-            if self._search and self._search not in plain(line.text).lower():
+            if self._search and not mentions(line.text, self._search):
                 continue
             if self._fold and self._folded(line):
                 continue
@@ -116,7 +116,8 @@ class LogView:
         if line.worker is None:  # a new deploy or command: its output must not vanish into older rows
             self._repeats.clear()
             return False
-        repeats = self._repeats.get(line.text) or self._repeats.setdefault(line.text, _Repeats())
+        key = line.text, line.note
+        repeats = self._repeats.get(key) or self._repeats.setdefault(key, _Repeats())
         nth = max(repeats.copies_by_worker.get(line.worker, 0), repeats.fallen)
         repeats.copies_by_worker[line.worker] = nth + 1
         if nth - repeats.fallen < len(repeats.rows):
@@ -127,10 +128,11 @@ class LogView:
 
     def _drop(self, count: int) -> None:
         for row, line in enumerate(self._lines[:count] if self._fold else (), self.first):
-            if (repeats := self._repeats.get(line.text)) and repeats.rows[0] == row:
+            key = line.text, line.note
+            if (repeats := self._repeats.get(key)) and repeats.rows[0] == row:
                 del repeats.rows[0]
                 repeats.fallen += 1
                 if not repeats.rows:
-                    del self._repeats[line.text]
+                    del self._repeats[key]
         del self._numbers[:count], self._lines[:count], self._copies[:count]
         self.first += count
