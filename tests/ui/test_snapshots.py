@@ -14,6 +14,7 @@ SCENES = {
     "create": (["n"], "--version="),
     "describe": (["j", "j", "d"], "Symptoms"),
     "help": (["question_mark"], "Reimage"),
+    "logs": (["exclamation_mark", *"seq 3", "tab", "2", "enter"], "exit codes: [2] 0"),
     "reservations": (["4"], "Nothing is reserved"),
 }
 

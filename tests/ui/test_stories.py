@@ -121,6 +121,24 @@ async def test_a_deploy_to_real_openssh(openssh):  # noqa: F811
         await user.sees(*(f"[{worker}] hello from the laptop" for worker in range(8)), "finished 8/8")
 
 
+async def test_host_entries_are_those_of_the_command(sim, openssh):  # noqa: F811
+    sim.add_node("stopped", state="STOPPED")
+    async with running_app() as user:
+        await user.go_to("stopped")
+        await user.press("H")
+        await user.toasted("it is STOPPED")
+        await user.go_to("pod")
+        await user.press("H")
+        await user.sees("Host pod-w0 pod", "StrictHostKeyChecking yes")
+        await user.press("c")
+        assert user.app.clipboard == run_cli("ssh-config", "pod").stdout
+
+        await user.press("escape", "space")
+        await user.go_to("stopped")
+        await user.press("space", "H")
+        await user.sees("✗ stopped is STOPPED", "Host pod-w0 pod")
+
+
 async def test_a_deploy_to_a_tpu_that_is_still_coming_up_shows_its_log(ssh_sim, monkeypatch):
     monkeypatch.setenv("TPU_TUI_REFRESH_INTERVAL", "600")  # the row never learns that it is ready
     ssh_sim.add_node("one", state="CREATING")
@@ -215,6 +233,10 @@ async def test_a_stockout_keeps_the_row_with_a_countdown_and_a_failure_stays_rea
         await user.sees("recreate failed. This project has no quota")
         await user.press("enter")
         await user.sees("✓ Delete n1", "✗ Create n1", "The delete was already sent")
+        command = user.screen.partition("✗ Create n1")[2].partition("Wait")[0].splitlines()[1:-1]
+        column = command[0].index("gcloud")
+        assert len(command) > 2
+        assert {line[column - 2 : column] for line in command} == {"  "}
         await user.press("escape", "R")
         await user.confirm()
         await user.sees_row("n1", "READY")

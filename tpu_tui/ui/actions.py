@@ -167,6 +167,8 @@ ACTIONS = (
     Action("Workers", ("exclamation_mark",), "run", "Run a command on the workers", lambda s: s.pods.run(),
            _LIVE, True, 14),
     Action("Workers", ("s",), "shell", "Open a shell on a worker", lambda s: s.pods.shell(), _LIVE, True, 13),
+    Action("Workers", ("H",), "ssh config", "Host entries for ssh and editors", lambda s: s.pods.ssh_config(),
+           _each(_no_workers)),
     Action("Workers", ("K",), "kill", "Kill the run", lambda s: s.pods.kill(), _LIVE, True, 15),
     Action("Workers", ("F",), "free", "Free the chips from their holders", lambda s: s.pods.free(),
            _LIVE, True, 17),

@@ -21,6 +21,7 @@ from tpu_tui.text import plural
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.screens.deploy import DeployDialog
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, Question, entry
+from tpu_tui.ui.screens.sheets import HostEntries
 from tpu_tui.ui.theme import Span
 
 if TYPE_CHECKING:
@@ -93,6 +94,10 @@ class Pods:
             self._screen.say(
                 f"ssh failed. To read why, run: tpu-tui ssh {tpu.ref} --worker {worker}", "error"
             )
+
+    async def ssh_config(self) -> None:
+        targets = self._screen.fleet.targets
+        await self._ask(HostEntries(await self._feeds.workbench(), targets))
 
     async def kill(self) -> None:
         tpu = self._tpu

@@ -1,8 +1,9 @@
-"""Dialogs that only show something: a TPU, a job, the keys."""
+"""Dialogs that only show something: a TPU, a job, Host entries, the keys."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
+from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
@@ -11,15 +12,16 @@ from textual.widgets import Static
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet import details
 from tpu_tui.model import Json, Tpu
-from tpu_tui.ops.journal import Job
+from tpu_tui.ops.journal import Job, Progress
 from tpu_tui.ops.session import Session
 from tpu_tui.text import short_duration
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.columns import JOB_LOOKS, state_span
 from tpu_tui.ui.screens.dialogs import Dialog, page
-from tpu_tui.ui.theme import Span
+from tpu_tui.ui.theme import Span, style_of
 
 if TYPE_CHECKING:
+    from tpu_tui.ops.workbench import Workbench
     from tpu_tui.ui.actions import Action
 
 _OUTPUT_TAIL = 4000
@@ -97,7 +99,7 @@ class JobSheet(Dialog[None]):
         self._job = job
 
     def body(self) -> ComposeResult:
-        yield page(Static())
+        yield page(*(Static(classes=classes) for _, classes in self._blocks()))
 
     def on_mount(self) -> None:
         self._draw()
@@ -107,32 +109,58 @@ class JobSheet(Dialog[None]):
         self.copy(self._job.plan.commands())
 
     def _draw(self) -> None:
+        for widget, (text, _) in zip(self.query(".page Static").results(Static), self._blocks(), strict=True):
+            if widget.content != text:
+                widget.update(text)
+            widget.display = bool(text)
+
+    def _blocks(self) -> Iterator[tuple[Text, str]]:
+        """Text and classes. Each is a widget of its own, so that a wrapped command keeps its indent."""
         job = self._job
-        spans: list[Span | str] = []
         for progress in job.tasks:
-            tone = JOB_LOOKS[progress.status][1]
-            spans += [Span(str(progress.place), "plain bold"), Span(f"  {progress.status}\n", tone)]
-            spans += [Span(f"{progress.message}\n", tone)] if progress.message else []
-            spans += [f"{progress.hint}\n\n" if progress.hint else "\n"]
-            for number, step in enumerate(progress.task.steps):
-                status, seconds = progress.status_of(number), progress.seconds(number)
-                took = "" if seconds is None else f"  {short_duration(seconds)}"
-                doing = f"  {progress.activity}" if status == "running" and progress.note else ""
-                symbol, colour = JOB_LOOKS[status]
-                spans += [
-                    Span(f"{symbol} ", colour),
-                    step.title,
-                    Span(took, "muted"),
-                    Span(f"{doing}\n", "warn"),
-                ]
-                spans += [Span(f"  {command}\n", "muted")] if (command := job.plan.command(step)) else []
-            spans.append("\n")
-        spans += [
-            Span(f"{alert['text']}\n", "muted") for alert in job.alerts[-10:] if job.plan.action == "babysit"
-        ]
-        text = self.paint(*spans, Span(_tail(job), "muted"))
-        text.rstrip()
-        self.query_one(Static).update(text)
+            yield from self._task_blocks(progress)
+        alerts = [f"{alert['text']}\n" for alert in job.alerts[-10:] if job.plan.action == "babysit"]
+        yield self.paint(Span("".join([*alerts, _tail(job)]).rstrip(), "muted")), "caption"
+
+    def _task_blocks(self, progress: Progress) -> Iterator[tuple[Text, str]]:
+        tone = JOB_LOOKS[progress.status][1]
+        spans = [Span(str(progress.place), "plain bold"), Span(f"  {progress.status}\n", tone)]
+        spans += [Span(f"{progress.message}\n", tone)] if progress.message else []
+        yield self.paint(*spans, f"{progress.hint}\n" if progress.hint else ""), "caption"
+        for number, step in enumerate(progress.task.steps):
+            status, seconds = progress.status_of(number), progress.seconds(number)
+            took = "" if seconds is None else f"  {short_duration(seconds)}"
+            doing = f"  {progress.activity}" if status == "running" and progress.note else ""
+            symbol, colour = JOB_LOOKS[status]
+            spans = [Span(f"{symbol} ", colour), Span(step.title), Span(took, "muted"), Span(doing, "warn")]
+            yield self.paint(*spans), ""
+            yield self.paint(Span(self._job.plan.command(step) or "", "muted")), "indented"
+
+
+class HostEntries(Dialog[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("c", "copy"), Binding("enter,H", "back")]
+    keys = "c copy · esc back"
+
+    def __init__(self, workbench: "Workbench", tpus: Sequence[Tpu]) -> None:
+        super().__init__(f"For ~/.ssh/config · {', '.join(tpu.name for tpu in tpus)}")
+        self._workbench, self._tpus = workbench, tpus
+        self._entries = ""
+
+    def body(self) -> ComposeResult:
+        yield page(Static(self.paint(Span("Checking each worker's host key…", "muted"))))
+
+    def on_mount(self) -> None:
+        self.run_worker(self._load())
+
+    async def _load(self) -> None:
+        self._entries, problems = await self._workbench.host_entries(self._tpus)
+        entries = self.paint_shell(self._entries.strip())
+        entries.highlight_regex(r"(?m)^Host .*", style_of(self.app.current_theme.dark, "accent bold"))
+        self.query_one(Static).update(self.paint("\n\n").join([*map(self.paint_error, problems), entries]))
+
+    def action_copy(self) -> None:
+        if self._entries:
+            self.copy(self._entries)
 
 
 class Help(Dialog[None]):
