@@ -67,8 +67,9 @@ def _script(settings: Settings, tpu: Tpu, recipe: Recipe, tree: Tree) -> list[st
     enter = f"cd {folder} && {exports}"
     lines = [
         shell_comment(
-            f"Deploy {recipe.name} to {tpu.ref}. Unlike tpu-tui, these commands send every file,\n"
-            "remove none, leave the previous run alone and set no TPU_* variables."
+            f"Deploy {recipe.name} to {tpu.ref}.\n"
+            "Unlike tpu-tui, these commands send every file, remove none,\n"
+            "leave the previous run alone and set no TPU_* variables."
         ),
         *(shell_comment(f"Left out, as it looks like a credential: {path}") for path in tree.credentials),
     ]

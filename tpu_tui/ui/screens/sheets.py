@@ -142,7 +142,7 @@ class HostEntries(Dialog[None]):
     keys = "c copy · esc back"
 
     def __init__(self, workbench: "Workbench", tpus: Sequence[Tpu]) -> None:
-        super().__init__(f"For ~/.ssh/config · {', '.join(tpu.name for tpu in tpus)}")
+        super().__init__(f"For ~/.ssh/config · {', '.join(tpu.name for tpu in tpus)}", "wide")
         self._workbench, self._tpus = workbench, tpus
         self._entries = ""
 
