@@ -1,5 +1,6 @@
 import os
 import runpy
+import signal
 
 import hypothesis
 import pytest
@@ -10,6 +11,11 @@ from tests.support.isolation import CLOSED, GUARD_DIR, end_processes_of, isolate
 os.environ.update(GCE_METADATA_HOST=CLOSED, GCE_METADATA_ROOT=CLOSED, GCE_METADATA_IP=CLOSED)
 os.environ.update(NO_GCE_CHECK="true")
 runpy.run_path(str(GUARD_DIR / "sitecustomize.py"))
+
+# Under nohup or a script's `&`, children would inherit "ignore" and never end. They inherit no handler.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=hypothesis.HealthCheck
