@@ -1,6 +1,7 @@
 """The ways in which terminal apps destroy the wrong thing, or mislead."""
 
 import pytest
+from textual.events import MouseScrollDown, MouseScrollUp
 
 from tests.support.helpers import run_cli, until
 from tests.support.pilot import running_app
@@ -151,6 +152,11 @@ async def test_sorting_the_mouse_the_palette_and_top(fleet):
         assert order() == "cba"
         await user.pilot.click("#fleet", offset=(user.screen.splitlines()[2].index("TYPE"), 1))
         assert order() == "bca"
+        await user.pilot.click("#fleet", offset=(5, 2))
+        await user.sees("▌ b ")
+        for wheel, name in ((MouseScrollDown, "c"), (MouseScrollUp, "b")):
+            user.app.post_message(wheel(None, 5, 4, 0, 0, 0, False, False, False))
+            await user.sees(f"▌ {name} ", f"· {name} ")
         await user.pilot.double_click("#fleet", offset=(5, 3))
         await user.sees("us-central2-b/c", "Service account")
         await user.press("r")

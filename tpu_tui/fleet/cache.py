@@ -16,11 +16,12 @@ _FIELDS = [field.name for field in fields(Tpu)]
 
 
 def remember(settings: Settings, snapshot: Snapshot) -> None:
-    rows = [{name: getattr(tpu, name) for name in _FIELDS} for tpu in snapshot.nodes + snapshot.queued]
+    # Row by row, since no other thread runs during a json.dumps, and keys would wait for a large one.
+    tpus = snapshot.nodes + snapshot.queued
+    rows = ", ".join(json.dumps({name: getattr(tpu, name) for name in _FIELDS}) for tpu in tpus)
+    record = f'{{"format": {_FORMAT}, "time": {json.dumps(snapshot.time)}, "tpus": [{rows}]}}'
     with suppress(OSError):
-        write_atomic(
-            _path(settings), json.dumps({"format": _FORMAT, "time": snapshot.time, "tpus": rows}).encode()
-        )
+        write_atomic(_path(settings), record.encode())
 
 
 def recall(settings: Settings) -> Snapshot:

@@ -57,6 +57,7 @@ class Changes:
         planner = await in_thread(lambda: Planner(session))
         if (plan := await self._ask(CreateForm(planner, name, zone))) and await self._start(plan):
             fleet.select(plan.tasks[0].ref)
+            self._screen.update()
 
     async def recreate(self) -> None:
         targets = self._screen.fleet.targets

@@ -184,7 +184,7 @@ class MainScreen(Screen[None]):
         self.perform(BY_LABEL[event.action])
 
     def on_table_moved(self) -> None:
-        self.update_soon()
+        self.update()
 
     def on_table_opened(self) -> None:
         if action := BY_KEY.get((self.pane, "enter")):

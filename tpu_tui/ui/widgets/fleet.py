@@ -92,6 +92,7 @@ class FleetTable(Table[Tpu]):
         self._rebuild()
         if was and was.ref in changed and any((t.ref, t.kind) == (was.ref, was.kind) for t in tpus):
             self.select(self._row_id(was))
+            self.redraw()
 
     def _rebuild(self) -> None:
         self.empty = self._why_empty()

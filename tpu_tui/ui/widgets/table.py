@@ -58,7 +58,7 @@ class Table(Widget, Generic[T], can_focus=True):
     ALLOW_SELECT = False
 
     class Moved(Message):
-        pass
+        """By the mouse."""
 
     class Opened(Message):
         pass
@@ -120,9 +120,8 @@ class Table(Widget, Generic[T], can_focus=True):
             self.select(self._identity(self.rows[max(0, min(start + lines, len(self.rows) - 1))]))
 
     def select(self, identity: Hashable) -> None:
+        """The screen's next update draws it. Drawing here too would slow every key."""
         self._cursor = identity
-        self.redraw()
-        self.post_message(self.Moved())
 
     def redraw(self) -> None:
         """Work out the visible lines again, and repaint if they differ."""
@@ -166,14 +165,17 @@ class Table(Widget, Generic[T], can_focus=True):
                     return
         elif offset.y and (position := self._top + offset.y - 1) < len(self.rows):
             self.select(self._identity(self.rows[position]))
+            self.post_message(self.Moved())
             if event.chain == 2:
                 self.post_message(self.Opened())
 
     def on_mouse_scroll_down(self) -> None:
         self.move(1)
+        self.post_message(self.Moved())
 
     def on_mouse_scroll_up(self) -> None:
         self.move(-1)
+        self.post_message(self.Moved())
 
     def _cells(self, row: T) -> tuple[Cell, ...]:
         return tuple([column.spans(row) for column in self.columns])
