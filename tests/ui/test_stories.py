@@ -237,6 +237,8 @@ async def test_a_stockout_keeps_the_row_with_a_countdown_and_a_failure_stays_rea
         column = command[0].index("gcloud")
         assert len(command) > 2
         assert {line[column - 2 : column] for line in command} == {"  "}
+        title = next(line for line in user.screen.splitlines() if "✗ Create n1" in line)
+        assert title.index("Create n1") == column == command[1].index("--accelerator-type")
         await user.press("escape", "R")
         await user.confirm()
         await user.sees_row("n1", "READY")
