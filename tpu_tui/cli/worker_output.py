@@ -4,11 +4,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 
 from tpu_tui.cli.common import say
 from tpu_tui.remote.lines import RESET, mentions, plain
 from tpu_tui.remote.logbuffer import LogBuffer, prefix
-from tpu_tui.remote.logview import Line
+from tpu_tui.remote.logview import Line, Row
 
 
 def printing_log(label: str = "", search: str = "") -> LogBuffer:
@@ -26,9 +27,13 @@ def folding_log(search: str = "") -> Iterator[LogBuffer]:
         yield log
     finally:
         view = log.view(fold=True)
-        for row in range(view.first, view.end):
-            line, _, copies = view[row]
-            _print(f"x{copies} " if copies > 1 else prefix(line.worker), [line], search)
+        rows = (view[number] for number in range(view.first, view.end))
+        for (start, _), alike in groupby(rows, lambda row: (_label(row), row.line.note)):
+            _print(start, [row.line for row in alike], search)
+
+
+def _label(row: Row) -> str:
+    return f"x{row.copies} " if row.copies > 1 else prefix(row.line.worker)
 
 
 def _print(start: str, lines: list[Line], search: str) -> None:
