@@ -16,7 +16,6 @@ from tpu_tui.text import plural, shell_comment, shell_line
 class Preview:
     files: int
     size: int
-    credentials: tuple[str, ...]  # left out because they look like secrets
     script: str
 
     @property
@@ -35,7 +34,7 @@ def preview(settings: Settings, tpus: Iterable[Tpu], recipe: Recipe) -> Preview:
     """Reads the source folder and nothing else. Raises BadInput for a deploy that would be refused."""
     tree = select(recipe, settings)
     script = "set -e\n" + "\n".join("\n".join(_script(settings, tpu, recipe, tree)) + "\n" for tpu in tpus)
-    return Preview(len(tree.sizes) + len(tree.extras), tree.size, tuple(tree.credentials), script)
+    return Preview(len(tree.sizes) + len(tree.extras), tree.size, script)
 
 
 def gcloud_ssh(settings: Settings, tpu: Tpu, command: str, workers: str = "all") -> str:
