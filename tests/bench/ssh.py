@@ -15,9 +15,9 @@ from tests.support.helpers import TPU_TUI, need
 from tests.support.isolation import isolation
 from tests.support.openssh import OpenSsh
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.workbench import Workbench
-from tpu_tui.remote.logbuffer import LogBuffer
-from tpu_tui.remote.recipes import Recipe
+from tpu_tui.ops.workers.workbench import Workbench
+from tpu_tui.remote.deploys.recipes import Recipe
+from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.settings import load_settings
 from tpu_tui.sim import Simulator
 

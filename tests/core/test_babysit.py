@@ -22,7 +22,7 @@ from tests.support.scenes import (
     settings_of,
     start_job,
 )
-from tpu_tui.ops.verdict import GONE, Memory, Policy, Sight, decide
+from tpu_tui.ops.babysitting.verdict import GONE, Memory, Policy, Sight, decide
 
 
 def watch(*args):

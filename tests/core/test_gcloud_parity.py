@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from tests.support.helpers import need, run_cli
 from tests.support.scenes import DISKS, EVERY_SETTING, SPOT, ZONE, settings_of
-from tpu_tui.cloud.changes import Change
+from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.model import Ref
-from tpu_tui.ops.wishes import parse_map
+from tpu_tui.ops.planning.create_options import parse_map
 from tpu_tui.sim import Simulator
 from tpu_tui.text import printable, shell_line
 

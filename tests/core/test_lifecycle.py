@@ -20,7 +20,7 @@ from tests.support.scenes import (
     start_job,
 )
 from tpu_tui.cloud.failures import from_operation
-from tpu_tui.ops.planner import Planner
+from tpu_tui.ops.planning.planner import Planner
 from tpu_tui.storage import state_dir
 
 CREATE = ["create", "n1", "--zone", ZONE, "--accelerator-type", "v4-8", "--yes"]

@@ -2,7 +2,7 @@ import pytest
 
 from tests.remote.support import find, workbench, write
 from tests.support.openssh import openssh  # noqa: F401
-from tpu_tui.remote.logbuffer import LogBuffer
+from tpu_tui.remote.logs.buffer import LogBuffer
 
 
 @pytest.fixture

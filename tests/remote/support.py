@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager, suppress
 import psutil
 
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.workbench import Workbench
+from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.settings import load_settings
 
 

@@ -14,13 +14,13 @@ from tests.support.helpers import eventually, need, until
 from tests.support.openssh import make_key
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.model import Tpu, Worker, WorkerIdentity
-from tpu_tui.remote.agent import Agent
+from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.failures import HostKeyChanged, LoginRefused, Unreachable
-from tpu_tui.remote.keys import Keyring
-from tpu_tui.remote.login import Login
-from tpu_tui.remote.pod import Pod
-from tpu_tui.remote.recipes import Recipe
-from tpu_tui.remote.routes import route_to
+from tpu_tui.remote.ssh.agent import Agent
+from tpu_tui.remote.ssh.keys import Keyring
+from tpu_tui.remote.ssh.login import Login
+from tpu_tui.remote.ssh.pod import Pod
+from tpu_tui.remote.ssh.routes import route_to
 from tpu_tui.settings import Settings, load_settings
 
 RELAY = f"{sys.executable} {Path(__file__).with_name('relay.py')}"

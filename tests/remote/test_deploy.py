@@ -18,7 +18,7 @@ from tests.remote.support import (
     write,
 )
 from tests.support.helpers import eventually
-from tpu_tui.remote.recipes import ExtraFile, Recipe
+from tpu_tui.remote.deploys.recipes import ExtraFile, Recipe
 
 
 def sent(result):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tests.remote.support import printed
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.remote.lines import MAX_LINE, clean, plain
-from tpu_tui.remote.logbuffer import LogBuffer
+from tpu_tui.remote.logs.buffer import LogBuffer
+from tpu_tui.remote.logs.lines import MAX_LINE, clean, plain
 
 PIECES = [b"\x1b", b"[", b"]", b"31m", b"2J", b"\r", b"\n", b"\x07", b"\xc2\x9b", b"\xff", "é".encode(), b"c"]
 OUTPUT = st.lists(st.sampled_from([*PIECES, b"x" * (MAX_LINE - 1)]) | st.binary(max_size=3)).map(b"".join)

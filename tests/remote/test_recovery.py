@@ -13,9 +13,9 @@ import pytest
 from tests.remote.support import find, listing, notes, pids_in, printed, running, workbench, write
 from tests.support.helpers import eventually, run_cli
 from tpu_tui.errors import Refused, Reserved, TpuTuiError
-from tpu_tui.remote.hostkeys import Pins
-from tpu_tui.remote.recipes import ExtraFile, Recipe
-from tpu_tui.remote.snapshots import DeployStore, last_deploy
+from tpu_tui.remote.deploys.recipes import ExtraFile, Recipe
+from tpu_tui.remote.deploys.store import DeployStore, last_deploy
+from tpu_tui.remote.ssh.hostkeys import Pins
 from tpu_tui.remote.worker.files import digest
 from tpu_tui.settings import Endpoints, load_settings
 

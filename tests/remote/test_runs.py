@@ -18,8 +18,8 @@ from tests.remote.support import (
 )
 from tests.support.helpers import eventually, until
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.remote.logbuffer import LogBuffer
-from tpu_tui.remote.recipes import Recipe
+from tpu_tui.remote.deploys.recipes import Recipe
+from tpu_tui.remote.logs.buffer import LogBuffer
 
 TREE = """
     echo $$ >>~/pids
@@ -64,7 +64,7 @@ async def test_a_lost_connection_is_not_success_and_the_command_is_not_repeated(
 
 
 async def test_a_peer_that_goes_silent_is_noticed(openssh, pod, bench, log, monkeypatch):
-    monkeypatch.setattr("tpu_tui.remote.handshake.KEEPALIVE_SECONDS", 0.5)
+    monkeypatch.setattr("tpu_tui.remote.ssh.handshake.KEEPALIVE_SECONDS", 0.5)
     assert await bench.run(pod, "true", "0", log=log) == {0: 0}
     for process in openssh.connections():
         process.suspend()

@@ -6,8 +6,8 @@ import pytest
 from tests.sidecar.support import Running
 from tests.support.helpers import run_cli
 from tpu_tui.errors import BadInput, CloudError, TpuTuiError
+from tpu_tui.ops.scripting.waiting import ProcessWork, monitor
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.sidecar import ProcessWork, monitor
 from tpu_tui.settings import load_settings
 
 

@@ -5,7 +5,7 @@ import pytest
 from tests.sidecar.support import reads, serve_metadata
 from tests.support.helpers import run_cli
 from tpu_tui.errors import BadInput, TpuTuiError
-from tpu_tui.ops.cluster import cluster
+from tpu_tui.ops.scripting.members import cluster
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import load_settings
 

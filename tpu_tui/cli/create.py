@@ -9,9 +9,9 @@ from tpu_tui.cli.common import Callback, command, emit, format_option, say
 from tpu_tui.cli.following import carry_out, plan_options
 from tpu_tui.cli.lifecycle import planner_for, retry_options
 from tpu_tui.errors import BadInput
-from tpu_tui.ops.create import plan_create, save_preset, unused_name
+from tpu_tui.ops.planning.create_options import Wishes, parse_list, parse_map, preset
+from tpu_tui.ops.planning.new_tpu import plan_create, save_preset, unused_name
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.wishes import Wishes, parse_list, parse_map, preset
 from tpu_tui.settings import store_setting
 
 _SCHEDULING_HELP = {

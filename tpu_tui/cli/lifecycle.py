@@ -19,7 +19,7 @@ from tpu_tui.cli.following import carry_out, plan_options
 from tpu_tui.errors import BadInput
 from tpu_tui.fleet.select import NoSuchTpu, select
 from tpu_tui.fleet.snapshot import Snapshot
-from tpu_tui.ops.planner import Options, Planner
+from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.session import Session
 
 version_option = click.option("--version", default="", metavar="RUNTIME", help="The runtime it gets.")

@@ -20,7 +20,8 @@ from tpu_tui.errors import BadInput, Refused, Reserved
 from tpu_tui.fleet.select import NoSuchTpu, select
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Ref, Tpu
-from tpu_tui.ops import pool
+from tpu_tui.ops.scripting.with_tpu import reserve as reserve_from_pool
+from tpu_tui.ops.scripting.with_tpu import run_with_tpu
 from tpu_tui.ops.session import Session
 from tpu_tui.reservations import Reservation, parse_index
 from tpu_tui.text import iso_time, short_duration, time_left
@@ -34,7 +35,7 @@ _COMMAND_WIDTH = 60
 @click.argument("pid", type=int)
 def reserve(session: Session, pid: int) -> None:
     """Reserve the pool's lowest free TPU for a process, and print its index."""
-    click.echo(pool.reserve(session, pid).index)
+    click.echo(reserve_from_pool(session, pid).index)
 
 
 @command("release", context_settings=_NEGATIVE_NUMBERS)
@@ -59,7 +60,7 @@ def cleanup(session: Session) -> None:
 @click.argument("argv", metavar="-- CMD...", nargs=-1, required=True, type=click.UNPROCESSED)
 def with_tpu(session: Session, argv: tuple[str, ...], wait: bool) -> None:
     """Run a command with a TPU of the pool, named in TPU_NAME and TPU_ZONE."""
-    sys.exit(pool.run_with_tpu(session, argv, wait=wait, say=say))
+    sys.exit(run_with_tpu(session, argv, wait=wait, say=say))
 
 
 @command("lock")

@@ -7,9 +7,9 @@ import click
 
 from tpu_tui.cli.common import Duration, command, emit, format_option, say, tpus_argument
 from tpu_tui.errors import BadInput
-from tpu_tui.ops import sidecar
-from tpu_tui.ops.cluster import cluster
-from tpu_tui.ops.kubernetes_work import ContainerWork
+from tpu_tui.ops.scripting import waiting
+from tpu_tui.ops.scripting.container import ContainerWork
+from tpu_tui.ops.scripting.members import cluster
 from tpu_tui.ops.session import Session
 from tpu_tui.text import iso_time, one_line
 
@@ -24,7 +24,7 @@ _COLUMNS = (
 @click.option("--timeout", type=Duration(), help="Default: the wait_timeout setting, plus time in a queue.")
 def wait(session: Session, tpus: tuple[str, ...], timeout: float | None) -> None:
     """Wait until TPUs are ready. Fail at once if one never will be."""
-    sidecar.wait_until_ready(session, tpus, timeout, say)
+    waiting.wait_until_ready(session, tpus, timeout, say)
 
 
 @command("workers")
@@ -66,9 +66,9 @@ def monitor(
     if not (pod or tpu):
         raise BadInput("There is no TPU to monitor.", "Name one, or give a --pod whose annotation does.")
     session.settings.require_project()
-    process = None if pid is None else sidecar.ProcessWork(pid)
+    process = None if pid is None else waiting.ProcessWork(pid)
     work = ContainerWork(pod, namespace, container, session.settings.request_timeout) if pod else process
-    sidecar.monitor(session, tpu or None, work, interval, _log)
+    waiting.monitor(session, tpu or None, work, interval, _log)
 
 
 def _log(line: str) -> None:

@@ -18,9 +18,9 @@ from tpu_tui.remote.failures import name_workers
 from tpu_tui.text import plural, shell_comment
 
 if TYPE_CHECKING:
-    from tpu_tui.ops.workbench import Workbench
-    from tpu_tui.remote.logbuffer import LogBuffer
-    from tpu_tui.remote.progress import DeployResult
+    from tpu_tui.ops.workers.workbench import Workbench
+    from tpu_tui.remote.deploys.progress import DeployResult
+    from tpu_tui.remote.logs.buffer import LogBuffer
     from tpu_tui.remote.status import RunStatus
 
 _PHASE_WORDS = {
@@ -59,10 +59,10 @@ def deploy(
 ) -> None:
     """Send code to every worker, set it up, and start a detached run."""
     from tpu_tui.cli.worker_output import printing_log
-    from tpu_tui.remote.preview import preview
-    from tpu_tui.remote.progress import DeployResult
-    from tpu_tui.remote.recipes import choose_recipe
-    from tpu_tui.remote.snapshots import DeployStore
+    from tpu_tui.remote.deploys.preview import preview
+    from tpu_tui.remote.deploys.progress import DeployResult
+    from tpu_tui.remote.deploys.recipes import choose_recipe
+    from tpu_tui.remote.deploys.store import DeployStore
 
     if bad := [pair for pair in env if "=" not in pair]:
         raise BadInput(f"--env {bad[0]} has no value.", "Write it as NAME=VALUE.")
@@ -106,7 +106,7 @@ def run(session: Session, tpu: str, words: tuple[str, ...], worker: str, dry_run
     import shlex
 
     from tpu_tui.cli.worker_output import printing_log
-    from tpu_tui.remote.preview import gcloud_ssh
+    from tpu_tui.remote.deploys.preview import gcloud_ssh
     from tpu_tui.remote.status import parse_workers
 
     target, line = session.find_one(tpu, certain=True), words[0] if len(words) == 1 else shlex.join(words)
@@ -176,7 +176,7 @@ def _find_while_loading_ssh(session: Session, patterns: tuple[str, ...]) -> list
     session.cloud  # noqa: B018 (two threads must not import the same libraries at once)
     with ThreadPoolExecutor(1) as thread, bulk_import():
         found = thread.submit(session.find, patterns, certain=True)
-        import tpu_tui.ops.workbench  # noqa: F401
+        import tpu_tui.ops.workers.workbench  # noqa: F401
     return found.result()
 
 

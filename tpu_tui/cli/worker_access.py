@@ -24,9 +24,9 @@ from tpu_tui.ops.session import Session
 from tpu_tui.text import shell_comment, shell_word, short_duration
 
 if TYPE_CHECKING:
-    from tpu_tui.ops.workbench import Workbench
-    from tpu_tui.remote.chips import Holder, Usage, WorkerChips
+    from tpu_tui.ops.workers.workbench import Workbench
     from tpu_tui.remote.status import RunStatus
+    from tpu_tui.remote.telemetry.readings import Holder, Usage, WorkerChips
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def with_workbench(session: Session, work: Callable[["Workbench"], Awaitable[T]]
     import getpass
 
     with bulk_import():
-        from tpu_tui.ops.workbench import Workbench
+        from tpu_tui.ops.workers.workbench import Workbench
 
     async def ask(prompt: str) -> str | None:
         try:
@@ -88,7 +88,7 @@ def ssh_config(session: Session, tpus: tuple[str, ...]) -> None:
 @format_option
 def chips(session: Session, tpu: str, format: str) -> None:
     """Show each worker's chip use, load, memory and disk, and who holds the chips."""
-    from tpu_tui.remote.chips import diagnose
+    from tpu_tui.remote.telemetry.readings import diagnose
 
     async def read(bench: "Workbench") -> tuple[list["WorkerChips"], "RunStatus"]:
         return await bench.chips(target), await bench.status(target)
@@ -113,7 +113,7 @@ def chips(session: Session, tpu: str, format: str) -> None:
 @dry_run_option
 def free(session: Session, tpu: str, yes: bool, force: bool, dry_run: bool) -> None:
     """End the processes that hold the chips, and remove libtpu's stale lock file."""
-    from tpu_tui.remote.preview import gcloud_ssh
+    from tpu_tui.remote.deploys.preview import gcloud_ssh
 
     target, lockfile = session.find_one(tpu, certain=True), session.settings.libtpu_lockfile
     if not dry_run:
@@ -172,7 +172,7 @@ def _chips_record(worker: "WorkerChips") -> dict[str, Any]:
 
 
 def _chips_row(worker: "WorkerChips") -> dict[str, Any]:
-    from tpu_tui.remote.chips import percent_used
+    from tpu_tui.remote.telemetry.readings import percent_used
 
     def share(usage: "Usage | None") -> str | None:
         return None if (percent := percent_used(usage)) is None else f"{percent:.0f}%"

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from itertools import groupby
 
 from tpu_tui.cli.common import say
-from tpu_tui.remote.lines import RESET, mentions, plain
-from tpu_tui.remote.logbuffer import LogBuffer, prefix
-from tpu_tui.remote.logview import Line, Row
+from tpu_tui.remote.logs.buffer import LogBuffer, prefix
+from tpu_tui.remote.logs.lines import RESET, mentions, plain
+from tpu_tui.remote.logs.view import Line, Row
 
 
 def printing_log(label: str = "", search: str = "") -> LogBuffer:

@@ -10,7 +10,7 @@ from tpu_tui.fleet.snapshot import ALL_ZONES, Snapshot
 from tpu_tui.model import Kind, Tpu
 
 if TYPE_CHECKING:
-    from tpu_tui.cloud.client import Cloud
+    from tpu_tui.cloud.tpu_api.client import Cloud
 
 _EMPTY_ZONE_SECONDS = 120  # asking every zone at every poll would exhaust the per-minute quota
 _MAX_BACKOFF_SECONDS = 60

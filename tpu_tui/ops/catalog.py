@@ -3,13 +3,13 @@
 from functools import cache
 from typing import TYPE_CHECKING
 
-from tpu_tui.cloud.specs import Spec
+from tpu_tui.cloud.tpu_api.specs import Spec
 from tpu_tui.errors import BadInput
 from tpu_tui.model import split_type
 from tpu_tui.text import suggestion
 
 if TYPE_CHECKING:
-    from tpu_tui.cloud.client import Cloud
+    from tpu_tui.cloud.tpu_api.client import Cloud
 
 _RUNTIMES = {"v5p": "v2-alpha-tpuv5", "v5litepod": "v2-alpha-tpuv5-lite", "v6e": "v2-alpha-tpuv6e"}
 

@@ -4,9 +4,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from tpu_tui.ops.babysit import babysit
-from tpu_tui.ops.journal import Job
-from tpu_tui.ops.runner import run_job, run_step
+from tpu_tui.ops.babysitting.watcher import babysit
+from tpu_tui.ops.execution.runner import run_job, run_step
+from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import load_settings
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tpu_tui.errors import TpuTuiError
+from tpu_tui.ops.planning.create_options import preset
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.wishes import preset
 from tpu_tui.storage import config_file
 from tpu_tui.text import plural, shell_word
 
@@ -70,7 +70,7 @@ def _api(session: Session) -> str:
 
 
 def _ssh_key(session: Session) -> str:
-    from tpu_tui.remote.keys import Keyring
+    from tpu_tui.remote.ssh.keys import Keyring
 
     async def load(keyring: Keyring) -> None:
         try:

@@ -14,13 +14,13 @@ from tpu_tui.fleet.select import NoSuchTpu, full_zones, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.loading import bulk_import
 from tpu_tui.model import Ref, Requester, Tpu
-from tpu_tui.ops.jobs import Jobs
-from tpu_tui.ops.saved import SavedSpecs
+from tpu_tui.ops.records.jobs import Jobs
+from tpu_tui.ops.records.saved_specs import SavedSpecs
 from tpu_tui.reservations import Pool, Reservations, current_requester
 from tpu_tui.settings import Settings
 
 if TYPE_CHECKING:
-    from tpu_tui.cloud.client import Cloud
+    from tpu_tui.cloud.tpu_api.client import Cloud
 
 
 class Session:
@@ -33,7 +33,7 @@ class Session:
     def cloud(self) -> "Cloud":
         self.settings.require_project()
         with bulk_import():
-            from tpu_tui.cloud.client import Cloud
+            from tpu_tui.cloud.tpu_api.client import Cloud
         return Cloud(self.settings)
 
     @cached_property

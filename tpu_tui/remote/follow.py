@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.remote.failures import ConnectionLost, Unreachable, combined
-from tpu_tui.remote.logbuffer import LogBuffer
-from tpu_tui.remote.pod import Link, Pod
+from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.runs import worker_run
+from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import RunStatus, WorkerRun
 
 Until = Literal["caught_up", "ended", "forever"]

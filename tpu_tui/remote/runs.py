@@ -5,8 +5,8 @@ from typing import Any
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.failures import combined
-from tpu_tui.remote.logbuffer import LogBuffer
-from tpu_tui.remote.pod import Link, Pod
+from tpu_tui.remote.logs.buffer import LogBuffer
+from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import RunStatus, WorkerRun
 
 GRACE_SECONDS = 5  # between TERM and KILL

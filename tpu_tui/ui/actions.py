@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tpu_tui.model import FINAL_STATES, Tpu
-from tpu_tui.ops.journal import UNFINISHED
-from tpu_tui.ui.board import ABSENT
+from tpu_tui.ops.records.journal import UNFINISHED
+from tpu_tui.ui.state.fleet import ABSENT
 
 if TYPE_CHECKING:
     from tpu_tui.ui.screens.main import MainScreen

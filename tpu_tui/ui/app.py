@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from textual.app import App
 
 from tpu_tui.ops.session import Session
-from tpu_tui.ui.board import Board
 from tpu_tui.ui.screens.main import MainScreen
+from tpu_tui.ui.state.fleet import Board
 from tpu_tui.ui.theme import theme_name, themes
 
 

@@ -12,7 +12,7 @@ from textual.widget import Widget
 from textual.widgets import Input, Label, Static
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.ops.plan import Plan, Task
+from tpu_tui.ops.records.plan import Plan, Task
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, page
 from tpu_tui.ui.theme import Span

@@ -12,14 +12,21 @@ from textual.content import Content
 from textual.widget import Widget
 from textual.widgets import Checkbox, Collapsible, Input, Select, Static
 
-from tpu_tui.cloud.changes import list_syntax
+from tpu_tui.cloud.tpu_api.changes import list_syntax
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet.select import full_zones
 from tpu_tui.model import SCHEDULINGS, split_type
-from tpu_tui.ops.create import draft_create, plan_create
-from tpu_tui.ops.plan import Plan
-from tpu_tui.ops.planner import Planner
-from tpu_tui.ops.wishes import BadWish, Wishes, default_runtime, parse_list, parse_map, preset
+from tpu_tui.ops.planning.create_options import (
+    BadWish,
+    Wishes,
+    default_runtime,
+    parse_list,
+    parse_map,
+    preset,
+)
+from tpu_tui.ops.planning.new_tpu import draft_create, plan_create
+from tpu_tui.ops.planning.planner import Planner
+from tpu_tui.ops.records.plan import Plan
 from tpu_tui.text import parse_duration
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.screens.confirm import Confirm

@@ -13,8 +13,8 @@ from textual.widgets import Input, Select, Static
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
-from tpu_tui.remote.preview import preview
-from tpu_tui.remote.recipes import Recipe
+from tpu_tui.remote.deploys.preview import preview
+from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.settings import Settings
 from tpu_tui.text import plural, printable
 from tpu_tui.ui.background import in_thread

@@ -12,13 +12,13 @@ from textual.screen import Screen
 from textual.widgets import Input
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.ops.notify import notify
+from tpu_tui.ops.execution.notify import notify
 from tpu_tui.text import printable
 from tpu_tui.ui.actions import ACTIONS, BY_KEY, BY_LABEL, PANES, Action
 from tpu_tui.ui.background import Alarm, in_thread
-from tpu_tui.ui.board import Board
-from tpu_tui.ui.feeds import Feeds
-from tpu_tui.ui.news import News
+from tpu_tui.ui.state.fleet import Board
+from tpu_tui.ui.state.toasts import News
+from tpu_tui.ui.state.workers import Feeds
 from tpu_tui.ui.theme import Span, theme_name
 from tpu_tui.ui.widgets.bars import Bar, Header, Item, text_item
 from tpu_tui.ui.widgets.dock import Dock
@@ -26,9 +26,9 @@ from tpu_tui.ui.widgets.fleet import FleetTable
 from tpu_tui.ui.widgets.log import LogPane
 
 if TYPE_CHECKING:
-    from tpu_tui.ui.changes import Changes
-    from tpu_tui.ui.locks import Locks
-    from tpu_tui.ui.pods import Pods
+    from tpu_tui.ui.flows.locks import Locks
+    from tpu_tui.ui.flows.tpus import Changes
+    from tpu_tui.ui.flows.workers import Pods
     from tpu_tui.ui.screens.dialogs import Dialog
 
 T = TypeVar("T")
@@ -57,19 +57,19 @@ class MainScreen(Screen[None]):
 
     @cached_property
     def changes(self) -> "Changes":
-        from tpu_tui.ui.changes import Changes
+        from tpu_tui.ui.flows.tpus import Changes
 
         return Changes(self)
 
     @cached_property
     def pods(self) -> "Pods":
-        from tpu_tui.ui.pods import Pods
+        from tpu_tui.ui.flows.workers import Pods
 
         return Pods(self)
 
     @cached_property
     def locks(self) -> "Locks":
-        from tpu_tui.ui.locks import Locks
+        from tpu_tui.ui.flows.locks import Locks
 
         return Locks(self)
 

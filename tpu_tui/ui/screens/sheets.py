@@ -12,16 +12,16 @@ from textual.widgets import Static
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet import details
 from tpu_tui.model import Json, Tpu
-from tpu_tui.ops.journal import Job, Progress
+from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.session import Session
 from tpu_tui.text import short_duration
 from tpu_tui.ui.background import in_thread
-from tpu_tui.ui.columns import JOB_LOOKS, state_span
 from tpu_tui.ui.screens.dialogs import Dialog, page
 from tpu_tui.ui.theme import Span, style_of
+from tpu_tui.ui.widgets.columns import JOB_LOOKS, state_span
 
 if TYPE_CHECKING:
-    from tpu_tui.ops.workbench import Workbench
+    from tpu_tui.ops.workers.workbench import Workbench
     from tpu_tui.ui.actions import Action
 
 _OUTPUT_TAIL = 4000

@@ -16,9 +16,9 @@ from textual.widget import Widget
 
 from tpu_tui.model import FINAL_STATES, Tpu
 from tpu_tui.text import one_line, plural, short_duration
-from tpu_tui.ui.board import ABSENT, Board
-from tpu_tui.ui.columns import state_span
+from tpu_tui.ui.state.fleet import ABSENT, Board
 from tpu_tui.ui.theme import Span, style_of
+from tpu_tui.ui.widgets.columns import state_span
 from tpu_tui.ui.widgets.strips import padded
 
 _borders: WeakKeyDictionary[Widget, object] = WeakKeyDictionary()

@@ -6,8 +6,8 @@ from textual.app import ComposeResult
 from textual.containers import Vertical
 
 from tpu_tui.model import Tpu
-from tpu_tui.ops.journal import UNFINISHED
-from tpu_tui.ui.board import Board
+from tpu_tui.ops.records.journal import UNFINISHED
+from tpu_tui.ui.state.fleet import Board
 from tpu_tui.ui.theme import Span
 from tpu_tui.ui.widgets.bars import set_border
 from tpu_tui.ui.widgets.log import LogPane
@@ -15,7 +15,7 @@ from tpu_tui.ui.widgets.panes import chips_table, jobs_table, reservations_table
 from tpu_tui.ui.widgets.table import Table
 
 if TYPE_CHECKING:
-    from tpu_tui.ui.feeds import Feed
+    from tpu_tui.ui.state.workers import Feed
 
 
 class Dock(Vertical):

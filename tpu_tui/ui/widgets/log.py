@@ -5,8 +5,8 @@ from rich.text import Text
 from textual.strip import Strip
 from textual.widget import Widget
 
-from tpu_tui.remote.logbuffer import LogBuffer
-from tpu_tui.remote.logview import Line, LogView
+from tpu_tui.remote.logs.buffer import LogBuffer
+from tpu_tui.remote.logs.view import Line, LogView
 from tpu_tui.ui.theme import Span, painted, style_of, worker_tone
 from tpu_tui.ui.widgets.strips import centred, padded
 

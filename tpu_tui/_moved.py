@@ -1,0 +1,108 @@
+"""Keeps every released Python name importable from the path that it was released at."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+# From the released place to the present one, under `tpu_tui`: a whole `module`, or one `module:name`.
+MOVED = {
+    "cloud.changes": "cloud.tpu_api.changes",
+    "cloud.client": "cloud.tpu_api.client",
+    "cloud.convert": "cloud.tpu_api.convert",
+    "cloud.specs": "cloud.tpu_api.specs",
+    "cloud.ssh_access": "cloud.tpu_api.ssh_access",
+    "ops.babysit": "ops.babysitting.watcher",
+    "ops.cluster": "ops.scripting.members",
+    "ops.codec": "codec",
+    "ops.create": "ops.planning.new_tpu",
+    "ops.creating": "ops.execution.create",
+    "ops.deleting": "ops.execution.delete",
+    "ops.deploying": "ops.workers.deployer",
+    "ops.jobs": "ops.records.jobs",
+    "ops.journal": "ops.records.journal",
+    "ops.kubernetes_work": "ops.scripting.container",
+    "ops.notify": "ops.execution.notify",
+    "ops.plan": "ops.records.plan",
+    "ops.planner": "ops.planning.planner",
+    "ops.pods": "ops.workers.connections",
+    "ops.pool": "ops.scripting.with_tpu",
+    "ops.runner": "ops.execution.runner",
+    "ops.saved": "ops.records.saved_specs",
+    "ops.sidecar": "ops.scripting.waiting",
+    "ops.verdict": "ops.babysitting.verdict",
+    "ops.wishes": "ops.planning.create_options",
+    "ops.work": "ops.execution.context",
+    "ops.workbench": "ops.workers.workbench",
+    "remote.agent": "remote.ssh.agent",
+    "remote.chips": "remote.telemetry.readings",
+    "remote.deploy": "remote.deploys.phases",
+    "remote.handshake": "remote.ssh.handshake",
+    "remote.hostkeys": "remote.ssh.hostkeys",
+    "remote.hosts": "remote.telemetry.hosts",
+    "remote.keys": "remote.ssh.keys",
+    "remote.lines": "remote.logs.lines",
+    "remote.logbuffer": "remote.logs.buffer",
+    "remote.login": "remote.ssh.login",
+    "remote.logview": "remote.logs.view",
+    "remote.metrics": "remote.telemetry.metrics",
+    "remote.openssh": "remote.ssh.openssh",
+    "remote.pod": "remote.ssh.pod",
+    "remote.preview": "remote.deploys.preview",
+    "remote.progress": "remote.deploys.progress",
+    "remote.recipes": "remote.deploys.recipes",
+    "remote.routes": "remote.ssh.routes",
+    "remote.snapshots": "remote.deploys.store",
+    "remote.tree": "remote.deploys.tree",
+    "ui.board": "ui.state.fleet",
+    "ui.changes": "ui.flows.tpus",
+    "ui.columns": "ui.widgets.columns",
+    "ui.feeds": "ui.state.workers",
+    "ui.locks": "ui.flows.locks",
+    "ui.news": "ui.state.toasts",
+    "ui.pods": "ui.flows.workers",
+}
+_LOST_NAMES = {place.partition(":")[0] for place in MOVED if ":" in place}
+
+
+class Finder:
+    """For `sys.meta_path`."""
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        package, _, module = fullname.partition(".")
+        if package != "tpu_tui":
+            return None
+        if module in MOVED:
+            return ModuleSpec(fullname, _Alias(fullname, ""))
+        if module in _LOST_NAMES and (spec := PathFinder.find_spec(fullname, path)) and spec.origin:
+            spec.loader = _WithOldNames(fullname, spec.origin)
+            return spec
+        return None
+
+
+class _Alias(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        """The old path gives the very same module, so that patching either one patches both."""
+        present = importlib.import_module(f"tpu_tui.{MOVED[self.name.partition('.')[2]]}")
+        _answer_to_old_names(present, self.name)
+        sys.modules[self.name] = present
+
+
+class _WithOldNames(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _answer_to_old_names(module, self.name)
+
+
+def _answer_to_old_names(module: ModuleType, released_as: str) -> None:
+    def old_name(name: str) -> Any:
+        if place := MOVED.get(f"{released_as.partition('.')[2]}:{name}"):
+            home, _, present_name = place.partition(":")
+            return getattr(importlib.import_module(f"tpu_tui.{home}"), present_name)
+        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+    vars(module)["__getattr__"] = old_name

@@ -1,0 +1,1 @@
+"""The Cloud TPU API: its calls, its JSON and its gcloud commands."""

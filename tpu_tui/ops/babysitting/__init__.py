@@ -1,0 +1,1 @@
+"""Watching a TPU, and bringing it back."""

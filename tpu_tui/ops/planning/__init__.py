@@ -1,0 +1,1 @@
+"""From what the user asks for to a frozen plan. Planning reads the cloud, and changes nothing."""

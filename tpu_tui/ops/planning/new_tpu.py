@@ -1,0 +1,99 @@
+"""Planning a new TPU: its name, and what to do about one that already has it."""
+
+import itertools
+import random
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.errors import BadInput, Refused
+from tpu_tui.model import COMING_STATES, Ref, Tpu
+from tpu_tui.ops.planning.create_options import Wishes, build_specs, wishes_of
+from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
+from tpu_tui.ops.records.plan import Create, Plan, Save, Step, Task, WaitReady
+from tpu_tui.ops.session import Session
+from tpu_tui.settings import store_setting
+
+_USABLE = COMING_STATES | {"READY", "ACTIVE"}
+
+
+def unused_name(session: Session, tpus: Iterable[Tpu]) -> str:
+    """One of the `names` setting at random or, without that, the pool's next free index."""
+    taken = {name for tpu in tpus for name in (tpu.name, tpu.queued_resource, *tpu.node_names)}
+    # A job that is waiting for capacity has no row, but its name is spoken for.
+    running = (p.task for job in session.jobs.all() for p in job.tasks if p.status == "running")
+    taken |= {ref.name for task in running for ref in task.claims}
+    if names := session.settings.names:
+        if free := [name for name in names if name not in taken]:
+            return random.choice(free)
+        hint = "Give a name, or add more: tpu-tui config set names NAME,NAME,..."
+        raise Refused(f"Every name in the names setting is taken: {', '.join(names)}.", hint)
+    return next(name for name in map(session.pool.tpu_name, itertools.count()) if name not in taken)
+
+
+def with_default_zone(session: Session, wishes: Wishes) -> Wishes:
+    return replace(wishes, zone=wishes.zone or session.settings.zone or session.pool.zone)
+
+
+def draft_create(planner: Planner, name: str, wishes: Wishes) -> Plan:
+    """The plan for a name that is free, made with no call to the cloud."""
+    session = planner.session
+    specs, notes = build_specs(name, with_default_zone(session, wishes), session.settings)
+    task = Task(specs[0].ref, summary_of(specs[0]), planner.bring_up(specs), claims_of(specs), tuple(notes))
+    return planner.assemble("create", (task,))
+
+
+def plan_create(planner: Planner, name: str, wishes: Wishes, *, replace_dead: bool = False) -> Plan:
+    def task(draft: Task) -> Task:
+        create = draft.steps[0]
+        assert isinstance(create, Create)
+        clearing: list[Step] = []
+        notes = list(draft.notes)
+        for spec in create.specs:
+            planner.catalog.require_offered(spec)
+            if (holder := _holder_of_name(planner, spec)) is None:
+                continue
+            if not replace_dead:
+                hint = "Pick another name, or add --replace to replace a dead TPU."
+                raise Refused(f"{holder.ref} already exists, and is {holder.state}.", hint)
+            if holder.state in _USABLE:
+                return _accepted(holder)
+            subject = planner.subject([holder])
+            if not subject.dead:
+                hint = "--replace only replaces a dead TPU. Delete this one first, if you mean to."
+                raise Refused(f"{holder.ref} is {holder.state}.", hint)
+            clearing += [Save(subject.target, subject.spec), subject.deletion()]
+            notes.append(f"Replaces {holder.ref}, which is {holder.state}.")
+        return replace(draft, steps=(*clearing, *draft.steps), notes=tuple(notes))
+
+    draft = draft_create(planner, name, wishes).tasks[0]
+    return planner.plan("create", [(draft.ref, draft)], task)
+
+
+def _holder_of_name(planner: Planner, spec: Spec) -> Tpu | None:
+    cloud = planner.session.cloud
+    found = cloud.queued(spec.ref) if spec.kind == "queued_resource" else None
+    for name in spec.node_names:
+        found = found or cloud.node(Ref(spec.zone, name))
+    return found.tpu if found else None
+
+
+def _accepted(holder: Tpu) -> Task:
+    nodes = tuple(Ref(holder.zone, name) for name in holder.node_names or (holder.name,))
+    summary = f"{holder.accelerator_type} · {holder.scheduling} · {holder.state}"
+    wait = WaitReady(nodes, holder.name if holder.kind == "queued_resource" else "")
+    return Task(holder.ref, summary, (wait,), nodes, ("It already exists, and is accepted as it is.",))
+
+
+def save_preset(session: Session, name: str, tpu: Tpu) -> str:
+    """Store a TPU's settings under a name, and return words for the user."""
+    if name in session.settings.presets:
+        raise Refused(
+            f"There is already a preset {name!r}.", f"Remove it first: tpu-tui preset remove {name}"
+        )
+    if not name.strip():
+        raise BadInput("A preset needs a name.", "Give one, such as big-spot.")
+    spec = Planner(session).subject([tpu], whole=False).spec
+    store_setting(("presets", name), wishes_of(spec).given())
+    left_out = ", ".join((*spec.unsupported, *spec.change.gcloud(tpu.project).inexpressible))
+    return f"Saved preset {name}." + (f" It leaves out: {left_out}." if left_out else "")

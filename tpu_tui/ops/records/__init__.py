@@ -1,0 +1,1 @@
+"""What is written down: plans, journals and saved specs."""

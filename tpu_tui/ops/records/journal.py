@@ -1,0 +1,213 @@
+"""One job on disk: its plan, and an append-only log of events from which its state is rebuilt."""
+
+import json
+import os
+import threading
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tpu_tui import codec
+from tpu_tui.errors import Refused
+from tpu_tui.model import Json, Ref
+from tpu_tui.ops.records.plan import Check, Delete, Plan, Save, Task, WaitReady, Watch
+from tpu_tui.storage import read_record, try_flock, write_record
+from tpu_tui.text import short_duration
+
+FORMAT = 1
+LOGIN_NOTE = "paused until you log in"
+UNFINISHED = ("running", "interrupted")
+
+
+@dataclass
+class Progress:
+    """How far one task has come."""
+
+    task: Task
+    status: str = "running"  # or interrupted, done, failed, cancelled
+    step: int = 0
+    times: dict[int, list[float]] = field(default_factory=dict)  # each step's start, then its end
+    facts: Json = field(default_factory=dict)  # what was sent to the cloud, for a resume to check
+    note: str = ""
+    until: float | None = None  # the end of a countdown
+    since: float | None = None  # the start of a wait with no deadline
+    message: str = ""
+    hint: str = ""
+    failure: str = ""  # of a failed task: passing (worth resuming), refused (by a guard) or final
+    stop: Json | None = None  # a request to stop that the runner has yet to honour
+
+    @property
+    def place(self) -> Ref:
+        """With several zones to try, only the journal knows where the TPU ended up."""
+        return self.task.ref._replace(zone=self.facts.get("created", {}).get("zone", self.task.ref.zone))
+
+    @property
+    def activity(self) -> str:
+        """What it is doing now, in a few words."""
+        text = self.note or self.task.steps[self.step].activity
+        if self.until is not None:
+            return f"{text}, retry in {short_duration(self.until - time.time() + 0.999)}"
+        return text if self.since is None else f"{text} for {short_duration(time.time() - self.since)}"
+
+    @property
+    def under_way(self) -> bool:
+        """Whether Google has accepted a request of this task, or the task has settled down to wait."""
+        sent = (self.facts, self.facts.get("attempt", {}), self.facts.get("deleting", {}))
+        waiting = bool(self.times) and isinstance(self.task.steps[self.step], Watch | WaitReady)
+        return waiting or bool(self.until or self.note) or any(facts.get("operation") for facts in sent)
+
+    @property
+    def last_active(self) -> float:
+        return max((times[-1] for times in self.times.values()), default=0)
+
+    @property
+    def took(self) -> float:
+        return sum(self.seconds(step) or 0 for step in self.times)
+
+    @property
+    def recoveries(self) -> int:
+        return int(self.facts.get("recovered", 0))
+
+    @property
+    def resume_from(self) -> int:
+        """Until the delete is over, the TPU may have been edited, so it is checked and saved again."""
+        return 0 if isinstance(self.task.steps[self.step], Check | Save | Delete) else self.step
+
+    def status_of(self, step: int) -> str:
+        if step == self.step:
+            return self.status
+        return "done" if step < self.step else "pending"
+
+    def seconds(self, step: int) -> float | None:
+        times = [*self.times.get(step, ()), *([time.time()] if self.status == "running" else [])]
+        return times[1] - times[0] if len(times) > 1 else None
+
+    def apply(self, event: Json) -> None:
+        kind = event["event"]
+        if kind == "start" and self.status != "done":
+            self.status, self.message, self.hint = "running", "", ""
+            self.stop = self.stop if self.stop and self.stop["status"] == "done" else None
+        elif kind == "facts":
+            self.facts |= event["facts"]
+        elif kind == "note":
+            self.note, self.until, self.since = event["text"], event.get("until"), event.get("since")
+        elif kind == "stop":
+            self.stop = event
+        elif kind in ("step", "end"):
+            if len(running := self.times.get(self.step, [])) == 1:
+                running.append(event["time"])
+            self.note, self.until, self.since = "", None, None
+            if kind == "step":
+                self.step = event["step"]
+                self.times[self.step] = [event["time"]]
+            else:
+                self.status, self.message, self.hint = event["status"], event["message"], event["hint"]
+                self.failure = event.get("failure", "")
+
+
+class Job:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.id = folder.name
+        self.lock_file = folder / "lock"  # held by the runner, so a free lock means that it is gone
+        self._log = folder / "events.jsonl"
+        self._offset = 0
+        self._reading = threading.Lock()
+        record = read_record(folder / "plan.json", FORMAT)
+        self.created: float = record["created"]
+        self.plan = codec.decode(Plan, record["plan"])
+        self.tasks = [Progress(task) for task in self.plan.tasks]
+        self.alerts: list[Json] = []
+        self.pid: int | None = None
+
+    @classmethod
+    def create(cls, folder: Path, plan: Plan) -> "Job":
+        write_record(folder / "plan.json", FORMAT, {"created": time.time(), "plan": codec.encode(plan)})
+        return cls(folder)
+
+    @property
+    def status(self) -> str:
+        statuses = {progress.status for progress in self.tasks}
+        return next(s for s in (*UNFINISHED, "failed", "cancelled", "done") if s in statuses)
+
+    @property
+    def awaits_resume(self) -> bool:
+        """A babysitter resumes its own recoveries, so those do not wait for the user."""
+        return self.status == "interrupted" and not self.plan.parent
+
+    @property
+    def output_file(self) -> Path:
+        """What the runner's commands printed."""
+        return self.folder / "output.log"
+
+    @property
+    def detail(self) -> str:
+        """What the task that decides the job's status is doing, or how it ended."""
+        telling = next(progress for progress in self.tasks if progress.status == self.status)
+        return telling.activity if telling.status == "running" else telling.message
+
+    def remaining(self) -> Plan:
+        """What a resume would do."""
+        if self.status in ("running", "done"):
+            raise Refused(
+                f"Job {self.id} is {self.status}, so there is nothing to resume.", "See: tpu-tui jobs"
+            )
+        left = [progress for progress in self.tasks if progress.status != "done"]
+        tasks = tuple(replace(p.task, steps=p.task.steps[p.resume_from :]) for p in left)
+        return replace(self.plan, tasks=tasks, skipped=())
+
+    def append(self, event: str, task: int | None = None, *, sync: bool = False, **details: Any) -> None:
+        line = json.dumps({"event": event, "task": task, "time": time.time(), **details}).encode() + b"\n"
+        descriptor = os.open(self._log, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        with open(descriptor, "ab") as file:
+            size = os.fstat(descriptor).st_size
+            torn = size and os.pread(descriptor, 1, size - 1) != b"\n"
+            file.write(b"\n" + line if torn else line)
+            file.flush()
+            if sync:
+                os.fsync(descriptor)
+
+    def refresh(self) -> "Job":
+        """Take in new events, and notice a runner that has gone."""
+        with self._reading:
+            self._read()
+            if self.status == "running" and (probe := self._probe()) is not None:
+                self._read()  # it may have ended properly just now
+                for progress in self.tasks:
+                    if progress.status == "running":
+                        progress.status = "interrupted"
+                os.close(probe)
+            for progress in self.tasks:
+                if progress.status == "interrupted" and progress.stop:
+                    progress.apply(progress.stop | {"event": "end"})
+        return self
+
+    def _probe(self) -> int | None:
+        return try_flock(self.lock_file, shared=True) if self.folder.is_dir() else None
+
+    def _read(self) -> None:
+        try:
+            if self._log.stat().st_size == self._offset:
+                return
+            with self._log.open("rb") as file:
+                file.seek(self._offset)
+                data = file.read()
+        except FileNotFoundError:
+            return
+        whole = data[: data.rfind(b"\n") + 1]
+        self._offset += len(whole)
+        for line in whole.splitlines():
+            try:
+                self._apply(json.loads(line))
+            except (ValueError, KeyError, TypeError, IndexError):
+                continue  # a torn write; nothing was sent on the strength of it
+
+    def _apply(self, event: Json) -> None:
+        if event["event"] == "alert":
+            self.alerts.append(event)
+        elif event["event"] == "runner":
+            self.pid = event["pid"]
+        else:
+            for progress in self.tasks if event["task"] is None else [self.tasks[event["task"]]]:
+                progress.apply(event)

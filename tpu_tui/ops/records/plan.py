@@ -1,0 +1,226 @@
+"""A frozen plan has three readers: the dialog shows it, --dry-run prints it, the runner runs it."""
+
+from dataclasses import dataclass
+
+from tpu_tui.cloud.tpu_api.changes import Change, Gcloud
+from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.model import Kind, Ref, Requester, tpu_variables
+from tpu_tui.settings import Endpoints
+from tpu_tui.text import exact_duration, plural, shell_comment, shell_line
+
+
+@dataclass(frozen=True)
+class Target:
+    """One particular node or queued resource: not a later one with the same name."""
+
+    kind: Kind
+    ref: Ref
+    id: str
+
+
+@dataclass(frozen=True)
+class Check:
+    spec: Spec
+    activity = "checking"
+
+    @property
+    def title(self) -> str:
+        return (
+            f"Check that {self.spec.zone} offers {self.spec.accelerator_type} and {self.spec.runtime_version}"
+        )
+
+
+@dataclass(frozen=True)
+class Save:
+    target: Target
+    spec: Spec  # as it was when planned
+    must_be_unchanged: bool = False  # a later step builds from `spec`, and would undo any edit made since
+    activity = "saving"
+    title = "Save its settings, so that it can be restored"
+
+
+@dataclass(frozen=True)
+class Delete:
+    target: Target
+    only_if_dead: bool = False
+    protected: tuple[Ref, ...] = ()  # a reservation on any of these stops the delete
+    final: bool = False  # the user wants it gone, so babysitting ends
+    force: bool = False  # a queued resource that has nodes, or may get them, needs this
+    only_if_unhealthy: bool = False
+    activity = "deleting"
+
+    @property
+    def change(self) -> Change:
+        return Change("delete", self.target.kind, self.target.ref, force=self.force)
+
+    @property
+    def title(self) -> str:
+        queued = self.target.kind == "queued_resource"
+        return f"Delete {'the queued resource ' if queued else ''}{self.target.ref.name}"
+
+
+@dataclass(frozen=True)
+class Create:
+    specs: tuple[Spec, ...]  # one for each zone, tried in turn
+    retry: float | None = None
+    retry_randomness: float = 1.0  # each wait is multiplied by a random number between 1 and this
+    activity = "creating"
+
+    @property
+    def title(self) -> str:
+        spec = self.specs[0]
+        zones = ", else ".join(each.zone for each in self.specs)
+        retry = f", retrying every {exact_duration(self.retry)}" if self.retry else ""
+        return f"{'Create' if spec.kind == 'node' else 'Queue'} {spec.name} in {zones}{retry}"
+
+
+@dataclass(frozen=True)
+class Power:
+    target: Target
+    on: bool
+    protected: tuple[Ref, ...] = ()
+
+    @property
+    def change(self) -> Change:
+        return Change("start" if self.on else "stop", "node", self.target.ref)
+
+    @property
+    def activity(self) -> str:
+        return "starting" if self.on else "stopping"
+
+    @property
+    def title(self) -> str:
+        return f"{self.change.verb.capitalize()} {self.target.ref.name}"
+
+
+@dataclass(frozen=True)
+class WaitReady:
+    nodes: tuple[Ref, ...]
+    queue: str = ""  # a queued resource that may not have been given these nodes yet
+    activity = "waiting"
+    title = "Wait until it is ready"
+
+
+@dataclass(frozen=True)
+class RunCommand:
+    command: str
+    tpu: Ref
+    activity = "running a command"
+
+    @property
+    def title(self) -> str:
+        return f"Run on this machine: {self.command}"
+
+
+@dataclass(frozen=True)
+class Redeploy:
+    tpu: Ref
+    recipe: str = ""
+    activity = "deploying"
+    title = "Deploy the code as it was last deployed, and restart the run"
+
+
+@dataclass(frozen=True)
+class Watch:
+    target: Target
+    spec: Spec
+    interval: float
+    commands: tuple[str, ...] = ()
+    deploy: str | None = None  # a recipe's name; empty for the last deploy, None for no deploy
+    activity = "watching"
+
+    @property
+    def title(self) -> str:
+        return f"Look every {exact_duration(self.interval)}, and bring it back whenever it is dead"
+
+
+Step = Check | Save | Delete | Create | Power | WaitReady | RunCommand | Redeploy | Watch
+
+
+@dataclass(frozen=True)
+class Task:
+    """The steps for one TPU. Tasks run side by side, and one's failure does not stop the others."""
+
+    ref: Ref
+    summary: str
+    steps: tuple[Step, ...]
+    claims: tuple[Ref, ...]  # every name that it works on
+    notes: tuple[str, ...] = ()
+    losses: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()  # guards that the user chose to override
+    undo: str = ""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    ref: Ref
+    message: str
+    hint: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    action: str
+    project: str
+    endpoints: Endpoints  # a job can only ever reach the API that it was planned against
+    requester: Requester
+    tasks: tuple[Task, ...]
+    skipped: tuple[Skipped, ...] = ()
+    configuration: str = "default"
+    folder: str = "/"  # where commands run
+    parent: str = ""  # the babysitting job that this is a recovery for
+
+    @property
+    def title(self) -> str:
+        what = self.tasks[0].ref.name if len(self.tasks) == 1 else plural(len(self.tasks), "TPU")
+        return f"{self.action.capitalize()} {what}"
+
+    @property
+    def typed_confirmation(self) -> str:
+        """What the user must type: the count to destroy several TPUs, or the name to destroy a living one."""
+        deletes = [step for task in self.tasks for step in task.steps if isinstance(step, Delete)]
+        if len(deletes) > 1:
+            return str(len(deletes))
+        return self.tasks[0].ref.name if deletes and not deletes[0].only_if_dead else ""
+
+    def describe(self) -> str:
+        lines = [f"{self.title} in project {self.project}"]
+        for task in self.tasks:
+            lines += ["", f"{task.ref}  {task.summary}"]
+            lines += [f"  {number}. {step.title}" for number, step in enumerate(task.steps, 1)]
+            lines += [f"  Note: {note}" for note in task.notes]
+            lines += [f"  Lost: {loss}" for loss in task.losses]
+            lines += [f"  Overridden: {override}" for override in task.overrides]
+        lines += [f"\nSkipped {skip.ref}: {skip.message} {skip.hint}".rstrip() for skip in self.skipped]
+        return "\n".join(lines)
+
+    def commands(self) -> str:
+        """The same changes for a shell. If gcloud cannot make one of them, none can be pasted by mistake."""
+        lines = [line for task in self.tasks for step in task.steps if (line := self.command(step))]
+        text = " &&\n".join(lines)
+        calls = [call for task in self.tasks for step in task.steps for call in self._calls(step)]
+        if missing := ", ".join(dict.fromkeys(name for call in calls for name in call.inexpressible)):
+            return shell_comment(
+                f"gcloud cannot set {missing}, so these would not rebuild it as it is:\n{text}"
+            )
+        return text
+
+    def script(self) -> str:
+        return f"#!/bin/sh\nset -e\n{shell_comment(self.describe())}\n\n{self.commands()}".rstrip()
+
+    def command(self, step: Step) -> str:
+        if isinstance(step, RunCommand):
+            variables = (f"{name}={value}" for name, value in tpu_variables(self.project, step.tpu).items())
+            return shell_line(["env", *variables, "sh", "-c", step.command])
+        choices = [shell_line(call.argv) for call in self._calls(step)]
+        return "{ " + " ||\n".join(choices) + "; }" if len(choices) > 1 else "".join(choices)
+
+    def _calls(self, step: Step) -> list[Gcloud]:
+        if isinstance(step, Create):
+            return [spec.change.gcloud(self.project) for spec in step.specs]
+        return [step.change.gcloud(self.project)] if isinstance(step, Delete | Power) else []
+
+
+def own_command(verb: str, ref: Ref, project: str) -> str:
+    """A tpu-tui command that means the same whatever the settings are by then."""
+    return shell_line(["tpu-tui", verb, str(ref), f"--project={project}"])

@@ -1,0 +1,165 @@
+"""Watching TPUs for scripts: waiting until they are ready, and monitoring one."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tpu_tui.errors import BadInput, CloudError, Failure, TpuTuiError
+from tpu_tui.fleet.select import split_pattern
+from tpu_tui.model import FINAL_STATES, QUEUE_STATES, Ref, Tpu
+from tpu_tui.ops.scripting.container import ContainerWork
+from tpu_tui.ops.session import Session
+from tpu_tui.reservations import is_running, require_process
+from tpu_tui.text import one_line, short_duration
+
+Say = Callable[[str], None]
+_GONE = "GONE"  # our word for a confirmed 404
+_REMINDER = 60.0
+_SHORTEST_REQUEST = 2.0
+
+
+def may_pass(error: TpuTuiError, answered_before: bool) -> bool:
+    """Whether to ask again. A login that has never worked is not going to start."""
+    if not isinstance(error, CloudError):
+        return False
+    return error.passing and (answered_before or error.kind is not Failure.LOGIN)
+
+
+def status(tpu: Tpu) -> str:
+    words = f"{tpu.name} is {tpu.state}" + (f", {tpu.health}" if tpu.health else "")
+    if tpu.state in QUEUE_STATES and tpu.created:
+        words += f", queued for {short_duration(time.time() - tpu.created)}"
+    return f"{words}: {one_line(tpu.detail)}" if tpu.detail else words
+
+
+def wait_until_ready(session: Session, patterns: Sequence[str], timeout: float | None, say: Say) -> None:
+    """With no timeout given, the setting's applies, and time in a queue for capacity does not count."""
+    settings = session.settings
+    limit = settings.wait_timeout if timeout is None else timeout
+    deadline = time.monotonic() + limit
+    request_timeout = min(settings.request_timeout, max(limit, _SHORTEST_REQUEST))
+    session = Session(replace(settings, request_timeout=request_timeout))
+    targets: list[Tpu] = []
+    said: dict[object, float] = {}
+    while True:
+        news: dict[object, str]
+        try:
+            targets = targets or _targets(session, patterns)
+            rows = [row for target in targets for row in _read(session, target)]
+        except TpuTuiError as error:
+            if not may_pass(error, bool(targets)):
+                raise
+            pending = [error.message]
+            news = {error.message: f"Still trying. {error.message}"}
+        else:
+            _require_hope(rows)
+            pending = [f"{status(row)}." for row in rows if not row.ready]
+            news = {(row.ref, row.state, row.health): status(row) for row in rows}
+            if timeout is None and any(row.state in QUEUE_STATES for row in rows):
+                deadline = time.monotonic() + limit
+        now = time.monotonic()
+        for key, line in news.items():
+            if key not in said or now - said[key] > _REMINDER:
+                say(line)
+                said[key] = now
+        if not pending:
+            return
+        if now >= deadline:
+            raise TpuTuiError(
+                f"Timed out after {limit:g} seconds. {' '.join(pending)}", "Allow more time with --timeout."
+            )
+        time.sleep(min(settings.poll_interval, deadline - now))
+
+
+class ProcessWork:
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._started: float | None = None
+        try:
+            self._started = require_process(pid)
+        except BadInput:
+            if pid <= 0:  # any other may be a short job that ended before we came up
+                raise
+
+    def __str__(self) -> str:
+        return f"Process {self._pid}"
+
+    def ended(self) -> bool:
+        return self._started is None or not is_running(self._pid, self._started)
+
+
+def monitor(
+    session: Session, pattern: str | None, work: ProcessWork | ContainerWork | None, interval: float, log: Say
+) -> None:
+    """Return when the work ends; raise when the TPU cannot recover."""
+    targets: list[Tpu] = []
+    pod_answered = False
+    while True:
+        ended, rows = False, []
+        try:
+            ended = work is not None and work.ended()
+            if pattern is None and isinstance(work, ContainerWork):
+                pattern = work.tpu()
+            pod_answered = True
+        except CloudError as error:
+            if not (pod_answered or error.passing):
+                raise
+            log(error.message)
+        try:
+            if pattern is not None:
+                targets = targets or _targets(session, [pattern])
+                rows = [row for target in targets for row in _read(session, target)]
+        except TpuTuiError as error:
+            if not (targets or may_pass(error, answered_before=False)):
+                raise
+            log(f"Health is unknown. {error.message}")
+        for row in rows:
+            log(status(row))
+        # Work that ends on a dead TPU was cut short; one that is stopped or deleted was tidied away.
+        _require_hope([row for row in rows if not ended or (row.dead and not row.ended_by_user)])
+        if ended:
+            log(f"{work} has ended.")
+            return
+        due = time.monotonic() + interval
+        while (left := due - time.monotonic()) > 0 and not (isinstance(work, ProcessWork) and work.ended()):
+            time.sleep(min(left, 0.2))
+
+
+def _targets(session: Session, patterns: Sequence[str]) -> list[Tpu]:
+    """A queued resource's name stands for all of its slices, also those that have no node yet."""
+    names = [split_pattern(pattern)[1] for pattern in patterns]
+    named = session.find(patterns)
+    found = (_owner(tpu) if tpu.queued_resource and tpu.queued_resource in names else tpu for tpu in named)
+    return list({(tpu.kind, tpu.ref): tpu for tpu in found}.values())
+
+
+def _owner(node: Tpu) -> Tpu:
+    return Tpu(node.project, node.zone, node.queued_resource, kind="queued_resource")
+
+
+def _read(session: Session, target: Tpu) -> list[Tpu]:
+    """What stands for the target now: its nodes where it has them, else its queued resource."""
+    reading = session.cloud.read(target.kind, target.ref)
+    if reading is None and target.queued_resource:
+        reading = session.cloud.queued(_owner(target).ref)
+        if reading:
+            return [reading.tpu]
+    if reading is None:
+        return [Tpu(target.project, target.zone, target.name, state=_GONE)]
+    tpu = reading.tpu
+    if tpu.kind == "node" or tpu.state != "ACTIVE":
+        return [tpu]
+    nodes = [session.cloud.node(Ref(tpu.zone, name)) for name in tpu.node_names]
+    return [node.tpu if node else tpu for node in nodes] or [tpu]
+
+
+def _require_hope(rows: Sequence[Tpu]) -> None:
+    for row in rows:
+        if row.state == _GONE or row.state in FINAL_STATES:
+            if row.dead:
+                hint = f"Bring it back with: tpu-tui recreate {row.ref}"
+            elif row.state in ("STOPPED", "STOPPING"):
+                hint = f"Start it with: tpu-tui start {row.ref}"
+            else:
+                hint = "See what exists: tpu-tui list"
+            raise TpuTuiError(f"{status(row).rstrip('.')}. It will not become ready by itself.", hint)

@@ -1,0 +1,1 @@
+"""Work on a TPU's workers, for the app, the commands and jobs alike."""

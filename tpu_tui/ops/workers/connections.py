@@ -1,0 +1,114 @@
+"""From a TPU in the cloud to connections to its workers."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from tpu_tui.errors import CloudError, Refused, TpuTuiError
+from tpu_tui.model import FINAL_STATES, Ref, Tpu, Worker, WorkerIdentity
+from tpu_tui.ops.session import Session
+from tpu_tui.remote.ssh.keys import AskPassphrase, Keyring
+from tpu_tui.remote.ssh.login import Access, Login
+from tpu_tui.remote.ssh.pod import Pod
+from tpu_tui.text import exact_duration
+
+FRESH_SECONDS = 900  # a VM this young may still be starting its sshd
+
+
+class _LazyAccess:
+    """Google's libraries load slowly, so they load in the thread that first needs them."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def _access(self) -> Access:
+        from tpu_tui.cloud.tpu_api.ssh_access import SshAccess
+
+        return SshAccess(self._session.cloud)
+
+    def identities(self, tpu: Tpu) -> list[WorkerIdentity]:
+        return self._access().identities(tpu)
+
+    def account_user(self) -> str:
+        return self._access().account_user()
+
+    def authorize(self, tpu: Tpu, user: str, public_key: str, *, add: bool) -> str:
+        return self._access().authorize(tpu, user, public_key, add=add)
+
+
+class Pods:
+    def __init__(self, session: Session, ask_passphrase: AskPassphrase | None) -> None:
+        self._session, self._settings = session, session.settings
+        self._keyring = Keyring(self._settings, ask_passphrase)
+        self._handshakes = asyncio.Semaphore(self._settings.ssh_handshakes)
+        # A stop and start keeps the id but changes the addresses.
+        self._pods: dict[tuple[Ref, str, tuple[Worker, ...]], Pod] = {}
+
+    async def of(self, tpu: Tpu, *, quietly: bool = False) -> Pod:
+        """Workers connect when they are first used. `quietly` makes no key and asks for no passphrase."""
+        _refuse_hopeless(tpu)
+        if not tpu.workers:
+            raise Refused(f"{tpu.name} has no workers yet.", f"Wait for it: tpu-tui wait {tpu.name}")
+        await self._keyring.pairs(quietly=quietly)
+        key = (tpu.ref, tpu.id, tpu.workers)
+        if key not in self._pods:
+            access = _LazyAccess(self._session)
+            self._pods[key] = Pod(Login(self._settings, tpu, access, self._keyring, self._handshakes))
+        return self._pods[key]
+
+    def patience(self, tpu: Tpu) -> float:
+        """How long a command should wait for SSH."""
+        fresh = tpu.created is not None and time.time() - tpu.created < FRESH_SECONDS
+        return self._settings.ssh_wait if fresh else 0
+
+    async def reread(self, tpu: Tpu) -> Tpu | None:
+        """The TPU of this name now, or None if it is gone. After a passing failure, `tpu` as it was."""
+
+        def read() -> Tpu | None:
+            cloud = self._session.cloud
+            if tpu.kind == "node":
+                reading = cloud.node(tpu.ref)
+            else:
+                node = cloud.node(Ref(tpu.zone, tpu.node_names[0])) if tpu.node_names else None
+                reading = node or cloud.queued(tpu.ref)
+            return reading.tpu if reading else None
+
+        try:
+            return await asyncio.to_thread(read)
+        except CloudError as error:
+            if not error.passing:
+                raise
+            return tpu
+
+    async def when_ready(self, tpu: Tpu, on_wait: Callable[[str], None]) -> Tpu:
+        if len(tpu.node_names) > 1:
+            raise Refused(f"{tpu.name} has several slices.", f"Name them: {', '.join(tpu.node_names)}")
+        deadline, pause = time.monotonic() + self._settings.wait_timeout, 0.0
+        while not (tpu.ready and tpu.workers) or tpu.legacy:
+            _refuse_hopeless(tpu)
+            if time.monotonic() > deadline:
+                waited = exact_duration(self._settings.wait_timeout)
+                raise TpuTuiError(
+                    f"{tpu.name} is still {tpu.condition} after {waited}.",
+                    "Deploy again later, or raise the wait_timeout setting.",
+                )
+            on_wait(f"waiting for {tpu.name}, which is {tpu.condition}")
+            await asyncio.sleep(pause)
+            pause = self._settings.poll_interval
+            if (now := await self.reread(tpu)) is None:
+                raise TpuTuiError(f"{tpu.name} vanished before it was ready.", "See why: tpu-tui jobs")
+            tpu = now
+        return tpu
+
+    async def close(self) -> None:
+        pods, self._pods = self._pods, {}
+        await asyncio.gather(*(pod.close() for pod in pods.values()))
+        await self._keyring.close()
+
+
+def _refuse_hopeless(tpu: Tpu) -> None:
+    if tpu.legacy:
+        raise Refused(f"{tpu.name} is a TPU Node, which has no VM to log in to.", "Create a TPU VM.")
+    if tpu.state in FINAL_STATES:
+        verb = "recreate" if tpu.dead else "start" if tpu.state == "STOPPED" else "describe"
+        raise Refused(f"{tpu.name} is {tpu.state}.", f"Run: tpu-tui {verb} {tpu.name}")

@@ -1,0 +1,97 @@
+"""Everything around a deploy: checking, waiting, taking turns and remembering."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Tpu
+from tpu_tui.ops.workers.connections import Pods
+from tpu_tui.remote.deploys.phases import Deploy
+from tpu_tui.remote.deploys.progress import DeployResult
+from tpu_tui.remote.deploys.recipes import Recipe
+from tpu_tui.remote.deploys.store import Attempt, DeployStore, Snapshot
+from tpu_tui.remote.deploys.tree import select
+from tpu_tui.remote.logs.buffer import LogBuffer
+from tpu_tui.settings import Settings
+from tpu_tui.storage import try_flock
+
+OnProgress = Callable[[DeployResult], None]
+
+
+class Deployer:
+    def __init__(
+        self, settings: Settings, pods: Pods, log: LogBuffer | None, on_progress: OnProgress | None
+    ) -> None:
+        self._settings, self._pods = settings, pods
+        self._log = log or LogBuffer(1, keep_file=False)
+        self._on_progress = on_progress or (lambda result: None)
+
+    async def from_folder(self, tpu: Tpu, recipe: Recipe, retry: Attempt | None) -> DeployResult:
+        tree = await asyncio.to_thread(select, recipe, self._settings)
+        ready = await self._pods.when_ready(tpu, self._waiting)
+        if ready is not tpu:  # the folder may have changed meanwhile
+            tree = await asyncio.to_thread(select, recipe, self._settings)
+        async with self._turn(ready) as store:
+            snapshot = await asyncio.to_thread(store.capture, recipe, tree)
+            self._log.begin(f"Deploying {recipe.name} to {ready.name}")
+            for path in tree.credentials:
+                self._log.note(
+                    f"Left out {path}, which looks like a credential. List it under files to send it."
+                )
+            result = await self._send(ready, store, snapshot, retry)
+            if result.ok:
+                await asyncio.to_thread(store.remember, snapshot)
+            elif result.attempt:
+                await asyncio.to_thread(store.remember_failure, result.attempt)
+            return result
+
+    async def from_snapshot(self, tpu: Tpu, recipe_name: str | None) -> DeployResult:
+        tpu = await self._pods.when_ready(tpu, self._waiting)
+        async with self._turn(tpu) as store:
+            if (snapshot := await asyncio.to_thread(store.last, recipe_name)) is None:
+                what = f"The recipe {recipe_name} has not" if recipe_name else "Nothing has"
+                raise TpuTuiError(f"{what} been deployed to {tpu.name}.", f"Run: tpu-tui deploy {tpu.name}")
+            self._log.begin(f"Deploying {snapshot.recipe.name} to {tpu.name} again")
+            return await self._send(tpu, store, snapshot, None)
+
+    async def _send(
+        self, tpu: Tpu, store: DeployStore, snapshot: Snapshot, retry: Attempt | None
+    ) -> DeployResult:
+        pod = await self._pods.of(tpu)
+        previous = await asyncio.to_thread(store.last, snapshot.recipe.name)
+        deploy = Deploy(
+            pod, store, snapshot, previous.files if previous else {}, self._log, self._on_progress
+        )
+        latest = await asyncio.to_thread(store.take_failure)
+        result = await deploy.run(retry if retry == latest else None)
+        self._on_progress(result)
+        return result
+
+    def _waiting(self, reason: str) -> None:
+        self._on_progress(DeployResult(waiting=reason))
+
+    @asynccontextmanager
+    async def _turn(self, tpu: Tpu) -> AsyncIterator[DeployStore]:
+        """Two deploys at once, say yours and babysit's, would leave the workers with a mix of both."""
+        store = DeployStore(self._settings, tpu.ref)
+        deadline = time.monotonic() + self._settings.wait_timeout
+        try:
+            while (lock := try_flock(store.lock_file)) is None:
+                if time.monotonic() > deadline:
+                    raise TpuTuiError(
+                        f"Another deploy to {tpu.name} is still going.", "End it, and try again."
+                    )
+                self._waiting(f"waiting for another deploy to {tpu.name}")
+                await asyncio.sleep(0.1)
+            try:
+                yield store
+            finally:
+                os.close(lock)
+        except OSError as error:
+            raise TpuTuiError(
+                f"Cannot keep a copy of the code in {store.folder}: {error.strerror}.",
+                "Make room on that disk, and check that you may write there.",
+            ) from error

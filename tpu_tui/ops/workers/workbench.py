@@ -1,0 +1,186 @@
+"""Work on a TPU's workers, for the app, the commands and babysitting. It lives on one event loop."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Self
+
+from tpu_tui.errors import BadInput, CloudError, TpuTuiError
+from tpu_tui.model import FINAL_STATES, Tpu
+from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.connections import Pods
+from tpu_tui.ops.workers.deployer import Deployer, OnProgress
+from tpu_tui.remote import runs
+from tpu_tui.remote.deploys.progress import DeployResult
+from tpu_tui.remote.deploys.recipes import Recipe
+from tpu_tui.remote.failures import combined
+from tpu_tui.remote.follow import Follower, Until
+from tpu_tui.remote.logs.buffer import LogBuffer
+from tpu_tui.remote.ssh import openssh
+from tpu_tui.remote.ssh.keys import AskPassphrase
+from tpu_tui.remote.ssh.pod import Link, Pod
+from tpu_tui.remote.status import RunStatus, WorkerRun, parse_workers
+from tpu_tui.remote.telemetry import hosts
+from tpu_tui.remote.telemetry.readings import Freed, Holder, WorkerChips
+from tpu_tui.text import shell_comment
+
+
+class Workbench:
+    """Keeps its connections until it is closed. It raises only TpuTuiError."""
+
+    def __init__(self, session: Session, *, ask_passphrase: AskPassphrase | None = None) -> None:
+        self._session, self._settings = session, session.settings
+        self._pods = Pods(session, ask_passphrase)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def deploy(
+        self,
+        tpu: Tpu,
+        recipe: Recipe,
+        *,
+        force: bool = False,
+        log: LogBuffer | None = None,
+        on_progress: OnProgress | None = None,
+        retry: DeployResult | None = None,
+    ) -> DeployResult:
+        """Raises if it cannot begin. What goes wrong on a worker is in the result."""
+        await self._guard(tpu, force)
+        deployer = Deployer(self._settings, self._pods, log, on_progress)
+        return await deployer.from_folder(tpu, recipe, retry.attempt if retry else None)
+
+    async def redeploy(
+        self,
+        tpu: Tpu,
+        recipe_name: str | None = None,
+        *,
+        log: LogBuffer | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> DeployResult:
+        """Deploy the code as it was last deployed to this zone and name."""
+        self._session.require_writable()
+        return await Deployer(self._settings, self._pods, log, on_progress).from_snapshot(tpu, recipe_name)
+
+    async def run(
+        self, tpu: Tpu, command: str, workers: str = "all", *, log: LogBuffer
+    ) -> dict[int, int | None]:
+        """Each worker's exit code, or None if it was not reached or the connection was lost."""
+        self._session.require_writable()
+        if not command.strip():
+            raise BadInput("There is no command to run.", "Give one, such as: hostname")
+        pod = await self._pods.of(tpu)
+        numbers = parse_workers(workers, len(pod.links))
+        return await runs.run_command(pod, command, numbers, log, self._pods.patience(tpu))
+
+    async def follow(
+        self, tpu: Tpu, log: LogBuffer, *, workers: str = "all", forever: bool = True
+    ) -> RunStatus:
+        """Stream the run's output, from where `log` left off, until the run ends.
+
+        With `forever` it goes on to later runs, on the same TPU or one recreated under its name.
+        """
+        return await self._read(tpu, log, workers, "forever" if forever else "ended")
+
+    async def logs(self, tpu: Tpu, log: LogBuffer, *, workers: str = "all") -> RunStatus:
+        """The run's output so far."""
+        return await self._read(tpu, log, workers, "caught_up")
+
+    async def status(self, tpu: Tpu) -> RunStatus:
+        """Fit for polling: it adds no key, asks nothing, and reports a failure as "unknown"."""
+        try:
+            return await runs.read_status(await self._pods.of(tpu, quietly=True))
+        except TpuTuiError as error:
+            numbers = range(tpu.worker_count)
+            return RunStatus(tuple(WorkerRun(number, "unknown", error=error.message) for number in numbers))
+
+    async def kill(self, tpu: Tpu, *, force: bool = False) -> list[int]:
+        """End the run everywhere. Returns the workers on which it was still alive."""
+        await self._guard(tpu, force)
+        return await runs.kill_run(await self._pods.of(tpu))
+
+    async def chips(self, tpu: Tpu) -> list[WorkerChips]:
+        return await hosts.inspect(await self._pods.of(tpu))
+
+    async def free(self, tpu: Tpu, holders: Iterable[Holder], *, force: bool = False) -> list[Freed]:
+        """End these holders and no others, then remove the lock file wherever no holder is left."""
+        await self._guard(tpu, force)
+        return await hosts.free(await self._pods.of(tpu), holders)
+
+    async def shell_argv(self, tpu: Tpu, worker: int) -> list[str]:
+        self._session.require_writable()
+        pod = await self._pods.of(tpu)
+        [number] = parse_workers(str(worker), len(pod.links))
+        opened = await pod.links[number].connect(self._pods.patience(tpu))
+        return openssh.shell_argv(f"{tpu.name}-w{number}", await openssh.options(pod, number, opened))
+
+    async def host_entries(self, tpus: Sequence[Tpu]) -> tuple[str, list[TpuTuiError]]:
+        """`Host` entries, and why any were left out. A worker that cannot be verified gets a comment."""
+        namesakes, problems = Counter(tpu.name for tpu in tpus), []
+
+        async def entries(tpu: Tpu) -> list[str]:
+            async def entry(link: Link) -> str:
+                aliases = [f"{name}-w{link.number}", *([] if link.number else [name])]
+                return openssh.host_entry(
+                    aliases, await openssh.options(pod, link.number, await link.connect())
+                )
+
+            name = tpu.name if namesakes[tpu.name] == 1 else f"{tpu.name}.{tpu.zone}"
+            try:
+                pod = await self._pods.of(tpu)
+            except TpuTuiError as error:
+                problems.append(error)
+                return []
+            found, errors = await pod.each(entry)
+            problems.extend([combined(f"Left out of {tpu.name}", errors)] if errors else [])
+            return list(found.values())
+
+        blocks = [block for found in await asyncio.gather(*map(entries, tpus)) for block in found]
+        blocks += [shell_comment(problem.message) for problem in problems]
+        return "".join(f"{block}\n\n" for block in blocks).removesuffix("\n"), problems
+
+    async def close(self) -> None:
+        await self._pods.close()
+
+    async def _guard(self, tpu: Tpu, force: bool) -> None:
+        await asyncio.to_thread(self._session.guard, tpu.ref, force=force)
+
+    async def _read(self, tpu: Tpu, log: LogBuffer, workers: str, until: Until) -> RunStatus:
+        while True:
+            pod = await self._pods.of(tpu)
+            follower = Follower(pod, log, until)
+            reading = asyncio.ensure_future(follower.follow(parse_workers(workers, len(pod.links))))
+            try:
+                successor = await self._successor(pod, follower, reading, until)
+            finally:
+                reading.cancel()
+                await asyncio.gather(reading, return_exceptions=True)
+            if successor is None:
+                return reading.result()
+            log.note(f"{tpu.name} is back")
+            tpu = successor
+
+    async def _successor(
+        self, pod: Pod, follower: Follower, reading: asyncio.Future[RunStatus], until: Until
+    ) -> Tpu | None:
+        """While workers are out of reach, watch for the TPU to return as another. None once reading ends."""
+        while True:
+            await asyncio.wait([reading], timeout=self._settings.poll_interval)
+            now: Tpu | None = pod.tpu
+            if follower.detached and until != "caught_up":
+                with suppress(CloudError):
+                    now = await self._pods.reread(pod.tpu)
+            replaced = now is not None and (now.id, now.workers) != (pod.tpu.id, pod.tpu.workers)
+            if until == "forever" and now and replaced and now.ready and now.workers:
+                return now
+            if reading.done():
+                return None
+            if until == "ended" and (now is None or replaced or now.state in FINAL_STATES):
+                fate = "gone" if now is None else "a new TPU" if now.id != pod.tpu.id else now.state
+                raise TpuTuiError(
+                    f"{pod.tpu.name} is {fate}, so its run is lost.", "Deploy again once it is ready."
+                )

@@ -1,0 +1,66 @@
+"""How a deploy is going, worker by worker."""
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Tpu
+from tpu_tui.remote.deploys.store import Attempt
+from tpu_tui.remote.failures import combined, name_workers
+from tpu_tui.text import plural
+
+# "held" is a worker that did its part, and went no further because another failed.
+Phase = Literal["connect", "sync", "stop", "setup", "files", "start", "done", "held"]
+
+
+@dataclass
+class WorkerProgress:
+    worker: int
+    phase: Phase = "connect"  # after a failure, where it happened
+    progress: float = 0.0  # how much of this phase is done, from 0 to 1
+    error: TpuTuiError | None = None
+    sent: int = 0  # files
+    removed: int = 0
+
+
+@dataclass
+class DeployResult:
+    """Updated in place while the deploy runs."""
+
+    workers: list[WorkerProgress] = field(default_factory=list)
+    tpu: Tpu | None = None  # as it was once ready
+    waiting: str = ""  # what must happen before any worker is touched
+    started: bool = False  # whether a run was started
+    attempt: Attempt | None = None
+
+    @property
+    def ok(self) -> bool:
+        return bool(self.workers) and all(worker.phase == "done" for worker in self.workers)
+
+    @property
+    def failed(self) -> list[int]:
+        return [worker.worker for worker in self.workers if worker.error]
+
+    @property
+    def error(self) -> TpuTuiError | None:
+        """Every failure, with its workers."""
+        errors = {worker.worker: worker.error for worker in self.workers if worker.error}
+        return combined("The deploy failed, so no run was started", errors) if errors else None
+
+    @property
+    def phase(self) -> Phase:
+        """That of the slowest worker."""
+        phases: list[Phase] = [worker.phase for worker in self.workers]
+        return min(phases or ["connect"], key=get_args(Phase).index)
+
+    @property
+    def summary(self) -> str:
+        if self.failed:
+            return f"{self.workers[self.failed[0]].phase} failed on {name_workers(self.failed)}"
+        if self.ok:
+            return f"{'running on' if self.started else 'deployed to'} {plural(len(self.workers), 'worker')}"
+        if self.waiting or not self.workers:
+            return self.waiting
+        slowest = self.phase
+        past = sum(worker.phase != slowest or worker.progress == 1 for worker in self.workers)
+        return f"{slowest} {past}/{len(self.workers)}"

@@ -1,0 +1,1 @@
+"""Workers' output as lines that are safe to show."""

@@ -1,0 +1,1 @@
+"""Reaching a worker and logging in to it."""

@@ -1,0 +1,135 @@
+"""Kept connections to the workers of one node."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import asyncssh
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Worker, tpu_variables
+from tpu_tui.remote.failures import ConnectionLost, LoginRefused, Unreachable
+from tpu_tui.remote.ssh.agent import Agent
+from tpu_tui.remote.ssh.hostkeys import Pin
+from tpu_tui.remote.ssh.login import Login
+from tpu_tui.remote.ssh.routes import Route
+
+MAX_CHANNELS = 8  # sshd allows ten sessions on a connection
+T = TypeVar("T")
+
+
+class Opened(NamedTuple):
+    connection: asyncssh.SSHClientConnection
+    route: Route
+    pin: Pin
+
+
+class Link:
+    """One connection to one worker, with the idle agents that run on it."""
+
+    def __init__(self, login: Login, worker: Worker) -> None:
+        self.number = worker.number
+        self._login, self._worker = login, worker
+        self._opened: Opened | None = None
+        self._opening = asyncio.Lock()
+        self._idle: list[Agent] = []
+        self._channels = asyncio.Semaphore(MAX_CHANNELS)
+
+    async def connect(self, patience: float = 0, *, quietly: bool = False) -> Opened:
+        """The open connection, or a new one. Failed attempts are repeated for `patience` seconds."""
+        deadline, pause = time.monotonic() + patience, 0.1
+        while True:
+            try:
+                async with self._opening:
+                    if not self._opened or self._opened.connection.is_closed():
+                        self._idle.clear()
+                        self._opened = Opened(*await self._login.open(self._worker, quietly=quietly))
+                    return self._opened
+            except Unreachable as error:
+                key_due = isinstance(error, LoginRefused) and self._login.awaiting_key and not quietly
+                if time.monotonic() >= deadline and not key_due:
+                    raise
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(pause * 2, 5)
+
+    async def call(
+        self,
+        name: str,
+        *,
+        payload: bytes = b"",
+        on_output: Callable[[bytes], None] | None = None,
+        on_sent: Callable[[int], None] | None = None,
+        **arguments: Any,
+    ) -> Any:
+        """Make one call to an agent. It is sent at most once."""
+        async with self._channels:
+            agent = await self._agent()
+            try:
+                return await agent.call(name, arguments, payload, on_output, on_sent)
+            finally:
+                if agent.usable:
+                    self._idle.append(agent)
+                else:
+                    agent.close()
+
+    async def ask(self, name: str, **arguments: Any) -> Any:
+        """A call that is safe to repeat, as it must be when a kept connection turns out to be dead."""
+        try:
+            return await self.call(name, **arguments)
+        except ConnectionLost:
+            return await self.call(name, **arguments)
+
+    async def close(self) -> None:
+        if self._opened:
+            self._opened.connection.close()
+            await self._opened.connection.wait_closed()
+
+    async def _agent(self) -> Agent:
+        connection = (await self.connect(quietly=True)).connection
+        while self._idle:
+            if (agent := self._idle.pop()).usable:
+                return agent
+            agent.close()
+        return await Agent.start(connection)
+
+
+class Pod:
+    def __init__(self, login: Login) -> None:
+        self.login, self.tpu, self.settings = login, login.tpu, login.settings
+        self.links = [Link(login, worker) for worker in self.tpu.workers]
+
+    async def each(
+        self, work: Callable[[Link], Awaitable[T]], numbers: Iterable[int] | None = None
+    ) -> tuple[dict[int, T], dict[int, TpuTuiError]]:
+        """Do `work` on the workers at once. One failure does not stop the others."""
+        links = self.links if numbers is None else [self.links[number] for number in numbers]
+        results: dict[int, T] = {}
+        errors: dict[int, TpuTuiError] = {}
+
+        async def attempt(link: Link) -> None:
+            try:
+                results[link.number] = await work(link)
+            except TpuTuiError as error:
+                errors[link.number] = error
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for link in links:
+                    group.create_task(attempt(link))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return dict(sorted(results.items())), dict(sorted(errors.items()))
+
+    def variables(self, number: int) -> dict[str, str]:
+        """What every command is told, unless the worker already sets the name."""
+        return {
+            "TPU_WORKER_ID": str(number),
+            "TPU_WORKER_COUNT": str(len(self.links)),
+            **tpu_variables(self.tpu.project, self.tpu.ref),
+            "PYTHONUNBUFFERED": "1",  # else Python holds back output that goes to a file
+        }
+
+    async def close(self) -> None:
+        await asyncio.gather(*(link.close() for link in self.links))

@@ -1,0 +1,1 @@
+"""What the chips and hosts are doing."""

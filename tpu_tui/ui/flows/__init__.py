@@ -1,0 +1,1 @@
+"""What each key does, from its dialog to its result."""

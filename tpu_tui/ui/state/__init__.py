@@ -1,0 +1,1 @@
+"""What the app knows. None of it needs a terminal."""

@@ -1,0 +1,48 @@
+"""Noticing what is worth a toast: preemptions, and jobs that end or raise an alert."""
+
+import time
+from collections.abc import Iterator
+
+from textual.notifications import SeverityLevel
+
+from tpu_tui.model import Tpu
+from tpu_tui.ops.records.journal import UNFINISHED
+from tpu_tui.ui.state.fleet import Board
+
+Toast = tuple[str, SeverityLevel]
+_SEVERITIES: dict[str, SeverityLevel] = {"recovered": "information", "failed": "error", "login": "error"}
+
+
+class News:
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._since = time.time()
+        self._alerts_told: dict[str, int] = {}
+        self._statuses: dict[tuple[str, int], str] = {}
+        self._nodes: tuple[Tpu, ...] | None = None
+
+    def of_jobs(self) -> Iterator[Toast]:
+        before, self._statuses = self._statuses, {}
+        for job in self._board.jobs:
+            for alert in job.alerts[self._alerts_told.get(job.id, 0) :]:
+                self._alerts_told[job.id] = self._alerts_told.get(job.id, 0) + 1
+                if alert["time"] > self._since:
+                    yield alert["text"], _SEVERITIES.get(alert["what"], "warning")
+            for number, progress in enumerate(job.tasks):
+                self._statuses[job.id, number] = progress.status
+                was = before.get(
+                    (job.id, number), "running" if job.created > self._since else progress.status
+                )
+                quiet = job.plan.parent or job.plan.action == "babysit"  # those speak through alerts
+                if was in UNFINISHED and progress.status in ("done", "cancelled") and not quiet:
+                    title = f"{job.plan.action.capitalize()} {progress.task.ref.name}: {progress.status}."
+                    yield f"{title}\n{progress.hint}".strip(), "information"
+
+    def preempted(self) -> list[Tpu]:
+        """Those that have died since the last look, unless a babysitter will report it."""
+        snapshot = self._board.snapshot
+        if not snapshot.live or snapshot.nodes is self._nodes:
+            return []
+        before, self._nodes = self._nodes, snapshot.nodes
+        alive = {tpu.id for tpu in before or () if not tpu.dead}
+        return [t for t in snapshot.nodes if t.dead and t.id in alive and t.ref not in self._board.watching]
