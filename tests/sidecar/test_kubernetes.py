@@ -9,7 +9,7 @@ import pytest
 from tests.sidecar.support import Running, serve
 from tests.support.helpers import run_cli
 from tpu_tui.errors import BadInput, CloudError
-from tpu_tui.ops.scripting.container import ContainerWork
+from tpu_tui.ops.scripting.container import WatchedContainer
 
 ANNOTATION = "name.cloud-tpus.google.com/train"
 
@@ -46,7 +46,7 @@ def kube(tmp_path, monkeypatch):
 
 
 def work(pod="job", namespace=None, container=None):
-    return ContainerWork(pod, namespace, container, timeout=30)
+    return WatchedContainer(pod, namespace, container, timeout=30)
 
 
 def running_with(**states):

@@ -6,7 +6,7 @@ import pytest
 from tests.sidecar.support import Running
 from tests.support.helpers import run_cli
 from tpu_tui.errors import BadInput, CloudError, TpuTuiError
-from tpu_tui.ops.scripting.waiting import ProcessWork, monitor
+from tpu_tui.ops.scripting.waiting import WatchedProcess, monitor
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import load_settings
 
@@ -27,7 +27,7 @@ def watch(job, *steps):
             steps.pop(0)[1]()
 
     try:
-        monitor(Session(load_settings()), "a", ProcessWork(job.pid), 0.01, log)
+        monitor(Session(load_settings()), "a", WatchedProcess(job.pid), 0.01, log)
     finally:
         assert not steps
 

@@ -10,7 +10,7 @@ import click
 from tpu_tui.cli.common import global_options
 from tpu_tui.cli.config import as_typed
 from tpu_tui.cli.main import SECTIONS, commands_in
-from tpu_tui.ops.planning.create_options import Wishes
+from tpu_tui.ops.planning.create_options import CreateOptions
 from tpu_tui.settings import KEYS
 from tpu_tui.ui.actions import ACTIONS
 
@@ -75,7 +75,7 @@ def settings():
 
 
 def presets():
-    return ", ".join(f"`{field.name}`" for field in fields(Wishes)) + ".\n"
+    return ", ".join(f"`{field.name}`" for field in fields(CreateOptions)) + ".\n"
 
 
 def current(text):

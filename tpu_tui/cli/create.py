@@ -9,7 +9,7 @@ from tpu_tui.cli.common import Callback, command, emit, format_option, say
 from tpu_tui.cli.following import carry_out, plan_options
 from tpu_tui.cli.lifecycle import planner_for, retry_options
 from tpu_tui.errors import BadInput
-from tpu_tui.ops.planning.create_options import Wishes, parse_list, parse_map, preset
+from tpu_tui.ops.planning.create_options import CreateOptions, parse_list, parse_map, preset
 from tpu_tui.ops.planning.new_tpu import plan_create, save_preset, unused_name
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import store_setting
@@ -77,19 +77,19 @@ def _unnarrowed(session: Session) -> Session:
     return Session(dataclasses.replace(session.settings, zones=()))
 
 
-def _wishes(arguments: dict[str, Any], zone: str) -> Wishes:
+def _wishes(arguments: dict[str, Any], zone: str) -> CreateOptions:
     """Takes the TPU's settings out of the command's arguments."""
     chosen = [how for how in _SCHEDULING_HELP if arguments.pop(how.replace("-", "_"))]
     if len(chosen) > 1:
         raise BadInput(f"--{chosen[0]} and --{chosen[1]} cannot be combined.", "Keep one of them.")
-    given = {key: value for key in Wishes.__dataclass_fields__ if (value := arguments.pop(key, None))}
+    given = {key: value for key in CreateOptions.__dataclass_fields__ if (value := arguments.pop(key, None))}
     given |= {key: parse_list(given[key]) for key in ("tags", "scopes") if key in given}
     given |= {
         key: parse_map(given[key], key)
         for key in ("labels", "metadata", "metadata_from_file")
         if key in given
     }
-    return Wishes(**given, zone=zone, scheduling="".join(chosen))
+    return CreateOptions(**given, zone=zone, scheduling="".join(chosen))
 
 
 @command("list")

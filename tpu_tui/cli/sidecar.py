@@ -8,7 +8,7 @@ import click
 from tpu_tui.cli.common import Duration, command, emit, format_option, say, tpus_argument
 from tpu_tui.errors import BadInput
 from tpu_tui.ops.scripting import waiting
-from tpu_tui.ops.scripting.container import ContainerWork
+from tpu_tui.ops.scripting.container import WatchedContainer
 from tpu_tui.ops.scripting.members import cluster
 from tpu_tui.ops.session import Session
 from tpu_tui.text import iso_time, one_line
@@ -66,8 +66,8 @@ def monitor(
     if not (pod or tpu):
         raise BadInput("There is no TPU to monitor.", "Name one, or give a --pod whose annotation does.")
     session.settings.require_project()
-    process = None if pid is None else waiting.ProcessWork(pid)
-    work = ContainerWork(pod, namespace, container, session.settings.request_timeout) if pod else process
+    process = None if pid is None else waiting.WatchedProcess(pid)
+    work = WatchedContainer(pod, namespace, container, session.settings.request_timeout) if pod else process
     waiting.monitor(session, tpu or None, work, interval, _log)
 
 

@@ -1,96 +1,25 @@
-"""Commands that put code on workers, run it and show its output."""
+"""Commands that run things on workers and show their output."""
 
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import nullcontext
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
-from tpu_tui.cli.common import command, dry_run_option, force_option, report, say, tpus_argument
+from tpu_tui.cli.common import command, dry_run_option, force_option, say
+from tpu_tui.cli.deploy import deploy
 from tpu_tui.cli.worker_access import chips, free, ssh, ssh_config, with_workbench
 from tpu_tui.errors import BadInput, TpuTuiError
-from tpu_tui.loading import bulk_import
-from tpu_tui.model import Tpu
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.failures import name_workers
-from tpu_tui.text import plural, shell_comment
+from tpu_tui.text import shell_comment
 
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
-    from tpu_tui.remote.deploys.progress import DeployResult
-    from tpu_tui.remote.logs.buffer import LogBuffer
     from tpu_tui.remote.status import RunStatus
 
-_PHASE_WORDS = {
-    "connect": "connecting",
-    "sync": "sending what differs",
-    "stop": "ending any previous run",
-    "setup": "setting up",
-    "files": "placing the extra files",
-    "start": "starting the run",
-}
 worker_option = click.option("--worker", default="all", metavar="W", help="all (the default), 0, 1,4 or 1-3.")
-
-
-@command("deploy")
-@tpus_argument
-@click.option("--recipe", "recipe_name", metavar="NAME", help="A recipe in tpu-tui.toml.")
-@click.option("--source", metavar="DIR", help="The local folder to send.")
-@click.option("--dest", metavar="DIR", help="Where it goes, under each worker's home.")
-@click.option("--setup", metavar="CMD", help="Runs on every worker before the run starts.")
-@click.option("--run", metavar="CMD", help="Runs detached on every worker.")
-@click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable for both; repeatable.")
-@click.option("--follow", "-f", is_flag=True, help="Print the run's output until it ends.")
-@click.option("--retry-failed", is_flag=True, help="Skip workers that a failed deploy of this code set up.")
-@force_option
-@dry_run_option
-def deploy(
-    session: Session,
-    tpus: tuple[str, ...],
-    recipe_name: str | None,
-    env: tuple[str, ...],
-    follow: bool,
-    retry_failed: bool,
-    force: bool,
-    dry_run: bool,
-    **overrides: Any,
-) -> None:
-    """Send code to every worker, set it up, and start a detached run."""
-    from tpu_tui.cli.worker_output import printing_log
-    from tpu_tui.remote.deploys.preview import preview
-    from tpu_tui.remote.deploys.progress import DeployResult
-    from tpu_tui.remote.deploys.recipes import choose_recipe
-    from tpu_tui.remote.deploys.store import DeployStore
-
-    if bad := [pair for pair in env if "=" not in pair]:
-        raise BadInput(f"--env {bad[0]} has no value.", "Write it as NAME=VALUE.")
-    recipe = choose_recipe(recipe_name, Path(overrides["source"]) if overrides["source"] else None)
-    recipe = recipe.override(**overrides, env=dict(pair.split("=", 1) for pair in env))
-    targets = _find_while_loading_ssh(session, tpus)
-    if dry_run:
-        click.echo(preview(session.settings, targets, recipe).script, nl=False)
-        return
-
-    async def to(bench: "Workbench", tpu: Tpu) -> bool:
-        log = printing_log(f"{tpu.name} " if len(targets) > 1 else "")
-        failure = DeployStore(session.settings, tpu.ref).last_failure() if retry_failed else None
-        retry = DeployResult(attempt=failure)
-        result = await bench.deploy(
-            tpu, recipe, force=force, log=log, on_progress=_narrator(tpu), retry=retry
-        )
-        if error := result.error:
-            again = "To redo only what failed, run the same command with --retry-failed."
-            raise TpuTuiError(f"{tpu.name}: {error.message}", f"{error.hint}\n{again}".strip())
-        sent = plural(max(worker.sent for worker in result.workers), "file")
-        removed = max(worker.removed for worker in result.workers)
-        say(f"{tpu.name}: {result.summary} ({sent} sent, {removed} removed)")
-        if not (follow and result.started and result.tpu):
-            return True
-        return _conclude(await bench.follow(result.tpu, log, forever=False), log)
-
-    _for_each(session, targets, to)
 
 
 @command("run")
@@ -130,7 +59,7 @@ def run(session: Session, tpu: str, words: tuple[str, ...], worker: str, dry_run
 @click.option("--fold", is_flag=True, help="Print once, after x32, a line that 32 workers print.")
 def logs(session: Session, tpu: str, follow: bool, worker: str, search: str, fold: bool) -> None:
     """Print the detached run's output, from all workers."""
-    from tpu_tui.cli.worker_output import folding_log, printing_log
+    from tpu_tui.cli.worker_output import conclude, folding_log, printing_log
 
     if fold and follow:
         raise BadInput(
@@ -150,7 +79,7 @@ def logs(session: Session, tpu: str, follow: bool, worker: str, search: str, fol
         raise TpuTuiError(
             f"{target.name} has had no run.", f"Start one: tpu-tui deploy {target.name} --run CMD"
         )
-    sys.exit(not _conclude(status, log) and follow)
+    sys.exit(not conclude(status, log) and follow)
 
 
 @command("kill")
@@ -168,50 +97,6 @@ def kill(session: Session, tpu: str, force: bool, dry_run: bool) -> None:
         say(f"Killed the run on {name_workers(killed)}.")
     else:
         say(f"Nothing of ours is running on {target.name}. To see what holds the chips: tpu-tui chips {tpu}")
-
-
-def _find_while_loading_ssh(session: Session, patterns: tuple[str, ...]) -> list[Tpu]:
-    from concurrent.futures import ThreadPoolExecutor
-
-    session.cloud  # noqa: B018 (two threads must not import the same libraries at once)
-    with ThreadPoolExecutor(1) as thread, bulk_import():
-        found = thread.submit(session.find, patterns, certain=True)
-        import tpu_tui.ops.workers.workbench  # noqa: F401
-    return found.result()
-
-
-def _for_each(session: Session, tpus: list[Tpu], work: Callable[["Workbench", Tpu], Awaitable[bool]]) -> None:
-    """All at once, and one failure does not stop the rest."""
-    import asyncio
-
-    async def exit_code(bench: "Workbench", tpu: Tpu) -> int:
-        try:
-            return 0 if await work(bench, tpu) else 1
-        except TpuTuiError as error:
-            report(error)
-            return error.exit_code
-
-    sys.exit(max(with_workbench(session, lambda bench: asyncio.gather(*(exit_code(bench, t) for t in tpus)))))
-
-
-def _narrator(tpu: Tpu) -> Callable[["DeployResult"], None]:
-    """Says each thing that a deploy is waiting for, once."""
-    said = {""}
-
-    def narrate(result: "DeployResult") -> None:
-        if not result.failed and (step := result.waiting or _PHASE_WORDS.get(result.phase, "")) not in said:
-            said.add(step)
-            say(f"{tpu.name}: {step}")
-
-    return narrate
-
-
-def _conclude(status: "RunStatus", log: "LogBuffer") -> bool:
-    """Sum up a run. True if it finished on every worker."""
-    say(status.summary)
-    if failure := log.first_failure:
-        say(f"First failure: worker {failure.worker} {failure.reason}. {failure.text}".strip())
-    return status.counts.keys() == {"finished"}
 
 
 COMMANDS = [deploy, run, logs, kill, ssh, ssh_config, chips, free]

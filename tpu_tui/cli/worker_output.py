@@ -10,6 +10,7 @@ from tpu_tui.cli.common import say
 from tpu_tui.remote.logs.buffer import LogBuffer, prefix
 from tpu_tui.remote.logs.lines import RESET, mentions, plain
 from tpu_tui.remote.logs.view import Line, Row
+from tpu_tui.remote.status import RunStatus
 
 
 def printing_log(label: str = "", search: str = "") -> LogBuffer:
@@ -30,6 +31,14 @@ def folding_log(search: str = "") -> Iterator[LogBuffer]:
         rows = (view[number] for number in range(view.first, view.end))
         for (start, _), alike in groupby(rows, lambda row: (_label(row), row.line.note)):
             _print(start, [row.line for row in alike], search)
+
+
+def conclude(status: RunStatus, log: LogBuffer) -> bool:
+    """Sum up a run. True if it finished on every worker."""
+    say(status.summary)
+    if failure := log.first_failure:
+        say(f"First failure: worker {failure.worker} {failure.reason}. {failure.text}".strip())
+    return status.counts.keys() == {"finished"}
 
 
 def _label(row: Row) -> str:

@@ -8,7 +8,7 @@ from textual.app import App
 
 from tpu_tui.ops.session import Session
 from tpu_tui.ui.screens.main import MainScreen
-from tpu_tui.ui.state.fleet import Board
+from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.theme import theme_name, themes
 
 
@@ -23,7 +23,7 @@ class TpuApp(App[None]):
         self, open_session: Callable[[], Session], tpus: Sequence[str] = (), badge: str = ""
     ) -> None:
         super().__init__()
-        board = Board(open_session, tpus)
+        board = FleetState(open_session, tpus)
         for theme in themes():
             self.register_theme(theme)
         self.theme = theme_name(board.session.settings.theme)

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tpu_tui.cloud.failures import from_operation
 from tpu_tui.cloud.tpu_api.changes import Change
-from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
+from tpu_tui.errors import CloudError, Failure, TpuTuiError
 from tpu_tui.model import Json, Kind, Ref
 from tpu_tui.ops.execution.notify import notify
 from tpu_tui.ops.records.journal import LOGIN_NOTE, Job
-from tpu_tui.ops.records.plan import Target
 from tpu_tui.ops.session import Session
 
 if TYPE_CHECKING:
@@ -133,9 +132,3 @@ class Work:
             if state.get("done"):
                 return dict(state.get("response", {}))
         return None
-
-
-def require_same(target: Target, found: "Reading") -> None:
-    if found.tpu.id != target.id:
-        message = f"{target.ref} is no longer the TPU that was planned for: another has taken its name."
-        raise Refused(message, "It was not touched. Look at it with: tpu-tui list")

@@ -1,8 +1,8 @@
 """The steps that end a TPU: save its spec, then delete it once."""
 
 from tpu_tui.errors import CloudError, Failure, Refused
-from tpu_tui.ops.execution.context import Work, require_same
-from tpu_tui.ops.records.plan import Delete, Save
+from tpu_tui.ops.execution.context import Work
+from tpu_tui.ops.records.plan import Delete, Save, require_same
 from tpu_tui.ops.records.saved_specs import capture, is_dead, live_nodes
 
 # A queued resource refuses a delete in these states, even with force.

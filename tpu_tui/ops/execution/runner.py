@@ -12,12 +12,23 @@ from contextlib import ExitStack, suppress
 from tpu_tui.errors import CloudError, Failure, Gone, Refused, TpuTuiError
 from tpu_tui.model import FINAL_STATES, Ref, Tpu, tpu_variables
 from tpu_tui.ops.catalog import Catalog
-from tpu_tui.ops.execution.context import Stopped, TimedOut, Work, require_same
+from tpu_tui.ops.execution.context import Stopped, TimedOut, Work
 from tpu_tui.ops.execution.create import create, wait_for_capacity
 from tpu_tui.ops.execution.delete import delete, save
 from tpu_tui.ops.records.jobs import held, next_step
 from tpu_tui.ops.records.journal import Job
-from tpu_tui.ops.records.plan import Check, Create, Delete, Power, Redeploy, RunCommand, Save, Step, WaitReady
+from tpu_tui.ops.records.plan import (
+    Check,
+    Create,
+    Delete,
+    Power,
+    Redeploy,
+    RunCommand,
+    Save,
+    Step,
+    WaitReady,
+    require_same,
+)
 from tpu_tui.ops.session import Session
 from tpu_tui.storage import file_key, state_dir
 from tpu_tui.text import printable

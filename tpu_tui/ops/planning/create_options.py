@@ -24,7 +24,7 @@ _ANY_CASE = ("zone", "accelerator_type", "topology", "version", "scheduling")
 _MAX_METADATA_FILE = 256 * 1024  # Compute Engine's limit for one value
 
 
-class BadWish(BadInput):
+class BadCreateOption(BadInput):
     """Names the setting at fault, so that the form can point to it."""
 
     def __init__(self, key: str, message: str, hint: str = "") -> None:
@@ -33,7 +33,7 @@ class BadWish(BadInput):
 
 
 @dataclass(frozen=True)
-class Wishes:
+class CreateOptions:
     """The field names are a preset's keys."""
 
     zone: str = ""
@@ -63,7 +63,7 @@ class Wishes:
     def given(self) -> dict[str, Any]:
         return {each.name: value for each in fields(self) if (value := getattr(self, each.name))}
 
-    def overlaid(self, top: "Wishes") -> "Wishes":
+    def overlaid(self, top: "CreateOptions") -> "CreateOptions":
         """`top` wins, except that labels and metadata merge."""
         given = top.given()
         maps = {key: getattr(self, key) | value for key, value in given.items() if isinstance(value, dict)}
@@ -75,21 +75,21 @@ class Wishes:
         return replace(base, **given | maps)
 
 
-def preset(settings: Settings, name: str) -> Wishes:
+def preset(settings: Settings, name: str) -> CreateOptions:
     if name not in settings.presets:
         hint = suggestion(name, settings.presets) or "See those that exist: tpu-tui preset list"
         raise BadInput(f"There is no preset {name!r}.", hint.strip())
-    types = {each.name: each.type for each in fields(Wishes)}
+    types = {each.name: each.type for each in fields(CreateOptions)}
     values = checked_table(settings.presets[name], types, f"{config_file()}: presets.{name}")
-    return Wishes(**values | {key: values[key].strip().lower() for key in _ANY_CASE if key in values})
+    return CreateOptions(**values | {key: values[key].strip().lower() for key in _ANY_CASE if key in values})
 
 
-def wishes_of(spec: Spec) -> Wishes:
+def create_options_of(spec: Spec) -> CreateOptions:
     """The settings of an existing TPU, less what is its alone: its SSH keys and address range."""
     node = spec.nodes[0]
     network, account = node.get("networkConfig", {}), node.get("serviceAccount", {})
     key = node.get("bootDiskConfig", {}).get("customerEncryptionKey", {}).get("kmsKeyName")
-    return Wishes(
+    return CreateOptions(
         zone=spec.zone,
         accelerator_type=spec.accelerator_type,
         topology=node.get("acceleratorConfig", {}).get("topology", ""),
@@ -128,17 +128,19 @@ def parse_map(text: str, key: str) -> dict[str, str]:
     for name, equals, _ in pairs:
         if not (name.strip() and equals):
             hint = "Write KEY=VALUE,KEY=VALUE. For commas in a value, pick another separator: ^;^a=1,2;b=3"
-            raise BadWish(key, f"{name!r} in {key.replace('_', '-')} is not KEY=VALUE.", hint)
+            raise BadCreateOption(key, f"{name!r} in {key.replace('_', '-')} is not KEY=VALUE.", hint)
     return {name.strip(): value for name, _, value in pairs}
 
 
-def build_specs(name: str, wishes: Wishes, settings: Settings) -> tuple[list[Spec], list[str]]:
+def build_specs(name: str, wishes: CreateOptions, settings: Settings) -> tuple[list[Spec], list[str]]:
     """A spec for each zone, and notes on the choices made. It needs no network, so a form may call it."""
     if not re.fullmatch(r"[a-z]([a-z0-9_-]{0,61}[a-z0-9])?", name):
         hint = "Start with a lower-case letter; use letters, digits and hyphens, 63 at most."
-        raise BadWish("name", f"{name!r} cannot be a TPU's name.", hint)
+        raise BadCreateOption("name", f"{name!r} cannot be a TPU's name.", hint)
     if not (zones := full_zones(wishes.zone or settings.zone)):
-        raise BadWish("zone", "No zone is chosen.", "Add --zone, or run: tpu-tui config set zone ZONE")
+        raise BadCreateOption(
+            "zone", "No zone is chosen.", "Add --zone, or run: tpu-tui config set zone ZONE"
+        )
     accelerator = _accelerator_type(wishes, settings)
     scheduling, notes = one_of(wishes.scheduling or settings.scheduling, SCHEDULINGS, "scheduling"), []
     family, size = split_type(accelerator)
@@ -152,7 +154,9 @@ def build_specs(name: str, wishes: Wishes, settings: Settings) -> tuple[list[Spe
         return [Spec("queued_resource", zone, name, bodies[zone]) for zone in zones], notes
     for key in ("node_count", "valid_until_duration"):
         if getattr(wishes, key):
-            raise BadWish(key, f"--{key.replace('_', '-')} is only for queued resources.", "Add --queued.")
+            raise BadCreateOption(
+                key, f"--{key.replace('_', '-')} is only for queued resources.", "Add --queued."
+            )
     node |= {} if scheduling == "on-demand" else {"schedulingConfig": {scheduling: True}}
     return [Spec("node", zone, name, node) for zone in zones], notes
 
@@ -163,30 +167,30 @@ def default_runtime(accelerator: str, settings: Settings) -> str:
     return settings.version if applies else usual_runtime(accelerator)
 
 
-def _accelerator_type(wishes: Wishes, settings: Settings) -> str:
+def _accelerator_type(wishes: CreateOptions, settings: Settings) -> str:
     if wishes.accelerator_type:
         accelerator = re.sub("^v5e-", "v5litepod-", wishes.accelerator_type.strip().lower())
         if wishes.size not in (0, split_type(accelerator)[1]):
-            raise BadWish(
+            raise BadCreateOption(
                 "accelerator_type", f"{accelerator} is not of size {wishes.size}.", "Give just one."
             )
         return accelerator
     if wishes.size and settings.family:
         return f"{settings.family}-{wishes.size}"
     hint = "Add --accelerator-type, or add --size after: tpu-tui config set family v4"
-    raise BadWish("accelerator_type", "No accelerator type is chosen.", hint)
+    raise BadCreateOption("accelerator_type", "No accelerator type is chosen.", hint)
 
 
-def _node(wishes: Wishes, accelerator: str, version: str) -> Json:
+def _node(wishes: CreateOptions, accelerator: str, version: str) -> Json:
     if len(wishes.description) > 512:
-        raise BadWish("description", "The description is over 512 characters.", "Shorten it.")
+        raise BadCreateOption("description", "The description is over 512 characters.", "Shorten it.")
     for key, value in wishes.labels.items():
         if (
             not re.fullmatch(r"[^\W\d_][\w-]{0,62}=[\w-]{0,63}", pair := f"{key}={value}")
             or pair != pair.lower()
         ):
             hint = "Use lower-case letters, digits, _ and -, 63 at most; a key starts with a letter."
-            raise BadWish("labels", f"{pair!r} cannot be a label.", hint)
+            raise BadCreateOption("labels", f"{pair!r} cannot be a label.", hint)
     boot_disk = _keys(wishes.boot_disk, "boot_disk", "kms-key")
     node = {
         **(_topology(accelerator, wishes.topology) if wishes.topology else {"acceleratorType": accelerator}),
@@ -210,11 +214,13 @@ def _node(wishes: Wishes, accelerator: str, version: str) -> Json:
     return dict(pruned(node))
 
 
-def _queued(name: str, node: Json, scheduling: str, wishes: Wishes, parent: str) -> Json:
+def _queued(name: str, node: Json, scheduling: str, wishes: CreateOptions, parent: str) -> Json:
     if scheduling == "preemptible":
-        raise BadWish("scheduling", "A queued resource cannot be preemptible.", "Use --spot.")
+        raise BadCreateOption("scheduling", "A queued resource cannot be preemptible.", "Use --spot.")
     if wishes.node_count < 0:
-        raise BadWish("node_count", f"{wishes.node_count} is not a number of slices.", "Give 2 or more.")
+        raise BadCreateOption(
+            "node_count", f"{wishes.node_count} is not a number of slices.", "Give 2 or more."
+        )
     naming = (
         {"multisliceParams": {"nodeCount": wishes.node_count}} if wishes.node_count > 1 else {"nodeId": name}
     )
@@ -235,7 +241,7 @@ def _topology(accelerator: str, topology: str) -> Json:
     shaped = re.fullmatch(r"[0-9]{1,4}(x[0-9]{1,4}){1,2}", topology) and family in _CONFIG_TYPES
     if not shaped or math.prod(map(int, topology.split("x"))) != chips:
         hint = f"Write it like 2x2x4, with sides that multiply to {chips}."
-        raise BadWish("topology", f"{topology!r} is not a topology of {accelerator}.", hint)
+        raise BadCreateOption("topology", f"{topology!r} is not a topology of {accelerator}.", hint)
     return {"acceleratorConfig": {"type": _CONFIG_TYPES[family], "topology": topology}}
 
 
@@ -245,14 +251,14 @@ def _address_range(text: str) -> str:
             return text
     except ValueError:
         pass
-    raise BadWish("range", f"{text!r} is not a /29 address range.", "Write it like 10.1.0.0/29.")
+    raise BadCreateOption("range", f"{text!r} is not a /29 address range.", "Write it like 10.1.0.0/29.")
 
 
 def _keys(text: str, key: str, required: str, *optional: str) -> dict[str, str]:
     values = parse_map(text, key)
     if text and (not values.get(required) or values.keys() - {required, *optional}):
         form = f"{required}=..." + "".join(f"[,{name}=...]" for name in optional)
-        raise BadWish(key, f"{text!r} does not describe a disk.", f"Write it as {form}")
+        raise BadCreateOption(key, f"{text!r} does not describe a disk.", f"Write it as {form}")
     return values
 
 
@@ -271,5 +277,7 @@ def _read_files(paths: Mapping[str, str]) -> dict[str, str]:
                 raise OSError("it must be a file of at most 256 KB")
             contents[key] = path.read_text("utf-8-sig")
         except (OSError, ValueError) as error:
-            raise BadWish("metadata_from_file", f"Cannot read {name}: {error}.", "Check the path.") from error
+            raise BadCreateOption(
+                "metadata_from_file", f"Cannot read {name}: {error}.", "Check the path."
+            ) from error
     return contents

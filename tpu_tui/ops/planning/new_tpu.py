@@ -8,7 +8,7 @@ from dataclasses import replace
 from tpu_tui.cloud.tpu_api.specs import Spec
 from tpu_tui.errors import BadInput, Refused
 from tpu_tui.model import COMING_STATES, Ref, Tpu
-from tpu_tui.ops.planning.create_options import Wishes, build_specs, wishes_of
+from tpu_tui.ops.planning.create_options import CreateOptions, build_specs, create_options_of
 from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
 from tpu_tui.ops.records.plan import Create, Plan, Save, Step, Task, WaitReady
 from tpu_tui.ops.session import Session
@@ -31,11 +31,11 @@ def unused_name(session: Session, tpus: Iterable[Tpu]) -> str:
     return next(name for name in map(session.pool.tpu_name, itertools.count()) if name not in taken)
 
 
-def with_default_zone(session: Session, wishes: Wishes) -> Wishes:
+def with_default_zone(session: Session, wishes: CreateOptions) -> CreateOptions:
     return replace(wishes, zone=wishes.zone or session.settings.zone or session.pool.zone)
 
 
-def draft_create(planner: Planner, name: str, wishes: Wishes) -> Plan:
+def draft_create(planner: Planner, name: str, wishes: CreateOptions) -> Plan:
     """The plan for a name that is free, made with no call to the cloud."""
     session = planner.session
     specs, notes = build_specs(name, with_default_zone(session, wishes), session.settings)
@@ -43,7 +43,7 @@ def draft_create(planner: Planner, name: str, wishes: Wishes) -> Plan:
     return planner.assemble("create", (task,))
 
 
-def plan_create(planner: Planner, name: str, wishes: Wishes, *, replace_dead: bool = False) -> Plan:
+def plan_create(planner: Planner, name: str, wishes: CreateOptions, *, replace_dead: bool = False) -> Plan:
     def task(draft: Task) -> Task:
         create = draft.steps[0]
         assert isinstance(create, Create)
@@ -94,6 +94,6 @@ def save_preset(session: Session, name: str, tpu: Tpu) -> str:
     if not name.strip():
         raise BadInput("A preset needs a name.", "Give one, such as big-spot.")
     spec = Planner(session).subject([tpu], whole=False).spec
-    store_setting(("presets", name), wishes_of(spec).given())
+    store_setting(("presets", name), create_options_of(spec).given())
     left_out = ", ".join((*spec.unsupported, *spec.change.gcloud(tpu.project).inexpressible))
     return f"Saved preset {name}." + (f" It leaves out: {left_out}." if left_out else "")

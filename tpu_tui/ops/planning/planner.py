@@ -10,7 +10,6 @@ from tpu_tui.cloud.tpu_api.specs import Spec
 from tpu_tui.errors import Gone, Refused, Reserved, TpuTuiError
 from tpu_tui.model import COMING_STATES, Ref, Requester, Tpu
 from tpu_tui.ops.catalog import Catalog
-from tpu_tui.ops.execution.context import require_same
 from tpu_tui.ops.records.plan import (
     Check,
     Create,
@@ -27,6 +26,7 @@ from tpu_tui.ops.records.plan import (
     WaitReady,
     Watch,
     own_command,
+    require_same,
 )
 from tpu_tui.ops.records.saved_specs import Saved, capture, is_dead, live_nodes
 from tpu_tui.ops.session import Session

@@ -1,12 +1,17 @@
 """A frozen plan has three readers: the dialog shows it, --dry-run prints it, the runner runs it."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tpu_tui.cloud.tpu_api.changes import Change, Gcloud
 from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.errors import Refused
 from tpu_tui.model import Kind, Ref, Requester, tpu_variables
 from tpu_tui.settings import Endpoints
 from tpu_tui.text import exact_duration, plural, shell_comment, shell_line
+
+if TYPE_CHECKING:
+    from tpu_tui.cloud.tpu_api.client import Reading
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,12 @@ class Target:
     kind: Kind
     ref: Ref
     id: str
+
+
+def require_same(target: Target, found: "Reading") -> None:
+    if found.tpu.id != target.id:
+        message = f"{target.ref} is no longer the TPU that was planned for: another has taken its name."
+        raise Refused(message, "It was not touched. Look at it with: tpu-tui list")
 
 
 @dataclass(frozen=True)

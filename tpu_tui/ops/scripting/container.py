@@ -13,7 +13,7 @@ _ANNOTATION = "name.cloud-tpus.google.com/"
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
-class ContainerWork:
+class WatchedContainer:
     def __init__(self, pod: str, namespace: str | None, container: str | None, timeout: float) -> None:
         self._api, usual_namespace = _connect()
         self._pod, self._namespace, self._container = pod, namespace or usual_namespace, container

@@ -52,7 +52,7 @@ def this_vm() -> ThisVm | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class LauncherWorker:
     """One worker, as a launcher needs it."""
 
     rank: int  # across all the TPUs asked for
@@ -69,7 +69,7 @@ class Member:
     this_machine: bool
 
 
-def cluster(session: Session, patterns: Sequence[str], warn: Say) -> list[Member]:
+def cluster(session: Session, patterns: Sequence[str], warn: Say) -> list[LauncherWorker]:
     here = this_vm()
     if not patterns and here and here.project and session.settings.origins.get("project") != "flag":
         session = Session(replace(session.settings, project=here.project))
@@ -81,13 +81,13 @@ def cluster(session: Session, patterns: Sequence[str], warn: Say) -> list[Member
     if len({(tpu.accelerator_type, tpu.runtime_version) for tpu in tpus}) > 1:
         kinds = "; ".join(f"{tpu.name} is {tpu.accelerator_type} with {tpu.runtime_version}" for tpu in tpus)
         raise TpuTuiError(f"The TPUs differ in type or runtime: {kinds}.", "Name only TPUs that are alike.")
-    members: list[Member] = []
+    members: list[LauncherWorker] = []
     own_host = socket.gethostname().partition(".")[0]
     for tpu in tpus:
         own_number = here.number_in(tpu) if here else None
         for worker, identity in zip(tpu.workers, _identities(session, tpu, warn), strict=True):
             members.append(
-                Member(
+                LauncherWorker(
                     rank=len(members),
                     tpu=tpu.name,
                     index=worker.number,

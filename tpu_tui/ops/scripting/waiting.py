@@ -7,7 +7,7 @@ from dataclasses import replace
 from tpu_tui.errors import BadInput, CloudError, Failure, TpuTuiError
 from tpu_tui.fleet.select import split_pattern
 from tpu_tui.model import FINAL_STATES, QUEUE_STATES, Ref, Tpu
-from tpu_tui.ops.scripting.container import ContainerWork
+from tpu_tui.ops.scripting.container import WatchedContainer
 from tpu_tui.ops.session import Session
 from tpu_tui.reservations import is_running, require_process
 from tpu_tui.text import one_line, short_duration
@@ -71,7 +71,7 @@ def wait_until_ready(session: Session, patterns: Sequence[str], timeout: float |
         time.sleep(min(settings.poll_interval, deadline - now))
 
 
-class ProcessWork:
+class WatchedProcess:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._started: float | None = None
@@ -89,7 +89,11 @@ class ProcessWork:
 
 
 def monitor(
-    session: Session, pattern: str | None, work: ProcessWork | ContainerWork | None, interval: float, log: Say
+    session: Session,
+    pattern: str | None,
+    work: WatchedProcess | WatchedContainer | None,
+    interval: float,
+    log: Say,
 ) -> None:
     """Return when the work ends; raise when the TPU cannot recover."""
     targets: list[Tpu] = []
@@ -98,7 +102,7 @@ def monitor(
         ended, rows = False, []
         try:
             ended = work is not None and work.ended()
-            if pattern is None and isinstance(work, ContainerWork):
+            if pattern is None and isinstance(work, WatchedContainer):
                 pattern = work.tpu()
             pod_answered = True
         except CloudError as error:
@@ -121,7 +125,9 @@ def monitor(
             log(f"{work} has ended.")
             return
         due = time.monotonic() + interval
-        while (left := due - time.monotonic()) > 0 and not (isinstance(work, ProcessWork) and work.ended()):
+        while (left := due - time.monotonic()) > 0 and not (
+            isinstance(work, WatchedProcess) and work.ended()
+        ):
             time.sleep(min(left, 0.2))
 
 

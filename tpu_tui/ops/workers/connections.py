@@ -8,7 +8,7 @@ from tpu_tui.errors import CloudError, Refused, TpuTuiError
 from tpu_tui.model import FINAL_STATES, Ref, Tpu, Worker, WorkerIdentity
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.ssh.keys import AskPassphrase, Keyring
-from tpu_tui.remote.ssh.login import Access, Login
+from tpu_tui.remote.ssh.login import Access, WorkerLogin
 from tpu_tui.remote.ssh.pod import Pod
 from tpu_tui.text import exact_duration
 
@@ -36,7 +36,7 @@ class _LazyAccess:
         return self._access().authorize(tpu, user, public_key, add=add)
 
 
-class Pods:
+class Connections:
     def __init__(self, session: Session, ask_passphrase: AskPassphrase | None) -> None:
         self._session, self._settings = session, session.settings
         self._keyring = Keyring(self._settings, ask_passphrase)
@@ -53,7 +53,7 @@ class Pods:
         key = (tpu.ref, tpu.id, tpu.workers)
         if key not in self._pods:
             access = _LazyAccess(self._session)
-            self._pods[key] = Pod(Login(self._settings, tpu, access, self._keyring, self._handshakes))
+            self._pods[key] = Pod(WorkerLogin(self._settings, tpu, access, self._keyring, self._handshakes))
         return self._pods[key]
 
     def patience(self, tpu: Tpu) -> float:

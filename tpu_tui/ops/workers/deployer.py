@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
-from tpu_tui.ops.workers.connections import Pods
+from tpu_tui.ops.workers.connections import Connections
 from tpu_tui.remote.deploys.phases import Deploy
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.deploys.store import Attempt, DeployStore, Snapshot
+from tpu_tui.remote.deploys.store import DeployStore, FailedDeploy, StoredDeploy
 from tpu_tui.remote.deploys.tree import select
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.settings import Settings
@@ -23,13 +23,13 @@ OnProgress = Callable[[DeployResult], None]
 
 class Deployer:
     def __init__(
-        self, settings: Settings, pods: Pods, log: LogBuffer | None, on_progress: OnProgress | None
+        self, settings: Settings, pods: Connections, log: LogBuffer | None, on_progress: OnProgress | None
     ) -> None:
         self._settings, self._pods = settings, pods
         self._log = log or LogBuffer(1, keep_file=False)
         self._on_progress = on_progress or (lambda result: None)
 
-    async def from_folder(self, tpu: Tpu, recipe: Recipe, retry: Attempt | None) -> DeployResult:
+    async def from_folder(self, tpu: Tpu, recipe: Recipe, retry: FailedDeploy | None) -> DeployResult:
         tree = await asyncio.to_thread(select, recipe, self._settings)
         ready = await self._pods.when_ready(tpu, self._waiting)
         if ready is not tpu:  # the folder may have changed meanwhile
@@ -58,7 +58,7 @@ class Deployer:
             return await self._send(tpu, store, snapshot, None)
 
     async def _send(
-        self, tpu: Tpu, store: DeployStore, snapshot: Snapshot, retry: Attempt | None
+        self, tpu: Tpu, store: DeployStore, snapshot: StoredDeploy, retry: FailedDeploy | None
     ) -> DeployResult:
         pod = await self._pods.of(tpu)
         previous = await asyncio.to_thread(store.last, snapshot.recipe.name)

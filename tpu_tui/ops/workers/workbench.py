@@ -9,7 +9,7 @@ from typing import Self
 from tpu_tui.errors import BadInput, CloudError, TpuTuiError
 from tpu_tui.model import FINAL_STATES, Tpu
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.workers.connections import Pods
+from tpu_tui.ops.workers.connections import Connections
 from tpu_tui.ops.workers.deployer import Deployer, OnProgress
 from tpu_tui.remote import runs
 from tpu_tui.remote.deploys.progress import DeployResult
@@ -31,7 +31,7 @@ class Workbench:
 
     def __init__(self, session: Session, *, ask_passphrase: AskPassphrase | None = None) -> None:
         self._session, self._settings = session, session.settings
-        self._pods = Pods(session, ask_passphrase)
+        self._pods = Connections(session, ask_passphrase)
 
     async def __aenter__(self) -> Self:
         return self

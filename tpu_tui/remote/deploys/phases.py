@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.remote.deploys.progress import DeployResult, Phase, WorkerProgress
-from tpu_tui.remote.deploys.store import Attempt, DeployStore, Listing, Snapshot
+from tpu_tui.remote.deploys.progress import DeployPhase, DeployResult, WorkerProgress
+from tpu_tui.remote.deploys.store import DeployStore, FailedDeploy, Listing, StoredDeploy
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.runs import GRACE_SECONDS, execute
 from tpu_tui.remote.ssh.pod import Link, Pod
@@ -19,7 +19,7 @@ class Deploy:
         self,
         pod: Pod,
         store: DeployStore,
-        snapshot: Snapshot,
+        snapshot: StoredDeploy,
         previous: Listing,
         log: LogBuffer,
         on_progress: Callable[[DeployResult], None],
@@ -32,14 +32,14 @@ class Deploy:
         self._set_up: set[int] = set()
         self._run_id = secrets.token_hex(6)
 
-    async def run(self, retry: Attempt | None) -> DeployResult:
+    async def run(self, retry: FailedDeploy | None) -> DeployResult:
         """A `retry` of the same code on the same node repeats no setup that succeeded."""
         self._expected, code = await asyncio.to_thread(
             lambda: (fingerprint(self._previous), self._snapshot.fingerprint)
         )
         if retry and (retry.node_id, retry.fingerprint) == (self._pod.tpu.id, code):
             self._set_up |= retry.set_up
-        phases: list[tuple[Phase, Callable[[Link], Awaitable[None]], object]] = [
+        phases: list[tuple[DeployPhase, Callable[[Link], Awaitable[None]], object]] = [
             ("connect", self._sync, True),
             ("stop", self._stop, True),
             ("setup", self._setup, self._recipe.setup_command),
@@ -56,10 +56,10 @@ class Deploy:
             if not worker.error:
                 worker.phase = "held" if failed else "done"
         self.result.started = bool(self._recipe.run) and not failed
-        self.result.attempt = Attempt(self._pod.tpu.id, code, frozenset(self._set_up))
+        self.result.attempt = FailedDeploy(self._pod.tpu.id, code, frozenset(self._set_up))
         return self.result
 
-    async def _everywhere(self, phase: Phase, work: Callable[[Link], Awaitable[None]]) -> bool:
+    async def _everywhere(self, phase: DeployPhase, work: Callable[[Link], Awaitable[None]]) -> bool:
         async def tracked(link: Link) -> None:
             self._report(link, phase=phase, progress=0.0)
             try:

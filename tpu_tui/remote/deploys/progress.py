@@ -5,18 +5,18 @@ from typing import Literal, get_args
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
-from tpu_tui.remote.deploys.store import Attempt
+from tpu_tui.remote.deploys.store import FailedDeploy
 from tpu_tui.remote.failures import combined, name_workers
 from tpu_tui.text import plural
 
 # "held" is a worker that did its part, and went no further because another failed.
-Phase = Literal["connect", "sync", "stop", "setup", "files", "start", "done", "held"]
+DeployPhase = Literal["connect", "sync", "stop", "setup", "files", "start", "done", "held"]
 
 
 @dataclass
 class WorkerProgress:
     worker: int
-    phase: Phase = "connect"  # after a failure, where it happened
+    phase: DeployPhase = "connect"  # after a failure, where it happened
     progress: float = 0.0  # how much of this phase is done, from 0 to 1
     error: TpuTuiError | None = None
     sent: int = 0  # files
@@ -31,7 +31,7 @@ class DeployResult:
     tpu: Tpu | None = None  # as it was once ready
     waiting: str = ""  # what must happen before any worker is touched
     started: bool = False  # whether a run was started
-    attempt: Attempt | None = None
+    attempt: FailedDeploy | None = None
 
     @property
     def ok(self) -> bool:
@@ -48,10 +48,10 @@ class DeployResult:
         return combined("The deploy failed, so no run was started", errors) if errors else None
 
     @property
-    def phase(self) -> Phase:
+    def phase(self) -> DeployPhase:
         """That of the slowest worker."""
-        phases: list[Phase] = [worker.phase for worker in self.workers]
-        return min(phases or ["connect"], key=get_args(Phase).index)
+        phases: list[DeployPhase] = [worker.phase for worker in self.workers]
+        return min(phases or ["connect"], key=get_args(DeployPhase).index)
 
     @property
     def summary(self) -> str:

@@ -27,7 +27,7 @@ Listing = dict[str, tuple[str, int]]  # path -> digest and mode
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class StoredDeploy:
     recipe: Recipe
     files: Listing
     before_setup: Listing
@@ -43,7 +43,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class FailedDeploy:
     """What a retry needs to know of a deploy that failed."""
 
     node_id: str
@@ -60,11 +60,11 @@ class DeployStore:
         self._blobs = self.folder / "blobs"
         self._attempt = self.folder / "attempt.json"
 
-    def last(self, recipe_name: str | None = None) -> Snapshot | None:
+    def last(self, recipe_name: str | None = None) -> StoredDeploy | None:
         saved = [item for item in self._saved() if not recipe_name or item[1].recipe.name == recipe_name]
         return max(saved, key=lambda item: item[0])[1] if saved else None
 
-    def capture(self, recipe: Recipe, tree: Tree) -> Snapshot:
+    def capture(self, recipe: Recipe, tree: Tree) -> StoredDeploy:
         present = set(os.listdir(private_dir(self._blobs)))
 
         def keep(path: str) -> tuple[str, int]:
@@ -78,7 +78,9 @@ class DeployStore:
                 present.add(name)
             return name, mode
 
-        snapshot = Snapshot(recipe, {path: keep(f"{recipe.source}/{path}") for path in tree.sizes}, {}, {})
+        snapshot = StoredDeploy(
+            recipe, {path: keep(f"{recipe.source}/{path}") for path in tree.sizes}, {}, {}
+        )
         for path, file in tree.extras.items():
             name, mode = keep(os.path.realpath(file.source))
             listing = snapshot.after_setup if file.after_setup else snapshot.before_setup
@@ -99,7 +101,7 @@ class DeployStore:
                 raise TpuTuiError("The saved copy of the code is damaged.", "Deploy again from the folder.")
         return b"".join(blobs), [len(blob) for blob in blobs]
 
-    def remember(self, snapshot: Snapshot) -> None:
+    def remember(self, snapshot: StoredDeploy) -> None:
         record = {"at": time.time(), "recipe": snapshot.recipe.to_json(), **snapshot.listings}
         write_record(self.folder / f"recipe-{file_key(snapshot.recipe.name)}.json", FORMAT, record)
         with suppress(TpuTuiError, FileNotFoundError):  # a record that we cannot read may need any of them
@@ -108,23 +110,23 @@ class DeployStore:
             for name in set(os.listdir(self._blobs)) - needed:
                 (self._blobs / name).unlink()
 
-    def remember_failure(self, attempt: Attempt) -> None:
+    def remember_failure(self, attempt: FailedDeploy) -> None:
         write_record(self._attempt, FORMAT, vars(attempt) | {"set_up": sorted(attempt.set_up)})
 
-    def take_failure(self) -> Attempt | None:
+    def take_failure(self) -> FailedDeploy | None:
         """The last failure, which is then forgotten: the next deploy changes what it describes."""
         attempt = self.last_failure()
         self._attempt.unlink(missing_ok=True)
         return attempt
 
-    def last_failure(self) -> Attempt | None:
+    def last_failure(self) -> FailedDeploy | None:
         try:
             record = read_record(self._attempt, FORMAT)
-            return Attempt(record["node_id"], record["fingerprint"], frozenset(record["set_up"]))
+            return FailedDeploy(record["node_id"], record["fingerprint"], frozenset(record["set_up"]))
         except (OSError, KeyError, TypeError):
             return None
 
-    def _saved(self) -> list[tuple[float, Snapshot]]:
+    def _saved(self) -> list[tuple[float, StoredDeploy]]:
         saved = []
         for path in self.folder.glob("recipe-*.json"):
             try:
@@ -133,7 +135,9 @@ class DeployStore:
                     {file: (name, mode) for file, (name, mode) in record[key].items()}
                     for key in ("files", "before_setup", "after_setup")
                 ]
-                saved.append((float(record["at"]), Snapshot(Recipe.from_json(record["recipe"]), *listings)))
+                saved.append(
+                    (float(record["at"]), StoredDeploy(Recipe.from_json(record["recipe"]), *listings))
+                )
             except (OSError, KeyError, TypeError, ValueError, AttributeError) as error:
                 raise TpuTuiError(f"{path} is damaged.", "Repair it, or move it away.") from error
         return saved

@@ -37,7 +37,7 @@ class Access(Protocol):
         """The login to use. With `add`, the key is added for it unless it is there."""
 
 
-class Login:
+class WorkerLogin:
     def __init__(
         self, settings: Settings, tpu: Tpu, access: Access, keyring: Keyring, handshakes: asyncio.Semaphore
     ) -> None:

@@ -13,7 +13,7 @@ from tpu_tui.model import Worker, tpu_variables
 from tpu_tui.remote.failures import ConnectionLost, LoginRefused, Unreachable
 from tpu_tui.remote.ssh.agent import Agent
 from tpu_tui.remote.ssh.hostkeys import Pin
-from tpu_tui.remote.ssh.login import Login
+from tpu_tui.remote.ssh.login import WorkerLogin
 from tpu_tui.remote.ssh.routes import Route
 
 MAX_CHANNELS = 8  # sshd allows ten sessions on a connection
@@ -29,7 +29,7 @@ class Opened(NamedTuple):
 class Link:
     """One connection to one worker, with the idle agents that run on it."""
 
-    def __init__(self, login: Login, worker: Worker) -> None:
+    def __init__(self, login: WorkerLogin, worker: Worker) -> None:
         self.number = worker.number
         self._login, self._worker = login, worker
         self._opened: Opened | None = None
@@ -96,7 +96,7 @@ class Link:
 
 
 class Pod:
-    def __init__(self, login: Login) -> None:
+    def __init__(self, login: WorkerLogin) -> None:
         self.login, self.tpu, self.settings = login, login.tpu, login.settings
         self.links = [Link(login, worker) for worker in self.tpu.workers]
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tpu_tui.ui.screens.main import MainScreen
 
 
-class Locks:
+class LockFlows:
     def __init__(self, screen: "MainScreen") -> None:
         self._screen = screen
 

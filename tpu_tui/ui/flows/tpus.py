@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tpu_tui.errors import Refused
-from tpu_tui.ops.planning.create_options import Wishes
+from tpu_tui.ops.planning.create_options import CreateOptions
 from tpu_tui.ops.planning.new_tpu import save_preset, unused_name, with_default_zone
 from tpu_tui.ops.planning.planner import Options, Planner, summary_of
 from tpu_tui.ops.records.journal import Job, Progress
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _OPTIONS = Options(force=True, drop_unsupported=True, retry=60)
 
 
-class Changes:
+class TpuFlows:
     def __init__(self, screen: "MainScreen") -> None:
         self._screen = screen
         self._ask = screen.ask
@@ -53,7 +53,9 @@ class Changes:
         except Refused as error:
             name = ""
             self._screen.say(str(error), "warning")
-        zone = with_default_zone(session, Wishes()).zone or (fleet.current.zone if fleet.current else "")
+        zone = with_default_zone(session, CreateOptions()).zone or (
+            fleet.current.zone if fleet.current else ""
+        )
         planner = await in_thread(lambda: Planner(session))
         if (plan := await self._ask(CreateForm(planner, name, zone))) and await self._start(plan):
             fleet.select(plan.tasks[0].ref)

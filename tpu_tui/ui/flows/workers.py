@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _LAST = "as last deployed"
 
 
-class Pods:
+class WorkerFlows:
     def __init__(self, screen: "MainScreen") -> None:
         self._screen = screen
         self._feeds = screen.feeds

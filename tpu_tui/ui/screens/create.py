@@ -17,8 +17,8 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet.select import full_zones
 from tpu_tui.model import SCHEDULINGS, split_type
 from tpu_tui.ops.planning.create_options import (
-    BadWish,
-    Wishes,
+    BadCreateOption,
+    CreateOptions,
     default_runtime,
     parse_list,
     parse_map,
@@ -76,7 +76,7 @@ class CreateForm(Dialog[Plan]):
         self._planner = planner
         self._settings = planner.session.settings
         self._first_name, self._first_zone = name, zone
-        self._base = Wishes()  # the chosen preset, for values that a one-line field cannot hold
+        self._base = CreateOptions()  # the chosen preset, for values that a one-line field cannot hold
         self._offers: dict[str, list[str]] = {}
         self._chosen_for: tuple[str, str] | None = None
         self._catalog_error: TpuTuiError | None = None
@@ -163,7 +163,7 @@ class CreateForm(Dialog[Plan]):
 
     def _apply_preset(self, name: str) -> None:
         try:
-            self._base = base = preset(self._settings, name) if name else Wishes()
+            self._base = base = preset(self._settings, name) if name else CreateOptions()
             zones = full_zones(base.zone or self._first_zone) or (self._value("zone"),)
         except TpuTuiError as error:
             self.notify(str(error), severity="error", markup=False)
@@ -198,7 +198,7 @@ class CreateForm(Dialog[Plan]):
         if self.draft:
             self.run_worker(self._review(*self._request(), self._value("replace")))
 
-    async def _review(self, planner: Planner, name: str, wishes: Wishes, replace_dead: bool) -> None:
+    async def _review(self, planner: Planner, name: str, wishes: CreateOptions, replace_dead: bool) -> None:
         confirm = Confirm("Create", lambda: plan_create(planner, name, wishes, replace_dead=replace_dead))
         if plan := await self.app.push_screen_wait(confirm):
             self.finish(plan)
@@ -217,17 +217,17 @@ class CreateForm(Dialog[Plan]):
             )
         except TpuTuiError as error:
             text = self.paint_error(error)
-            if isinstance(error, BadWish):
+            if isinstance(error, BadCreateOption):
                 self.query(f"#{error.key}").add_class("wrong")
         self.query_one("#preview", Static).update(text)
         self.query_one("#yes").disabled = self.draft is None
 
-    def _request(self) -> tuple[Planner, str, Wishes]:
+    def _request(self) -> tuple[Planner, str, CreateOptions]:
         values = {key: self._parsed(key) for key in (*_PICKED, "queued", *_RARE) if hasattr(self._base, key)}
         values["zone"] = f"{values['zone']},{self._value('other_zones')}"
         retry = parse_duration(self._value("retry")) if self._value("retry") else None
         self._planner.options = replace(self._planner.options, retry=retry)
-        return self._planner, self._value("name"), Wishes(**values)
+        return self._planner, self._value("name"), CreateOptions(**values)
 
     def _parsed(self, key: str) -> Any:
         value, stored = self._value(key), getattr(self._base, key)
@@ -237,7 +237,7 @@ class CreateForm(Dialog[Plan]):
             return parse_map(value, key)
         if key == "node_count":
             if value and not (value.isascii() and value.isdigit() and len(value) < 4):
-                raise BadWish(key, f"{value!r} is not a number of slices.", "Give 2 or more.")
+                raise BadCreateOption(key, f"{value!r} is not a number of slices.", "Give 2 or more.")
             return int(value or 0)
         return (
             parse_list(value)

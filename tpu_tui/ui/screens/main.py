@@ -16,9 +16,9 @@ from tpu_tui.ops.execution.notify import notify
 from tpu_tui.text import printable
 from tpu_tui.ui.actions import ACTIONS, BY_KEY, BY_LABEL, PANES, Action
 from tpu_tui.ui.background import Alarm, in_thread
-from tpu_tui.ui.state.fleet import Board
-from tpu_tui.ui.state.toasts import News
-from tpu_tui.ui.state.workers import Feeds
+from tpu_tui.ui.state.fleet import FleetState
+from tpu_tui.ui.state.toasts import Toasts
+from tpu_tui.ui.state.workers import WorkerFeeds
 from tpu_tui.ui.theme import Span, theme_name
 from tpu_tui.ui.widgets.bars import Bar, Header, Item, text_item
 from tpu_tui.ui.widgets.dock import Dock
@@ -26,9 +26,9 @@ from tpu_tui.ui.widgets.fleet import FleetTable
 from tpu_tui.ui.widgets.log import LogPane
 
 if TYPE_CHECKING:
-    from tpu_tui.ui.flows.locks import Locks
-    from tpu_tui.ui.flows.tpus import Changes
-    from tpu_tui.ui.flows.workers import Pods
+    from tpu_tui.ui.flows.locks import LockFlows
+    from tpu_tui.ui.flows.tpus import TpuFlows
+    from tpu_tui.ui.flows.workers import WorkerFlows
     from tpu_tui.ui.screens.dialogs import Dialog
 
 T = TypeVar("T")
@@ -38,11 +38,11 @@ _BUSY_SECONDS = 0.25  # between looks at the journals while a job is running
 class MainScreen(Screen[None]):
     AUTO_FOCUS = "#fleet"
 
-    def __init__(self, board: Board, badge: str) -> None:
+    def __init__(self, board: FleetState, badge: str) -> None:
         super().__init__()
         self.board = board
         self.pane = "fleet"
-        self.feeds = Feeds(self)
+        self.feeds = WorkerFeeds(self)
         self.fleet: FleetTable = FleetTable(board)
         self.dock = dock = Dock()
         self.logs: LogPane = dock.logs
@@ -50,28 +50,28 @@ class MainScreen(Screen[None]):
         self.chips_due, self._poll_due, self._local_due, self._runs_due = Alarm(), Alarm(), Alarm(), Alarm()
         self._header, self._notice, self._footer = Header(badge), Bar("notice"), Bar("footer")
         self._search = Input(id="search", compact=True, select_on_focus=False)
-        self._news = News(board)
+        self._news = Toasts(board)
         self._update_pending = False
 
     # These load the dialogs, which the first frame does not need.
 
     @cached_property
-    def changes(self) -> "Changes":
-        from tpu_tui.ui.flows.tpus import Changes
+    def changes(self) -> "TpuFlows":
+        from tpu_tui.ui.flows.tpus import TpuFlows
 
-        return Changes(self)
-
-    @cached_property
-    def pods(self) -> "Pods":
-        from tpu_tui.ui.flows.workers import Pods
-
-        return Pods(self)
+        return TpuFlows(self)
 
     @cached_property
-    def locks(self) -> "Locks":
-        from tpu_tui.ui.flows.locks import Locks
+    def pods(self) -> "WorkerFlows":
+        from tpu_tui.ui.flows.workers import WorkerFlows
 
-        return Locks(self)
+        return WorkerFlows(self)
+
+    @cached_property
+    def locks(self) -> "LockFlows":
+        from tpu_tui.ui.flows.locks import LockFlows
+
+        return LockFlows(self)
 
     def compose(self) -> ComposeResult:
         yield self._header

@@ -22,7 +22,7 @@ _FAILURE_SHOWN_SECONDS = 86400
 _RECACHE_SECONDS = 60
 
 
-class Errand(NamedTuple):
+class JobTask(NamedTuple):
     job: Job
     progress: Progress
 
@@ -32,7 +32,7 @@ class StandIn(NamedTuple):
     unless: tuple[Ref, ...]  # the names under which the real one would be listed
 
 
-class Board:
+class FleetState:
     """`poll` and `read_local` block, and replace whole values, so the screen may read while they run."""
 
     def __init__(self, open_session: Callable[[], Session], patterns: Sequence[str]) -> None:
@@ -46,8 +46,8 @@ class Board:
         self.problem: TpuTuiError | None = None
         self.jobs: list[Job] = []
         self.reservations: list[Reservation] = []
-        self.changing: dict[Ref, Errand] = {}  # each TPU's latest job, if under way or gone wrong
-        self.watching: dict[Ref, Errand] = {}
+        self.changing: dict[Ref, JobTask] = {}  # each TPU's latest job, if under way or gone wrong
+        self.watching: dict[Ref, JobTask] = {}
         self.stand_ins: tuple[StandIn, ...] = ()
         self.runs: dict[Ref, Span] = {}
         self.dismissed: set[str] = set()
@@ -77,12 +77,12 @@ class Board:
 
     def read_local(self) -> None:
         jobs = self.session.jobs.all()
-        changing: dict[Ref, Errand] = {}
-        watching: dict[Ref, Errand] = {}
+        changing: dict[Ref, JobTask] = {}
+        watching: dict[Ref, JobTask] = {}
         for job in reversed(jobs):
             for progress in job.tasks:
                 latest = watching if job.plan.action == "babysit" else changing
-                latest |= dict.fromkeys(progress.task.claims, Errand(job, progress))
+                latest |= dict.fromkeys(progress.task.claims, JobTask(job, progress))
         self.changing = {ref: errand for ref, errand in changing.items() if self._worth_showing(errand)}
         self.watching = {
             ref: errand for ref, errand in watching.items() if errand.progress.status in UNFINISHED
@@ -117,7 +117,7 @@ class Board:
             )
         return None
 
-    def _worth_showing(self, errand: Errand) -> bool:
+    def _worth_showing(self, errand: JobTask) -> bool:
         job, progress = errand
         if progress.status == "done":
             return progress.last_active > self._listed_from

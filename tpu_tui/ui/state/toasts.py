@@ -7,14 +7,14 @@ from textual.notifications import SeverityLevel
 
 from tpu_tui.model import Tpu
 from tpu_tui.ops.records.journal import UNFINISHED
-from tpu_tui.ui.state.fleet import Board
+from tpu_tui.ui.state.fleet import FleetState
 
 Toast = tuple[str, SeverityLevel]
 _SEVERITIES: dict[str, SeverityLevel] = {"recovered": "information", "failed": "error", "login": "error"}
 
 
-class News:
-    def __init__(self, board: Board) -> None:
+class Toasts:
+    def __init__(self, board: FleetState) -> None:
         self._board = board
         self._since = time.time()
         self._alerts_told: dict[str, int] = {}

@@ -76,7 +76,7 @@ class Feed:
         return spans
 
 
-class Feeds:
+class WorkerFeeds:
     def __init__(self, screen: "MainScreen") -> None:
         self._screen = screen
         self._workbench: Workbench | None = None

@@ -16,7 +16,7 @@ from textual.widget import Widget
 
 from tpu_tui.model import FINAL_STATES, Tpu
 from tpu_tui.text import one_line, plural, short_duration
-from tpu_tui.ui.state.fleet import ABSENT, Board
+from tpu_tui.ui.state.fleet import ABSENT, FleetState
 from tpu_tui.ui.theme import Span, style_of
 from tpu_tui.ui.widgets.columns import state_span
 from tpu_tui.ui.widgets.strips import padded
@@ -95,7 +95,7 @@ class Header(Bar):
         self._counts: Counter[str] = Counter()
         self._chips = 0
 
-    def update(self, board: Board, tpus: Sequence[Tpu]) -> None:
+    def update(self, board: FleetState, tpus: Sequence[Tpu]) -> None:
         if tpus is not self._counted:
             self._counted = tpus
             self._counts = Counter(tpu.state for tpu in tpus if tpu.state != ABSENT)
@@ -121,7 +121,7 @@ class Header(Bar):
             counts = [Span(f"{symbol} {count}", tone) for (symbol, tone), count in brief.items()]
         self.set([*left, *(Item((span,)) for span in counts)], right)
 
-    def _freshness(self, board: Board) -> Item:
+    def _freshness(self, board: FleetState) -> Item:
         snapshot = board.snapshot
         if snapshot.time is None:
             return text_item("no data" if board.problem else "loading", "muted")

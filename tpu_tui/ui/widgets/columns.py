@@ -3,7 +3,7 @@
 from tpu_tui.fleet.details import address, age
 from tpu_tui.model import DEAD_STATES, QUEUE_STATES, Tpu
 from tpu_tui.text import natural_key
-from tpu_tui.ui.state.fleet import ABSENT, Board
+from tpu_tui.ui.state.fleet import ABSENT, FleetState
 from tpu_tui.ui.theme import Span
 from tpu_tui.ui.widgets.table import Column
 
@@ -33,7 +33,7 @@ def state_span(state: str, count: int | None = None) -> Span:
     return Span(f"{symbol} {word}" if count is None else f"{symbol} {count} {word.lower()}", tone)
 
 
-def fleet_columns(board: Board) -> list[Column[Tpu]]:
+def fleet_columns(board: FleetState) -> list[Column[Tpu]]:
     def state(tpu: Tpu) -> Span:
         span = state_span(tpu.state)
         return Span(f"{span.text}?", "muted") if board.snapshot.is_stale(tpu) else span
@@ -68,7 +68,7 @@ def _health(tpu: Tpu) -> Span:
     return Span(f"▲ {tpu.health.removeprefix('UNHEALTHY_').lower()}", "warn")
 
 
-def activity(board: Board, tpu: Tpu) -> Span:
+def activity(board: FleetState, tpu: Tpu) -> Span:
     """A job comes first, then the run, then whatever the cloud has to say."""
     if errand := board.changing.get(tpu.ref):
         job, progress = errand

@@ -7,7 +7,7 @@ from textual.containers import Vertical
 
 from tpu_tui.model import Tpu
 from tpu_tui.ops.records.journal import UNFINISHED
-from tpu_tui.ui.state.fleet import Board
+from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.theme import Span
 from tpu_tui.ui.widgets.bars import set_border
 from tpu_tui.ui.widgets.log import LogPane
@@ -35,7 +35,7 @@ class Dock(Vertical):
             pane.display = pane.id == name
             self.shown = pane if pane.display else self.shown
 
-    def update(self, board: Board, tpu: Tpu | None, feed: "Feed | None") -> None:
+    def update(self, board: FleetState, tpu: Tpu | None, feed: "Feed | None") -> None:
         about = [tpu.name] if tpu and self.shown in (self.logs, self.chips) else []
         self.logs.empty = _no_log(tpu, feed)
         self.logs.pinned = feed.progress if feed else []

@@ -5,7 +5,7 @@ from typing import Any
 from tpu_tui.fleet.query import matcher
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.text import natural_key
-from tpu_tui.ui.state.fleet import ABSENT, Board
+from tpu_tui.ui.state.fleet import ABSENT, FleetState
 from tpu_tui.ui.theme import Span
 from tpu_tui.ui.widgets.bars import set_border
 from tpu_tui.ui.widgets.columns import activity, fleet_columns
@@ -13,7 +13,7 @@ from tpu_tui.ui.widgets.table import Table
 
 
 class FleetTable(Table[Tpu]):
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: FleetState) -> None:
         super().__init__(fleet_columns(board), self._row_id, id="fleet")
         self.sorted_by = self.columns[0]
         self.query_text = ""
