@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -13,11 +14,42 @@ Kind = Literal["node", "queued_resource"]
 SCHEDULINGS = ("on-demand", "spot", "preemptible", "reserved")
 INTERRUPTIBLE = ("spot", "preemptible")
 FAMILIES = ("v2", "v3", "v4", "v5litepod", "v5p", "v6e")
-DEAD_STATES = frozenset({"PREEMPTED", "TERMINATED", "SUSPENDED", "FAILED"})
-# States from which a TPU does not become ready unless someone acts.
-FINAL_STATES = DEAD_STATES | {"STOPPED", "STOPPING", "DELETING", "SUSPENDING", "HIDING", "HIDDEN"}
-QUEUE_STATES = frozenset({"ACCEPTED", "WAITING_FOR_RESOURCES"})
+
+
+class Phase(Enum):
+    """What a state means. Decisions rest on this; a state's own word is for people and scripts to read."""
+
+    QUEUED = "waiting for capacity"
+    COMING = "on its way to ready"
+    READY = "up"
+    STOPPED = "off, with its disk"
+    GOING = "being removed"
+    DEAD = "only a recreate brings it back"
+    UNKNOWN = "unknown"
+
+
+# Every source reports its states in these words, whatever its own API calls them.
+_STATES = {
+    Phase.QUEUED: ("ACCEPTED", "WAITING_FOR_RESOURCES"),
+    Phase.COMING: (
+        "CREATING",
+        "PROVISIONING",
+        "STARTING",
+        "RESTARTING",
+        "REIMAGING",
+        "REPAIRING",
+        "UNHIDING",
+    ),
+    Phase.READY: ("READY", "ACTIVE"),
+    Phase.STOPPED: ("STOPPED", "STOPPING"),
+    Phase.GOING: ("DELETING", "SUSPENDING", "HIDING", "HIDDEN"),
+    Phase.DEAD: ("PREEMPTED", "TERMINATED", "SUSPENDED", "FAILED"),
+}
+_PHASES = {state: phase for phase, states in _STATES.items() for state in states}
+DEAD_STATES = frozenset(_STATES[Phase.DEAD])
+QUEUE_STATES = frozenset(_STATES[Phase.QUEUED])
 COMING_STATES = QUEUE_STATES | {"CREATING", "PROVISIONING"}
+FINAL_STATES = DEAD_STATES.union(_STATES[Phase.STOPPED], _STATES[Phase.GOING])
 
 
 class Ref(NamedTuple):
@@ -28,6 +60,21 @@ class Ref(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.zone}/{self.name}"
+
+
+class Scope(NamedTuple):
+    """One project at one endpoint. The same name in another scope is another TPU."""
+
+    endpoint: str
+    project: str
+
+
+class Key(NamedTuple):
+    """What a record is about. A node and a queued resource can have the same zone and name."""
+
+    scope: Scope
+    kind: Kind
+    ref: Ref
 
 
 class Worker(NamedTuple):
@@ -79,9 +126,23 @@ class Tpu:
         return tuple(Ref(self.zone, name) for name in dict.fromkeys((self.name, *self.node_names)))
 
     @property
+    def phase(self) -> Phase:
+        return _PHASES.get(self.state, Phase.UNKNOWN)
+
+    @property
     def dead(self) -> bool:
         """STOPPED is not dead: it holds a disk."""
-        return self.state in DEAD_STATES
+        return self.phase is Phase.DEAD
+
+    @property
+    def being_created(self) -> bool:
+        """It has never been up, unlike one that is restarting or under repair."""
+        return self.state in COMING_STATES
+
+    @property
+    def hopeless(self) -> bool:
+        """Whether it will not become ready unless someone acts."""
+        return self.phase in (Phase.STOPPED, Phase.GOING, Phase.DEAD)
 
     @property
     def preempted(self) -> bool:
@@ -130,6 +191,28 @@ class Tpu:
         family, size = split_type(self.accelerator_type)
         one_host = family in ("v5litepod", "v6e") and size == 8
         return (1 if one_host else math.ceil(self.chips / 4)) * max(1, len(self.node_names))
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Several TPUs as one target: a request's slices, a glob's matches or the marked rows."""
+
+    members: tuple[Tpu, ...]
+
+    @property
+    def title(self) -> str:
+        return self.members[0].name if len(self.members) == 1 else f"{len(self.members)} TPUs"
+
+    @property
+    def workers(self) -> list[tuple[Tpu, int]]:
+        return [(member, index) for member in self.members for index in range(member.worker_count)]
+
+    def label(self, member: Tpu) -> str:
+        """What tells a member from the others: nothing if it is alone, and its zone too among namesakes."""
+        if len(self.members) == 1:
+            return ""
+        alone = [each.name for each in self.members].count(member.name) == 1
+        return member.name if alone else str(member.ref)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from tpu_tui.errors import BadInput
 from tpu_tui.gcloud_config import GcloudConfig
-from tpu_tui.model import FAMILIES, SCHEDULINGS
+from tpu_tui.model import FAMILIES, SCHEDULINGS, Scope
 from tpu_tui.storage import config_file, write_atomic
 from tpu_tui.text import printable
 from tpu_tui.tomlfile import FORMAT, checked, checked_table, known_key, one_of, read_text, read_toml
@@ -71,6 +71,10 @@ class Settings:
     account: str = ""
     quota_project: str = ""
     origins: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.endpoints.tpu, self.project)
 
     def require_project(self) -> str:
         if not self.project:

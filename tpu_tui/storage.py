@@ -6,6 +6,9 @@ import json
 import os
 import re
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -69,23 +72,57 @@ def read_record(path: Path, version: int) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
         newer = record.pop("format") > version
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise TpuTuiError(f"{path} is damaged.", "Repair it, or move it away.") from error
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise damaged(path) from error
     if newer:
         raise TpuTuiError(f"{path} was written by a newer tpu-tui.", "Upgrade tpu-tui to read it.")
     return dict(record)
 
 
+def damaged(path: Path) -> TpuTuiError:
+    return TpuTuiError(f"{path} is damaged.", "Repair it, or move it away.")
+
+
+@contextmanager
+def lock_file(path: Path) -> Iterator[int]:
+    """A descriptor to lock. Leaving the block frees the lock, unless a child has inherited it."""
+    descriptor = _open_lock(path)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def lock_waits(descriptor: int, patience: float, refusal: TpuTuiError) -> Iterator[float]:
+    """Takes the lock. While another has it, yields the seconds for the caller to sleep, in its own way."""
+    deadline, pause = time.monotonic() + patience, 0.002
+    while not _flock(descriptor, fcntl.LOCK_EX):
+        if time.monotonic() > deadline:
+            raise refusal
+        yield pause
+        pause = min(pause * 1.25, 0.1)
+
+
 def try_flock(path: Path, *, shared: bool = False) -> int | None:
     """A descriptor that holds the lock until it is closed or its process dies; None if the lock is taken."""
+    descriptor = _open_lock(path)
+    if _flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX):
+        return descriptor
+    os.close(descriptor)
+    return None
+
+
+def _open_lock(path: Path) -> int:
     private_dir(path.parent)
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def _flock(descriptor: int, kind: int) -> bool:
     try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
-        os.close(descriptor)
-        return None
-    return descriptor
+        return False
+    return True
 
 
 def _sync_dir(path: Path) -> None:

@@ -1,6 +1,5 @@
 """Reading and locking in folders that other programs and other users write to."""
 
-import fcntl
 import os
 import stat
 import time
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tpu_tui.errors import TpuTuiError
+from tpu_tui.storage import lock_waits
 
 # Never follow a planted link, and never wait on a planted FIFO.
 CAREFULLY = os.O_NOFOLLOW | os.O_NONBLOCK
@@ -58,18 +58,12 @@ def mutex(path: Path, flags: int) -> Iterator[None]:
     """Hold a `flock`, which the kernel frees if we are killed. A suspended holder is an error, not a hang."""
     descriptor = os.open(path, flags, 0o600)
     try:
-        deadline = time.monotonic() + _MUTEX_WAIT
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise TpuTuiError(
-                        f"Another process has kept {path} locked for {_MUTEX_WAIT:.0f} seconds.",
-                        "Resume or end any suspended tpu-tui, then try again.",
-                    ) from None
-                time.sleep(0.005)
+        refusal = TpuTuiError(
+            f"Another process has kept {path} locked for {_MUTEX_WAIT:.0f} seconds.",
+            "Resume or end any suspended tpu-tui, then try again.",
+        )
+        for pause in lock_waits(descriptor, _MUTEX_WAIT, refusal):
+            time.sleep(pause)
         yield
     finally:
         os.close(descriptor)

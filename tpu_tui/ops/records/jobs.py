@@ -16,7 +16,7 @@ from tpu_tui.model import Ref
 from tpu_tui.ops.records.journal import UNFINISHED, Job, Progress
 from tpu_tui.ops.records.plan import Plan, Save, own_command
 from tpu_tui.settings import Settings
-from tpu_tui.storage import private_dir, state_dir, try_flock
+from tpu_tui.storage import lock_file, lock_waits, private_dir, state_dir
 
 _KEEP_FINISHED = 200
 _KEEP_SECONDS = 30 * 86400
@@ -126,15 +126,10 @@ def next_step(job: Job, progress: Progress) -> str:
 @contextmanager
 def held(path: Path, message: str, hint: str = "See: tpu-tui jobs") -> Iterator[int]:
     """Hold a lock. Readers probe locks for an instant, so one refusal is not yet an answer."""
-    deadline = time.monotonic() + 0.5
-    while (lock := try_flock(path)) is None:
-        if time.monotonic() > deadline:
-            raise Refused(message, hint)
-        time.sleep(0.01)
-    try:
+    with lock_file(path) as lock:
+        for pause in lock_waits(lock, 0.5, Refused(message, hint)):
+            time.sleep(pause)
         yield lock
-    finally:
-        os.close(lock)
 
 
 def _spawn(job: Job, lock: int) -> None:

@@ -1,8 +1,6 @@
 """Everything around a deploy: checking, waiting, taking turns and remembering."""
 
 import asyncio
-import os
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -16,7 +14,7 @@ from tpu_tui.remote.deploys.store import DeployStore, FailedDeploy, StoredDeploy
 from tpu_tui.remote.deploys.tree import select
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.settings import Settings
-from tpu_tui.storage import try_flock
+from tpu_tui.storage import lock_file, lock_waits
 
 OnProgress = Callable[[DeployResult], None]
 
@@ -77,19 +75,13 @@ class Deployer:
     async def _turn(self, tpu: Tpu) -> AsyncIterator[DeployStore]:
         """Two deploys at once, say yours and babysit's, would leave the workers with a mix of both."""
         store = DeployStore(self._settings, tpu.ref)
-        deadline = time.monotonic() + self._settings.wait_timeout
+        refusal = TpuTuiError(f"Another deploy to {tpu.name} is still going.", "End it, and try again.")
         try:
-            while (lock := try_flock(store.lock_file)) is None:
-                if time.monotonic() > deadline:
-                    raise TpuTuiError(
-                        f"Another deploy to {tpu.name} is still going.", "End it, and try again."
-                    )
-                self._waiting(f"waiting for another deploy to {tpu.name}")
-                await asyncio.sleep(0.1)
-            try:
+            with lock_file(store.lock_file) as lock:
+                for pause in lock_waits(lock, self._settings.wait_timeout, refusal):
+                    self._waiting(f"waiting for another deploy to {tpu.name}")
+                    await asyncio.sleep(pause)
                 yield store
-            finally:
-                os.close(lock)
         except OSError as error:
             raise TpuTuiError(
                 f"Cannot keep a copy of the code in {store.folder}: {error.strerror}.",
