@@ -9,7 +9,7 @@ from tpu_tui.ops.records.journal import UNFINISHED
 from tpu_tui.ui.state.fleet import ABSENT
 
 if TYPE_CHECKING:
-    from tpu_tui.ui.screens.main import MainScreen
+    from tpu_tui.ui.main import MainScreen
 
 WhyNot = Callable[["MainScreen"], str]
 PANES = ("fleet", "logs", "chips", "jobs", "reservations")

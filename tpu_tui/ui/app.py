@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from textual.app import App
 
 from tpu_tui.ops.session import Session
-from tpu_tui.ui.screens.main import MainScreen
+from tpu_tui.ui.main import MainScreen
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.theme import theme_name, themes
 

@@ -11,7 +11,7 @@ from textual.types import IgnoreReturnCallbackType
 from tpu_tui.ui.actions import ACTIONS
 
 if TYPE_CHECKING:
-    from tpu_tui.ui.screens.main import MainScreen
+    from tpu_tui.ui.main import MainScreen
 
 
 class ActionProvider(Provider):

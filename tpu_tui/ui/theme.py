@@ -1,13 +1,14 @@
 """Colours. Text names a tone, and the theme decides what that looks like."""
 
 from functools import cache
-from typing import NamedTuple
 
 from rich.console import Console
 from rich.style import Style
 from rich.text import Text
 from textual.constants import COLOR_SYSTEM
 from textual.theme import Theme
+
+from tpu_tui.ui.spans import Span, worker_tone  # noqa: F401
 
 _COLOURS = {
     "dark": {
@@ -60,18 +61,6 @@ _WITH_FEWER = {
         "violet": "#aa00aa",
     },
 }
-_WORKER_TONES = ("accent", "good", "violet", "warn", "teal")
-
-
-class Span(NamedTuple):
-    """Outside text stays in `text`, where nothing reads it as markup."""
-
-    text: str
-    tone: str = "plain"  # a colour above, optionally followed by " bold"
-
-
-def worker_tone(worker: int) -> str:
-    return _WORKER_TONES[worker % len(_WORKER_TONES)]
 
 
 def theme_name(mode: str) -> str:

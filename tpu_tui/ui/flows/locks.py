@@ -9,7 +9,7 @@ from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.screens.dialogs import Prompt, Question, entry
 
 if TYPE_CHECKING:
-    from tpu_tui.ui.screens.main import MainScreen
+    from tpu_tui.ui.main import MainScreen
 
 
 class LockFlows:

@@ -18,11 +18,11 @@ from tpu_tui.ui.screens.confirm import Confirm
 from tpu_tui.ui.screens.create import CreateForm
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, Question, entry
 from tpu_tui.ui.screens.sheets import Describe, JobSheet
+from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT
-from tpu_tui.ui.theme import Span
 
 if TYPE_CHECKING:
-    from tpu_tui.ui.screens.main import MainScreen
+    from tpu_tui.ui.main import MainScreen
 
 # The plan names whatever these would override, and `_start` asks about that a second time.
 _OPTIONS = Options(force=True, drop_unsupported=True, retry=60)

@@ -22,10 +22,10 @@ from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.screens.deploy import DeployDialog
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, Question, entry
 from tpu_tui.ui.screens.sheets import HostEntries
-from tpu_tui.ui.theme import Span
+from tpu_tui.ui.spans import Span
 
 if TYPE_CHECKING:
-    from tpu_tui.ui.screens.main import MainScreen
+    from tpu_tui.ui.main import MainScreen
 
 _LAST = "as last deployed"
 

@@ -15,7 +15,7 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.records.plan import Plan, Task
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, page
-from tpu_tui.ui.theme import Span
+from tpu_tui.ui.spans import Span
 
 
 class Confirm(Dialog[Plan]):

@@ -19,7 +19,7 @@ from tpu_tui.settings import Settings
 from tpu_tui.text import plural, printable
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, field, page
-from tpu_tui.ui.theme import Span
+from tpu_tui.ui.spans import Span
 
 _FIELDS = {
     "source": ("Source", "a folder on this machine"),

@@ -15,7 +15,8 @@ from textual.widgets import Button, Checkbox, Input, Label, OptionList, Static
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.text import one_line, printable
-from tpu_tui.ui.theme import Span, painted, style_of
+from tpu_tui.ui.spans import Span
+from tpu_tui.ui.theme import painted, style_of
 
 T = TypeVar("T")
 _SHELL_TONES = (

@@ -17,7 +17,8 @@ from tpu_tui.ops.session import Session
 from tpu_tui.text import short_duration
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.screens.dialogs import Dialog, page
-from tpu_tui.ui.theme import Span, style_of
+from tpu_tui.ui.spans import Span
+from tpu_tui.ui.theme import style_of
 from tpu_tui.ui.widgets.columns import JOB_LOOKS, state_span
 
 if TYPE_CHECKING:

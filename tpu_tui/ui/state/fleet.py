@@ -15,7 +15,7 @@ from tpu_tui.ops.records.plan import Create, Watch
 from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.session import Session
 from tpu_tui.reservations import Reservation
-from tpu_tui.ui.theme import Span
+from tpu_tui.ui.spans import Span
 
 ABSENT = "ABSENT"  # the state of a row that stands for a job whose TPU does not exist
 _FAILURE_SHOWN_SECONDS = 86400

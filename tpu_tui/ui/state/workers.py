@@ -14,13 +14,13 @@ from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.status import RunStatus
 from tpu_tui.remote.telemetry.readings import WorkerChips, diagnose
 from tpu_tui.ui.background import in_thread
-from tpu_tui.ui.theme import Span, worker_tone
+from tpu_tui.ui.spans import Span, worker_tone
 from tpu_tui.ui.widgets.panes import HISTORY, ChipRow
 
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
     from tpu_tui.remote.deploys.progress import DeployResult
-    from tpu_tui.ui.screens.main import MainScreen
+    from tpu_tui.ui.main import MainScreen
 
 _CHIPS_SECONDS = 2
 _FLAGS = {"idle": Span("idle", "warn"), "stalled": Span("▲ stalled: silent, and its chips are idle", "bad")}

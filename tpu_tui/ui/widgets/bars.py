@@ -16,8 +16,9 @@ from textual.widget import Widget
 
 from tpu_tui.model import FINAL_STATES, Tpu
 from tpu_tui.text import one_line, plural, short_duration
+from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT, FleetState
-from tpu_tui.ui.theme import Span, style_of
+from tpu_tui.ui.theme import style_of
 from tpu_tui.ui.widgets.columns import state_span
 from tpu_tui.ui.widgets.strips import padded
 

@@ -3,8 +3,8 @@
 from tpu_tui.fleet.details import address, age
 from tpu_tui.model import DEAD_STATES, QUEUE_STATES, Tpu
 from tpu_tui.text import natural_key
+from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT, FleetState
-from tpu_tui.ui.theme import Span
 from tpu_tui.ui.widgets.table import Column
 
 _PASSING = ("PROVISIONING", "REPAIRING", "RESTARTING", "REIMAGING", "SUSPENDING", "HIDING", "UNHIDING")

@@ -5,8 +5,8 @@ from typing import Any
 from tpu_tui.fleet.query import matcher
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.text import natural_key
+from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT, FleetState
-from tpu_tui.ui.theme import Span
 from tpu_tui.ui.widgets.bars import set_border
 from tpu_tui.ui.widgets.columns import activity, fleet_columns
 from tpu_tui.ui.widgets.table import Table

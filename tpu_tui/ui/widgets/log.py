@@ -7,7 +7,8 @@ from textual.widget import Widget
 
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.logs.view import Line, LogView
-from tpu_tui.ui.theme import Span, painted, style_of, worker_tone
+from tpu_tui.ui.spans import Span, worker_tone
+from tpu_tui.ui.theme import painted, style_of
 from tpu_tui.ui.widgets.strips import centred, padded
 
 _FRAME_SECONDS = 0.1

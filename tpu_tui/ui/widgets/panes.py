@@ -9,7 +9,7 @@ from tpu_tui.ops.records.journal import Job
 from tpu_tui.remote.telemetry.readings import Usage, WorkerChips, percent_used
 from tpu_tui.reservations import Reservation
 from tpu_tui.text import short_duration, time_left
-from tpu_tui.ui.theme import Span, worker_tone
+from tpu_tui.ui.spans import Span, worker_tone
 from tpu_tui.ui.widgets.columns import JOB_LOOKS
 from tpu_tui.ui.widgets.table import Column, Table
 

@@ -7,7 +7,8 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from tpu_tui.text import printable
-from tpu_tui.ui.theme import Span, painted
+from tpu_tui.ui.spans import Span
+from tpu_tui.ui.theme import painted
 
 
 def padded(widget: Widget, strip: Strip) -> Strip:

@@ -17,7 +17,8 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from tpu_tui.text import one_line
-from tpu_tui.ui.theme import Span, style_of
+from tpu_tui.ui.spans import Span
+from tpu_tui.ui.theme import style_of
 from tpu_tui.ui.widgets.strips import centred, padded
 
 T = TypeVar("T")
