@@ -1,16 +1,21 @@
 import os
 import runpy
 import signal
+import sys
 
 import hypothesis
 import pytest
 
+from tests.support.forking import FORKS
 from tests.support.isolation import CLOSED, GUARD_DIR, end_processes_of, isolated_env
 
 # google-auth reads these when it is imported, which can be before any fixture runs.
 os.environ.update(GCE_METADATA_HOST=CLOSED, GCE_METADATA_ROOT=CLOSED, GCE_METADATA_IP=CLOSED)
 os.environ.update(NO_GCE_CHECK="true")
 runpy.run_path(str(GUARD_DIR / "sitecustomize.py"))
+
+# Container images often turn this off, and every run would then compile every test again.
+sys.dont_write_bytecode = False
 
 # Under nohup or a script's `&`, children would inherit "ignore" and never end. They inherit no handler.
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
@@ -32,7 +37,9 @@ def isolated(tmp_path, monkeypatch):
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(tmp_path)
+    FORKS.expect(env)
     yield
+    FORKS.end_commands()
     end_processes_of(tmp_path)
     violations = tmp_path / "violations"
     assert not violations.exists(), violations.read_text()

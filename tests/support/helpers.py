@@ -9,6 +9,8 @@ import time
 
 import pytest
 
+from tests.support.forking import FORKS
+
 TPU_TUI = [sys.executable, "-m", "tpu_tui"]
 
 
@@ -38,11 +40,19 @@ def need(program):
     return path
 
 
-def run_cli(*args, code=0, **options):
-    """Run tpu-tui as a process with no terminal, and check its exit code."""
-    if "input" not in options:
-        options.setdefault("stdin", subprocess.DEVNULL)
-    result = subprocess.run([*TPU_TUI, *map(str, args)], capture_output=True, text=True, **options)
+def run_cli(*args, code=0, fresh=False, **options):
+    """Run tpu-tui as a process with no terminal, and check its exit code.
+
+    It is forked with its imports done. Pass `fresh` to start a new Python, in a test of how it starts.
+    """
+    args = list(map(str, args))
+    env = dict(options.get("env", os.environ))
+    if not fresh and options.keys() <= {"env", "cwd"} and FORKS.suits(env):
+        result = FORKS.run(args, env, options.get("cwd", "."))
+    else:
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        result = subprocess.run([*TPU_TUI, *args], capture_output=True, text=True, **options)
     assert "Traceback" not in result.stderr, result.stderr
     assert result.returncode == code, f"exit {result.returncode}\n{result.stdout}\n{result.stderr}"
     return result
