@@ -23,6 +23,11 @@ async def execute(link: Link, log: LogBuffer, **launch: Any) -> int:
         log.finish(link.number, stream)
 
 
+async def start(link: Link, run_id: str, **launch: Any) -> None:
+    """Start a detached run, once however often it is asked for."""
+    await link.ask("start", run_id=run_id, grace=GRACE_SECONDS, **launch)
+
+
 async def run_command(
     pod: Pod, command: str, numbers: list[int], log: LogBuffer, patience: float
 ) -> dict[int, int | None]:

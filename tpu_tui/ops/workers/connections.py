@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from tpu_tui.errors import CloudError, Refused, TpuTuiError
-from tpu_tui.model import FINAL_STATES, Ref, Tpu, Worker, WorkerIdentity
+from tpu_tui.model import Ref, Tpu, Worker, WorkerIdentity
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.ssh.keys import AskPassphrase, Keyring
 from tpu_tui.remote.ssh.login import Access, WorkerLogin
@@ -53,7 +53,8 @@ class Connections:
         key = (tpu.ref, tpu.id, tpu.workers)
         if key not in self._pods:
             access = _LazyAccess(self._session)
-            self._pods[key] = Pod(WorkerLogin(self._settings, tpu, access, self._keyring, self._handshakes))
+            login = WorkerLogin(self._settings, tpu, access, self._keyring, self._handshakes, self.reread)
+            self._pods[key] = Pod(login)
         return self._pods[key]
 
     def patience(self, tpu: Tpu) -> float:
@@ -109,6 +110,6 @@ class Connections:
 def _refuse_hopeless(tpu: Tpu) -> None:
     if tpu.legacy:
         raise Refused(f"{tpu.name} is a TPU Node, which has no VM to log in to.", "Create a TPU VM.")
-    if tpu.state in FINAL_STATES:
+    if tpu.hopeless:
         verb = "recreate" if tpu.dead else "start" if tpu.state == "STOPPED" else "describe"
         raise Refused(f"{tpu.name} is {tpu.state}.", f"Run: tpu-tui {verb} {tpu.name}")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Self
 
 from tpu_tui.errors import BadInput, CloudError, TpuTuiError
-from tpu_tui.model import FINAL_STATES, Tpu
+from tpu_tui.model import Tpu
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.connections import Connections
 from tpu_tui.ops.workers.deployer import Deployer, OnProgress
@@ -174,12 +174,12 @@ class Workbench:
             if follower.detached and until != "caught_up":
                 with suppress(CloudError):
                     now = await self._pods.reread(pod.tpu)
-            replaced = now is not None and (now.id, now.workers) != (pod.tpu.id, pod.tpu.workers)
-            if until == "forever" and now and replaced and now.ready and now.workers:
+            moved = now is not None and (now.id, now.workers) != (pod.tpu.id, pod.tpu.workers)
+            if until == "forever" and now and moved and now.ready and now.workers:
                 return now
             if reading.done():
                 return None
-            if until == "ended" and (now is None or replaced or now.state in FINAL_STATES):
+            if until == "ended" and (now is None or now.id != pod.tpu.id or now.hopeless):
                 fate = "gone" if now is None else "a new TPU" if now.id != pod.tpu.id else now.state
                 raise TpuTuiError(
                     f"{pod.tpu.name} is {fate}, so its run is lost.", "Deploy again once it is ready."

@@ -1,12 +1,13 @@
 """Host keys, pinned by node id and worker: a recreated TPU is a new host, whatever its address."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from tpu_tui import codec
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.settings import Settings
-from tpu_tui.storage import file_key, read_record, state_dir, write_atomic, write_record
+from tpu_tui.storage import file_key, state_dir, write_atomic, write_record
 
 FORMAT = 1
 
@@ -31,16 +32,17 @@ class Pins:
 
     def get(self, worker: int) -> Pin | None:
         try:
-            record = read_record(self.path(worker), FORMAT)
-            return Pin(record["key"], record["user"])
+            return codec.read(Pin, self.path(worker), FORMAT)
         except FileNotFoundError:
             return None
-        except (OSError, KeyError) as error:
-            raise TpuTuiError(f"Cannot read {self.path(worker)}.", "Repair it, or move it away.") from error
+        except OSError as error:
+            raise TpuTuiError(
+                f"Cannot read {self.path(worker)}: {error.strerror}.", "Repair it, or move it away."
+            ) from error
 
     def put(self, worker: int, pin: Pin) -> None:
         try:
-            write_record(self.path(worker), FORMAT, {"key": pin.key, "user": pin.user})
+            write_record(self.path(worker), FORMAT, asdict(pin))
         except OSError as error:
             raise self._unwritable(error) from error
 

@@ -4,7 +4,7 @@ import asyncio
 import getpass
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Protocol
 
@@ -18,6 +18,7 @@ from tpu_tui.remote.ssh.hostkeys import Pin, Pins
 from tpu_tui.remote.ssh.keys import Keyring
 from tpu_tui.remote.ssh.routes import Route, route_to
 from tpu_tui.settings import Settings
+from tpu_tui.storage import damaged
 
 # A key that was just added takes a while to reach the workers.
 KEY_ARRIVAL_SECONDS = 60
@@ -39,11 +40,18 @@ class Access(Protocol):
 
 class WorkerLogin:
     def __init__(
-        self, settings: Settings, tpu: Tpu, access: Access, keyring: Keyring, handshakes: asyncio.Semaphore
+        self,
+        settings: Settings,
+        tpu: Tpu,
+        access: Access,
+        keyring: Keyring,
+        handshakes: asyncio.Semaphore,
+        reread: Callable[[Tpu], Awaitable[Tpu | None]] | None = None,
     ) -> None:
         self.settings, self.tpu, self.keyring = settings, tpu, keyring
         self.pins = Pins(settings, tpu)
         self._access, self._handshakes = access, handshakes
+        self._reread, self._workers, self._located_at = reread, tpu.workers, -float("inf")
         self._user = ""
         self._identities: list[WorkerIdentity] = []
         self._identities_at = self._authorized_at = self._added_at = -float("inf")
@@ -71,6 +79,19 @@ class WorkerLogin:
             if not add:
                 hint = "No key is added in read-only mode or in the background. A deploy or a shell adds it."
             raise LoginRefused(error.message, hint) from error
+
+    async def locate(self, worker: Worker, since: float) -> Worker:
+        """The worker as the cloud lists it now. One read serves the pod, and a namesake is not followed."""
+        since = max(since, time.monotonic() - _REREAD_SECONDS)
+        async with self._cloud_call:
+            if self._reread and self._located_at < since:
+                with suppress(TpuTuiError):  # then the failure to connect is the news
+                    now = await self._reread(self.tpu)
+                    # `reread` gives the same object back when the cloud did not answer.
+                    if now and now is not self.tpu and now.id == self.tpu.id:
+                        self._workers = now.workers
+                self._located_at = time.monotonic()
+        return self._workers[worker.number] if worker.number < len(self._workers) else worker
 
     async def _verified(
         self, worker: Worker, user: str, pin: Pin | None, began: float
@@ -101,7 +122,7 @@ class WorkerLogin:
         route = route_to(self.settings, self.tpu, worker, identity.hostname)
         trusted = _parsed(identity.host_keys) or _parsed([pin.key] if pin else [])
         if pin and not trusted:
-            raise TpuTuiError(f"{self.pins.path(worker.number)} is damaged.", "Repair it, or move it away.")
+            raise damaged(self.pins.path(worker.number))
         pairs = await self.keyring.pairs(quietly=True)
         connection = await handshake(route, user, pairs, trusted, self._handshakes)
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +11,7 @@ import asyncssh
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Worker, tpu_variables
-from tpu_tui.remote.failures import ConnectionLost, LoginRefused, Unreachable
+from tpu_tui.remote.failures import ConnectionLost, HostKeyChanged, LoginRefused, Unreachable
 from tpu_tui.remote.ssh.agent import Agent
 from tpu_tui.remote.ssh.hostkeys import Pin
 from tpu_tui.remote.ssh.login import WorkerLogin
@@ -33,26 +34,50 @@ class Link:
         self.number = worker.number
         self._login, self._worker = login, worker
         self._opened: Opened | None = None
+        self._opened_at = 0.0
         self._opening = asyncio.Lock()
+        self._calls: Counter[asyncssh.SSHClientConnection] = Counter()  # those under way
         self._idle: list[Agent] = []
         self._channels = asyncio.Semaphore(MAX_CHANNELS)
 
+    @property
+    def login_age(self) -> float:
+        return time.monotonic() - self._opened_at
+
     async def connect(self, patience: float = 0, *, quietly: bool = False) -> Opened:
         """The open connection, or a new one. Failed attempts are repeated for `patience` seconds."""
-        deadline, pause = time.monotonic() + patience, 0.1
+        began, pause = time.monotonic(), 0.1
         while True:
+            worker = self._worker
             try:
                 async with self._opening:
                     if not self._opened or self._opened.connection.is_closed():
                         self._idle.clear()
-                        self._opened = Opened(*await self._login.open(self._worker, quietly=quietly))
+                        worker, self._opened_at = self._worker, time.monotonic()
+                        self._opened = Opened(*await self._login.open(worker, quietly=quietly))
                     return self._opened
-            except Unreachable as error:
-                key_due = isinstance(error, LoginRefused) and self._login.awaiting_key and not quietly
-                if time.monotonic() >= deadline and not key_due:
+            except LoginRefused:
+                key_due = self._login.awaiting_key and not quietly
+                if time.monotonic() - began >= patience and not key_due:
+                    raise
+            except (Unreachable, HostKeyChanged) as error:  # an old address may be another machine's by now
+                self._worker = await self._login.locate(self._worker, since=began)
+                if self._worker != worker:
+                    continue
+                if isinstance(error, HostKeyChanged) or time.monotonic() - began >= patience:
                     raise
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, 5)
+
+    async def relogin(self, patience: float = 0) -> None:
+        """Log in afresh, which alone brings a new group or limit. Calls under way end on the old login."""
+        async with self._opening:
+            old, self._opened = self._opened, None
+            while self._idle:
+                self._idle.pop().close()
+        if old:
+            self._close_if_done(old.connection)
+        await self.connect(patience)
 
     async def call(
         self,
@@ -65,14 +90,19 @@ class Link:
     ) -> Any:
         """Make one call to an agent. It is sent at most once."""
         async with self._channels:
-            agent = await self._agent()
+            connection = (await self.connect(quietly=True)).connection
+            self._calls[connection] += 1
+            agent = None
             try:
+                agent = await self._agent(connection)
                 return await agent.call(name, arguments, payload, on_output, on_sent)
             finally:
-                if agent.usable:
+                if agent and agent.usable and self._is_current(connection):
                     self._idle.append(agent)
-                else:
+                elif agent:
                     agent.close()
+                self._calls -= Counter([connection])
+                self._close_if_done(connection)
 
     async def ask(self, name: str, **arguments: Any) -> Any:
         """A call that is safe to repeat, as it must be when a kept connection turns out to be dead."""
@@ -82,12 +112,21 @@ class Link:
             return await self.call(name, **arguments)
 
     async def close(self) -> None:
+        connections = set(self._calls)
         if self._opened:
-            self._opened.connection.close()
-            await self._opened.connection.wait_closed()
+            connections.add(self._opened.connection)
+        for connection in connections:
+            connection.close()
+            await connection.wait_closed()
 
-    async def _agent(self) -> Agent:
-        connection = (await self.connect(quietly=True)).connection
+    def _is_current(self, connection: asyncssh.SSHClientConnection) -> bool:
+        return self._opened is not None and self._opened.connection is connection
+
+    def _close_if_done(self, connection: asyncssh.SSHClientConnection) -> None:
+        if not self._calls[connection] and not self._is_current(connection):
+            connection.close()
+
+    async def _agent(self, connection: asyncssh.SSHClientConnection) -> Agent:
         while self._idle:
             if (agent := self._idle.pop()).usable:
                 return agent
