@@ -1,12 +1,21 @@
 """Telling Google's failures apart. Its wording is not guaranteed, so match a code and a short fragment."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.model import Json
 from tpu_tui.text import one_line
 
+
+class _Cause(NamedTuple):
+    pattern: str
+    kind: Failure
+    title: str = ""
+    hint: str = ""
+
+
+_TPU_API = "tpu.googleapis.com"
 _RPC_TO_HTTP = {3: 400, 5: 404, 6: 409, 7: 403, 8: 429, 9: 400, 10: 409, 11: 400, 12: 501, 16: 401}
 _WORDS = {
     Failure.STOCKOUT: ("No capacity", "Add --retry 60, try another --zone, or wait in line with --queued."),
@@ -23,7 +32,7 @@ _WORDS = {
     ),
     Failure.API_DISABLED: (
         "The API is not enabled",
-        "Run: gcloud services enable tpu.googleapis.com --project={project}",
+        "Run: gcloud services enable {service} --project={project}",
     ),
     Failure.ZONE_UNAVAILABLE: ("That zone is not open to this project", "See which are: tpu-tui zones"),
     Failure.LOGIN: ("Google refused your login", "Run: gcloud auth application-default login"),
@@ -35,44 +44,112 @@ _WORDS = {
     Failure.ABORTED: ("The create was called off", "Someone may have deleted it, so it was not sent again."),
     Failure.OUTAGE: ("Google's API did not answer", "Check the network, and try again."),
 }
+# Causes that their words give away, whatever code they come with. A hint replaces the kind's own.
+_BY_WORDS = (
+    _Cause("submit requests into this queue", Failure.NO_QUOTA),
+    _Cause("location_policy_violated|permission denied on 'locations/", Failure.ZONE_UNAVAILABLE),
+    _Cause(
+        "tenant project creation",
+        Failure.OUTAGE,
+        "Google's own set-up failed",
+        "This passes by itself. Try again in a few minutes.",
+    ),
+    _Cause(
+        "in_use_addresses",
+        Failure.QUOTA,
+        "The quota of external addresses is used up",
+        "Add --internal-ips, or ask for more IN_USE_ADDRESSES quota in the Google Cloud console.",
+    ),
+    _Cause(
+        "reservation not found",
+        Failure.NO_QUOTA,
+        "This project has no reservation for that",
+        "Drop --reserved, or use the zone and type of your reservation.",
+    ),
+    _Cause(
+        "access_token_scope_insufficient|insufficient authentication scopes",
+        Failure.LOGIN,
+        "Your login lacks the cloud-platform scope",
+        "Run: gcloud auth login. To use a VM's own account instead, give the VM the cloud-platform scope.",
+    ),
+)
+# These end up in a command for the user to paste, so nothing but a plain name may match.
+_DISABLED_PROJECT = r"(?:'consumer': 'projects/|[?&]project=|in project )([a-z0-9][a-z0-9.:-]*[a-z0-9])"
+_DISABLED_SERVICE = r"(?:'service': '|/apis/api/)([a-z0-9.-]+\.googleapis\.com)"
 
 
 def failure(kind: Failure, detail: str, project: str) -> CloudError:
     title, hint = _WORDS[kind]
-    return CloudError(kind, f"{title}: {one_line(detail)}", hint.format(project=project))
+    return CloudError(kind, f"{title}: {one_line(detail)}", hint.format(project=project, service=_TPU_API))
 
 
 def from_reply(status: int, body: Any, project: str) -> CloudError:
     """The failure of a call. `body` is the reply's JSON, or its text when it has none."""
     error = body.get("error") if isinstance(body, dict) else None
-    if not isinstance(error, dict):
+    if not isinstance(error, dict) or not isinstance(error.get("message"), str):
         # A proxy's or load balancer's page says nothing about the resource, whatever its status.
         return failure(Failure.OUTAGE, f"HTTP {status}: {str(body)[:200]}", project)
-    return failure(_kind(status, error), str(error.get("message", f"HTTP {status}")), project)
+    return _explained(_kind(status, error), error, project)
 
 
-def from_operation(error: Json, project: str, *, creating: bool) -> CloudError:
-    code, message = error.get("code", 2), str(error.get("message", "The operation failed."))
-    kind, words = _kind(_RPC_TO_HTTP.get(code, 503), error), message.lower()
+def from_operation(error: Any, project: str, *, creating: bool) -> CloudError:
+    """The failure in an operation's `error`, or in a queued resource's."""
+    if not _is_status(error):
+        return failure(Failure.OUTAGE, f"unreadable error: {str(error)[:200]}", project)
+    error = {"code": 2, "message": "The operation failed."} | error
+    code, words = error["code"], error["message"].lower()
+    kind = _kind(_RPC_TO_HTTP.get(code, 503), error)
     if creating and code in (1, 10):
         kind = Failure.ABORTED
     # A stockout also comes in other words, as an internal error, or as a preemption before it was ready.
     unexplained = code == 8 and "quota" not in words and "per minute" not in words
     if creating and (unexplained or (code == 13 and "internal error" in words) or "state preempted" in words):
         kind = Failure.STOCKOUT
-    return failure(kind, message, project)
+    return _explained(kind, error, project)
+
+
+def _is_status(error: Any) -> bool:
+    if not isinstance(error, dict):
+        return False
+    return type(error.get("code", 2)) is int and isinstance(error.get("message", ""), str)
+
+
+def _explained(kind: Failure, error: Json, project: str) -> CloudError:
+    """`kind` is what the code suggests. The words may know better."""
+    text = _text(error)
+    title, hint = _WORDS[kind]
+    for cause in _BY_WORDS:
+        if re.search(cause.pattern, text):
+            kind = cause.kind
+            title, hint = cause.title or _WORDS[kind][0], cause.hint or _WORDS[kind][1]
+            break
+    service = _TPU_API
+    if kind is Failure.API_DISABLED:  # in the quota project, which need not be the TPUs' own
+        project = _first(_DISABLED_PROJECT, text) or project
+        service = _first(_DISABLED_SERVICE, text) or service
+    message = f"{title}: {one_line(error['message'])}"
+    return CloudError(kind, message, hint.format(project=project, service=service))
+
+
+def _first(pattern: str, text: str) -> str | None:
+    found = re.search(pattern, text)
+    return found[1] if found else None
+
+
+def _text(error: Json) -> str:
+    return f"{error['message']} {error.get('details', '')}".lower()
 
 
 def _kind(status: int, error: Json) -> Failure:
-    text = f"{error.get('message', '')} {error.get('details', '')}".lower()
+    text = _text(error)
     if status in (400, 429) and re.search("no more capacity|insufficient (reserved )?capacity", text):
         return Failure.STOCKOUT
     if status == 429:
         if "per minute" in text or "rate_limit_exceeded" in text or "quota" not in text:
             return Failure.RATE_LIMIT
-        return Failure.NO_QUOTA if re.search(r"limit: 0\b(?!\.\d)", text) else Failure.QUOTA
+        return Failure.NO_QUOTA if re.search(r"limit:? 0\b(?!\.\d)", text) else Failure.QUOTA
     if status == 403:
-        if "service_disabled" in text:
+        if "service_disabled" in text or "before or it is disabled" in text:
             return Failure.API_DISABLED
         return Failure.ZONE_UNAVAILABLE if "access is unauthorized" in text else Failure.PERMISSION
     if status == 409:

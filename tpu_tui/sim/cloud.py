@@ -27,6 +27,7 @@ class Cloud:
         self.faults = Faults()
         self.nodes: dict[tuple[str, str], Node] = {}
         self.queued: dict[tuple[str, str], Queued] = {}
+        self._departed: dict[str, Resource] = {}  # by path
         self.operations: dict[str, Operation] = {}
         self.events: list[Event] = []
         self.workers: Workers | None = None
@@ -44,6 +45,14 @@ class Cloud:
             raise not_found(f"{self.location(zone)}/queuedResources/{name}")
         return self.queued[zone, name]
 
+    def earlier(self, collection: str) -> dict[tuple[str, str], Resource]:
+        """The nodes or queuedResources, each as it was before its latest change."""
+        return {
+            (each.zone, each.name): each.showing(each.earlier)
+            for each in (*self._departed.values(), *self.nodes.values(), *self.queued.values())
+            if each.earlier and each.path.split("/")[-2] == collection
+        }
+
     def nodes_of(self, queued: Queued) -> list[Node]:
         return [node for node in self.nodes.values() if node.owner is queued]
 
@@ -55,6 +64,7 @@ class Cloud:
             "apiVersion": "V2",
         } | with_server_defaults(spec, self.project, zone)
         node = self.nodes[zone, name] = Node(zone, name, data | {"state": "CREATING"}, owner)
+        self._arrive(node)
         return node
 
     def add_queued(self, zone: str, name: str, spec: Json) -> Queued:
@@ -63,6 +73,7 @@ class Cloud:
         specs = [each | {"parent": parent, "node": each["node"] | owner} for each in spec["tpu"]["nodeSpec"]]
         data = {"name": f"{self.location(zone)}/queuedResources/{name}", "createTime": timestamp()}
         queued = self.queued[zone, name] = Queued(zone, name, data | spec | {"tpu": {"nodeSpec": specs}})
+        self._arrive(queued)
         return queued
 
     def add_nodes_of(self, queued: Queued) -> list[Node]:
@@ -94,8 +105,25 @@ class Cloud:
     def remove_node(self, node: Node) -> None:
         if self.nodes.get((node.zone, node.name)) is node:
             del self.nodes[node.zone, node.name]
+            self._depart(node)
             if self.workers:
                 self.workers.discard(node)
+
+    def remove_queued(self, queued: Queued) -> None:
+        for node in self.nodes_of(queued):
+            self.remove_node(node)
+        if self.queued.get((queued.zone, queued.name)) is queued:
+            del self.queued[queued.zone, queued.name]
+            self._depart(queued)
+
+    def _arrive(self, resource: Resource) -> None:
+        if namesake := self._departed.pop(resource.path, None):
+            resource.earlier = namesake.earlier
+
+    def _depart(self, resource: Resource) -> None:
+        if resource.state != "DELETING":
+            resource.earlier = resource.data
+        self._departed[resource.path] = resource
 
     def interrupt(self, node: Node, error: ApiError | None = None) -> None:
         """Fail the change under way, which something else has overtaken."""

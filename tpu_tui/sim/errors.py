@@ -1,4 +1,4 @@
-"""Refusals, in the two shapes that the service sends them."""
+"""Refusals, in the shapes that the service sends them."""
 
 from tpu_tui.sim.records import Json
 
@@ -33,6 +33,14 @@ class ApiError(Exception):
 
     def in_operation(self) -> Json:
         return {"code": self.rpc_code, "message": f"{self} [EID: 0x{id(self):x}]"} | self._details
+
+
+class TokenRefused(Exception):
+    """The token service speaks OAuth, whose errors have a shape of their own."""
+
+    def __init__(self, code: str, description: str) -> None:
+        super().__init__(description)
+        self.body = {"error": code, "error_description": description}
 
 
 def invalid(message: str) -> ApiError:

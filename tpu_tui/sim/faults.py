@@ -1,19 +1,32 @@
-"""Failures on order, in the service's own words."""
+"""Failures on order: which call each one strikes, and how often."""
 
 from dataclasses import dataclass
 
-from tpu_tui.sim.errors import ApiError, invalid
-from tpu_tui.sim.records import PROJECT_NUMBER, Request
+from tpu_tui.sim.errors import ApiError
+from tpu_tui.sim.records import Request
+from tpu_tui.sim.refusals import IN_OPERATION, OF_CREATES, refusals
 
 _CREATES = ("create", "create_queued")
 _CHANGES = (*_CREATES, "delete", "start", "stop", "patch", "delete_queued")
 _READS = ("list", "get", "guest_attributes", "list_queued", "get_queued", "operation", "catalog")
 _API_CALLS = (*_CHANGES, *_READS, "project", "oslogin")
-VERBS = (*_API_CALLS, "token")
+VERBS = (*_API_CALLS, "token", "impersonate")
 
-CAPACITY = ("stockout", "stockout_disguised", "reservation_too_small", "preempted_during_create")
-_QUOTA = ("quota", "quota_zero")
-_NO_REPLY = ("lost_reply", "lost_request")
+# The faults that are no refusal, with the verbs that each waits for if its order names none.
+# On another verb, it is used up and changes nothing.
+ODD = {
+    "lost_request": _API_CALLS,  # the connection closes; nothing is done
+    "lost_reply": _API_CALLS,  # the same, but the call takes effect
+    "missing": _API_CALLS,  # 404; nothing is done
+    "foreign": _API_CALLS,  # 200 with a captive portal's page; nothing is done
+    "misshapen": _API_CALLS,  # the call takes effect; 200 with JSON of a wrong shape, another each time
+    "hang": _API_CALLS,  # the call takes effect; no reply comes
+    "trickle": _API_CALLS,  # the body comes one byte every 0.5 s
+    "trickle_headers": _API_CALLS,  # and so do the headers
+    "stale": ("get", "get_queued", "list", "list_queued", "operation"),  # as before the latest change
+    "other_resource": ("get", "get_queued"),
+    "stuck": (*_CHANGES, "operation"),  # the change takes effect; its operation never reports done
+}
 
 
 @dataclass
@@ -39,12 +52,14 @@ class Faults:
         times: int | None,
         in_operation: bool,
     ) -> None:
-        if fault not in (*_NO_REPLY, *_errors("", "", "")):
+        if fault not in (*ODD, *refusals("", "", "")):
             raise ValueError(f"unknown fault {fault!r}")
-        in_operation = in_operation or fault in CAPACITY
+        if in_operation and fault in ODD:
+            raise ValueError(f"{fault} cannot be an operation's error")
+        in_operation = in_operation or fault in IN_OPERATION
         if verb is not None and verb not in (_CHANGES if in_operation else VERBS):
             raise ValueError(f"{fault} cannot strike the verb {verb!r}")
-        natural = _CREATES if fault in CAPACITY + _QUOTA else _API_CALLS
+        natural = _CREATES if fault in OF_CREATES else ODD.get(fault, _API_CALLS)
         self.orders.append(_Order(fault, (verb,) if verb else natural, name, zone, times, in_operation))
 
     def take(self, request: Request, *, in_operation: bool) -> str | None:
@@ -64,60 +79,4 @@ class Faults:
 
 
 def error_for(fault: str, project: str, zone: str | None, verb: str = "create") -> ApiError:
-    return _errors(project, zone or "-", verb.removesuffix("_queued"))[fault]
-
-
-def _errors(project: str, zone: str, verb: str) -> dict[str, ApiError]:
-    def quota(limit: int) -> ApiError:
-        text = (
-            "Quota limit 'TPUPodPerProjectPerZoneForTPUAPI' has been exceeded. "
-            f"Limit: {limit} in zone {zone}."
-        )
-        violation = {"subject": f"project:{PROJECT_NUMBER}", "description": text}
-        return ApiError("RESOURCE_EXHAUSTED", text, QuotaFailure={"violations": [violation]})
-
-    return {
-        "stockout": ApiError(
-            "RESOURCE_EXHAUSTED",
-            f'There is no more capacity in the zone "{zone}"; you can try in another zone where Cloud TPU '
-            "Nodes are offered (see https://cloud.google.com/tpu/docs/regions)",
-        ),
-        "stockout_disguised": ApiError("INTERNAL", "an internal error has occurred"),
-        "reservation_too_small": ApiError(
-            "FAILED_PRECONDITION",
-            "Insufficient reserved capacity. Contact customer support to increase your reservation.",
-        ),
-        "preempted_during_create": invalid("Cloud TPU received a bad request while in state PREEMPTED"),
-        "quota": quota(32),
-        "quota_zero": quota(0),
-        "rate_limit": ApiError(
-            "RESOURCE_EXHAUSTED",
-            "Quota exceeded for quota metric 'API requests' and limit 'API requests per minute' of service "
-            f"'tpu.googleapis.com' for consumer 'project_number:{PROJECT_NUMBER}'.",
-        ),
-        "outage": ApiError("UNAVAILABLE", "The service is currently unavailable."),
-        "unauthenticated": ApiError(
-            "UNAUTHENTICATED",
-            "Request had invalid authentication credentials. Expected OAuth 2 access token, login cookie or "
-            "other valid authentication credential.",
-        ),
-        "permission": ApiError(
-            "PERMISSION_DENIED",
-            f"Permission 'tpu.nodes.{verb}' denied on 'projects/{project}/locations/{zone}'",
-        ),
-        "api_disabled": ApiError(
-            "PERMISSION_DENIED",
-            f"Cloud TPU API has not been used in project {project} before or it is disabled. Enable it by "
-            "visiting https://console.developers.google.com/apis/api/tpu.googleapis.com/overview"
-            f"?project={project} then retry.",
-            ErrorInfo={
-                "reason": "SERVICE_DISABLED",
-                "domain": "googleapis.com",
-                "metadata": {"service": "tpu.googleapis.com", "consumer": f"projects/{project}"},
-            },
-        ),
-        "zone_unavailable": ApiError(
-            "PERMISSION_DENIED", f"Location {zone} is not found or access is unauthorized."
-        ),
-        "busy": ApiError("ABORTED", "unable to queue the operation"),
-    }
+    return refusals(project, zone or "-", verb.removesuffix("_queued"))[fault]

@@ -7,12 +7,14 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from email.message import Message
+from http.client import responses
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from tpu_tui.sim.records import LOOPBACK
+from tpu_tui.sim.records import LOOPBACK, Reply
 
-Respond = Callable[[str, str, Message, bytes], tuple[int, str] | None]
+Respond = Callable[[str, str, Message, bytes], Reply | tuple[int, str] | None]
+_SECONDS_A_BYTE = 0.5
 
 
 class HttpServer(socketserver.ThreadingTCPServer):
@@ -25,12 +27,12 @@ class HttpServer(socketserver.ThreadingTCPServer):
         self.port: int = self.server_address[1]
         self.respond = respond
         self._connections: set[socket.socket] = set()
-        self._stopped = False
+        self.stopped = threading.Event()
         self._thread = threading.Thread(target=self._accept, name="sim-http", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
-        self._stopped = True
+        self.stopped.set()
         socket.create_connection((LOOPBACK, self.port)).close()  # wakes the accepting thread
         self._thread.join()
         self.server_close()
@@ -51,7 +53,7 @@ class HttpServer(socketserver.ThreadingTCPServer):
             super().handle_error(request, client_address)
 
     def _accept(self) -> None:
-        while not self._stopped:
+        while not self.stopped.is_set():
             self.handle_request()
 
 
@@ -68,12 +70,31 @@ class _Handler(BaseHTTPRequestHandler):
         if reply is None:
             self.close_connection = True
             return
-        body = reply[1].encode()
-        self.send_response(reply[0])
-        self.send_header("Content-Type", "application/json; charset=UTF-8")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+        self._send(Reply(*reply))
+
+    def _send(self, reply: Reply) -> None:
+        body = reply.body.encode()
+        head = (
+            f"HTTP/1.1 {reply.status} {responses.get(reply.status, '')}\r\n"
+            f"Content-Type: {reply.content_type}\r\nContent-Length: {len(body)}\r\n\r\n"
+        ).encode()
+        match reply.delivery:
+            case "hang":
+                self.rfile.read()  # returns once either side closes the connection
+                self.close_connection = True
+            case "trickle":
+                self.wfile.write(head)
+                self._trickle(body)
+            case "trickle_headers":
+                self._trickle(head + body)
+            case _:
+                self.wfile.write(head + body)
+
+    def _trickle(self, data: bytes) -> None:
+        for byte in data:
+            self.wfile.write(bytes([byte]))
+            if self.server.stopped.wait(_SECONDS_A_BYTE):
+                return
 
     do_GET = do_POST = do_PATCH = do_DELETE = _serve
 

@@ -1,31 +1,88 @@
 """Who may call the API, and who may log in to a worker."""
 
-import functools
 import hashlib
-import json
 import re
 import secrets
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from tpu_tui.sim.errors import invalid
-from tpu_tui.sim.records import Json
+from tpu_tui.sim.errors import TokenRefused, invalid
+from tpu_tui.sim.key_files import KeyFiles, write_private
+from tpu_tui.sim.records import Json, Request, timestamp
 
-FIXED_TOKEN = "simulator-token"
+OWNER = "owner@example.com"  # whoever holds the simulator's secret
+_GOOGLE_SCOPE = "https://www.googleapis.com/auth/"
+CLOUD_PLATFORM = f"{_GOOGLE_SCOPE}cloud-platform"
+
+
+class Grant(NamedTuple):
+    account: str
+    scopes: Sequence[str] = (CLOUD_PLATFORM,)
 
 
 class Identity:
     def __init__(self) -> None:
-        self.issued_tokens: set[str] = set()
+        self.secret = f"simulator-{secrets.token_hex(24)}"  # a token that never expires
+        self.issued_tokens: dict[str, Grant] = {}
+        self.key_files = KeyFiles()
         self._os_login_keys: dict[str, tuple[str, ...]] = {}  # by POSIX name
 
-    def issue_token(self) -> Json:
-        token = f"issued-{secrets.token_hex(12)}"
-        self.issued_tokens.add(token)
+    def issue_token(self, account: str = OWNER, scopes: Sequence[str] = (CLOUD_PLATFORM,)) -> Json:
+        token = f"issued-{secrets.token_hex(24)}"
+        self.issued_tokens[token] = Grant(account, scopes)
         return {"access_token": token, "expires_in": 3599, "token_type": "Bearer"}
 
+    def exchange(self, form: Json) -> Json:
+        """A token for a refresh token, or for a service account's signed request."""
+        grant = self._grant_for_form(form)
+        if not grant.scopes:
+            raise TokenRefused("invalid_scope", "Invalid OAuth scope or ID token audience provided.")
+        return self.issue_token(*grant)
+
+    def impersonate(self, account: str, body: Json) -> Json:
+        scopes = body.get("scope")
+        if not isinstance(scopes, list) or not any(scopes):
+            raise invalid("Request contains an invalid argument.")
+        token = self.issue_token(account, [str(scope) for scope in scopes])["access_token"]
+        whole_seconds = timestamp(hours=1).partition(".")[0]
+        return {"accessToken": token, "expireTime": f"{whole_seconds}Z"}
+
     def accepts(self, authorization: str) -> bool:
+        return self._grant_for_header(authorization) is not None
+
+    def has_scope(self, authorization: str) -> bool:
+        """Of Google's scopes only cloud-platform will do. One that a test made up stands for it."""
+        grant = self._grant_for_header(authorization)
+        scopes = grant.scopes if grant else ()
+        return any(scope == CLOUD_PLATFORM or not scope.startswith(_GOOGLE_SCOPE) for scope in scopes)
+
+    def account_of(self, request: Request) -> str | None:
+        if request.verb == "token":
+            with suppress(TokenRefused):
+                return self._grant_for_form(request.body or {}).account
+            return None
+        grant = self._grant_for_header(request.headers.get("Authorization", ""))
+        return grant.account if grant else None
+
+    def _grant_for_header(self, authorization: str) -> Grant | None:
         scheme, _, token = authorization.partition(" ")
-        return scheme == "Bearer" and (token == FIXED_TOKEN or token in self.issued_tokens)
+        if scheme != "Bearer":
+            return None
+        if secrets.compare_digest(token.encode(), self.secret.encode()):
+            return Grant(OWNER)
+        return self.issued_tokens.get(token)
+
+    def _grant_for_form(self, form: Json) -> Grant:
+        match form.get("grant_type", ""):
+            case "refresh_token":
+                return Grant(self.key_files.user_of(form.get("refresh_token", "")))
+            case "urn:ietf:params:oauth:grant-type:jwt-bearer":
+                claims = self.key_files.claims_of(form.get("assertion", ""))
+                return Grant(claims["iss"], claims.get("scope", "").split() or [CLOUD_PLATFORM])
+            case other:
+                raise TokenRefused("unsupported_grant_type", f"Invalid grant_type: {other}")
 
     def login_profile(self, email: str) -> Json:
         user = _posix_name(email)
@@ -50,25 +107,10 @@ class Identity:
         return [line.removeprefix(f"{user}:") for line in lines if line.startswith(f"{user}:")]
 
 
-def write_service_account(path: Path, project: str, token_uri: str) -> None:
-    account = {
-        "type": "service_account",
-        "project_id": project,
-        "private_key_id": secrets.token_hex(20),
-        "private_key": _throwaway_rsa_key(),
-        "client_email": f"simulator@{project}.iam.gserviceaccount.com",
-        "client_id": "100000000000000000001",
-        "token_uri": token_uri,
-    }
-    path.touch(0o600)
-    path.write_text(json.dumps(account))
-
-
-@functools.cache
-def _throwaway_rsa_key() -> str:
-    import asyncssh  # slow to import, and most simulators never need it
-
-    return asyncssh.generate_private_key("ssh-rsa").export_private_key("pkcs8-pem").decode()
+def write_service_account(path: Path, project: str, token_uri: str, keys: KeyFiles | None = None) -> None:
+    """Only the simulator that `keys` belongs to accepts the file."""
+    email = f"simulator@{project}.iam.gserviceaccount.com"
+    write_private(path, (keys or KeyFiles()).service_account(email, project, token_uri))
 
 
 def _posix_name(email: str) -> str:

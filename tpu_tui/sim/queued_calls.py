@@ -6,11 +6,12 @@ from tpu_tui.sim import schema, specs
 from tpu_tui.sim.clock import Transition
 from tpu_tui.sim.cloud import Cloud
 from tpu_tui.sim.errors import ApiError, already_exists
-from tpu_tui.sim.faults import CAPACITY
 from tpu_tui.sim.records import Request
+from tpu_tui.sim.refusals import CAPACITY
 from tpu_tui.sim.resources import Operation, Queued
 
 _DELETABLE = ("ACCEPTED", "WAITING_FOR_RESOURCES", "SUSPENDED", "FAILED")
+_SUSPENDING_AT_LEAST = 0.3  # seconds at any pace, so that a client that polls does meet that state
 
 
 def create(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
@@ -34,14 +35,15 @@ def create(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
     def accept() -> Transition:
         yield from cloud.clock.wait(1, "create_queued")
         if refusal:
-            _remove(cloud, queued)
+            cloud.remove_queued(queued)
             operation.fail(refusal)
         else:
             operation.succeed(queued)
 
     cloud.clock.advance(accept())
     if not refusal:
-        cloud.clock.advance(_grant(cloud, queued, valid_after, valid_until, error))
+        provision = _provision(cloud, queued, error, suspends=fault == "stockout_suspending")
+        cloud.clock.advance(_grant(cloud, queued, valid_after, valid_until, provision))
     return operation
 
 
@@ -67,7 +69,7 @@ def delete(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
         queued.set_state("DELETING")
         _begin_deleting_nodes(cloud, queued)
         yield from cloud.clock.wait(3, "delete_queued")
-        _remove(cloud, queued)
+        cloud.remove_queued(queued)
         operation.succeed()
 
     cloud.clock.advance(transition())
@@ -84,7 +86,7 @@ def suspend(cloud: Cloud, queued: Queued, initiator: str, holds: tuple[str, ...]
     queued.set_state("SUSPENDED", initiator)
 
 
-def _grant(cloud: Cloud, queued: Queued, after: float, until: float, error: ApiError | None) -> Transition:
+def _grant(cloud: Cloud, queued: Queued, after: float, until: float, provision: Transition) -> Transition:
     """Each wait is followed by a look at the state, which a delete or a preemption may have changed."""
     yield from cloud.clock.wait(1)
     if queued.state != "ACCEPTED":
@@ -98,15 +100,20 @@ def _grant(cloud: Cloud, queued: Queued, after: float, until: float, error: ApiE
         elif "queue" in cloud.clock.holds or time.time() < after:
             yield from cloud.clock.wait(1)
         else:
-            yield from _provision(cloud, queued, error)
+            yield from provision
 
 
-def _provision(cloud: Cloud, queued: Queued, error: ApiError | None) -> Transition:
+def _provision(cloud: Cloud, queued: Queued, error: ApiError | None, suspends: bool) -> Transition:
     error = error or _name_clash(cloud, queued.zone, list(specs.node_specs_by_name(queued.data, queued.name)))
     queued.set_state("PROVISIONING")
     nodes = [] if error else cloud.add_nodes_of(queued)
     yield from cloud.clock.wait(6, "create", "create_queued")
-    if queued.state == "PROVISIONING":
+    if queued.state == "PROVISIONING" and suspends:
+        queued.set_state("SUSPENDING", "SERVICE")
+        yield _SUSPENDING_AT_LEAST
+        yield from cloud.clock.wait(10, "suspending")
+        queued.set_state("FAILED", error=error)
+    elif queued.state == "PROVISIONING":
         for node in nodes:
             cloud.set_state(node, "READY")
         queued.set_state("FAILED" if error else "ACTIVE", error=error)
@@ -121,10 +128,3 @@ def _begin_deleting_nodes(cloud: Cloud, queued: Queued) -> None:
     for node in cloud.nodes_of(queued):
         cloud.interrupt(node)
         cloud.set_state(node, "DELETING")
-
-
-def _remove(cloud: Cloud, queued: Queued) -> None:
-    for node in cloud.nodes_of(queued):
-        cloud.remove_node(node)
-    if cloud.queued.get((queued.zone, queued.name)) is queued:
-        del cloud.queued[queued.zone, queued.name]

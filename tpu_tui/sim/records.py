@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from email.message import Message
-from typing import Any
+from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 LOOPBACK = "127.0.0.1"
@@ -20,6 +20,14 @@ class Request:
     name: str | None  # for an operation, the name of its target
     zone: str | None
     headers: Message = field(repr=False)  # looked up in any letter case
+    account: str | None = None  # who made it; None if its credentials were not accepted
+
+
+class Reply(NamedTuple):
+    status: int
+    body: str
+    content_type: str = "application/json; charset=UTF-8"
+    delivery: str = "at_once"  # or "hang", "trickle" or "trickle_headers"
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Nodes, queued resources and operations, as the simulator holds them."""
 
+import copy
 import json
 import uuid
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from tpu_tui.sim import schema
 from tpu_tui.sim.catalog import FAMILIES, Shape, shape_of
@@ -10,6 +11,10 @@ from tpu_tui.sim.errors import ApiError
 from tpu_tui.sim.records import LOOPBACK, Json, merged, timestamp
 
 _TYPES = "type.googleapis.com/google"
+_ON_THE_WAY = (
+    *("CREATING", "STARTING", "STOPPING", "RESTARTING", "DELETING"),
+    *("ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING", "SUSPENDING"),
+)
 
 
 class Resource:
@@ -21,11 +26,28 @@ class Resource:
     def __init__(self, zone: str, name: str, data: Json) -> None:
         self.zone, self.name, self.data = zone, name, data
         self.path: str = data["name"]
+        # What a lagging read shows: the data before the latest change, or None for "not found".
+        # The states that a change passes through are part of that change.
+        self.earlier: Json | None = None
         self._encoded: dict[tuple[bool, bool], str] = {}
 
+    @property
+    def state(self) -> Any:
+        return self.data.get("state")
+
     def update(self, changes: Json) -> None:
-        self.data = merged(self.data, changes)
+        data, state = self.data, self.state
+        self.data = merged(data, changes)
         self._encoded.clear()
+        was_settled = state is not None and state not in _ON_THE_WAY
+        if self.state != state and (was_settled or self.state == "DELETING"):
+            self.earlier = data
+
+    def showing(self, data: Json) -> Self:
+        """A copy to answer a read with."""
+        twin = copy.copy(self)
+        twin.data, twin._encoded = data, {}
+        return twin
 
     def encoded(self, numbers: bool = False, alpha: bool = False) -> str:
         """JSON text, kept until the next change so that a long list is cheap."""
@@ -60,10 +82,6 @@ class Node(Resource):
         self.shape = shape_of(data) or Shape(FAMILIES["v4"], 4)
         self.operation: Operation | None = None  # the change under way
         self.own_endpoints = False  # a test has set networkEndpoints itself
-
-    @property
-    def state(self) -> Any:
-        return self.data.get("state")
 
     @property
     def interruptible(self) -> bool:
@@ -102,6 +120,8 @@ class Operation:
                 "apiVersion": "v2",
             },
         }
+        self.running = self.data  # how it reads until it has ended
+        self.stuck = False  # it reads so for ever
 
     def succeed(self, result: Resource | None = None) -> None:
         if result is None:

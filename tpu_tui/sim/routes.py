@@ -31,6 +31,7 @@ _ROUTES = [
         ("project", f"GET /compute/v1/{_PROJECT}"),
         ("oslogin", f"GET /oslogin/v1/users/{_NAME}/loginProfile"),
         ("oslogin", f"POST /oslogin/v1/users/{_NAME}:importSshPublicKey"),
+        ("impersonate", f"POST /iamcredentials/v1/projects/-/serviceAccounts/{_NAME}:generateAccessToken"),
         ("token", "POST /token"),
     )
 ]

@@ -1,18 +1,21 @@
 """The simulator as tests and the demo drive it."""
 
 import copy
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tpu_tui.sim import schema
 from tpu_tui.sim.api import Api
-from tpu_tui.sim.catalog import shape_of
+from tpu_tui.sim.catalog import FAMILIES, shape_of
 from tpu_tui.sim.cloud import EVERY_FAMILY, Cloud
+from tpu_tui.sim.environment import pointing_at
 from tpu_tui.sim.faults import VERBS, error_for
 from tpu_tui.sim.http_server import HttpServer
-from tpu_tui.sim.identity import FIXED_TOKEN, write_service_account
+from tpu_tui.sim.identity import CLOUD_PLATFORM, OWNER, write_service_account
+from tpu_tui.sim.key_files import write_private
 from tpu_tui.sim.queued_calls import suspend
 from tpu_tui.sim.records import LOOPBACK, Json, merged
 from tpu_tui.sim.resources import Node, Resource
@@ -21,18 +24,6 @@ if TYPE_CHECKING:
     from tpu_tui.sim.workers import Workers
 
 DEFAULT_ZONE = "us-central2-b"
-_CLOSED = f"{LOOPBACK}:9"
-# Without these, gcloud and google-auth look for the cloud's metadata server and Google's hosts.
-_OFFLINE = {
-    "GCE_METADATA_HOST": _CLOSED,
-    "GCE_METADATA_ROOT": _CLOSED,
-    "GCE_METADATA_IP": _CLOSED,
-    "NO_GCE_CHECK": "true",
-    "CLOUDSDK_CORE_CHECK_GCE_METADATA": "false",
-    "CLOUDSDK_METRICS_ENVIRONMENT": "test",
-    "CLOUDSDK_CORE_DISABLE_USAGE_REPORTING": "true",
-    "CLOUDSDK_COMPONENT_MANAGER_DISABLE_UPDATE_CHECK": "true",
-}
 R = TypeVar("R", bound=Resource)
 
 
@@ -60,6 +51,7 @@ class Simulator(Api):
 
     def __enter__(self) -> Self:
         self.root.mkdir(parents=True, exist_ok=True)
+        self.root.chmod(0o700)  # it holds keys, and the workers' homes
         with ExitStack() as started:
             if self._ssh:
                 from tpu_tui.sim.workers import Workers  # asyncssh is slow to import
@@ -72,14 +64,7 @@ class Simulator(Api):
             started.callback(server.stop)
             self._started = started.pop_all()
         self.url = f"http://{LOOPBACK}:{server.port}/"
-        self.env = _OFFLINE | {
-            "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": self.url,
-            "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"{self.url}compute/v1/",
-            "CLOUDSDK_API_ENDPOINT_OVERRIDES_OSLOGIN": f"{self.url}oslogin/",
-            "CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDRESOURCEMANAGER": f"{self.url}crm/",
-            "CLOUDSDK_CORE_PROJECT": self.project,
-            "CLOUDSDK_AUTH_ACCESS_TOKEN": FIXED_TOKEN,
-        }
+        self.env = pointing_at(self.url, self.project, self._identity.secret, self.root)
         if self._ssh:
             self.env |= self._workers.settings
         return self
@@ -173,6 +158,13 @@ class Simulator(Api):
                 else:
                     cloud.set_state(node, outcome)
 
+    def offer(self, zone: str, *families: str) -> None:
+        """Open a zone, with just these accelerator families, such as "v4"."""
+        if unknown := set(families) - set(FAMILIES):
+            raise ValueError(f"unknown families {sorted(unknown)}")
+        with self._lock:
+            self._cloud.zones[zone] = families
+
     def fail(
         self,
         fault: str,
@@ -193,8 +185,11 @@ class Simulator(Api):
 
     @contextmanager
     def hold(self, verb: str) -> Iterator[None]:
-        """Keep operations of this verb unfinished; "queue" keeps queued resources waiting."""
-        if verb not in (*VERBS, "queue"):
+        """Keep operations of this verb unfinished; "queue" keeps queued resources waiting.
+
+        "suspending", "preempt" and "reboot" keep those from reaching their last state.
+        """
+        if verb not in (*VERBS, "queue", "suspending", "preempt", "reboot"):
             raise ValueError(f"unknown verb {verb!r}")
         self._cloud.clock.holds.append(verb)
         try:
@@ -204,8 +199,31 @@ class Simulator(Api):
 
     def service_account_file(self) -> Path:
         path = self.root / "service-account.json"
-        write_service_account(path, self.project, f"{self.url}token")
+        with self._lock:
+            write_service_account(path, self.project, f"{self.url}token", self._identity.key_files)
         return path
+
+    def user_file(self, account: str = "user@example.com", quota_project: str | None = None) -> Path:
+        """What `gcloud auth application-default login` writes."""
+        login = self._identity.key_files.user(account, f"{self.url}token")
+        return write_private(
+            self.root / f"{account}.json", merged(login, {"quota_project_id": quota_project})
+        )
+
+    def impersonation_file(self, account: str, source: Path) -> Path:
+        """The same with --impersonate-service-account, for the login in the file `source`."""
+        route = f"iamcredentials/v1/projects/-/serviceAccounts/{account}:generateAccessToken"
+        login = {
+            "type": "impersonated_service_account",
+            "service_account_impersonation_url": f"{self.url}{route}",
+            "source_credentials": json.loads(source.read_text()),
+            "delegates": [],
+        }
+        return write_private(self.root / f"as-{account}.json", login)
+
+    def token(self, account: str = OWNER, scopes: Sequence[str] = (CLOUD_PLATFORM,)) -> str:
+        """An access token that lasts until `expire_tokens`."""
+        return str(self._identity.issue_token(account, scopes)["access_token"])
 
     def expire_tokens(self) -> None:
         self._identity.issued_tokens.clear()
