@@ -1,26 +1,36 @@
-"""The Cloud TPU API. Every call blocks, has a timeout, and fails with a CloudError."""
+"""The Cloud TPU API. Every call blocks, has a timeout, and fails with a CloudError.
 
+A reply of the wrong shape, or about something other than what was asked for, is an outage.
+"""
+
+import itertools
+import re
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
-
-from google.api_core.exceptions import GoogleAPICallError
-from google.cloud import tpu_v2
-from google.protobuf.json_format import ParseError
 
 from tpu_tui.cloud import failures
 from tpu_tui.cloud.http import Http
-from tpu_tui.cloud.tpu_api import convert
+from tpu_tui.cloud.shapes import WrongShape, parse, snake_case
+from tpu_tui.cloud.tpu_api import convert, replies
 from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.errors import CloudError, Failure, TpuTuiError
+from tpu_tui.loading import bulk_import
 from tpu_tui.model import Json, Kind, Ref, Tpu, WorkerIdentity
 from tpu_tui.settings import Settings
 from tpu_tui.text import natural_key, printable
 
+if TYPE_CHECKING:
+    from tpu_tui.cloud.tpu_api.library import Library
+
 _COLLECTIONS = {"node": "nodes", "queued_resource": "queuedResources"}
 _PAGE_SIZE = 500
+_MOST_FRUITLESS_PAGES = 100
+_POLLS_PER_LOOK = 5
+_NAME = re.compile(r"projects/([^/]+)/locations/([^/]+)/([^/]+)/([^/]+)")
+_IMPORTING = threading.Lock()  # two threads that import one package at once can each see half of it
 
 
 class Reading(NamedTuple):
@@ -33,54 +43,41 @@ class Cloud:
         self.settings = settings
         self.project = settings.require_project()
         self.http = Http(settings)
+        self._library: Library | None = None
 
     def account(self) -> str:
         """The email of whoever is logged in, where that is known."""
-        return self.http.login.account
+        return self.http.account()
 
     def listing(self, kind: Kind, zone: str) -> tuple[list[Tpu], list[str]]:
         """What is in a zone, or in all of them (`-`), and the zones that did not answer."""
-        found: list[Tpu] = []
-        unreachable: list[str] = []
-        method = self._library.list_nodes if kind == "node" else self._library.list_queued_resources
-        for page in self._pages(method, zone):
-            if kind == "node":
-                found += [convert.from_node(node, self.project) for node in page.nodes]
-            else:
-                found += [convert.from_queued(queued, self.project) for queued in page.queued_resources]
-            unreachable += [entry.rpartition("/")[2] for entry in page.unreachable]
-        return found, unreachable
+        library, collection = self._loaded_library(), _COLLECTIONS[kind]
+        request = {"parent": self._location(zone), "page_size": _PAGE_SIZE}
+        with self.http.translating():
+            entries, unreachable = _every_page(
+                lambda token: library.page(kind, request | {"page_token": token}), collection
+            )
+            for entry in entries:
+                self._require_name(entry.name, zone, collection)
+            return [convert.from_message(kind, entry, self.project) for entry in entries], unreachable
 
     def zones(self) -> list[str]:
-        zones: list[str] = []
-        params: dict[str, str] = {}
-        while True:
-            page = self.call("GET", f"projects/{self.project}/locations", params)
-            zones += [_last_part(location["name"]) for location in page.get("locations", [])]
-            if not page.get("nextPageToken"):
-                return sorted(zones)
-            params = {"pageToken": page["nextPageToken"]}
+        return sorted(self._names(f"projects/{self.project}", "locations"))
 
     def accelerator_types(self, zone: str) -> list[str]:
-        pages = self._pages(self._library.list_accelerator_types, zone)
-        return sorted((_last_part(t.name) for page in pages for t in page.accelerator_types), key=natural_key)
+        return sorted(self._names(self._location(zone), "acceleratorTypes"), key=natural_key)
 
     def runtime_versions(self, zone: str) -> list[str]:
-        pages = self._pages(self._library.list_runtime_versions, zone)
-        return sorted((_last_part(v.name) for page in pages for v in page.runtime_versions), key=natural_key)
+        return sorted(self._names(self._location(zone), "runtimeVersions"), key=natural_key)
 
     def read(self, kind: Kind, ref: Ref) -> Reading | None:
         """None means that the API confirmed there is no such resource, never that the read failed."""
         try:
-            raw = self.call("GET", self._path(kind, ref))
+            return self._read("v2", kind, ref)
         except CloudError as error:
             if error.kind is Failure.NOT_FOUND:
                 return None
             raise
-        try:
-            return Reading(convert.from_json(kind, raw, self.project), raw)
-        except ParseError as error:
-            raise failures.failure(Failure.OUTAGE, f"unreadable reply: {error}", self.project) from error
 
     def node(self, ref: Ref) -> Reading | None:
         return self.read("node", ref)
@@ -90,41 +87,65 @@ class Cloud:
 
     def alpha_view(self, kind: Kind, ref: Ref) -> Json:
         """The resource as v2alpha1 shows it, with the settings that v2 hides."""
-        return self.http.request("GET", f"{self.settings.endpoints.tpu}v2alpha1/{self._path(kind, ref)}")
+        return self._read("v2alpha1", kind, ref).raw
 
     def identities(self, tpu: Tpu) -> list[WorkerIdentity]:
         """Each worker's host name and keys. The reply identifies workers by position alone."""
         body = {"workerIds": [str(worker.number) for worker in tpu.workers]}
-        entries = self.call("POST", f"{self.node_path(tpu.ref)}:getGuestAttributes", body=body)
-        identities = []
-        for entry in entries.get("guestAttributes", []):
-            items = entry.get("queryValue", {}).get("items", [])
-            values = {(i.get("namespace"), i.get("key")): printable(i.get("value", "")) for i in items}
-            keys = tuple(f"{key} {value}" for (space, key), value in values.items() if space == "hostkeys")
-            identities.append(WorkerIdentity(values.get(("deviceInfo", "hostname"), ""), keys))
-        return identities if len(identities) == len(tpu.workers) else [WorkerIdentity()] * len(tpu.workers)
+        reply = self.call("POST", f"{self.node_path(tpu.ref)}:getGuestAttributes", body=body)
+        with self.http.translating():
+            entries = parse(reply, replies.GUEST_ATTRIBUTES, may_be_empty=True).guest_attributes
+        if len(entries) != len(tpu.workers):
+            return [WorkerIdentity()] * len(tpu.workers)
+        return [_identity(entry.query_value.items) for entry in entries]
 
     def send(self, change: Change) -> Json:
         """Start a change, and return its operation."""
         path = self._path(change.kind, change.ref)
         if change.verb == "create":
             id_parameter = "nodeId" if change.kind == "node" else "queuedResourceId"
-            return self.call("POST", path.rpartition("/")[0], {id_parameter: change.ref.name}, change.body)
-        if change.verb == "delete":
-            return self.call("DELETE", path, {"force": "true"} if change.force else None)
-        return self.call("POST", f"{path}:{change.verb}", body={})
+            reply = self.call("POST", path.rpartition("/")[0], {id_parameter: change.ref.name}, change.body)
+        elif change.verb == "delete":
+            reply = self.call("DELETE", path, {"force": "true"} if change.force else None)
+        else:
+            reply = self.call("POST", f"{path}:{change.verb}", body={})
+        collection = _COLLECTIONS[change.kind]
+        with self.http.translating():
+            target = self._parse_operation(reply).metadata.target
+            if f"/{collection}/" in target:  # the field is optional, and its form is not promised
+                self._require_name(
+                    target[target.find("projects/") :], change.ref.zone, collection, change.ref.name
+                )
+        return reply
 
     def operation(self, name: str) -> Json:
-        return self.call("GET", name)
+        reply = self.call("GET", name)
+        with self.http.translating():
+            if _last_part(self._parse_operation(reply).name) != _last_part(name):
+                raise WrongShape("it is about another operation")
+        return reply
 
-    def wait(self, operation: Json) -> None:
-        """Block until an operation has ended, and raise its error. Jobs have their own, durable, wait."""
+    def wait(self, operation: Json, shows: Callable[[], bool] = lambda: False) -> None:
+        """Block until an operation has ended, and raise its error. Jobs have their own, durable, wait.
+
+        `shows` says whether the resource itself shows the change, which is as good as the operation's end.
+        """
+        with self.http.translating():
+            name = self._parse_operation(operation).name
         deadline = time.monotonic() + self.settings.wait_timeout
+        polls = itertools.count(1)
         while not operation.get("done"):
-            if time.monotonic() > deadline:
-                raise TpuTuiError("Google has not finished the change.", "Try again in a few minutes.")
             time.sleep(min(1.0, self.settings.poll_interval))
-            operation = self.operation(operation["name"])
+            last_look = time.monotonic() > deadline  # decided first, so that a look follows any pause
+            try:
+                if (last_look or next(polls) % _POLLS_PER_LOOK == 0) and shows():
+                    return
+                operation = self.operation(name)
+            except CloudError as error:
+                if last_look or not (error.passing or error.kind is Failure.NOT_FOUND):
+                    raise
+            if last_look and not operation.get("done"):
+                raise TpuTuiError("Google has not finished the change.", "Try again in a few minutes.")
         if "error" in operation:
             raise failures.from_operation(operation["error"], self.project, creating=False)
 
@@ -136,25 +157,81 @@ class Cloud:
     def node_path(self, ref: Ref) -> str:
         return self._path("node", ref)
 
+    def _location(self, zone: str) -> str:
+        return f"projects/{self.project}/locations/{quote(zone, safe='')}"
+
     def _path(self, kind: Kind, ref: Ref) -> str:
-        zone, name = (quote(part, safe="") for part in ref)
-        return f"projects/{self.project}/locations/{zone}/{_COLLECTIONS[kind]}/{name}"
+        return f"{self._location(ref.zone)}/{_COLLECTIONS[kind]}/{quote(ref.name, safe='')}"
 
-    @cached_property
-    def _library(self) -> tpu_v2.TpuClient:
-        options = {"api_endpoint": self.settings.endpoints.tpu.rstrip("/")}
-        return tpu_v2.TpuClient(transport="rest", credentials=self.http.login, client_options=options)
+    def _read(self, version: str, kind: Kind, ref: Ref) -> Reading:
+        raw = self.http.request("GET", f"{self.settings.endpoints.tpu}{version}/{self._path(kind, ref)}")
+        with self.http.translating():
+            resource = parse(raw, replies.RESOURCES[kind])
+            self._require_name(resource.name, ref.zone, _COLLECTIONS[kind], ref.name)
+            return Reading(convert.from_message(kind, resource, self.project), raw)
 
-    def _pages(self, method: Callable[..., Any], zone: str) -> Iterator[Any]:
-        request = {"parent": f"projects/{self.project}/locations/{zone}", "page_size": _PAGE_SIZE}
-        try:
-            with self.http.translating():
-                for page in method(request=request, timeout=self.settings.request_timeout).pages:
-                    yield type(page).pb(page)
-        except GoogleAPICallError as error:
-            raise self.http.refusal(error.response) from error
-        except ParseError as error:
-            raise failures.failure(Failure.OUTAGE, f"unreadable reply: {error}", self.project) from error
+    def _names(self, parent: str, collection: str) -> list[str]:
+        def fetch(token: str) -> Any:
+            params = {"pageSize": str(_PAGE_SIZE)} | ({"pageToken": token} if token else {})
+            reply = self.call("GET", f"{parent}/{collection}", params)
+            return parse(reply, replies.page(collection), may_be_empty=True)
+
+        with self.http.translating():
+            entries, unreachable = _every_page(fetch, collection)
+            if unreachable and not entries:
+                raise WrongShape(f"Google could not reach {unreachable[0]}")
+            if not all(_last_part(entry.name) for entry in entries):
+                raise WrongShape("an entry has no name")
+        return [_last_part(entry.name) for entry in entries]
+
+    def _parse_operation(self, reply: Json) -> Any:
+        operation = parse(reply, replies.OPERATION)
+        self._require_name(operation.name, "-", "operations")
+        if operation.HasField("error") and not (operation.error.code or operation.error.message):
+            raise WrongShape("its error is empty")
+        return operation
+
+    def _require_name(self, path: str, zone: str, collection: str, name: str | None = None) -> None:
+        found = _NAME.fullmatch(path)
+        if not found or found[3] != collection:
+            raise WrongShape(f"it does not name one of the {collection}")
+        # A project has an id and a number, and we know only one of them.
+        same_project = found[1] == self.project or found[1].isdigit() != self.project.isdigit()
+        if not (same_project and zone in ("-", found[2]) and name in (None, found[4])):
+            raise WrongShape("it is about something else")
+
+    def _loaded_library(self) -> "Library":
+        with _IMPORTING:
+            if self._library is None:
+                with bulk_import():
+                    from tpu_tui.cloud.tpu_api.library import Library
+                self._library = Library(self.http, self.settings.endpoints.tpu)
+            return self._library
+
+
+def _every_page(fetch: Callable[[str], Any], collection: str) -> tuple[list[Any], list[str]]:
+    """The entries of all pages, and the zones that did not answer. `fetch` takes a page token."""
+    entries: dict[str, Any] = {}
+    unreachable: list[str] = []
+    tokens: set[str] = set()
+    token, fruitless = "", 0
+    while True:
+        page, known = fetch(token), len(entries)
+        entries.update((entry.name, entry) for entry in getattr(page, snake_case(collection)))
+        unreachable += map(_last_part, page.unreachable)
+        token = page.next_page_token
+        if not token:
+            return list(entries.values()), unreachable
+        fruitless = 0 if len(entries) > known else fruitless + 1
+        if token in tokens or fruitless > _MOST_FRUITLESS_PAGES:
+            raise WrongShape("its pages never end")
+        tokens.add(token)
+
+
+def _identity(attributes: list[Any]) -> WorkerIdentity:
+    values = {(each.namespace, each.key): printable(each.value) for each in attributes}
+    keys = tuple(f"{key} {value}" for (space, key), value in values.items() if space == "hostkeys")
+    return WorkerIdentity(values.get(("deviceInfo", "hostname"), ""), keys)
 
 
 def _last_part(path: str) -> str:

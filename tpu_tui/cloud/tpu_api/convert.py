@@ -1,23 +1,27 @@
-"""The library's messages as our values. Reads the bare protobufs: their wrappers are 20 times slower."""
+"""Nodes and queued resources as our values, from the library's protobufs or from JSON read in their image."""
 
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
-from google.cloud import tpu_v2
-from google.protobuf import json_format
-
+from tpu_tui.cloud.shapes import WrongShape, parse
+from tpu_tui.cloud.tpu_api import replies
 from tpu_tui.model import Json, Kind, Tpu, Worker, slice_names
 from tpu_tui.text import printable
 
-
-def _names(enum: Any) -> dict[int, str]:
-    return {member.value: member.name for member in enum} | {0: "UNKNOWN"}
-
-
-_NODE_STATES = _names(tpu_v2.Node.State)
-_QUEUE_STATES = _names(tpu_v2.QueuedResourceState.State)
-_HEALTHS = _names(tpu_v2.Node.Health)
-_LEGACY_VERSIONS = (tpu_v2.Node.ApiVersion.V1_ALPHA1, tpu_v2.Node.ApiVersion.V1)
+# The library gives numbers and plain JSON gives names. A test holds these tables against the library.
+NODE_STATES = {
+    1: "CREATING", 2: "READY", 3: "RESTARTING", 4: "REIMAGING", 5: "DELETING", 6: "REPAIRING", 8: "STOPPED",
+    9: "STOPPING", 10: "STARTING", 11: "PREEMPTED", 12: "TERMINATED", 13: "HIDING", 14: "HIDDEN",
+    15: "UNHIDING", 16: "UNKNOWN",
+}  # fmt: skip
+QUEUE_STATES = {
+    1: "CREATING", 2: "ACCEPTED", 3: "PROVISIONING", 4: "FAILED", 5: "DELETING", 6: "ACTIVE", 7: "SUSPENDING",
+    8: "SUSPENDED", 9: "WAITING_FOR_RESOURCES",
+}  # fmt: skip
+HEALTHS = {1: "HEALTHY", 3: "TIMEOUT", 4: "UNHEALTHY_TENSORFLOW", 5: "UNHEALTHY_MAINTENANCE"}
+API_VERSIONS = {1: "V1_ALPHA1", 2: "V1", 3: "V2_ALPHA1", 4: "V2"}
+INITIATORS = {1: "USER", 2: "SERVICE"}
+_MOST_SLICES = 100_000
 
 
 def from_node(node: Any, project: str) -> Tpu:
@@ -30,8 +34,8 @@ def from_node(node: Any, project: str) -> Tpu:
         zone=zone,
         name=name,
         id=str(node.id) if node.id else _birth(node),
-        state=_NODE_STATES.get(node.state) or f"STATE_{node.state}",
-        health=_HEALTHS.get(node.health, f"HEALTH_{node.health}") if node.health else None,
+        state=_word(node.state, NODE_STATES, "STATE") or "UNKNOWN",
+        health=_word(node.health, HEALTHS, "HEALTH") or None,
         detail=printable(node.health_description),
         accelerator_type=printable(node.accelerator_type),
         runtime_version=printable(node.runtime_version),
@@ -43,7 +47,7 @@ def from_node(node: Any, project: str) -> Tpu:
         created=node.create_time.seconds or None,
         labels=_labels(node),
         queued_resource=_zone_and_name(node.queued_resource)[1],
-        legacy=node.api_version in _LEGACY_VERSIONS,
+        legacy=_word(node.api_version, API_VERSIONS, "VERSION") in ("V1_ALPHA1", "V1"),
     )
 
 
@@ -52,10 +56,13 @@ def from_queued(queued: Any, project: str) -> Tpu:
     node_names: list[str] = []
     for wanted in queued.tpu.node_spec:
         slices = wanted.multislice_params
-        node_names += slice_names(slices.node_id_prefix or name, slices.node_count) or [
-            wanted.node_id or name
-        ]
-    node = queued.tpu.node_spec[0].node if node_names else tpu_v2.Node.pb()()
+        if slices.node_count > _MOST_SLICES:
+            raise WrongShape("nodeCount is beyond belief")
+        if slices.node_count > 0:
+            node_names += slice_names(slices.node_id_prefix or name, slices.node_count)
+        else:
+            node_names.append(wanted.node_id or name)
+    node = queued.tpu.node_spec[0].node if node_names else parse({}, replies.NODE, may_be_empty=True)
     state = queued.state
     return Tpu(
         project=project,
@@ -63,7 +70,7 @@ def from_queued(queued: Any, project: str) -> Tpu:
         name=name,
         kind="queued_resource",
         id=_birth(queued),
-        state=_QUEUE_STATES.get(state.state) or f"STATE_{state.state}",
+        state=_word(state.state, QUEUE_STATES, "STATE") or "UNKNOWN",
         detail=printable(state.failed_data.error.message),
         accelerator_type=printable(node.accelerator_type),
         runtime_version=printable(node.runtime_version),
@@ -71,26 +78,25 @@ def from_queued(queued: Any, project: str) -> Tpu:
         created=queued.create_time.seconds or None,
         labels=_labels(node),
         node_names=tuple(map(printable, node_names)),
-        ended_by_user=state.state_initiator == tpu_v2.QueuedResourceState.StateInitiator.USER,
+        ended_by_user=_word(state.state_initiator, INITIATORS, "INITIATOR") == "USER",
     )
 
 
 def from_json(kind: Kind, raw: Json, project: str) -> Tpu:
-    """The same values from a plain JSON read, which spells out states that the library does not know."""
-    if kind == "node":
-        tpu = from_node(json_format.ParseDict(raw, tpu_v2.Node.pb()(), True), project)
-        state, health = raw.get("state"), raw.get("health")
-        if tpu.health is None and health and health != "HEALTH_UNSPECIFIED":
-            tpu = replace(tpu, health=printable(health))
-    else:
-        status = dict(raw.get("state", {}))
-        if error := status.get("failedData", {}).get("error"):
-            # The error's details are of types that the parser has never heard of.
-            status["failedData"] = {"error": {"message": error.get("message", "")}}
-        message = json_format.ParseDict(raw | {"state": status}, tpu_v2.QueuedResource.pb()(), True)
-        tpu, state = from_queued(message, project), status.get("state")
-    unknown = tpu.state == "UNKNOWN" and isinstance(state, str) and state != "STATE_UNSPECIFIED"
-    return replace(tpu, state=printable(str(state))) if unknown else tpu
+    return from_message(kind, parse(raw, replies.RESOURCES[kind], may_be_empty=True), project)
+
+
+def from_message(kind: Kind, message: Any, project: str) -> Tpu:
+    return from_node(message, project) if kind == "node" else from_queued(message, project)
+
+
+def _word(value: int | str, names: Mapping[int, str], prefix: str) -> str:
+    """An enum's name, also for a value that is newer than we are. Empty if it is unspecified."""
+    if isinstance(value, str):
+        return "" if value.endswith("_UNSPECIFIED") else printable(value)
+    if not value:
+        return ""
+    return names.get(value) or f"{prefix}_{value}"
 
 
 def _zone_and_name(path: str) -> tuple[str, str]:
@@ -108,4 +114,8 @@ def _labels(node: Any) -> dict[str, str]:
 
 
 def _scheduling(spot: bool, preemptible: bool, reserved: bool) -> str:
-    return "spot" if spot else "preemptible" if preemptible else "reserved" if reserved else "on-demand"
+    if spot:
+        return "spot"
+    if preemptible:
+        return "preemptible"
+    return "reserved" if reserved else "on-demand"
