@@ -49,7 +49,7 @@ def changed_within(seconds: float) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=None)  # noqa: UP033 (Python 3.8 has no functools.cache)
+@functools.lru_cache(maxsize=None)
 def variables() -> dict[str, str]:
     """Read from shells of their own, so that what an rc file prints or breaks reaches no command."""
     found = dict(os.environ)
