@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint wheel soak bench screenshots docs
+.PHONY: demo test quick lint wheel soak bench screenshots docs
 
 demo: .venv/installed
 	$(BIN)/tpu-tui demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+quick: .venv/installed-dev
+	$(BIN)/pytest --quiet -n 2 --dist worksteal --quick $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import signal
@@ -8,6 +9,7 @@ import pytest
 
 from tests.support.forking import FORKS
 from tests.support.isolation import CLOSED, GUARD_DIR, end_processes_of, isolated_env
+from tests.support.tiers import quick_ones
 
 # google-auth reads these when it is imported, which can be before any fixture runs.
 os.environ.update(GCE_METADATA_HOST=CLOSED, GCE_METADATA_ROOT=CLOSED, GCE_METADATA_IP=CLOSED)
@@ -25,7 +27,39 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=hypothesis.HealthCheck
 )
+hypothesis.settings.register_profile("quick", hypothesis.settings.get_profile("seeded"), max_examples=15)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out most slow tests, and try fewer examples")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "slow: left out of `make quick`, like any test that starts the product"
+    )
+    if config.getoption("quick"):
+        hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        kept = quick_ones(items)
+        config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+        items[:] = kept
+
+
+def pytest_collection_finish():
+    """Else the collector would scan every loaded library again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Tests often wait, so one worker more keeps the cores busy."""
+    return os.cpu_count() + 1
 
 
 @pytest.fixture(autouse=True)

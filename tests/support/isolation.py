@@ -64,11 +64,18 @@ def isolation():
 
 def end_processes_of(scratch):
     """Kill, by id, the processes that inherited this scratch folder's environment, detached ones too."""
-    started = []
+    killed = set()
+    while found := set(_processes_of(scratch)) - killed:  # again, as one may fork before its signal comes
+        for process in found:
+            with suppress(psutil.Error):
+                process.kill()
+        killed |= found
+    return list(killed)
+
+
+def _processes_of(scratch):
+    marker = str(scratch / "violations")
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            ours = process.environ().get("LOOPBACK_VIOLATIONS") == str(scratch / "violations")
-            if ours and process.pid != os.getpid():
-                process.kill()
-                started.append(process)
-    return started
+            if process.environ().get("LOOPBACK_VIOLATIONS") == marker and process.pid != os.getpid():
+                yield process

@@ -76,10 +76,10 @@ def kill_runner(job):
 @contextmanager
 def once_at(sim, when, action):
     """Run `action` inside the first request for which `when(request, phase)` holds."""
-    fired = threading.Event()
+    fired, first = threading.Event(), threading.Lock()  # requests come on several threads
 
     def hook(request, phase):
-        if not fired.is_set() and when(request, phase):
+        if not fired.is_set() and when(request, phase) and first.acquire(blocking=False):
             fired.set()
             action()
 

@@ -61,8 +61,9 @@ def main(folder):
         ("a git URL", [f"git+{repository(folder).as_uri()}"]),
     ):
         venv = Path(tempfile.mkdtemp(dir=folder))
-        run(sys.executable, "-m", "venv", venv)
-        run(venv / "bin/pip", "install", *wanted)
+        run(sys.executable, "-m", "venv", "--without-pip", venv)
+        # Most of what is installed is never imported, so compiling it all would be wasted.
+        run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-compile", *wanted)
         try_demo(venv / "bin/tpu-tui")
         print(f"Installed from {name}: the demo deploys and recreates.")
 
