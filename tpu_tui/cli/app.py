@@ -1,11 +1,14 @@
 """Starting the full-screen app, on Google's API or on the simulator."""
 
+import errno
 import os
 import select
 import signal
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from typing import TextIO
 
 import click
 
@@ -20,9 +23,11 @@ _ENDINGS = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
 
 
 def show(open_: Callable[[], Session], tpus: tuple[str, ...] = (), badge: str = "") -> int:
-    if not sys.stdout.isatty():
+    if not _can_draw():
         print_fleet(open_(), tpus)
         return 0
+    if not _is_terminal(sys.stderr):  # which is where Textual draws
+        sys.__stderr__ = open(sys.stdout.fileno(), "w", errors="replace", closefd=False)  # type: ignore[misc]  # noqa: SIM115
     with bulk_import():
         from tpu_tui.ui.app import TpuApp
 
@@ -33,8 +38,9 @@ def show(open_: Callable[[], Session], tpus: tuple[str, ...] = (), badge: str = 
 
 def leave(code: int) -> None:
     """Python's own exit would first wait for any request that is stuck on the network."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):  # the terminal, or the pipe's reader, has gone
+            stream.flush()
     os._exit(code)
 
 
@@ -70,17 +76,39 @@ def demo(context: click.Context) -> None:
                 os._exit(0)
 
         signal.signal(signal.SIGHUP, hang_up)
-        if sys.stdout.isatty():
+        if _is_terminal(sys.stdout):
             threading.Thread(target=_notice_hang_up, args=[sys.stdout.fileno()], daemon=True).start()
         code = show(lambda: open_session(context), badge="DEMO")
         _ignore_signals()
     leave(code)
 
 
-@click.command("sim", params=[*global_options()])
+@click.group("sim", params=[*global_options()], invoke_without_command=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default, any free one.")
-def sim(port: int) -> None:
+@click.pass_context
+def sim(context: click.Context, port: int) -> None:
     """Serve the simulator, and print the lines that point tpu-tui or gcloud at it."""
+    if context.invoked_subcommand is None:
+        _serve(port)
+
+
+@sim.command("preempt")
+@click.argument("name")
+@click.option("--graceful", is_flag=True, help="Send SIGTERM to the workers' processes a moment before.")
+def sim_preempt(name: str, graceful: bool) -> None:
+    """Preempt a simulated TPU (NAME or ZONE/NAME), from a shell that has the simulator's lines."""
+    tpu = _order("preempt", name, graceful)
+    say(f"Sent SIGTERM on {tpu}, which will be preempted in a moment." if graceful else f"Preempted {tpu}.")
+
+
+@sim.command("reboot")
+@click.argument("name")
+def sim_reboot(name: str) -> None:
+    """Restart a simulated TPU, as maintenance does: its disks stay and its processes end."""
+    say(f"Rebooting {_order('reboot', name)}.")
+
+
+def _serve(port: int) -> None:
     from tpu_tui.sim.demo import Demo
 
     _exit_on_signals()
@@ -88,10 +116,34 @@ def sim(port: int) -> None:
         with Demo(port=port) as running:
             click.echo("\n".join(f"export {name}={shell_word(value)}" for name, value in running.env.items()))
             say(f"# Paste those into another shell; Ctrl-C ends this. Sample code: {running.project_dir}")
+            say("# Rehearse trouble there with: tpu-tui sim preempt NAME, or tpu-tui sim reboot NAME")
             while True:
                 signal.pause()
     except OSError as error:
+        if error.filename or error.errno not in (errno.EADDRINUSE, errno.EACCES):
+            raise  # the port is not to blame
         raise TpuTuiError(f"Cannot serve the simulator: {error.strerror}.", "Try another --port.") from error
+
+
+def _order(action: str, name: str, graceful: bool = False) -> str:
+    from tpu_tui.sim import control
+
+    try:
+        return control.send(os.environ, action, name, graceful)
+    except control.NoSimulator as error:
+        raise TpuTuiError(str(error), "Run tpu-tui sim, and paste the lines that it prints here.") from error
+    except control.OrderRefused as error:
+        raise TpuTuiError(str(error), "See what it has: tpu-tui list") from error
+
+
+def _can_draw() -> bool:
+    """The app needs keys to read, and a screen whose cursor moves."""
+    return _is_terminal(sys.stdin) and _is_terminal(sys.stdout) and os.environ.get("TERM") != "dumb"
+
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    """A stream is None if the process was started with it closed."""
+    return stream is not None and stream.isatty()
 
 
 def _exit_on_signals() -> None:

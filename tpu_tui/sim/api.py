@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from email.message import Message
 
-from tpu_tui.sim import node_calls, odd_replies, queued_calls, routes
+from tpu_tui.sim import control, node_calls, odd_replies, queued_calls, routes
 from tpu_tui.sim.cloud import Cloud
 from tpu_tui.sim.errors import ApiError, TokenRefused, invalid, not_found
 from tpu_tui.sim.faults import ODD, error_for
@@ -98,7 +98,7 @@ class Api(Reads):
         authorization = request.headers.get("Authorization", "")
         if not self._identity.accepts(authorization):
             raise refusal("unauthenticated")
-        if not self._identity.has_scope(authorization):
+        if not self._identity.has_scope(authorization, request.verb):
             raise refusal("insufficient_scopes")
         quota_project = request.headers.get("X-Goog-User-Project", project)
         if request.path.startswith(("/v1/", "/v2")) and quota_project in self.api_disabled_in:
@@ -147,4 +147,6 @@ class Api(Reads):
                 return self._identity.exchange(body)
             case "impersonate":
                 return self._identity.impersonate(name, body)
+            case "control":
+                return control.obey(cloud, request.path.rpartition("/")[2], body)
         raise not_found(request.path.removeprefix("/v2/").partition(":")[0])

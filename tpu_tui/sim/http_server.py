@@ -2,6 +2,7 @@
 
 import socket
 import socketserver
+import ssl
 import sys
 import threading
 from collections.abc import Callable
@@ -22,8 +23,10 @@ class HttpServer(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 512
 
-    def __init__(self, port: int, respond: Respond) -> None:
+    def __init__(self, port: int, respond: Respond, tls: ssl.SSLContext | None = None) -> None:
         super().__init__((LOOPBACK, port), _Handler)
+        if tls:  # each handshake waits for its connection's own thread
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.port: int = self.server_address[1]
         self.respond = respond
         self._connections: set[socket.socket] = set()
@@ -49,7 +52,7 @@ class HttpServer(socketserver.ThreadingTCPServer):
         super().close_request(request)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), ConnectionError):  # clients may vanish at any point
+        if not isinstance(sys.exception(), ConnectionError | ssl.SSLError):  # clients vanish, or distrust us
             super().handle_error(request, client_address)
 
     def _accept(self) -> None:

@@ -52,11 +52,12 @@ class Identity:
     def accepts(self, authorization: str) -> bool:
         return self._grant_for_header(authorization) is not None
 
-    def has_scope(self, authorization: str) -> bool:
-        """Of Google's scopes only cloud-platform will do. One that a test made up stands for it."""
+    def has_scope(self, authorization: str, verb: str) -> bool:
+        """A scope that is not one of Google's was made up by a test, and stands for cloud-platform."""
+        enough = (CLOUD_PLATFORM, f"{_GOOGLE_SCOPE}iam") if verb == "impersonate" else (CLOUD_PLATFORM,)
         grant = self._grant_for_header(authorization)
         scopes = grant.scopes if grant else ()
-        return any(scope == CLOUD_PLATFORM or not scope.startswith(_GOOGLE_SCOPE) for scope in scopes)
+        return any(scope in enough or not scope.startswith(_GOOGLE_SCOPE) for scope in scopes)
 
     def account_of(self, request: Request) -> str | None:
         if request.verb == "token":

@@ -32,6 +32,7 @@ _ROUTES = [
         ("oslogin", f"GET /oslogin/v1/users/{_NAME}/loginProfile"),
         ("oslogin", f"POST /oslogin/v1/users/{_NAME}:importSshPublicKey"),
         ("impersonate", f"POST /iamcredentials/v1/projects/-/serviceAccounts/{_NAME}:generateAccessToken"),
+        ("control", "POST /simulator/(preempt|reboot)"),
         ("token", "POST /token"),
     )
 ]

@@ -2,29 +2,29 @@
 
 import copy
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
-from tpu_tui.sim import schema
+from tpu_tui.sim import incidents, seeding
 from tpu_tui.sim.api import Api
-from tpu_tui.sim.catalog import FAMILIES, shape_of
-from tpu_tui.sim.cloud import EVERY_FAMILY, Cloud
+from tpu_tui.sim.catalog import FAMILIES
+from tpu_tui.sim.cloud import Cloud
 from tpu_tui.sim.environment import pointing_at
-from tpu_tui.sim.faults import VERBS, error_for
+from tpu_tui.sim.faults import VERBS
 from tpu_tui.sim.http_server import HttpServer
 from tpu_tui.sim.identity import CLOUD_PLATFORM, OWNER, write_service_account
 from tpu_tui.sim.key_files import write_private
-from tpu_tui.sim.queued_calls import suspend
+from tpu_tui.sim.lookup import find, require_node
 from tpu_tui.sim.records import LOOPBACK, Json, merged
-from tpu_tui.sim.resources import Node, Resource
+from tpu_tui.sim.resources import Node
 
 if TYPE_CHECKING:
     from tpu_tui.sim.workers import Workers
 
 DEFAULT_ZONE = "us-central2-b"
-R = TypeVar("R", bound=Resource)
 
 
 class Simulator(Api):
@@ -45,6 +45,7 @@ class Simulator(Api):
     ) -> None:
         super().__init__(Cloud(project, pace, zones))
         self.root = root.resolve()
+        self.ca_file = self.root / "ca.pem"  # written once `https_url` is used
         self.project = project
         self.events = self._cloud.events
         self._ssh, self._port = ssh, port
@@ -72,6 +73,15 @@ class Simulator(Api):
     def __exit__(self, *exception: object) -> None:
         self._started.close()
 
+    @cached_property
+    def https_url(self) -> str:
+        """The same routes as `url`, behind the certificate in `ca_file`."""
+        from tpu_tui.sim.tls import server_context  # slow to import
+
+        server = HttpServer(0, self._respond, server_context(self.ca_file))
+        self._started.callback(server.stop)
+        return f"https://{LOOPBACK}:{server.port}/"
+
     def add_node(
         self,
         name: str,
@@ -81,9 +91,7 @@ class Simulator(Api):
         **api_fields: Any,
     ) -> Json:
         with self._lock:
-            self._make_room(self._cloud.nodes, name, zone)
-            node = self._cloud.add_node(zone, name, _node_spec(type, api_fields))
-            self._edit(node, _beyond_spec(api_fields) | {"state": state})
+            node = seeding.add_node(self._cloud, name, zone, type, api_fields | {"state": state})
             return copy.deepcopy(node.data)
 
     def add_queued(
@@ -100,24 +108,19 @@ class Simulator(Api):
     ) -> Json:
         slices = {"nodeCount": node_count, "nodeIdPrefix": node_id or name}
         naming: Json = {"multisliceParams": slices} if node_count > 1 else {"nodeId": node_id or name}
-        spec: Json = {"tpu": {"nodeSpec": [naming | {"node": _node_spec(type, node or {})}]}}
+        spec: Json = {"tpu": {"nodeSpec": [naming | {"node": seeding.node_spec(type, node or {})}]}}
+        if spot:
+            spec["spot"] = {}
         with self._lock:
-            self._make_room(self._cloud.queued, name, zone)
-            queued = self._cloud.add_queued(zone, name, spec | ({"spot": {}} if spot else {}))
-            queued.set_state(
-                state,
-                "SERVICE" if state in ("SUSPENDING", "SUSPENDED") else None,
-                error_for("stockout", self.project, zone) if state == "FAILED" else None,
-            )
+            queued = seeding.add_queued(self._cloud, name, zone, spec, state)
             queued.update(copy.deepcopy(api_fields))
             if state == "ACTIVE":
-                for added in self._cloud.add_nodes_of(queued):
-                    self._edit(added, {"state": "READY"} | _beyond_spec(node or {}))
+                seeding.add_nodes_of(self._cloud, queued, node or {})
             return copy.deepcopy(queued.data)
 
     def node(self, name: str, zone: str | None = None) -> Json | None:
         with self._lock:
-            found = _find(self._cloud.nodes, name, zone)
+            found = find(self._cloud.nodes, name, zone)
             return copy.deepcopy(found.data) if found else None
 
     def nodes(self) -> list[Json]:
@@ -126,37 +129,31 @@ class Simulator(Api):
 
     def queued(self, name: str, zone: str | None = None) -> Json | None:
         with self._lock:
-            found = _find(self._cloud.queued, name, zone)
+            found = find(self._cloud.queued, name, zone)
             return copy.deepcopy(found.data) if found else None
 
     def update_node(self, name: str, zone: str | None = None, **api_fields: Any) -> None:
         with self._lock:
-            self._edit(self._node(name, zone), api_fields)
+            seeding.edit(self._cloud, require_node(self._cloud, name, zone), api_fields)
 
     def remove_node(self, name: str, zone: str | None = None) -> None:
         with self._lock:
-            node = self._node(name, zone)
-            self._cloud.interrupt(node)
-            self._cloud.remove_node(node)
-            if node.owner:
-                for _ in suspend(self._cloud, node.owner, "USER", holds=()):
-                    pass  # skips each wait
+            incidents.vanish(self._cloud, require_node(self._cloud, name, zone))
 
-    def preempt(self, name: str, zone: str | None = None, outcome: str = "PREEMPTED") -> None:
-        """`name` is a node's or a queued resource's; `outcome` is PREEMPTED, TERMINATED or "gone"."""
-        cloud = self._cloud
+    def preempt(
+        self, name: str, zone: str | None = None, outcome: str = "PREEMPTED", graceful: bool = False
+    ) -> None:
+        """`name` is a node's or a queued resource's; `outcome` is PREEMPTED, TERMINATED or "gone".
+
+        If it is graceful, the workers' processes get SIGTERM, and the node stays READY for a moment.
+        """
         with self._lock:
-            node = _find(cloud.nodes, name, zone)
-            if owner := node.owner if node else _find(cloud.queued, name, zone):
-                cloud.clock.advance(suspend(cloud, owner, "SERVICE"))
-                return
-            node = self._node(name, zone)
-            if node.state != "DELETING":
-                cloud.interrupt(node, error_for("preempted_during_create", self.project, node.zone))
-                if outcome == "gone":
-                    cloud.remove_node(node)
-                else:
-                    cloud.set_state(node, outcome)
+            incidents.preempt(self._cloud, incidents.target(self._cloud, name, zone), outcome, graceful)
+
+    def reboot(self, name: str, zone: str | None = None) -> None:
+        """RESTARTING, then READY with the same id and disks. The workers' processes are killed."""
+        with self._lock:
+            incidents.reboot(self._cloud, incidents.target(self._cloud, name, zone))
 
     def offer(self, zone: str, *families: str) -> None:
         """Open a zone, with just these accelerator families, such as "v4"."""
@@ -211,11 +208,14 @@ class Simulator(Api):
         )
 
     def impersonation_file(self, account: str, source: Path) -> Path:
-        """The same with --impersonate-service-account, for the login in the file `source`."""
+        """The same with --impersonate-service-account, for the login in the file `source`.
+
+        google-auth takes only an https address here, so the client must trust `ca_file`.
+        """
         route = f"iamcredentials/v1/projects/-/serviceAccounts/{account}:generateAccessToken"
         login = {
             "type": "impersonated_service_account",
-            "service_account_impersonation_url": f"{self.url}{route}",
+            "service_account_impersonation_url": f"{self.https_url}{route}",
             "source_credentials": json.loads(source.read_text()),
             "delegates": [],
         }
@@ -230,7 +230,7 @@ class Simulator(Api):
 
     def worker_home(self, name: str, worker: int, zone: str | None = None) -> Path:
         with self._lock:
-            return self._workers.of(self._node(name, zone))[worker].machine.home
+            return self._workers.of(require_node(self._cloud, name, zone))[worker].machine.home
 
     def drop_connections(self) -> None:
         """Cut every SSH connection. What the workers are running goes on."""
@@ -240,7 +240,7 @@ class Simulator(Api):
     def rotate_host_key(self, name: str, worker: int, zone: str | None = None, publish: bool = True) -> None:
         """Without `publish`, guest attributes keep the old key, as if an impostor answered."""
         with self._lock:
-            self._workers.of(self._node(name, zone))[worker].rotate_host_key(publish)
+            self._workers.of(require_node(self._cloud, name, zone))[worker].rotate_host_key(publish)
 
     @property
     def _workers(self) -> "Workers":
@@ -250,46 +250,3 @@ class Simulator(Api):
 
     def _public_keys(self, node: Node, user: str) -> list[str]:
         return self._identity.public_keys(user, node.data.get("metadata", {}), self.project_metadata)
-
-    def _node(self, name: str, zone: str | None) -> Node:
-        if (node := _find(self._cloud.nodes, name, zone)) is None:
-            raise KeyError(f"no node is named {name}")
-        return node
-
-    def _make_room(self, resources: Mapping[tuple[str, str], Resource], name: str, zone: str) -> None:
-        if (zone, name) in resources:
-            raise ValueError(f"{zone} already has {name}")
-        self._cloud.zones.setdefault(zone, EVERY_FAMILY)
-
-    def _edit(self, node: Node, fields: Json) -> None:
-        changes = dict.fromkeys(fields) | schema.stored(copy.deepcopy(fields), schema.NODE)
-        node.own_endpoints |= "networkEndpoints" in changes
-        if "state" in changes:
-            self._cloud.set_state(node, changes["state"])
-        node.update(changes)
-        self._cloud.refresh_endpoints(node)
-
-
-def _find(resources: Mapping[tuple[str, str], R], name: str, zone: str | None) -> R | None:
-    if zone:
-        return resources.get((zone, name))
-    found = [resource for resource in resources.values() if resource.name == name]
-    if len(found) > 1:
-        raise ValueError(f"{name} exists in several zones; say which")
-    return found[0] if found else None
-
-
-def _node_spec(accelerator_type: str, fields: Json) -> Json:
-    """What gcloud would have sent, with `fields` on top."""
-    spec: Json = {"acceleratorType": accelerator_type}
-    shape = shape_of(spec)
-    spec["runtimeVersion"] = shape.family.runtime if shape else "tpu-ubuntu2204-base"
-    if "networkConfigs" not in fields:
-        spec["networkConfig"] = {"network": "default", "enableExternalIps": True}
-    return dict(schema.stored(merged(spec, copy.deepcopy(schema.settable(fields))), schema.NODE))
-
-
-def _beyond_spec(fields: Json) -> Json:
-    """What no create could ask for: output-only fields, and the removal of a field."""
-    settable = schema.settable(fields)
-    return {key: value for key, value in fields.items() if value is None or key not in settable}

@@ -1,0 +1,61 @@
+"""Both ends of the route by which another process tells a simulator to preempt or reboot a TPU."""
+
+import json
+from collections.abc import Mapping
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+from urllib.parse import urlsplit
+
+from tpu_tui.sim import incidents
+from tpu_tui.sim.cloud import Cloud
+from tpu_tui.sim.environment import SECRET_VARIABLE, URL_VARIABLE
+from tpu_tui.sim.errors import ApiError, invalid
+from tpu_tui.sim.records import LOOPBACK, Json
+
+_TIMEOUT = 30
+
+
+class NoSimulator(Exception):
+    """The environment names no simulator that is running and takes its secret."""
+
+
+class OrderRefused(Exception):
+    """The simulator has no such TPU, or not in a state for that."""
+
+
+def obey(cloud: Cloud, action: str, order: Json) -> Json:
+    zone, _, name = str(order.get("tpu", "")).rpartition("/")
+    try:
+        tpu = incidents.target(cloud, name, zone or None)
+    except KeyError:
+        raise ApiError("NOT_FOUND", f"The simulator has no TPU named {order.get('tpu')}.") from None
+    except ValueError:
+        raise invalid(f"{name} exists in several zones, so name it as ZONE/{name}.") from None
+    if not any(node.state == "READY" for node in incidents.nodes_in(cloud, tpu)):
+        raise ApiError("FAILED_PRECONDITION", f"{name} is {tpu.state}, not running.")
+    if action == "reboot":
+        incidents.reboot(cloud, tpu)
+    else:
+        incidents.preempt(cloud, tpu, "PREEMPTED", graceful=bool(order.get("graceful")))
+    return {"tpu": f"{tpu.zone}/{tpu.name}"}
+
+
+def send(environment: Mapping[str, str], action: str, tpu: str, graceful: bool = False) -> str:
+    """Give the order to the simulator that `environment` points at, and return the TPU's ZONE/NAME."""
+    headers = {"Authorization": f"Bearer {environment.get(SECRET_VARIABLE, '')}"}
+    try:
+        url = urlsplit(environment.get(URL_VARIABLE, ""))
+        if url.hostname != LOOPBACK:  # anywhere else, the token is a real one
+            raise NoSimulator("This shell does not point at a simulator.")
+        with closing(HTTPConnection(LOOPBACK, url.port, timeout=_TIMEOUT)) as connection:
+            body = json.dumps({"tpu": tpu, "graceful": graceful})
+            connection.request("POST", f"/simulator/{action}", body, headers)
+            reply = connection.getresponse()
+            answer = json.load(reply)
+        if reply.status == 401:
+            raise NoSimulator("The simulator does not know this shell's secret.")
+        if reply.status != 200:
+            raise OrderRefused(answer["error"]["message"])
+        return str(answer["tpu"])
+    except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
+        raise NoSimulator("No simulator answers at this shell's address for it.") from error

@@ -1,0 +1,84 @@
+"""What happens to a TPU without its owner asking. Callers hold the cloud's lock."""
+
+from contextlib import suppress
+
+import psutil
+
+from tpu_tui.sim.clock import Transition
+from tpu_tui.sim.cloud import Cloud
+from tpu_tui.sim.faults import error_for
+from tpu_tui.sim.lookup import find, require_node
+from tpu_tui.sim.processes import marked
+from tpu_tui.sim.queued_calls import suspend
+from tpu_tui.sim.resources import Node, Queued
+
+_NOTICE_SECONDS = 10
+_REBOOT_SECONDS = 6
+
+
+def target(cloud: Cloud, name: str, zone: str | None) -> Node | Queued:
+    """The node of that name or, failing that, the queued resource."""
+    return find(cloud.nodes, name, zone) or find(cloud.queued, name, zone) or require_node(cloud, name, zone)
+
+
+def nodes_in(cloud: Cloud, tpu: Node | Queued) -> list[Node]:
+    return [tpu] if isinstance(tpu, Node) else cloud.nodes_of(tpu)
+
+
+def preempt(cloud: Cloud, tpu: Node | Queued, outcome: str, graceful: bool) -> None:
+    if isinstance(tpu, Node) and tpu.owner:
+        tpu = tpu.owner  # every slice goes
+    if graceful:
+        cloud.clock.advance(_preempt_after_notice(cloud, tpu, outcome))
+    else:
+        _take_away(cloud, tpu, outcome)
+
+
+def reboot(cloud: Cloud, tpu: Node | Queued) -> None:
+    """As after maintenance: the same nodes with the same disks, and nothing running on them."""
+    ready = [node for node in nodes_in(cloud, tpu) if node.state == "READY"]
+    if not ready:
+        raise ValueError(f"{tpu.name} is {tpu.state}, and only a running TPU can reboot")
+    for node in ready:
+        cloud.clock.advance(_restart(cloud, node))
+
+
+def vanish(cloud: Cloud, node: Node) -> None:
+    cloud.interrupt(node)
+    cloud.remove_node(node)
+    if node.owner:
+        for _ in suspend(cloud, node.owner, "USER", holds=()):
+            pass  # skips each wait
+
+
+def _preempt_after_notice(cloud: Cloud, tpu: Node | Queued, outcome: str) -> Transition:
+    if cloud.workers:
+        homes = {str(each.machine.home) for node in nodes_in(cloud, tpu) for each in cloud.workers.of(node)}
+        for process in list(marked("TPU_SIM_WORKER", homes)):
+            with suppress(psutil.Error):
+                process.terminate()
+    yield from cloud.clock.wait(_NOTICE_SECONDS, "preempt")
+    if any(_exists(cloud, node) and node.state != "DELETING" for node in nodes_in(cloud, tpu)):
+        _take_away(cloud, tpu, outcome)
+
+
+def _take_away(cloud: Cloud, tpu: Node | Queued, outcome: str) -> None:
+    if isinstance(tpu, Queued):
+        cloud.clock.advance(suspend(cloud, tpu, "SERVICE"))
+    elif tpu.state != "DELETING":
+        cloud.interrupt(tpu, error_for("preempted_during_create", cloud.project, tpu.zone))
+        if outcome == "gone":
+            cloud.remove_node(tpu)
+        else:
+            cloud.set_state(tpu, outcome)
+
+
+def _restart(cloud: Cloud, node: Node) -> Transition:
+    cloud.set_state(node, "RESTARTING")
+    yield from cloud.clock.wait(_REBOOT_SECONDS, "reboot")
+    if _exists(cloud, node) and node.state == "RESTARTING":
+        cloud.set_state(node, "READY")
+
+
+def _exists(cloud: Cloud, node: Node) -> bool:
+    return cloud.nodes.get((node.zone, node.name)) is node
