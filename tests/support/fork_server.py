@@ -17,7 +17,7 @@ from pathlib import Path
 
 import tpu_tui
 
-LIBRARIES = ["google.cloud.tpu_v2alpha1", "google.auth.transport.requests", "tomlkit"]
+LIBRARIES = ["tomlkit"]  # which tpu-tui imports only when it writes
 NOT_LOADED = {"__main__", "__init__", "ui", "sim", "worker"}
 
 
