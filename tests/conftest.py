@@ -44,6 +44,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.parent.name != "ui")  # the longest must not be the last to start
     if config.getoption("quick"):
         kept = quick_ones(items)
         config.hook.pytest_deselected(items=list(set(items) - set(kept)))

@@ -56,6 +56,7 @@ def fork_and_report(channel):
 
 
 def main():
+    assert hasattr(sys.modules["sitecustomize"], "is_loopback"), "every fork must inherit the guard"
     load()
     with socket.socket(fileno=int(sys.argv[1])) as requests:
         *streams, last = fork_for_each(requests)
