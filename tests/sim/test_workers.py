@@ -2,6 +2,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import zipfile
 
 import asyncssh
 import grpc
@@ -157,3 +158,18 @@ async def test_a_client_that_does_not_read_holds_the_command_back(sim, api):
         for _ in range(20):  # round trips that give an unchecked flood the time to finish
             assert (await ssh.run("ls done")).exit_status != 0
         assert len(first + await flood.stdout.read()) == 40_000_000
+
+
+async def test_pip_installs_into_the_workers_own_home(sim, api):
+    sim.add_node("a")
+    home = sim.worker_home("a", 0)
+    with zipfile.ZipFile(home / "tiny-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny.py", "def main(): print(__file__)")
+        wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
+        wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("tiny-1.dist-info/entry_points.txt", "[console_scripts]\ntiny = tiny:main\n")
+        wheel.writestr("tiny-1.dist-info/RECORD", "")
+    async with connect(api) as ssh:
+        await ssh.run("pip install -q --no-index --disable-pip-version-check tiny-*.whl", check=True)
+        found = await ssh.run("~/.local/bin/tiny && python3 -c 'import tiny; tiny.main()'", check=True)
+    assert [line.startswith(f"{home}/.local/") for line in found.stdout.splitlines()] == [True, True]

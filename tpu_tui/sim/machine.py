@@ -15,6 +15,20 @@ from tpu_tui.sim.processes import end_marked, marked
 SHELL = shutil.which("bash", path=os.defpath) or "/bin/sh"
 _MARKER = "TPU_SIM_WORKER"
 _PASSED_ON = ("PYTHONPATH", "LOOPBACK_VIOLATIONS")
+# A worker borrows this computer's Python until it first runs pip, which makes ~/.local an environment of
+# its own. PIP_PYTHON points there too, for a program that calls pip through sys.executable.
+_PYTHON = """\
+if [ -x "$own" ]; then exec "$own" "$@"; fi
+if [ "$1 $2" = "-m pip" ]; then shift 2; exec "$programs/pip" "$@"; fi
+PIP_PYTHON="$own" exec "$host" "$@"
+"""
+_PIP = """\
+if [ ! -x "$own" ]; then
+    "$host" -m venv --system-site-packages --without-pip "$HOME/.local" || exit
+    "$own" -c 'import pip' 2>/dev/null || "$own" -m ensurepip >/dev/null || exit
+fi
+exec "$own" -m pip "$@"
+"""
 
 
 class Machine:
@@ -28,6 +42,8 @@ class Machine:
         (home / "tmp").mkdir()
         for device in self._devices:
             Path(device).touch()
+        # A login reads this computer's /etc/profile, which may put its own Python first.
+        (home / ".profile").write_text(f'PATH="$HOME/.local/bin":{shlex.quote(str(programs))}:"$PATH"\n')
 
     def environment(self, user: str) -> dict[str, str]:
         return {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | {
@@ -38,6 +54,7 @@ class Machine:
             "SHELL": SHELL,
             "PATH": f"{self._programs}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
             "LANG": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",
+            "PIP_REQUIRE_VIRTUALENV": "1",  # so the system's pip, called by its path, installs nothing
             _MARKER: str(self.home),
         }
 
@@ -58,8 +75,17 @@ def end_processes(machines: list[Machine]) -> None:
         end_marked(_MARKER, homes)
 
 
+def terminate_processes(machines: list[Machine]) -> None:
+    """One SIGTERM for each process, as at a shutdown, with no wait."""
+    for process in list(marked(_MARKER, {str(machine.home) for machine in machines})):
+        with suppress(psutil.Error):
+            process.terminate()
+
+
 def install_python(programs: Path) -> None:
-    """A script and not a link, which would lose the interpreter's virtual environment."""
+    """Scripts and not links, which would lose the interpreter's virtual environment."""
     programs.mkdir(exist_ok=True)
-    (programs / "python3").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
-    (programs / "python3").chmod(0o755)
+    variables = f"host={shlex.quote(sys.executable)} programs={shlex.quote(str(programs))}"
+    for name, body in {"python3": _PYTHON, "python": _PYTHON, "pip3": _PIP, "pip": _PIP}.items():
+        (programs / name).write_text(f'#!/bin/sh\n{variables} own="$HOME/.local/bin/python3"\n{body}')
+        (programs / name).chmod(0o755)

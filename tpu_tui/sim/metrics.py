@@ -3,13 +3,14 @@
 import math
 import os
 import random
+import shutil
 import struct
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tpu_tui.sim.machine import Machine
-from tpu_tui.sim.records import LOOPBACK
 
 _SERVICE = "tpu.monitoring.runtime.RuntimeMetricService"
 _DUTY_CYCLE = b"tpu.runtime.tensorcore.dutycycle.percent"
@@ -33,11 +34,15 @@ class MetricsService:
         }
         handler = grpc.method_handlers_generic_handler(_SERVICE, methods)
         self._server = grpc.server(ThreadPoolExecutor(1), handlers=[handler])
-        self.port: int = self._server.add_insecure_port(f"{LOOPBACK}:0")
+        # Other users of this computer could read a port. A socket's path must be short, so not under TMPDIR.
+        self._folder = tempfile.mkdtemp(prefix="tpu-tui-", dir="/tmp")
+        self.socket = f"{self._folder}/metrics"
+        self._server.add_insecure_port(f"unix:{self.socket}")
         self._server.start()
 
     def stop(self) -> None:
         self._server.stop(None)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _get(self, request: bytes, context: Any) -> bytes:
         if not self._machine.chips_in_use():

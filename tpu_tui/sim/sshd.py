@@ -70,7 +70,7 @@ class Sshd:
         if not (await asyncio.to_thread(self.machine.chips_in_use) and self.listener):
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, "Connection refused")
         self._metrics = self._metrics or MetricsService(self.machine)
-        return await connection.forward_connection(LOOPBACK, self._metrics.port)
+        return await connection.forward_unix_connection(self._metrics.socket)
 
 
 class _Connection(asyncssh.SSHServer):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import asyncssh
 
-from tpu_tui.sim.machine import Machine, end_processes, install_python
+from tpu_tui.sim.machine import Machine, end_processes, install_python, terminate_processes
 from tpu_tui.sim.resources import Node
 from tpu_tui.sim.sshd import Sshd
 
@@ -61,6 +61,10 @@ class Workers:
             self._on_loop(server.start() for server in self.of(node) if not server.listener)
         else:
             self._stop([server for server in self._servers.get(node, ()) if server.listener])
+
+    def terminate(self, node: Node) -> None:
+        """The notice of a preemption: every process gets SIGTERM, and SSH stays up."""
+        terminate_processes([server.machine for server in self._servers.get(node, ())])
 
     def discard(self, node: Node) -> None:
         self.power(node, on=False)
