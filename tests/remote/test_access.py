@@ -5,6 +5,7 @@ import getpass
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,9 +17,11 @@ from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.model import Tpu, Worker, WorkerIdentity
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.failures import HostKeyChanged, LoginRefused, Unreachable
+from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.ssh.agent import Agent
+from tpu_tui.remote.ssh.hostkeys import Pins
 from tpu_tui.remote.ssh.keys import Keyring
-from tpu_tui.remote.ssh.login import Login
+from tpu_tui.remote.ssh.login import WorkerLogin
 from tpu_tui.remote.ssh.pod import Pod
 from tpu_tui.remote.ssh.routes import route_to
 from tpu_tui.settings import Settings, load_settings
@@ -48,7 +51,9 @@ class Published:
 
 def pod_publishing(key_file):
     settings = load_settings()
-    return Pod(Login(settings, find(), Published(key_file), Keyring(settings, None), asyncio.Semaphore(8)))
+    return Pod(
+        WorkerLogin(settings, find(), Published(key_file), Keyring(settings, None), asyncio.Semaphore(8))
+    )
 
 
 @pytest.fixture
@@ -301,3 +306,37 @@ async def test_an_agent_that_hears_nothing_exits_and_a_missing_python_is_named(o
     with pytest.raises(TpuTuiError, match=r"python3 did not start.*not found"):
         await pod.links[1].ask("status")
     await pod.close()
+
+
+async def test_a_proxy_carries_heavy_output(ssh_sim):
+    ssh_sim.add_node("pod", type="v4-32")
+    log = LogBuffer(240_000, keep_file=False)
+    async with workbench(ssh_proxy_command=f"{RELAY} %h %p") as bench:
+        assert await bench.run(find(), "seq 60000", log=log) == dict.fromkeys(range(4), 0)
+    assert all(printed(log, worker) == [str(n) for n in range(1, 60_001)] for worker in range(4))
+
+
+def test_iap_uses_our_gcloud_configuration(monkeypatch):
+    def proxy(configuration):
+        settings = Settings(ssh_route="iap", configuration=configuration)
+        return route_to(settings, Tpu("p", "z", "n"), Worker(0, "127.0.0.2"), "host").proxy
+
+    assert proxy("work").endswith(" --configuration=work")
+    write(Path(os.environ["CLOUDSDK_CONFIG"]), {"active_config": "work"})
+    assert proxy("default").endswith(" --configuration=default")
+
+
+async def test_a_worker_that_has_moved_is_looked_up_again(pair, log):
+    stale = replace(pair, workers=tuple(worker._replace(port=9) for worker in pair.workers))
+    async with workbench(ssh_wait=0) as bench:
+        assert [worker.state for worker in (await bench.status(stale)).workers] == ["none", "none"]
+        assert await bench.run(stale, "true", log=log) == {0: 0, 1: 0}
+        assert await bench.run(replace(stale, id="an earlier one"), "true", log=log) == {0: None, 1: None}
+
+
+@pytest.mark.parametrize("text", ["", '{"format": 1}', '{"format": 1, "key": 5, "user": ""}'])
+async def test_a_damaged_pin_is_named(pair, log, text):
+    path = Pins(load_settings(), pair).path(1)
+    write(path.parent, {path.name: text})
+    assert not await reaches(log)
+    assert f"{path} is damaged." in notes(log)

@@ -1,8 +1,10 @@
 """From a TPU in the cloud to connections to its workers."""
 
 import asyncio
+import resource
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from tpu_tui.errors import CloudError, Refused, TpuTuiError
 from tpu_tui.model import Ref, Tpu, Worker, WorkerIdentity
@@ -13,6 +15,7 @@ from tpu_tui.remote.ssh.pod import Pod
 from tpu_tui.text import exact_duration
 
 FRESH_SECONDS = 900  # a VM this young may still be starting its sshd
+_OPEN_FILES = 10_240  # the most that macOS grants
 
 
 class _LazyAccess:
@@ -39,6 +42,7 @@ class _LazyAccess:
 class Connections:
     def __init__(self, session: Session, ask_passphrase: AskPassphrase | None) -> None:
         self._session, self._settings = session, session.settings
+        _allow_more_open_files()
         self._keyring = Keyring(self._settings, ask_passphrase)
         self._handshakes = asyncio.Semaphore(self._settings.ssh_handshakes)
         # A stop and start keeps the id but changes the addresses.
@@ -105,6 +109,15 @@ class Connections:
         pods, self._pods = self._pods, {}
         await asyncio.gather(*(pod.close() for pod in pods.values()))
         await self._keyring.close()
+
+
+def _allow_more_open_files() -> None:
+    """Each worker costs a descriptor, or three through a proxy, and macOS starts with only 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _refuse_hopeless(tpu: Tpu) -> None:

@@ -50,7 +50,7 @@ class Workbench:
         retry: DeployResult | None = None,
     ) -> DeployResult:
         """Raises if it cannot begin. What goes wrong on a worker is in the result."""
-        await self._guard(tpu, force)
+        await self.guard(tpu, force=force)
         deployer = Deployer(self._settings, self._pods, log, on_progress)
         return await deployer.from_folder(tpu, recipe, retry.attempt if retry else None)
 
@@ -100,7 +100,7 @@ class Workbench:
 
     async def kill(self, tpu: Tpu, *, force: bool = False) -> list[int]:
         """End the run everywhere. Returns the workers on which it was still alive."""
-        await self._guard(tpu, force)
+        await self.guard(tpu, force=force)
         return await runs.kill_run(await self._pods.of(tpu))
 
     async def chips(self, tpu: Tpu) -> list[WorkerChips]:
@@ -108,7 +108,7 @@ class Workbench:
 
     async def free(self, tpu: Tpu, holders: Iterable[Holder], *, force: bool = False) -> list[Freed]:
         """End these holders and no others, then remove the lock file wherever no holder is left."""
-        await self._guard(tpu, force)
+        await self.guard(tpu, force=force)
         return await hosts.free(await self._pods.of(tpu), holders)
 
     async def shell_argv(self, tpu: Tpu, worker: int) -> list[str]:
@@ -146,7 +146,8 @@ class Workbench:
     async def close(self) -> None:
         await self._pods.close()
 
-    async def _guard(self, tpu: Tpu, force: bool) -> None:
+    async def guard(self, tpu: Tpu, *, force: bool = False) -> None:
+        """Raises unless this TPU may be disturbed."""
         await asyncio.to_thread(self._session.guard, tpu.ref, force=force)
 
     async def _read(self, tpu: Tpu, log: LogBuffer, workers: str, until: Until) -> RunStatus:

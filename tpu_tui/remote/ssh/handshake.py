@@ -1,18 +1,16 @@
 """One attempt to open an SSH connection, directly or through a proxy command."""
 
 import asyncio
+import errno
 import os
-import signal
 import socket
-import subprocess
-import tempfile
-import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import asyncssh
 
 from tpu_tui.remote.failures import HostKeyChanged, LoginRefused, Unreachable
+from tpu_tui.remote.ssh.proxy import Proxy
 from tpu_tui.remote.ssh.routes import Route
 from tpu_tui.text import one_line
 
@@ -22,34 +20,10 @@ KEEPALIVE_MISSES = 3
 _FIRST_USE_ALGORITHMS = "ssh-ed25519,ecdsa-sha2-nistp256,rsa-sha2-512,rsa-sha2-256"
 
 
-class _Proxy:
-    """We run the command ourselves, because asyncssh would hide what it says when it fails."""
-
-    def __init__(self, command: str) -> None:
-        self.socket, theirs = socket.socketpair()
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the connection)
-        with theirs:
-            pipe = theirs.fileno()
-            self._process = subprocess.Popen(
-                command, shell=True, stdin=pipe, stdout=pipe, stderr=self._errors, start_new_session=True
-            )
-
-    def last_words(self) -> str:
-        self._errors.seek(0)
-        return one_line(self._errors.read(1 << 16).decode(errors="replace"))[-300:]
-
-    def close(self) -> None:
-        if not self._errors.closed:
-            self._errors.close()
-            with suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGTERM)
-            threading.Thread(target=self._process.wait, daemon=True).start()
-
-
 class _Client(asyncssh.SSHClient):
     def __init__(self, first_use: bool) -> None:
         self._first_use = first_use
-        self.proxy: _Proxy | None = None
+        self.proxy: Proxy | None = None
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
         """Unknown and changed keys both arrive here, and only the caller knows which this is."""
@@ -69,6 +43,7 @@ async def handshake(
 ) -> asyncssh.SSHClientConnection:
     """With no `host_keys` any key is accepted, and the caller must pin it."""
     client, proxy = _Client(first_use=not host_keys), None
+    wire: socket.socket | Proxy
     try:
         with ExitStack() as unless_connected:
             if not route.proxy:  # before taking a slot, so that a dead pod does not hold up the others
@@ -81,8 +56,7 @@ async def handshake(
             unless_connected.pop_all()  # asyncssh closes it from here on
         try:
             if route.proxy:
-                proxy = _Proxy(route.proxy)
-                wire = proxy.socket
+                wire = proxy = Proxy(route.proxy)
             # Not asyncssh's own timeout: on Python 3.11 that can swallow our being cancelled.
             async with asyncio.timeout(CONNECT_SECONDS):
                 connection = await _negotiate(wire, route, client, user, pairs, host_keys)
@@ -96,6 +70,11 @@ async def handshake(
         other_type = isinstance(error, asyncssh.KeyExchangeFailed) and "host key" in error.reason
         if isinstance(error, asyncssh.HostKeyNotVerifiable) or (other_type and host_keys):
             raise HostKeyChanged("The worker's host key is not the expected one.") from error
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+            raise Unreachable(
+                "Cannot connect: this process may open no more files.",
+                "Raise the hard limit (ulimit -Hn), or name fewer TPUs.",
+            ) from error
         reason = (proxy and proxy.last_words()) or _reason(error)
         raise Unreachable(f"Cannot connect: {reason.rstrip('.')}.", route.hint) from error
     finally:
@@ -104,7 +83,7 @@ async def handshake(
 
 
 async def _negotiate(
-    wire: socket.socket,
+    wire: socket.socket | Proxy,
     route: Route,
     client: _Client,
     user: str,
@@ -114,7 +93,8 @@ async def _negotiate(
     return await asyncssh.connect(
         route.host,
         route.port,
-        sock=wire,
+        sock=wire if isinstance(wire, socket.socket) else None,
+        tunnel=wire if isinstance(wire, Proxy) else None,
         username=user,
         client_factory=lambda: client,
         config=None,  # asyncssh rejects many valid ~/.ssh/config files

@@ -42,7 +42,7 @@ class Link:
 
     @property
     def login_age(self) -> float:
-        return time.monotonic() - self._opened_at
+        return time.monotonic() - self._opened_at if self._opened else 0
 
     async def connect(self, patience: float = 0, *, quietly: bool = False) -> Opened:
         """The open connection, or a new one. Failed attempts are repeated for `patience` seconds."""

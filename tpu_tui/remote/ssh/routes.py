@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 
 from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.gcloud_config import GcloudConfig
 from tpu_tui.model import Tpu, Worker
 from tpu_tui.settings import Settings
 from tpu_tui.text import suggestion
@@ -57,7 +58,17 @@ def route_to(settings: Settings, tpu: Tpu, worker: Worker, hostname: str) -> Rou
         "iap": "IAP needs gcloud, roles/iap.tunnelResourceAccessor and a firewall rule for 35.235.240.0/20.",
         "proxy": "Check ssh_proxy_command.",
     }
-    return Route(host, int(port), _fill(template, fields | {"port": port}, "ssh_proxy_command"), hints[kind])
+    proxy = _fill(template, fields | {"port": port}, "ssh_proxy_command")
+    if kind == "iap":
+        proxy = " ".join([proxy, *map(shlex.quote, configuration_flags(settings))])
+    return Route(host, int(port), proxy, hints[kind])
+
+
+def configuration_flags(settings: Settings) -> list[str]:
+    """What makes gcloud act as we do. Nothing, for those who have only ever had the default configuration."""
+    if settings.configuration == "default" and GcloudConfig().name == "default":
+        return []
+    return [f"--configuration={settings.configuration}"]
 
 
 def _fill(template: str, fields: dict[str, str], setting: str) -> str:
