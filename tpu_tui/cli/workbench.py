@@ -1,33 +1,39 @@
 """Commands that run things on workers and show their output."""
 
 import sys
-from collections.abc import Awaitable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import click
 
-from tpu_tui.cli.common import command, dry_run_option, force_option, say
+from tpu_tui.cli.common import command, confirm, dry_run_option, force_option, say, yes_option
 from tpu_tui.cli.deploy import deploy
-from tpu_tui.cli.worker_access import chips, free, ssh, ssh_config, with_workbench
+from tpu_tui.cli.ssh_flags import gcloud_ssh_flags
+from tpu_tui.cli.worker_access import find_group, finish, on_each, ssh, ssh_config
+from tpu_tui.cli.worker_chips import chips, free
 from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.fleet.select import is_glob
+from tpu_tui.model import Tpu
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.failures import name_workers
 from tpu_tui.text import shell_comment
 
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
-    from tpu_tui.remote.status import RunStatus
 
 worker_option = click.option("--worker", default="all", metavar="W", help="all (the default), 0, 1,4 or 1-3.")
 
 
 @command("run")
 @click.argument("tpu")
-@click.argument("words", nargs=-1, required=True, metavar="-- CMD")
+@click.argument("words", nargs=-1, metavar="-- CMD")
 @worker_option
+@click.option("--command", "line", hidden=True)
 @dry_run_option
-def run(session: Session, tpu: str, words: tuple[str, ...], worker: str, dry_run: bool) -> None:
+@gcloud_ssh_flags
+def run(
+    session: Session, tpu: str, words: tuple[str, ...], worker: str, line: str | None, dry_run: bool
+) -> None:
     """Run a shell command on the workers.
 
     One argument is a line for the shell. Several are a program and its arguments, passed as they are.
@@ -36,19 +42,32 @@ def run(session: Session, tpu: str, words: tuple[str, ...], worker: str, dry_run
 
     from tpu_tui.cli.worker_output import printing_log
     from tpu_tui.remote.deploys.preview import gcloud_ssh
+    from tpu_tui.remote.logs.buffer import prefix
     from tpu_tui.remote.status import parse_workers
 
-    target, line = session.find_one(tpu, certain=True), words[0] if len(words) == 1 else shlex.join(words)
+    if bool(words) == (line is not None):
+        raise BadInput("run takes one command.", f"Write it like: tpu-tui run {tpu} -- hostname")
+    shell_command = line if line is not None else words[0] if len(words) == 1 else shlex.join(words)
+    group = find_group(session, tpu, certain=True)
     if dry_run:
-        numbers = parse_workers(worker, target.worker_count)
-        chosen = "all" if len(numbers) == target.worker_count else ",".join(map(str, numbers))
-        click.echo(f"set -e\n{gcloud_ssh(session.settings, target, line, chosen)}")
+        script = ["set -e"]
+        for member in group.members:
+            numbers = parse_workers(worker, member.worker_count)
+            chosen = "all" if len(numbers) == member.worker_count else ",".join(map(str, numbers))
+            script.append(gcloud_ssh(session.settings, member, shell_command, chosen))
+        click.echo("\n".join(script))
         return
-    codes = with_workbench(session, lambda bench: bench.run(target, line, worker, log=printing_log()))
-    for code in dict.fromkeys(codes.values()):
-        workers = name_workers(number for number in codes if codes[number] == code)
-        say(f"{workers}: {'no exit code' if code is None else f'exit code {code}'}")
-    sys.exit(any(code != 0 for code in codes.values()))
+
+    async def on(bench: "Workbench", member: Tpu) -> dict[int, int | None]:
+        return await bench.run(member, shell_command, worker, log=printing_log(member=group.label(member)))
+
+    outcomes = on_each(session, group, on)
+    for member, codes in outcomes.results.items():
+        start = prefix(None, group.label(member))
+        for code in dict.fromkeys(codes.values()):
+            workers = name_workers(number for number in codes if codes[number] == code)
+            say(f"{start}{workers}: {'no exit code' if code is None else f'exit code {code}'}")
+    finish(outcomes, failed=any(set(codes.values()) != {0} for codes in outcomes.results.values()))
 
 
 @command("logs")
@@ -67,36 +86,46 @@ def logs(session: Session, tpu: str, follow: bool, worker: str, search: str, fol
             "Leave one out, or follow it folded in the app: press l, then f.",
         )
 
-    def read(bench: "Workbench") -> Awaitable["RunStatus"]:
-        if follow:
-            return bench.follow(target, log, workers=worker, forever=False)
-        return bench.logs(target, log, workers=worker)
+    async def read(bench: "Workbench", member: Tpu) -> bool:
+        label = group.label(member)
+        with folding_log(search, label) if fold else nullcontext(printing_log("", search, label)) as log:
+            if follow:
+                status = await bench.follow(member, log, workers=worker, forever=False)
+            else:
+                status = await bench.logs(member, log, workers=worker)
+        if not status.summary:
+            name = label or member.name
+            raise TpuTuiError(f"{name} has had no run.", f"Start one: tpu-tui deploy {name} --run CMD")
+        return conclude(status, log, label)
 
-    target = session.find_one(tpu)
-    with folding_log(search) if fold else nullcontext(printing_log(search=search)) as log:
-        status = with_workbench(session, read)
-    if not status.summary:
-        raise TpuTuiError(
-            f"{target.name} has had no run.", f"Start one: tpu-tui deploy {target.name} --run CMD"
-        )
-    sys.exit(not conclude(status, log) and follow)
+    group = find_group(session, tpu)
+    outcomes = on_each(session, group, read)
+    finish(outcomes, failed=follow and not all(outcomes.results.values()))
 
 
 @command("kill")
 @click.argument("tpu")
 @force_option
 @dry_run_option
-@click.option("--yes", "-y", is_flag=True, hidden=True, expose_value=False)
-def kill(session: Session, tpu: str, force: bool, dry_run: bool) -> None:
+@yes_option
+def kill(session: Session, tpu: str, force: bool, dry_run: bool, yes: bool) -> None:
     """End the detached run, and every process that it started."""
-    target = session.find_one(tpu, certain=True)
+    group = find_group(session, tpu, certain=True)
     if dry_run:
-        plan = f"Would end the run on every worker of {target.ref}. gcloud has no such command."
-        click.echo(f"set -e\n{shell_comment(plan)}")
-    elif killed := with_workbench(session, lambda bench: bench.kill(target, force=force)):
-        say(f"Killed the run on {name_workers(killed)}.")
-    else:
-        say(f"Nothing of ours is running on {target.name}. To see what holds the chips: tpu-tui chips {tpu}")
+        plan = "Would end the run on every worker of {}. gcloud has no such command."
+        click.echo("\n".join(["set -e", *(shell_comment(plan.format(each.ref)) for each in group.members)]))
+        return
+    if len(group.members) > 1 and is_glob(tpu) and sys.stdin.isatty():  # a glob may fit more than was meant
+        confirm(f"End the runs on {', '.join(map(group.label, group.members))}?", yes)
+    outcomes = on_each(session, group, lambda bench, member: bench.kill(member, force=force))
+    for member, killed in outcomes.results.items():
+        label = group.label(member)
+        if killed:
+            say(f"Killed the run on {name_workers(killed)}{f' of {label}' if label else ''}.")
+        else:
+            hint = f"To see what holds the chips: tpu-tui chips {label or tpu}"
+            say(f"Nothing of ours is running on {label or member.name}. {hint}")
+    finish(outcomes)
 
 
 COMMANDS = [deploy, run, logs, kill, ssh, ssh_config, chips, free]

@@ -1,27 +1,48 @@
 """Printing a log. Workers' lines go to stdout and ours to stderr, with colours only on a terminal."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
 
 from tpu_tui.cli.common import say
+from tpu_tui.cli.worker_bars import Sampler, footer, on_terminal, write_lines
 from tpu_tui.remote.logs.buffer import LogBuffer, prefix
-from tpu_tui.remote.logs.lines import RESET, mentions, plain
+from tpu_tui.remote.logs.lines import mentions
 from tpu_tui.remote.logs.view import Line, Row
 from tpu_tui.remote.status import RunStatus
 
 
-def printing_log(label: str = "", search: str = "") -> LogBuffer:
-    """Prints each line as it arrives."""
-    return LogBuffer(
-        1, keep_file=False, on_lines=lambda lines: _print(label + prefix(lines[0].worker), lines, search)
+def printing_log(label: str = "", search: str = "", member: str = "") -> LogBuffer:
+    """Prints each line as it arrives, and shows progress bars. `member` names one TPU among several."""
+
+    def start(line: Line) -> str:
+        return label + prefix(line.worker, member)
+
+    def shown(lines: list[Line]) -> list[str]:
+        return [start(line) + line.text for line in lines if mentions(line.text, search)]
+
+    def unfinished() -> list[str]:
+        return shown(log.unfinished())
+
+    def on_drawing() -> None:
+        if in_place:
+            footer.show(unfinished)
+        else:
+            sampler.changed()
+
+    in_place, sampler = on_terminal(), Sampler(lambda: shown(log.bars()))
+    log = LogBuffer(
+        1,
+        keep_file=False,
+        on_lines=lambda lines: _print(start(lines[0]), lines, search),
+        on_drawing=on_drawing,
     )
+    return log
 
 
 @contextmanager
-def folding_log(search: str = "") -> Iterator[LogBuffer]:
+def folding_log(search: str = "", member: str = "") -> Iterator[LogBuffer]:
     """Prints when the block ends, even in an error, since only then are the counts known."""
     log = LogBuffer(sys.maxsize, sys.maxsize, keep_file=False)
     try:
@@ -29,29 +50,29 @@ def folding_log(search: str = "") -> Iterator[LogBuffer]:
     finally:
         view = log.view(fold=True)
         rows = (view[number] for number in range(view.first, view.end))
-        for (start, _), alike in groupby(rows, lambda row: (_label(row), row.line.note)):
+        for (start, _), alike in groupby(rows, lambda row: (_label(row, member), row.line.note)):
             _print(start, [row.line for row in alike], search)
 
 
-def conclude(status: RunStatus, log: LogBuffer) -> bool:
+def conclude(status: RunStatus, log: LogBuffer, member: str = "") -> bool:
     """Sum up a run. True if it finished on every worker."""
-    say(status.summary)
+    start = prefix(None, member)
+    footer.erase()
+    say(start + status.summary)
     if failure := log.first_failure:
-        say(f"First failure: worker {failure.worker} {failure.reason}. {failure.text}".strip())
+        say(f"{start}First failure: worker {failure.worker} {failure.reason}. {failure.text}".strip())
     return status.counts.keys() == {"finished"}
 
 
-def _label(row: Row) -> str:
-    return f"x{row.copies} " if row.copies > 1 else prefix(row.line.worker)
+def _label(row: Row, member: str) -> str:
+    if row.copies > 1:
+        return f"{prefix(None, member)}x{row.copies} "
+    return prefix(row.line.worker, member)
 
 
 def _print(start: str, lines: list[Line], search: str) -> None:
+    footer.erase()
     if lines[0].note:
         say("\n".join(start + line.text for line in lines))
-        return
-    if search:
-        lines = [line for line in lines if mentions(line.text, search)]
-    text = "".join(start + line.text + (RESET if "\x1b" in line.text else "") + "\n" for line in lines)
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    sys.stdout.buffer.write((text if coloured else plain(text)).encode())
-    sys.stdout.buffer.flush()
+    else:
+        write_lines([start + line.text for line in lines if not search or mentions(line.text, search)])

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from typing import IO
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.logs import lines
+from tpu_tui.remote.logs.drawing import Drawing
 from tpu_tui.remote.logs.view import Line, LogView, Window
 from tpu_tui.storage import cache_dir, private_dir
 from tpu_tui.text import printable
@@ -27,7 +29,10 @@ class FirstFailure:
     at: float  # infinite for a traceback, which yields to any real failure
 
 
-def prefix(worker: int | None) -> str:
+def prefix(worker: int | None, member: str = "") -> str:
+    """`[3] `, or `[NAME:3] ` for one TPU among several."""
+    if member:
+        return f"[{member}] " if worker is None else f"[{member}:{worker}] "
     return "" if worker is None else f"[{worker}] "
 
 
@@ -41,35 +46,38 @@ class LogBuffer:
         *,
         keep_file: bool = True,
         on_lines: Callable[[list[Line]], None] | None = None,
+        on_drawing: Callable[[], None] | None = None,
     ) -> None:
         self.window = Window(max_lines, max_characters)
         self.changes = 0  # grows whenever there is something new to draw
         self.first_failure: FirstFailure | None = None
         # How far each worker's run has been read, so that following again repeats nothing.
         self.positions: dict[int, tuple[str, int, str]] = {}
-        self._on_lines = on_lines
-        self._pending: dict[tuple[int, str], bytes] = {}
+        self._on_lines, self._on_drawing = on_lines, on_drawing
+        self._drawings: dict[tuple[int, str], Drawing] = defaultdict(Drawing)
         self._last_words: dict[int, tuple[int, str]] = {}
         self._in_traceback: int | None = None
         self._file: IO[bytes] | None = None
         self._file_problem = "" if keep_file else "it was not kept"
 
     def feed(self, worker: int, chunk: bytes, stream: str = "") -> None:
-        """Take output. Each `stream` of a worker has its own unfinished line."""
-        texts, self._pending[worker, stream] = lines.split(self._pending.get((worker, stream), b""), chunk)
+        """Take output. Each `stream` of a worker has its own unfinished lines."""
         self.changes += 1
-        if texts:
+        if texts := self._drawings[worker, stream].feed(chunk):
             self._take(worker, texts)
+        self._drawn()
 
     def finish(self, worker: int, stream: str = "") -> None:
-        """The stream has ended, so its unfinished line is final."""
+        """The stream has ended, so its unfinished lines are final."""
         self.changes += 1
-        if text := lines.clean(self._pending.pop((worker, stream), b"")):
-            self._take(worker, [text])
+        if texts := self._drawings.pop((worker, stream), Drawing()).rows:
+            self._take(worker, texts)
+        self._drawn()
 
     def note(self, text: str, worker: int | None = None) -> None:
         """A line of our own."""
         self._append([Line(worker, line, True) for line in printable(text).split("\n")])
+        self._drawn()
 
     def begin(self, title: str) -> None:
         """Mark a new deploy or run; earlier failures no longer matter."""
@@ -87,8 +95,11 @@ class LogBuffer:
 
     def unfinished(self, workers: Collection[int] | None = None) -> list[Line]:
         """The lines still being drawn, such as progress bars, by worker."""
-        drawn = sorted(item for item in self._pending.items() if workers is None or item[0][0] in workers)
-        return [Line(worker, text) for (worker, _), raw in drawn if (text := lines.clean(raw))]
+        return self._rows([key for key in self._drawings if workers is None or key[0] in workers])
+
+    def bars(self) -> list[Line]:
+        """The unfinished lines that are being redrawn, without those that only lack their end."""
+        return self._rows([key for key, drawing in self._drawings.items() if drawing.redrawn])
 
     def view(
         self, workers: Collection[int] | None = None, *, fold: bool = False, search: str = ""
@@ -112,6 +123,13 @@ class LogBuffer:
         if self._file:
             with suppress(OSError):
                 self._file.close()
+
+    def _rows(self, streams: list[tuple[int, str]]) -> list[Line]:
+        return [Line(key[0], text) for key in sorted(streams) for text in self._drawings[key].rows]
+
+    def _drawn(self) -> None:
+        if self._on_drawing:
+            self._on_drawing()
 
     def _take(self, worker: int, texts: list[str]) -> None:
         start = self.window.end

@@ -127,12 +127,16 @@ class LogView:
         return False
 
     def _drop(self, count: int) -> None:
-        for row, line in enumerate(self._lines[:count] if self._fold else (), self.first):
+        if self._fold:
+            self._forget_repeats(count)
+        del self._numbers[:count], self._lines[:count], self._copies[:count]
+        self.first += count
+
+    def _forget_repeats(self, count: int) -> None:
+        for row, line in enumerate(self._lines[:count], self.first):
             key = line.text, line.note
             if (repeats := self._repeats.get(key)) and repeats.rows[0] == row:
                 del repeats.rows[0]
                 repeats.fallen += 1
                 if not repeats.rows:
                     del self._repeats[key]
-        del self._numbers[:count], self._lines[:count], self._copies[:count]
-        self.first += count
