@@ -63,7 +63,7 @@ def test_another_shell_orders_a_preemption_or_a_reboot(sim):
     assert "no TPU named b" in run_cli("sim", "reboot", "b", code=1).stderr
     with sim.hold("reboot"), sim.hold("preempt"):
         run_cli("sim", "reboot", "q")
-        run_cli("sim", "preempt", "us-central2-b/a", "--graceful")
+        run_cli("sim", "preempt", "a", "--zone=us-central2-b", "--graceful")
         assert [node["state"] for node in sim.nodes()] == ["READY", "PREEMPTED", "RESTARTING", "RESTARTING"]
     until(lambda: [node["state"] for node in sim.nodes()] == ["PREEMPTED", "PREEMPTED", "READY", "READY"])
 

@@ -15,6 +15,7 @@ import click
 from tpu_tui.cli.common import global_options, open_session, say
 from tpu_tui.cli.fleet import print_fleet
 from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.fleet.select import full_zones
 from tpu_tui.loading import bulk_import
 from tpu_tui.ops.session import Session
 from tpu_tui.text import shell_word
@@ -92,19 +93,19 @@ def sim(context: click.Context, port: int) -> None:
         _serve(port)
 
 
-@sim.command("preempt")
+@sim.command("preempt", params=[*global_options()])
 @click.argument("name")
 @click.option("--graceful", is_flag=True, help="Send SIGTERM to the workers' processes a moment before.")
 def sim_preempt(name: str, graceful: bool) -> None:
-    """Preempt a simulated TPU (NAME or ZONE/NAME), from a shell that has the simulator's lines."""
+    """Preempt a simulated TPU. Run it in a shell that has the simulator's lines."""
     tpu = _order("preempt", name, graceful)
     say(f"Sent SIGTERM on {tpu}, which will be preempted in a moment." if graceful else f"Preempted {tpu}.")
 
 
-@sim.command("reboot")
+@sim.command("reboot", params=[*global_options()])
 @click.argument("name")
 def sim_reboot(name: str) -> None:
-    """Restart a simulated TPU, as maintenance does: its disks stay and its processes end."""
+    """Restart a simulated TPU, as maintenance does. Its disks stay and its processes end."""
     say(f"Rebooting {_order('reboot', name)}.")
 
 
@@ -128,6 +129,12 @@ def _serve(port: int) -> None:
 def _order(action: str, name: str, graceful: bool = False) -> str:
     from tpu_tui.sim import control
 
+    zones = click.get_current_context().meta.get("tpu_tui.zone")
+    if zones and "/" not in name:
+        zone, *others = full_zones(zones)
+        if others:
+            raise BadInput("A TPU is in one zone.", f"Name it as ZONE/{name}.")
+        name = f"{zone}/{name}"
     try:
         return control.send(os.environ, action, name, graceful)
     except control.NoSimulator as error:
