@@ -86,6 +86,7 @@ def test_chips_free_and_kill(ssh_sim, pair, project):
     assert idle.stdout.count("no workload") == 2
     assert "pod is idle" in idle.stderr
     run_cli("deploy", "pod", "--source", project, "--run", HOLD)
+    until(lambda: pids_in(ssh_sim.worker_home("pod", 0) / "pid"))
     [pid] = until(lambda: pids_in(ssh_sim.worker_home("pod", 1) / "pid"))
     worker = json.loads(run_cli("chips", "pod", "--format", "json").stdout)[1]
     assert (len(worker["chips"]), worker["holders"][0]["pid"]) == (4, int(pid))
@@ -139,7 +140,11 @@ def test_the_dry_run_script_deploys_the_same_files_through_real_gcloud(
 
 @pytest.mark.parametrize(
     "modules",
-    ["cli.workbench", "remote.preview remote.snapshots remote.progress remote.logbuffer remote.chips"],
+    [
+        "cli.workbench",
+        "remote.deploys.preview remote.deploys.store remote.deploys.progress remote.logs.buffer",
+        "remote.telemetry.readings ops.workers.freeing",
+    ],
 )
 def test_these_modules_load_no_slow_library(modules):
     imports = "; ".join(f"import tpu_tui.{module}" for module in modules.split())

@@ -39,9 +39,8 @@ def test_a_dead_or_reserved_tpu_is_named_and_does_not_stop_the_rest(ssh_sim, sli
     assert [(each["name"], each["worker"]) for each in json.loads(chips.stdout)] == [("ms-0", 0), ("ms-1", 0)]
     assert "ms-dead is PREEMPTED" in chips.stderr
 
-    with monkeypatch.context() as someone_else:
-        someone_else.setenv("LOGNAME", "bob")
-        run_cli("lock", "ms-0")
+    monkeypatch.setenv("TPU_TUI_POOL", "ms")
+    assert run_cli("reserve", first).stdout == "0\n"  # for a process that is not our ancestor
     freed = run_cli("free", "ms", "--yes", code=1)
     assert f"[ms-1:0] ended {second}" in freed.stderr
     assert f"PID {first}" not in freed.stderr
