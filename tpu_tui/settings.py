@@ -2,18 +2,28 @@
 
 import ipaddress
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from tpu_tui.errors import BadInput
+from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.gcloud_config import GcloudConfig
 from tpu_tui.model import FAMILIES, SCHEDULINGS, Scope
 from tpu_tui.storage import config_file, write_atomic
 from tpu_tui.text import printable
-from tpu_tui.tomlfile import FORMAT, checked, checked_table, known_key, one_of, read_text, read_toml
+from tpu_tui.tomlfile import (
+    FORMAT,
+    checked,
+    checked_table,
+    is_absent,
+    known_key,
+    one_of,
+    read_text,
+    read_toml,
+)
 
 
 def _key(default: Any, doc: str, *, choices: tuple[str, ...] = (), least: float = 0) -> Any:
@@ -82,19 +92,23 @@ class Settings:
                 "No Google Cloud project is set.",
                 "Run: tpu-tui config set project PROJECT_ID\nOr try it with no account: tpu-tui demo",
             )
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:-]*", self.project):
+            origin = self.origins.get("project", "the settings")
+            hint = "Use the ID, not the name. List them with: gcloud projects list"
+            raise BadInput(f"{self.project!r}, from {origin}, is not a project ID.", hint)
         return self.project
 
 
 KEYS: dict[str, Field[Any]] = {key.name: key for key in fields(Settings) if key.metadata}
 _GCLOUD_PROPERTIES = {"project": "core/project", "zone": "compute/zone"}
 _MOST = 1_000_000
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False}
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def load_settings(configuration: str | None = None, **flags: Any) -> Settings:
     """Settings from every layer. A flag that is None was not given."""
     gcloud = GcloudConfig(configuration)
-    found = {key: gcloud.get(prop) for key, prop in _GCLOUD_PROPERTIES.items() if gcloud.get(prop)[0]}
+    found = {key: gcloud.get(prop) for key, prop in _GCLOUD_PROPERTIES.items() if gcloud.value(prop)}
     stored = _read_file(config_file())
     presets = stored.pop("presets", {})
     found |= {key: (value, str(config_file())) for key, value in stored.items()}
@@ -104,16 +118,13 @@ def load_settings(configuration: str | None = None, **flags: Any) -> Settings:
             found[key] = (parse_value(key, text, variable), variable)
     found |= {key: (value, "flag") for key, value in flags.items() if value is not None}
     values: dict[str, Any] = {key: value for key, (value, _) in found.items()}
-    overrides = {api.name: gcloud.get(f"api_endpoint_overrides/{api.name}") for api in fields(Endpoints)}
-    quota_project = gcloud.get("billing/quota_project")[0]
     return Settings(
         **values,
         presets=presets,
-        endpoints=Endpoints(**{api: _endpoint(*given) for api, given in overrides.items() if given[0]}),
+        endpoints=_endpoints(gcloud),
         configuration=gcloud.name,
-        account=gcloud.get("core/account")[0],
-        # gcloud also keeps upper-case modes here, such as LEGACY, which name no project.
-        quota_project="" if quota_project.isupper() else quota_project,
+        account=gcloud.value("core/account"),
+        quota_project=_quota_project(gcloud, values.get("project", "")),
         origins={key: origin for key, (_, origin) in found.items()},
     )
 
@@ -125,7 +136,7 @@ def parse_value(key: str, text: str, where: str) -> Any:
         raise BadInput(f"{where}: {key} holds a control character, or is not UTF-8.", "Type it again.")
     value: Any = text
     if wanted is bool:
-        value = False if text.strip() == "0" else _TRUTH.get(text.strip().lower(), text)
+        value = _TRUTH.get(text.strip().lower(), text)
     elif wanted == tuple[str, ...]:
         value = text.replace(",", " ").split()
     elif wanted in (int, float):
@@ -138,12 +149,15 @@ def parse_value(key: str, text: str, where: str) -> Any:
 
 def store_setting(keys: tuple[str, ...], value: Any) -> None:
     """Write one value to config.toml, or remove it if None, and keep the user's comments."""
-    import tomlkit  # slow to import, and only writes need it
+    import tomlkit.exceptions  # slow to import, and only writes need it
 
-    path = config_file().resolve()
+    path = Path(os.path.realpath(config_file()))
     _read_file(path)  # a broken file is never overwritten
     exists = path.exists()
-    document = tomlkit.parse(read_text(path) if exists else f"format = {FORMAT}\n")
+    try:
+        document = tomlkit.parse(read_text(path) if exists else f"format = {FORMAT}\n")
+    except tomlkit.exceptions.TOMLKitError as error:
+        raise BadInput(f"Cannot edit {path}: {error}.", "Edit it by hand; it was not changed.") from error
     table: Any = document
     *parents, last = keys
     for parent in parents:
@@ -154,7 +168,12 @@ def store_setting(keys: tuple[str, ...], value: Any) -> None:
         table.pop(last, None)
     else:
         table[last] = list(value) if isinstance(value, tuple) else value
-    write_atomic(path, tomlkit.dumps(document).encode(), path.stat().st_mode & 0o777 if exists else 0o600)
+    mode = path.stat().st_mode & 0o777 if exists else 0o600
+    try:
+        write_atomic(path, tomlkit.dumps(document).encode(), mode)
+    except OSError as error:
+        hint = "Check its folder's permissions and the disk."
+        raise TpuTuiError(f"Cannot write {path}: {error.strerror}.", hint) from error
 
 
 def setting_name(key: str) -> str:
@@ -162,7 +181,7 @@ def setting_name(key: str) -> str:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    if not path.exists():
+    if is_absent(path):
         return {}
     table = checked_table(read_toml(path), dict.fromkeys(KEYS, Any) | {"presets": dict}, str(path))
     return {key: value if key == "presets" else _valid(key, value, str(path)) for key, value in table.items()}
@@ -173,6 +192,8 @@ def _valid(key: str, value: Any, source: str) -> Any:
     if key == "ssh_port" and type(value) is int:
         value = str(value)
     value = checked(value, KEYS[key].type, where)
+    if isinstance(value, str | tuple) and "\0" in "".join(value):
+        raise BadInput(f"{where} holds a control character.", "Type it again.")
     if isinstance(value, tuple):
         return tuple(item.strip() for item in value if item.strip())
     if key == "family" and value.strip().lower() == "v5e":
@@ -186,18 +207,36 @@ def _valid(key: str, value: Any, source: str) -> Any:
     return value
 
 
-def _endpoint(url: str, origin: str) -> str:
+def is_loopback(url: str) -> bool:
     try:
-        parts = urlsplit(url)
-        host = parts.hostname or ""
-        safe = (parts.scheme == "https" and bool(host)) or (
-            parts.scheme == "http" and (host == "localhost" or ipaddress.ip_address(host).is_loopback)
-        )
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
-        safe = False
-    if not safe:
+        return False
+
+
+def checked_endpoint(url: str, origin: str) -> str:
+    """`url`, if a secret can be sent there."""
+    secure = re.match(r"https://[^/]", url, re.IGNORECASE)
+    if not (secure or (url.lower().startswith("http://") and is_loopback(url))):
         raise BadInput(
             f"{origin} names the endpoint {url!r}, which would expose your token.",
             "Use https://, or http:// on a loopback address.",
         )
-    return url.rstrip("/") + "/"
+    return url
+
+
+def _endpoints(gcloud: GcloudConfig) -> Endpoints:
+    overrides = {}
+    for api in fields(Endpoints):
+        url, origin = gcloud.get(f"api_endpoint_overrides/{api.name}")
+        if url:
+            overrides[api.name] = checked_endpoint(url, origin).rstrip("/") + "/"
+    return Endpoints(**overrides)
+
+
+def _quota_project(gcloud: GcloudConfig, project: str) -> str:
+    named = gcloud.value("billing/quota_project")
+    if named == "CURRENT_PROJECT":
+        return project
+    return "" if named.isupper() else named  # gcloud's other modes, such as LEGACY, name no project

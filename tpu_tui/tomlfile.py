@@ -1,7 +1,8 @@
 """Reading the TOML that people write: settings and recipes."""
 
 import codecs
-import math
+import os
+import sys
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -22,6 +23,17 @@ _TYPE_WORDS: dict[Any, str] = {
     dict: "a table",
     list: "a list",
 }
+
+
+def is_absent(path: Path) -> bool:
+    """A file that cannot be reached is not absent: going on without it could mean another project or login."""
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    except OSError:
+        return False
+    return False
 
 
 def read_text(path: Path) -> str:
@@ -46,7 +58,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     """The file's table, less its optional `format` version."""
     try:
         table = tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}.", "Fix the file; it was not changed.") from error
     if checked(table.pop("format", FORMAT), int, f"{path}: format") > FORMAT:
         raise BadInput(f"{path} is in a newer format.", "Upgrade tpu-tui to read it.")
@@ -77,13 +89,13 @@ def checked(value: Any, wanted: Any, where: str) -> Any:
     """`value` as the type `wanted`: one of those in `_TYPE_WORDS`, or `Any`."""
     if wanted is Any or (type(value) is wanted and wanted is not float):
         return value
-    if wanted is float and type(value) in (int, float) and math.isfinite(value):
+    if wanted is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
         return float(value)
     if wanted == tuple[str, ...] and isinstance(value, list) and all(isinstance(v, str) for v in value):
         return tuple(value)
     if wanted == dict[str, str] and isinstance(value, dict) and all(type(v) is str for v in value.values()):
         return value
-    raise BadInput(f"{where} cannot be {value!r}.", f"It must be {_TYPE_WORDS[wanted]}.")
+    raise BadInput(f"{where} cannot be {value!r:.200}.", f"It must be {_TYPE_WORDS[wanted]}.")
 
 
 def one_of(value: str, choices: Collection[str], where: str) -> str:

@@ -8,15 +8,18 @@ from typing import Any
 
 import click
 
+from tpu_tui.cloud import trace
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.fleet import cache
 from tpu_tui.fleet.select import full_zones
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import load_settings
+from tpu_tui.storage import state_dir
 from tpu_tui.text import one_line, parse_duration, printable
 
 Callback = Callable[..., Any]
 _GLOBALS = ("project", "zone", "configuration", "read_only")
+_APP_COMMANDS = (None, "top", "demo")
 
 format_option = click.option(
     "--format",
@@ -49,16 +52,36 @@ def global_options() -> list[click.Option]:
         if value:
             context.meta[f"tpu_tui.{option.name}"] = value
 
+    def keep_log_http(context: click.Context, option: click.Parameter, value: bool) -> None:
+        keep(context, option, value)
+        if context.parent and not context.resilient_parsing:
+            start_trace(context, context.info_name)
+
     option = functools.partial(click.Option, expose_value=False, callback=keep)
     return [
         option(["--project"], metavar="ID", help="The Google Cloud project."),
         option(["--zone"], metavar="ZONES", help="A comma list; short forms such as euw4a work."),
         option(["--configuration"], metavar="NAME", help="The gcloud configuration to read."),
         option(["--read-only"], is_flag=True, help="Refuse every change."),
+        option(["--log-http"], is_flag=True, callback=keep_log_http, help="Trace requests, without secrets."),
     ]
 
 
+def start_trace(context: click.Context, command_name: str | None) -> None:
+    """If it was asked for. The app has the screen, so its trace goes to a file."""
+    if not (context.meta.get("tpu_tui.log_http") or trace.is_inherited()):
+        return
+    if command_name in _APP_COMMANDS and sys.stdout.isatty():
+        path = state_dir() / "http.log"
+        trace.start(path)
+        say(f"Tracing requests to {path}")
+    else:
+        trace.start()
+
+
 def open_session(context: click.Context) -> Session:
+    if trace.is_on():
+        trace.start()  # again for its jobs' sake: the demo has replaced the environment since
     flags = {name: context.meta.get(f"tpu_tui.{name}") for name in _GLOBALS}
     return Session(load_settings(**flags, zones=full_zones(flags["zone"]) if flags["zone"] else None))
 
@@ -98,7 +121,7 @@ def say(text: str) -> None:
 
 
 def report(error: TpuTuiError) -> None:
-    say(f"Error: {error}")
+    say(f"Error: {trace.scrubbed(str(error))}")
 
 
 def confirm(question: str, yes: bool, *, typed: str = "") -> None:

@@ -22,13 +22,11 @@ def as_typed(value: Any) -> str:
     """A value as `config set` would take it."""
     if isinstance(value, tuple):
         return ",".join(value)
-    return (
-        f"{value:g}"
-        if isinstance(value, float)
-        else str(value).lower()
-        if isinstance(value, bool)
-        else str(value)
-    )
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, float):
+        return f"{value:.15g}"
+    return str(value)
 
 
 @command("get")
@@ -45,8 +43,10 @@ def set_(key: str, value: str) -> None:
     """Store a setting. Write a list with commas."""
     key = setting_name(key)
     parsed = parse_value(key, value, "config set")
-    if key in ("zone", "zones"):
-        parsed = full_zones(parsed) if key == "zones" else ",".join(full_zones(parsed))
+    if key == "zones":
+        parsed = full_zones(parsed)
+    elif key == "zone":
+        parsed = ",".join(full_zones(parsed))
     store_setting((key,), parsed)
     if (origin := load_settings().origins[key]) != str(config_file()):
         say(f"Stored, but {origin} overrides it.")
@@ -64,11 +64,11 @@ def unset(key: str) -> None:
 def list_(session: Session, format: str) -> None:
     """List every setting, and where its value came from."""
     settings = session.settings
-    show = as_typed if format == "text" else lambda value: value
-    records = [
-        {"key": key, "value": show(getattr(settings, key)), "origin": settings.origins.get(key, "default")}
-        for key in KEYS
-    ]
+    records = []
+    for key in KEYS:
+        value = getattr(settings, key)
+        shown = as_typed(value) if format == "text" else value
+        records.append({"key": key, "value": shown, "origin": settings.origins.get(key, "default")})
     emit(format, records, ["key", "value", "origin"])
 
 
@@ -86,10 +86,11 @@ def doctor(context: click.Context, format: str) -> None:
     findings = list(examine(lambda: open_session(context)))
     if format == "json":
         emit(format, [finding._asdict() for finding in findings], ())
-    for finding in findings if format == "text" else ():
-        symbol = {"ok": "✓", "failed": "✗", "skipped": "-"}[finding.status]
-        fix = "".join(f"\n{'':15}{line}" for line in finding.fix.splitlines())
-        click.echo(printable(f"{symbol} {finding.check:12} {finding.detail}{fix}"))
+    else:
+        for finding in findings:
+            symbol = {"ok": "✓", "failed": "✗", "skipped": "-"}[finding.status]
+            fix = "".join(f"\n{'':15}{line}" for line in finding.fix.splitlines())
+            click.echo(printable(f"{symbol} {finding.check:12} {finding.detail}{fix}"))
     context.exit(int(any(finding.status == "failed" for finding in findings)))
 
 

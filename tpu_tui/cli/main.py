@@ -1,15 +1,18 @@
 """The `tpu-tui` command."""
 
 import importlib
+import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 
 import click
 
 from tpu_tui import __version__
-from tpu_tui.cli import app
-from tpu_tui.cli.common import global_options, report
+from tpu_tui.cli import app, streams
+from tpu_tui.cli.common import global_options, report, start_trace
 from tpu_tui.errors import TpuTuiError
+from tpu_tui.gcloud_config import anchor_path_variables
 
 SECTIONS = {
     "The app": ("app",),
@@ -60,19 +63,35 @@ def cli(context: click.Context) -> None:
     A TPU is a name, ZONE/NAME, the number that ends its name, or a glob.
     """
     if context.invoked_subcommand is None:
+        start_trace(context, None)
         context.invoke(app.top)
 
 
 def main() -> None:
+    streams.mend()
     try:
+        anchor_path_variables()
         cli(prog_name="tpu-tui")
     except TpuTuiError as error:
-        report(error)
-        sys.exit(error.exit_code)
+        _fail(error)
     except OSError as error:
-        report(
-            TpuTuiError(
-                f"{error.filename or 'A file'}: {error.strerror}.", "Check its permissions and the disk."
-            )
-        )
-        sys.exit(1)
+        _fail(_local_trouble(error))
+    except RuntimeError:
+        if os.path.expanduser("~") != "~":
+            raise
+        _fail(TpuTuiError("This user has no home folder.", "Set HOME to a folder that you can write to."))
+    finally:
+        streams.drop_unwritable()
+
+
+def _fail(error: TpuTuiError) -> None:
+    with suppress(OSError):  # stderr itself may be the trouble
+        report(error)
+    sys.exit(error.exit_code)
+
+
+def _local_trouble(error: OSError) -> TpuTuiError:
+    if isinstance(error, FileNotFoundError) and not error.filename:  # as os.getcwd() raises it
+        return TpuTuiError("The working folder has been removed.", "Change to another with cd.")
+    what = error.filename or "Cannot read or write"
+    return TpuTuiError(f"{what}: {error.strerror or error}.", "Check the permissions and the disk.")

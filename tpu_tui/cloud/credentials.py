@@ -1,26 +1,41 @@
-"""Finding a login: an access token, else application default credentials, else gcloud's own."""
+"""Choosing who we act as, and keeping a token for them. docs/settings.md gives the order."""
 
 import json
 import os
-import shutil
-import subprocess
+import re
 import threading
+import time
 import warnings
-from datetime import UTC, datetime, timedelta
-from typing import Any
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import google.auth
 import google.auth.credentials
 import google.auth.exceptions
+import google.auth.jwt
 
+from tpu_tui.cloud import gcloud_login, trace
+from tpu_tui.cloud.network import Network
 from tpu_tui.cloud.vm import on_compute_engine
-from tpu_tui.errors import CloudError, Failure
-from tpu_tui.gcloud_config import config_dir
-from tpu_tui.settings import Settings
+from tpu_tui.errors import BadInput, CloudError, Failure
+from tpu_tui.gcloud_config import GcloudConfig, config_dir
+from tpu_tui.settings import Settings, checked_endpoint
 from tpu_tui.text import one_line
+from tpu_tui.tomlfile import is_absent, read_text
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _ADC_LOGIN = "Run: gcloud auth application-default login"
+_FITS_A_HEADER = re.compile(r"[!-~]+")
+# What google-auth lets out when a file, or a login service's reply, has the wrong shape.
+_SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+
+
+class _Grant(NamedTuple):
+    token: str
+    expiry: datetime | None = None
+    account: str = ""  # empty where the credentials do not say
+    quota_project: str = ""
 
 
 class Login(google.auth.credentials.Credentials):
@@ -29,75 +44,170 @@ class Login(google.auth.credentials.Credentials):
     def __init__(self, settings: Settings) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._settings = settings
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
+        self._last_try = -1.0
+        self._last_failure: CloudError | None = None
         self.account = settings.account
+        self.account_is_assumed = True  # gcloud's account stands in for one that the credentials do not name
+        self.source = ""
         self.hint = _ADC_LOGIN
 
     def before_request(self, request: Any, method: str, url: str, headers: Any) -> None:
-        with self._lock:  # parallel calls share one refresh
-            super().before_request(request, method, url, headers)  # type: ignore[no-untyped-call]
+        asked = time.monotonic()
+        if not self.valid:
+            self._refresh_once_since(asked, request)
+        self.apply(headers)  # type: ignore[no-untyped-call]
 
     def refresh(self, request: Any) -> None:
+        self._refresh_once_since(time.monotonic(), request)
+
+    def _refresh_once_since(self, asked: float, request: Any) -> None:
+        """Parallel calls share one refresh, and its failure too: else each would wait out a timeout in turn."""
         with self._lock:
-            self._quota_project_id = self._settings.quota_project or None
-            adc_file = config_dir() / "application_default_credentials.json"
-            try:
-                if token := os.environ.get("CLOUDSDK_AUTH_ACCESS_TOKEN"):
-                    self.hint = "Renew or unset CLOUDSDK_AUTH_ACCESS_TOKEN."
-                    self.token, self.expiry = token.strip(), None
-                elif named := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
-                    self.hint = "Point GOOGLE_APPLICATION_CREDENTIALS at a valid key file, or unset it."
-                    self._adopt(_from_file(named), request)
-                elif adc_file.is_file():
-                    self.hint = _ADC_LOGIN
-                    self._adopt(_from_file(str(adc_file)), request)
-                elif on_compute_engine():
-                    from google.auth import compute_engine
+            if self._last_try < asked:
+                self._last_failure = None
+                try:
+                    self._log_in(request)
+                except CloudError as error:
+                    self._last_failure = error
+                self._last_try = time.monotonic()
+            if failure := self._last_failure:
+                raise CloudError(failure.kind, failure.message, failure.hint) from failure
 
-                    self.hint = f"Give this VM a service account with the cloud-platform scope. {_ADC_LOGIN}"
-                    self._adopt(compute_engine.Credentials(), request)
-                else:
-                    self._borrow_from_gcloud()
-            except google.auth.exceptions.GoogleAuthError as error:
-                cause = one_line(str(error.args[0] if error.args else error))
-                if error.retryable or isinstance(error, google.auth.exceptions.TransportError):
-                    message = f"Could not reach Google's login service: {cause}"
-                    raise CloudError(Failure.OUTAGE, message, "Check the network.") from error
-                raise CloudError(Failure.LOGIN, f"Your Google login failed: {cause}", self.hint) from error
+    def _log_in(self, request: Any) -> None:
+        try:
+            grant = self._grant(GcloudConfig(self._settings.configuration), request)
+        except BadInput as error:
+            raise CloudError(Failure.LOGIN, error.message, f"{error.hint} {self.hint}") from error
+        if not isinstance(grant.token, str) or not _FITS_A_HEADER.fullmatch(grant.token):
+            raise CloudError(
+                Failure.LOGIN, f"What came from {self.source} is not an access token.", self.hint
+            )
+        quota_project = self._settings.quota_project or grant.quota_project
+        if quota_project and not _FITS_A_HEADER.fullmatch(quota_project):
+            hint = "Correct billing/quota_project, or the credentials' quota_project_id."
+            raise CloudError(Failure.LOGIN, f"{quota_project!r} cannot be a quota project.", hint)
+        trace.keep_secret(grant.token)
+        self._quota_project_id = quota_project or None
+        self.account, self.account_is_assumed = grant.account or self._settings.account, not grant.account
+        self.token, self.expiry = grant.token, grant.expiry
 
-    def _adopt(self, source: Any, request: Any) -> None:
-        source.refresh(request)
-        self.token, self.expiry = source.token, source.expiry
-        self._quota_project_id = self._quota_project_id or source.quota_project_id
-        named = getattr(source, "service_account_email", "") or getattr(source, "account", "")
-        self.account = named or self._settings.account
+    def _grant(self, gcloud: GcloudConfig, request: Any) -> _Grant:
+        if chain := gcloud.value("auth/impersonate_service_account"):
+            target = chain.rpartition(",")[2].strip()  # those before it are delegates
+            return self._chosen_by(gcloud, "auth/impersonate_service_account")._replace(account=target)
+        if token := os.environ.get("CLOUDSDK_AUTH_ACCESS_TOKEN"):
+            self.source, self.hint = (
+                "CLOUDSDK_AUTH_ACCESS_TOKEN",
+                "Renew or unset CLOUDSDK_AUTH_ACCESS_TOKEN.",
+            )
+            return _Grant(token.strip())
+        if gcloud.value("auth/access_token_file"):
+            return self._chosen_by(gcloud, "auth/access_token_file")
+        if path := gcloud.value("auth/credential_file_override"):
+            grant = self._chosen_by(gcloud, "auth/credential_file_override")
+            return grant._replace(account=_account_in(Path(path)))
+        if path := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+            self.source = f"{path} (GOOGLE_APPLICATION_CREDENTIALS)"
+            self.hint = "Point GOOGLE_APPLICATION_CREDENTIALS at a valid key file, or unset it."
+            return self._refreshed(self._load(Path(path), gcloud), request)
+        adc_file = config_dir() / "application_default_credentials.json"
+        if not is_absent(adc_file):
+            self.source, self.hint = f"{adc_file} (application default credentials)", _ADC_LOGIN
+            return self._refreshed(self._load(adc_file, gcloud), request)
+        logged_in = gcloud.value("core/account") and gcloud_login.is_installed()
+        if not logged_in and on_compute_engine():
+            from google.auth import compute_engine
 
-    def _borrow_from_gcloud(self) -> None:
-        gcloud = shutil.which("gcloud")
-        if gcloud is None:
+            self.source = "this VM's service account"
+            self.hint = (
+                "Run: gcloud auth login, or give this VM a service account with the cloud-platform scope."
+            )
+            return self._refreshed(compute_engine.Credentials(), request)
+        if not gcloud_login.is_installed():
             hint = f"Install the Google Cloud CLI. {_ADC_LOGIN}"
             raise CloudError(Failure.LOGIN, "No Google credentials were found.", hint)
-        self.hint = "Run: gcloud auth login"
-        argv = [gcloud, "config", "config-helper", "--format=json", "--min-expiry=10m", "--quiet"]
+        self.source, self.hint = f"gcloud's login (configuration {gcloud.name})", "Run: gcloud auth login"
+        return self._borrowed()._replace(account=gcloud.value("core/account"))
+
+    def _chosen_by(self, gcloud: GcloudConfig, prop: str) -> _Grant:
+        self.source = f"{prop} in {gcloud.get(prop)[1]}"
+        self.hint = f"Check or unset {self.source}."
+        if not gcloud_login.is_installed():
+            message = f"Only gcloud can follow {self.source}, and it is not on the PATH."
+            raise CloudError(Failure.LOGIN, message, f"Install the Google Cloud CLI, or unset {prop}.")
+        return self._borrowed()
+
+    def _borrowed(self) -> _Grant:
+        variables = Network(self._settings).gcloud_variables()
+        was_refused = self.valid  # nothing else makes us ask again for a token that has time left
+        return _Grant(
+            *gcloud_login.borrow_token(self._settings.configuration, variables, self.hint, renew=was_refused)
+        )
+
+    def _load(self, path: Path, gcloud: GcloudConfig) -> Any:
+        """Unlike google.auth.default(), this neither runs gcloud nor probes the metadata server."""
         try:
-            result = subprocess.run(
-                [*argv, f"--configuration={self._settings.configuration}"],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=60,
-                check=True,
-            )
-            credential = json.loads(result.stdout)["credential"]
-            self.token, expiry = credential["access_token"], credential.get("token_expiry")
-        except (subprocess.SubprocessError, OSError, ValueError, KeyError) as error:
-            message = "No Google credentials were found, and gcloud is not logged in."
-            raise CloudError(Failure.LOGIN, message, self.hint) from error
-        until = datetime.fromisoformat(expiry) if expiry else datetime.now(UTC) + timedelta(minutes=10)
-        self.expiry = until.replace(tzinfo=None)  # google-auth compares naive UTC times
+            # It warns about files from untrusted hands; this is the user's own.
+            with warnings.catch_warnings(action="ignore"):
+                # Given scopes here, it would look up an external account's project, past our proxy.
+                credentials = google.auth.load_credentials_from_dict(json.loads(read_text(path)))[0]
+            credentials = google.auth.credentials.with_scopes_if_required(credentials, _SCOPES)
+        except (google.auth.exceptions.GoogleAuthError, *_SHAPE_ERRORS) as error:
+            raise CloudError(
+                Failure.LOGIN, f"{path} holds no Google credentials that work.", self.hint
+            ) from error
+        token_host, origin = gcloud.get("auth/token_host")
+        if token_host:
+            return _with_token_host(credentials, checked_endpoint(token_host, origin))
+        return credentials
+
+    def _refreshed(self, credentials: Any, request: Any) -> _Grant:
+        try:
+            credentials.refresh(request)
+            account = _account_of(credentials)
+        except google.auth.exceptions.GoogleAuthError as error:
+            cause = trace.without_passwords(one_line(str(error.args[0] if error.args else error)))[:500]
+            unreached = isinstance(error.__cause__ or error, google.auth.exceptions.TransportError)
+            if error.retryable or unreached or isinstance(error, google.auth.exceptions.TransportError):
+                raise _outage(cause) from error
+            if cause.startswith("No access token"):
+                raise _outage("its reply holds no token") from error
+            raise CloudError(Failure.LOGIN, f"Your Google login failed: {cause}", self.hint) from error
+        except _SHAPE_ERRORS as error:
+            raise _outage("unreadable reply") from error
+        if not isinstance(credentials.token, str):
+            raise _outage("its reply holds no token")
+        return _Grant(credentials.token, credentials.expiry, account, str(credentials.quota_project_id or ""))
 
 
-def _from_file(path: str) -> Any:
-    # Unlike google.auth.default(), this neither runs gcloud nor probes the metadata server. It warns
-    # about files from untrusted hands; this is the user's own.
-    with warnings.catch_warnings(action="ignore"):
-        return google.auth.load_credentials_from_file(path, default_scopes=_SCOPES)[0]
+def _outage(cause: str) -> CloudError:
+    return CloudError(
+        Failure.OUTAGE, f"Could not reach Google's login service: {cause}", "Check the network."
+    )
+
+
+def _with_token_host(credentials: Any, url: str) -> Any:
+    """Only a user's login goes there: a key file names its own service."""
+    if inner := getattr(credentials, "_source_credentials", None):  # of an impersonation; it has no setter
+        credentials._source_credentials = _with_token_host(inner, url)
+    elif hasattr(credentials, "rapt_token"):
+        return credentials.with_token_uri(url)
+    return credentials
+
+
+def _account_of(credentials: Any) -> str:
+    named = getattr(credentials, "service_account_email", "") or getattr(credentials, "account", "")
+    if not named and (id_token := getattr(credentials, "id_token", None)):
+        named = google.auth.jwt.decode(id_token, verify=False).get("email")  # it came with the token
+    return str(named or "")
+
+
+def _account_in(path: Path) -> str:
+    """Whose a credentials file is, where it says."""
+    try:
+        file = json.loads(read_text(path))
+        target = re.search(r"/serviceAccounts/(.+):", file.get("service_account_impersonation_url", ""))
+        return str(target[1] if target else file.get("client_email") or file.get("account") or "")
+    except (BadInput, *_SHAPE_ERRORS):
+        return ""

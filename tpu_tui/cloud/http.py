@@ -4,30 +4,36 @@ google-cloud-tpu raises ParseError on real operation replies, after the server h
 and on locations. It also drops fields that a recreate must keep, such as the boot disk's key.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import requests
 from google.auth.transport.requests import AuthorizedSession, Request
-from urllib3.exceptions import HTTPError
 
-from tpu_tui.cloud import failures
+from tpu_tui.cloud import failures, trace
 from tpu_tui.cloud.credentials import Login
+from tpu_tui.cloud.network import Network
 from tpu_tui.cloud.shapes import WrongShape
 from tpu_tui.cloud.transport import Transport
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.model import Json
 from tpu_tui.settings import Settings
+from tpu_tui.text import shell_word
 
 
 class Http:
     def __init__(self, settings: Settings) -> None:
+        if trace.is_inherited():
+            trace.start()
         self.login = Login(settings)
         self._settings = settings
-        self._transport = Transport(settings)
+        self._network = Network(settings)
+        self._transport = Transport(settings, self._network)
         token_session = requests.Session()
-        self._transport.carry(token_session)
+        Transport(settings, self._network, for_logins=True).carry(token_session)
+        token_session.hooks["response"].append(_refuse_foreign_page)
         self._token_request = Request(token_session)
         self._session = self.new_session()
 
@@ -71,11 +77,17 @@ class Http:
         except WrongShape as error:
             detail = f"unreadable reply: {error}"
             raise failures.failure(Failure.OUTAGE, detail, self._settings.project) from error
-        except (requests.RequestException, HTTPError) as error:
-            cause: BaseException = error
-            while cause.__context__ is not None:
-                cause = cause.__context__
-            raise failures.failure(Failure.OUTAGE, str(cause), self._settings.project) from error
+        except requests.RequestException as error:
+            outage = failures.failure(Failure.OUTAGE, str(error), self._settings.project)
+            if "CERTIFICATE_VERIFY_FAILED" in outage.message:
+                outage.hint = (
+                    "Behind a proxy that inspects TLS, run: gcloud config set core/custom_ca_certs_file FILE"
+                )
+            elif self._network.proxy:
+                outage.hint = (
+                    f"Check the network, and gcloud's proxy: {trace.without_passwords(self._network.proxy)}"
+                )
+            raise outage from error
 
     def refusal(self, reply: requests.Response) -> CloudError:
         body = _json(reply)
@@ -84,20 +96,51 @@ class Http:
             detail = f"HTTP {reply.status_code}, with a reply that is not Google's"
             return failures.failure(Failure.OUTAGE, detail, self._settings.project)
         error = failures.from_reply(reply.status_code, body, self._settings.project)
-        if error.kind is Failure.LOGIN:
-            error.hint = self.login.hint
+        error.hint = self._hint_for(error)
         return error
+
+    def _hint_for(self, error: CloudError) -> str:
+        """Google's reply alone does not say how we logged in, nor who as."""
+        login = self.login
+        if error.kind is Failure.LOGIN:
+            return (
+                f"{error.hint} The login in use is {login.source}."
+                if "scope" in error.message
+                else login.hint
+            )
+        if error.kind is Failure.API_DISABLED and login.quota_project_id:  # Google gives only its number
+            return re.sub(r"--project=\d+$", lambda _: f"--project={login.quota_project_id}", error.hint)
+        if (
+            error.kind is Failure.PERMISSION
+            and login.quota_project_id
+            and "serviceusage" in error.message.lower()
+        ):
+            return (
+                f"Have the owner of the quota project, {login.quota_project_id}, give you "
+                "roles/serviceusage.serviceUsageConsumer, or run: gcloud config set billing/quota_project PROJECT"
+            )
+        if login.account_is_assumed:
+            return error.hint
+        kind = "serviceAccount" if login.account.endswith(".gserviceaccount.com") else "user"
+        return error.hint.replace("user:YOUR_EMAIL", shell_word(f"{kind}:{login.account}"))
 
 
 class _CheckedSession(AuthorizedSession):
     def __init__(self, login: Login, token_request: Request, check: Callable[[requests.Response], None]):
-        super().__init__(login, auth_request=token_request)  # type: ignore[no-untyped-call]
+        super().__init__(login, auth_request=token_request, max_refresh_attempts=1)  # type: ignore[no-untyped-call]
         self._check = check
 
     def request(self, *args: Any, **options: Any) -> Any:
         reply = super().request(*args, **options)  # type: ignore[no-untyped-call]
         self._check(reply)
         return reply
+
+
+def _refuse_foreign_page(reply: requests.Response, **_options: Any) -> None:
+    """google-auth would take a proxy's error page for a refused login, and quote it."""
+    from_metadata_server = "Metadata-Flavor" in reply.request.headers  # which answers in plain text
+    if reply.status_code != 200 and not from_metadata_server and not isinstance(_json(reply), dict):
+        raise requests.ConnectionError(f"HTTP {reply.status_code}, with a reply that is not Google's")
 
 
 def _json(reply: requests.Response) -> Any:

@@ -6,42 +6,83 @@ import threading
 import time
 from functools import cache
 from typing import Any
+from urllib.parse import urlsplit
 
 import requests
 from requests.adapters import HTTPAdapter
+from urllib3.exceptions import HTTPError
 from urllib3.util import Timeout
 
+from tpu_tui.cloud import trace
+from tpu_tui.cloud.network import Network
 from tpu_tui.settings import Settings
+from tpu_tui.text import one_line
 
 MOST_CONNECTIONS = 24  # a job has a thread for each TPU, and macOS allows a process 256 descriptors
 
 
 class Transport(HTTPAdapter):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, network: Network, *, for_logins: bool = False) -> None:
         super().__init__(pool_maxsize=MOST_CONNECTIONS)
         self._timeout = settings.request_timeout
+        self._network = network
+        self._for_logins = for_logins
         self._slots = threading.Semaphore(MOST_CONNECTIONS)
 
     def carry(self, session: requests.Session) -> None:
         session.mount("http://", self)
         session.mount("https://", self)
-        session.trust_env = False  # or ~/.netrc would replace the token
+        session.trust_env = False  # or ~/.netrc would replace the token; Network reads the variables
 
     def send(self, request: requests.PreparedRequest, *_args: Any, **_options: Any) -> requests.Response:
+        self._network.require_open(str(request.url))
         with self._slots:
-            timeout: Any = Timeout(total=self._timeout)
-            route: Any = requests.Session().merge_environment_settings(request.url, {}, None, None, None)
-            with super().send(
-                request, timeout=timeout, verify=route["verify"], proxies=route["proxies"]
-            ) as reply:
-                reply.content  # noqa: B018 (read while the slot is held)
+            started, outcome, received = time.monotonic(), "", b""
+            try:
+                reply = self._exchange(request)
+                outcome, received = str(reply.status_code), reply.content
+            except (OSError, ValueError, HTTPError) as error:
+                cause = _root_cause(error)
+                outcome = f"failed ({one_line(trace.scrubbed(cause))})"
+                raise requests.ConnectionError(cause) from error
+            finally:
+                if trace.is_on():
+                    sent = request.body.encode() if isinstance(request.body, str) else request.body or b""
+                    seconds = time.monotonic() - started
+                    trace.record(
+                        str(request.method),
+                        str(request.url),
+                        sent,
+                        outcome,
+                        received,
+                        seconds,
+                        login=self._for_logins,
+                    )
         reply.headers.pop("Location", None)  # Google's APIs never redirect, and a portal's page is no answer
+        return reply
+
+    def _exchange(self, request: requests.PreparedRequest) -> requests.Response:
+        proxy = self._network.proxy_for(str(request.url))
+        trace.keep_secret(urlsplit(proxy).password or "")
+        timeout: Any = Timeout(total=self._timeout)
+        proxies = {"all": proxy} if proxy else {}
+        with super().send(
+            request, timeout=timeout, verify=self._network.ca_file or True, proxies=proxies
+        ) as reply:
+            reply.content  # noqa: B018 (read while the connection counts as in use)
         return reply
 
     def get_connection_with_tls_context(self, *args: Any, **options: Any) -> Any:
         pool: Any = super().get_connection_with_tls_context(*args, **options)
         pool.ConnectionCls = _with_deadline(type(pool).ConnectionCls)
         return pool
+
+
+def _root_cause(error: BaseException) -> str:
+    """The few words at the bottom of the libraries' layers of exceptions."""
+    while error.__context__ is not None:
+        error = error.__context__
+    return trace.without_passwords(str(error))[:300]
 
 
 @cache

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.planning.create_options import preset
 from tpu_tui.ops.session import Session
-from tpu_tui.storage import config_file
+from tpu_tui.storage import config_file, state_dir
 from tpu_tui.text import plural, shell_word
 
 
@@ -44,11 +44,17 @@ def examine(open_session: Callable[[], Session]) -> Iterator[Finding]:
         except TpuTuiError as error:
             failed.add(name)
             yield Finding(name, "failed", error.message, error.hint)
+        except OSError as error:
+            failed.add(name)
+            yield Finding(
+                name, "failed", f"{error.filename or 'A file'}: {error.strerror}.", "Check its permissions."
+            )
 
 
 def _settings(session: Session) -> str:
     for name in session.settings.presets:
         preset(session.settings, name)
+    _require_writable(state_dir(), "set XDG_STATE_HOME to another folder")
     return str(config_file()) if config_file().exists() else "No file, so the defaults apply."
 
 
@@ -59,7 +65,20 @@ def _project(session: Session) -> str:
 def _credentials(session: Session) -> str:
     from tpu_tui.cloud.http import Http
 
-    return Http(session.settings).log_in() or "Found."
+    http = Http(session.settings)
+    account, login = http.log_in(), http.login
+    gclouds = session.settings.account
+    if not login.account_is_assumed:
+        found = f"{account}, from {login.source}."
+    elif account:
+        found = f"A token from {login.source}. It names no account, so OS Login uses gcloud's, {account}."
+    else:
+        found = f"A token from {login.source}. It names no account."
+    if gclouds and gclouds != account:
+        found += f" gcloud's core/account is {gclouds}."
+    if login.quota_project_id:
+        found += f" The quota project is {login.quota_project_id}."
+    return found
 
 
 def _api(session: Session) -> str:
@@ -81,7 +100,7 @@ def _ssh_key(session: Session) -> str:
     keyring = Keyring(session.settings, None)
     path = keyring.path
     if not path.exists():
-        _require_writable(path.parent, "ssh_key")
+        _require_writable(path.parent, "run: tpu-tui config set ssh_key PATH")
         return f"{path} will be made when first needed."
     if path.stat().st_mode & 0o077:
         raise TpuTuiError(
@@ -93,13 +112,13 @@ def _ssh_key(session: Session) -> str:
 
 def _lock_folder(session: Session) -> str:
     folder = session.reservations.folder
-    _require_writable(folder, "lock_dir")
+    _require_writable(folder, "run: tpu-tui config set lock_dir PATH")
     shared = folder.is_dir() and folder.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return f"{folder}, {'shared with other users' if shared else 'yours alone'}"
 
 
-def _require_writable(folder: Path, setting: str) -> None:
+def _require_writable(folder: Path, alternative: str) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        hint = f"Fix its permissions, or run: tpu-tui config set {setting} PATH"
+        hint = f"Fix its permissions, or {alternative}"
         raise TpuTuiError(f"{nearest} is not a folder that you can write to.", hint)

@@ -81,7 +81,7 @@ class Identity:
                 return Grant(self.key_files.user_of(form.get("refresh_token", "")))
             case "urn:ietf:params:oauth:grant-type:jwt-bearer":
                 claims = self.key_files.claims_of(form.get("assertion", ""))
-                return Grant(claims["iss"], claims.get("scope", "").split() or [CLOUD_PLATFORM])
+                return Grant(claims["iss"], claims.get("scope", "").split())
             case other:
                 raise TokenRefused("unsupported_grant_type", f"Invalid grant_type: {other}")
 
