@@ -26,7 +26,7 @@ _TYPE_WORDS: dict[Any, str] = {
 
 
 def is_absent(path: Path) -> bool:
-    """A file that cannot be reached is not absent: going on without it could mean another project or login."""
+    """A file out of reach is not absent: going on without it could mean another project or login."""
     try:
         os.stat(path)
     except (FileNotFoundError, NotADirectoryError):

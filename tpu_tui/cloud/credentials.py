@@ -62,7 +62,7 @@ class Login(google.auth.credentials.Credentials):
         self._refresh_once_since(time.monotonic(), request)
 
     def _refresh_once_since(self, asked: float, request: Any) -> None:
-        """Parallel calls share one refresh, and its failure too: else each would wait out a timeout in turn."""
+        """Parallel calls share one refresh, and its failure, or each would wait out a timeout in turn."""
         with self._lock:
             if self._last_try < asked:
                 self._last_failure = None
@@ -107,7 +107,7 @@ class Login(google.auth.credentials.Credentials):
         if path := gcloud.value("auth/credential_file_override"):
             grant = self._chosen_by(gcloud, "auth/credential_file_override")
             return grant._replace(account=_account_in(Path(path)))
-        if path := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+        if path := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS", ""):
             self.source = f"{path} (GOOGLE_APPLICATION_CREDENTIALS)"
             self.hint = "Point GOOGLE_APPLICATION_CREDENTIALS at a valid key file, or unset it."
             return self._refreshed(self._load(Path(path), gcloud), request)
@@ -167,12 +167,13 @@ class Login(google.auth.credentials.Credentials):
             credentials.refresh(request)
             account = _account_of(credentials)
         except google.auth.exceptions.GoogleAuthError as error:
-            cause = trace.without_passwords(one_line(str(error.args[0] if error.args else error)))[:500]
-            unreached = isinstance(error.__cause__ or error, google.auth.exceptions.TransportError)
-            if error.retryable or unreached or isinstance(error, google.auth.exceptions.TransportError):
-                raise _outage(cause) from error
-            if cause.startswith("No access token"):
+            words = " ".join(part for part in error.args if isinstance(part, str)) or str(error)
+            if "No access token" in words:
                 raise _outage("its reply holds no token") from error
+            cause = trace.without_passwords(one_line(words))[:500]
+            unreached = google.auth.exceptions.TransportError
+            if error.retryable or isinstance(error, unreached) or isinstance(error.__cause__, unreached):
+                raise _outage(cause) from error
             raise CloudError(Failure.LOGIN, f"Your Google login failed: {cause}", self.hint) from error
         except _SHAPE_ERRORS as error:
             raise _outage("unreadable reply") from error

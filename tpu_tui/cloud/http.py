@@ -39,7 +39,7 @@ class Http:
 
     def new_session(
         self, check: Callable[[requests.Response], None] = lambda reply: None
-    ) -> requests.Session:
+    ) -> AuthorizedSession:
         """A session with our login and transport. `check` sees each reply before its caller does."""
         session = _CheckedSession(self.login, self._token_request, check)
         self._transport.carry(session)
@@ -117,7 +117,8 @@ class Http:
         ):
             return (
                 f"Have the owner of the quota project, {login.quota_project_id}, give you "
-                "roles/serviceusage.serviceUsageConsumer, or run: gcloud config set billing/quota_project PROJECT"
+                "roles/serviceusage.serviceUsageConsumer. "
+                "Or run: gcloud config set billing/quota_project PROJECT"
             )
         if login.account_is_assumed:
             return error.hint

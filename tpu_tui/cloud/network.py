@@ -4,7 +4,7 @@ import os
 import ssl
 from urllib.parse import quote, urlsplit
 
-from requests.utils import get_environ_proxies, prepend_scheme_if_needed, select_proxy
+from requests.utils import get_environ_proxies, select_proxy
 
 from tpu_tui.errors import BadInput, CloudError, Failure
 from tpu_tui.gcloud_config import GcloudConfig
@@ -46,7 +46,8 @@ class Network:
         proxy = self.proxy or select_proxy(url, get_environ_proxies(url))
         if not proxy:
             return ""
-        proxy = prepend_scheme_if_needed(proxy, "http")
+        if "://" not in proxy:
+            proxy = f"http://{proxy}"
         # Plain HTTP shows the proxy our token. It is only for this machine, or for a VM's metadata server.
         private = url.startswith("https:") or (is_loopback(url) and is_loopback(proxy))
         return proxy if private else ""

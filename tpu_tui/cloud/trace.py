@@ -18,8 +18,8 @@ VARIABLE = "TPU_TUI_LOG_HTTP"  # so that a detached job inherits the choice
 HIDDEN = "<hidden>"
 _LOG = logging.getLogger("tpu_tui.http")
 _WORD = re.compile(r"[\w-]+")
-_METADATA_FIELDS = ("metadata", "commonInstanceMetadata")
-_SECRET_FIELD = re.compile(r"(?<!page)token|secret|password|assertion|private_?key|^value$", re.IGNORECASE)
+# A node's metadata is a map, while a project's and the guest attributes are lists of key and value.
+_SECRET_FIELD = re.compile(r"(?i)^metadata$|^value$|(?<!page)token|secret|password|assertion|private_?key")
 _HARMLESS_IN_LOGINS = ("error", "error_description", "grant_type", "scope", "expires_in", "token_type")
 _secret_words: set[str] = set()
 
@@ -96,7 +96,7 @@ def _without_secrets(data: bytes, login: bool) -> Any:
 def _masked(value: Any, field: str = "") -> Any:
     if isinstance(value, dict) and str(value.get("@type")).endswith((".OperationMetadata", ".ErrorInfo")):
         return value  # Google's own "metadata", which says what an operation or an error is about
-    if _SECRET_FIELD.search(field) or field in _METADATA_FIELDS:
+    if _SECRET_FIELD.search(field):
         return _hidden(value)
     if field == "key" and " " in str(value):  # an SSH key, not an attribute's name
         return _hidden(value)

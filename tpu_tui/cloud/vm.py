@@ -1,6 +1,7 @@
 """What this machine knows about itself when it is a Compute Engine VM."""
 
 import os
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
@@ -21,15 +22,13 @@ def metadata(path: str) -> str | None:
     import http.client  # slow to import, and most machines never get here
 
     host = os.environ.get("GCE_METADATA_HOST") or "metadata.google.internal"
-    connection = http.client.HTTPConnection(host, timeout=3)
     try:
-        connection.request("GET", f"/computeMetadata/v1/{path}", headers={"Metadata-Flavor": "Google"})
-        reply = connection.getresponse()
-        return reply.read().decode(errors="replace") if reply.status == 200 else None
-    except (OSError, http.client.HTTPException):
+        with closing(http.client.HTTPConnection(host, timeout=3)) as connection:
+            connection.request("GET", f"/computeMetadata/v1/{path}", headers={"Metadata-Flavor": "Google"})
+            reply = connection.getresponse()
+            return reply.read().decode(errors="replace") if reply.status == 200 else None
+    except (OSError, UnicodeError, http.client.HTTPException):
         return None
-    finally:
-        connection.close()
 
 
 @cache
