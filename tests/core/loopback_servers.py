@@ -1,13 +1,10 @@
-"""Small real servers on loopback: canned replies, proxies, and TLS in front of the simulator."""
+"""Small real servers on loopback: canned replies, and proxies."""
 
-import datetime
-import ipaddress
 import json
 import os
 import select
 import socket
 import socketserver
-import ssl
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
@@ -65,14 +62,18 @@ def answering(answer):
         yield port
 
 
-def _relay(client, port, first=b""):
+def _relay(client, port, first=b"", origin=b""):
+    """`origin` is taken out of each request line, as an HTTP proxy does."""
     with suppress(OSError), socket.create_connection(("127.0.0.1", port)) as server:
-        server.sendall(first)
+        server.sendall(first.replace(origin, b"", 1))
         while True:
             for ready in select.select([client, server], [], [])[0]:
                 if not (data := ready.recv(65536)):
                     return
-                (server if ready is client else client).sendall(data)
+                if ready is server:
+                    client.sendall(data)
+                else:
+                    server.sendall(data.replace(origin, b"", 1))
 
 
 @contextmanager
@@ -97,35 +98,7 @@ def proxy():
             if method == "CONNECT":
                 client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
                 return _relay(client, url.port)
-            head = head.replace(f"http://{url.netloc}".encode(), b"", 1)
-            return _relay(client, url.port, head.replace(b"keep-alive", b"close"))
+            return _relay(client, url.port, head, f"http://{url.netloc}".encode())
 
     with _serving(Handler) as port:
         yield port, seen
-
-
-@contextmanager
-def tls_in_front_of(url, folder):
-    """Yields an https URL, and the file of the self-signed certificate that it shows."""
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes
-    from cryptography.hazmat.primitives.asymmetric import ec
-    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
-
-    key, now, day = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(), datetime.timedelta(1)
-    name = x509.Name.from_rfc4514_string("CN=test")
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    certificate = builder.add_extension(address, critical=False).sign(key, hashes.SHA256())
-    (folder / "ca.pem").write_bytes(certificate.public_bytes(Encoding.PEM))
-    (folder / "key.pem").write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder / "ca.pem", folder / "key.pem")
-
-    class Handler(socketserver.BaseRequestHandler):
-        def handle(self):
-            with suppress(OSError), context.wrap_socket(self.request, server_side=True) as client:
-                _relay(client, urlsplit(url).port)
-
-    with _serving(Handler) as port:
-        yield f"https://127.0.0.1:{port}/", folder / "ca.pem"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.core.loopback_servers import answering, configure_gcloud, proxy
+from tests.core.loopback_servers import answering, configure_gcloud
 from tests.support.helpers import need, run_cli
 from tests.support.scenes import ZONE, calls, ended, listed, session, start_job
 from tpu_tui.errors import CloudError, Failure
@@ -67,7 +67,7 @@ def test_a_vm_uses_its_own_account_and_a_laptop_never_asks(sim, no_token, monkey
             self.wfile.write(json.dumps(token | {"email": "vm@example.com", "scopes": []}).encode())
 
     with HTTPServer(("127.0.0.1", 0), Metadata) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         for name in ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"):
             monkeypatch.setenv(name, f"127.0.0.1:{server.server_port}")
         monkeypatch.setenv("PATH", "")
@@ -132,6 +132,7 @@ def stand_in_gcloud(sim, tmp_path, monkeypatch):
 
 def test_a_key_and_an_impersonated_login_ask_for_a_scope(sim, no_token, monkeypatch):
     key = sim.service_account_file()
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(sim.ca_file))
     for file, account in ((key, KEY_OWNER), (sim.impersonation_file(BOT, key), BOT)):
         monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(file))
         assert acting_as(sim) == (account, account)
@@ -149,7 +150,7 @@ def test_an_external_account_logs_in(sim, no_token, tmp_path, monkeypatch):
     with answering(exchange) as port:
         file = {
             "type": "external_account",
-            "audience": "//iam.googleapis.com/projects/1/locations/global/workloadIdentityPools/p/providers/p",
+            "audience": "//iam.googleapis.com/projects/1/locations/g/workloadIdentityPools/p/providers/p",
             "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
             "token_url": f"http://127.0.0.1:{port}/token",
             "credential_source": {"file": str(tmp_path / "subject")},
@@ -159,20 +160,21 @@ def test_an_external_account_logs_in(sim, no_token, tmp_path, monkeypatch):
     assert len(asked) == 1 and "cloud-platform" in asked[0]
 
 
-@pytest.mark.parametrize("prop", ["impersonate_service_account", "credential_file_override"])
-def test_real_gcloud_lends_the_identity_that_its_configuration_chooses(sim, adc, prop):
+def test_real_gcloud_lends_the_identity_that_it_impersonates(sim, adc):
     need("gcloud")
-    auth, account = f"credential_file_override = {sim.service_account_file()}\n", KEY_OWNER
-    if prop == "impersonate_service_account":
-        auth, account = f"{auth}{prop} = {BOT}\n", BOT
-    with proxy() as (port, _):  # gcloud also asks a host of Google's that no override moves; this refuses it
-        configure_gcloud(f"[auth]\n{auth}[proxy]\ntype = http\naddress = 127.0.0.1\nport = {port}\n")
-        assert acting_as(sim) == (account, account)
+    key = sim.service_account_file()
+    configure_gcloud(f"[auth]\ncredential_file_override = {key}\nimpersonate_service_account = {BOT}\n")
+    assert acting_as(sim) == (BOT, BOT)
 
 
-@pytest.mark.parametrize(
-    "prop", ["impersonate_service_account", "credential_file_override", "access_token_file"]
-)
+def test_an_override_file_comes_first_and_leaves_gclouds_login_alone(sim, adc, stand_in_gcloud, tmp_path):
+    key = sim.service_account_file()
+    configure_gcloud(f"[core]\naccount = me@example.com\n[auth]\ncredential_file_override = {key}\n")
+    assert acting_as(sim) == (KEY_OWNER, KEY_OWNER)
+    assert not (tmp_path / "asked").exists()
+
+
+@pytest.mark.parametrize("prop", ["impersonate_service_account", "access_token_file"])
 def test_gclouds_choice_comes_first_wherever_it_is_set(sim, adc, stand_in_gcloud, monkeypatch, prop):
     assert acting_as(sim)[0] == "user@example.com"
     variable, installation = f"CLOUDSDK_AUTH_{prop.upper()}", stand_in_gcloud.parents[1] / "properties"

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.core.loopback_servers import answering, configure_gcloud, proxy, tls_in_front_of
+from tests.core.loopback_servers import answering, configure_gcloud, proxy
 from tests.support.helpers import run_cli
 from tests.support.scenes import ZONE, ended, session, start_job
 from tpu_tui.cloud.tpu_api.ssh_access import SshAccess
@@ -30,12 +30,13 @@ def log_in_with(monkeypatch, file):
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(file))
 
 
-def test_calls_listings_and_logins_take_gclouds_proxy_and_ca_file(sim, monkeypatch, tmp_path):
+def test_calls_listings_and_logins_take_gclouds_proxy_and_ca_file(sim, monkeypatch):
     sim.add_node("a")
     log_in_with(monkeypatch, sim.user_file())
     monkeypatch.setenv("https_proxy", "http://127.0.0.1:9")  # gcloud's own setting wins over these
     monkeypatch.setenv("no_proxy", "*")
-    with tls_in_front_of(sim.url, tmp_path) as (url, ca_file), proxy() as (port, seen):
+    url, ca_file = sim.https_url, sim.ca_file
+    with proxy() as (port, seen):
         monkeypatch.setenv("CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU", url)
         by_proxy = proxy_section(port) + "username = me\npassword = p@ss/w:rd%\n"
         configure_gcloud(by_proxy)
@@ -105,11 +106,12 @@ def test_beside_a_local_tpu_api_other_services_are_off(sim, monkeypatch):
 def test_the_trace_has_every_request_and_no_secret(sim, monkeypatch):
     sim.add_node("a", metadata={"startup-script": "export HF=canary-1\n", "pin": "canary"})
     key = sim.service_account_file()
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(sim.ca_file))
     log_in_with(monkeypatch, sim.impersonation_file("bot@example.com", key))
     with proxy() as (port, _):
         configure_gcloud(proxy_section(port) + "username = me\npassword = canary-2\n")
         listing = run_cli("--log-http", "list").stderr
-        assert len(re.findall(r"(GET|POST) http://\S+ 200 \d+ ms", listing)) == len(sim.requests) == 4
+        assert len(re.findall(r"(GET|POST) http\S+ 200 \d+ ms", listing)) == len(sim.requests) == 4
         job = start_job("recreate", f"{ZONE}/a", "--log-http")
         assert ended(job).status == "done"
     output = job.output_file.read_text()

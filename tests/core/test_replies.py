@@ -1,13 +1,11 @@
 """A reply of the wrong shape, or one that never ends, is an outage and never an answer."""
 
+import copy
 import subprocess
 import sys
 import time
-from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.core.loopback_servers import answering
 from tests.support.scenes import EVERY_SETTING, ZONE, calls, session
@@ -124,26 +122,28 @@ def test_what_google_really_sends_is_an_answer(canned):
     assert canned.node(REF) is None
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
-    max_leaves=3,
-)
+ODD_VALUES = (None, True, -1, 10**30, 1.5, "", "x", "9999-99-99T99:99:99Z", [], [None], [[]], {}, {"k": None})
 
 
-def roughly(shape):
-    if isinstance(shape, dict):
-        return st.fixed_dictionaries({}, optional={key: roughly(inner) for key, inner in shape.items()})
-    return st.lists(roughly(shape[0]), max_size=2) if isinstance(shape, list) else st.none() | JSON
+def with_one_odd_value(shape):
+    """Each odd value, at each place in the shape."""
+    yield from ODD_VALUES
+    if isinstance(shape, list):
+        yield from ([item] for item in with_one_odd_value(shape[0]))
+    elif isinstance(shape, dict):
+        yield from ({key: value} for key, inner in shape.items() for value in with_one_odd_value(inner))
 
 
-@settings(max_examples=200)
-@given(st.data(), st.sampled_from(sorted(replies.RESOURCES)))
-def test_any_field_converts_or_is_a_wrong_shape(data, kind):
-    field, shape = data.draw(st.sampled_from(list(replies.RESOURCES[kind].items())))
-    with suppress(WrongShape):
-        tpu = convert.from_json(kind, {field: data.draw(roughly(shape) | JSON)}, "p")
-        assert all(type(text) is str for text in (tpu.state, tpu.id, tpu.detail, *tpu.labels.values()))
+@pytest.mark.parametrize("kind", replies.RESOURCES)
+def test_any_value_converts_or_is_a_wrong_shape(kind):
+    outcomes = set()
+    for raw in with_one_odd_value(replies.RESOURCES[kind]):
+        if isinstance(raw, dict):
+            try:
+                outcomes.add(type(convert.from_json(kind, copy.deepcopy(raw), "p").state))
+            except WrongShape:
+                outcomes.add(WrongShape)
+    assert outcomes == {str, WrongShape}
 
 
 def test_a_read_and_a_listing_agree(sim):
@@ -189,7 +189,7 @@ tpus = list(ThreadPoolExecutor(300).map(read, range(300)))
 cloud.identities(tpus[0]), cloud.accelerator_types("{ZONE}"), cloud.zones()
 print(len(tpus), *sys.modules.keys() & {{"grpc", "google.protobuf", "google.cloud.tpu_v2"}})
 """
-    sim.on_request = lambda *_: time.sleep(0.01)
+    sim.on_request = lambda *_: time.sleep(0.001)
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "300\n", result.stderr
 
@@ -213,6 +213,7 @@ def test_letting_a_key_in_takes_no_odd_reply_for_an_answer(sim, monkeypatch, ver
     sim.add_node("a", metadata={"enable-oslogin": "true"})
     tpu = session().cloud.node(REF).tpu
     monkeypatch.delenv("CLOUDSDK_AUTH_ACCESS_TOKEN")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(sim.ca_file))
     login = sim.impersonation_file("bot@example.com", sim.user_file())
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(login))
 

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.helpers import need, run_cli
+from tests.support.helpers import TPU_TUI, need, run_cli
 from tests.support.scenes import EVERY_SETTING, ZONE, settings_of
 from tpu_tui.errors import BadInput
+from tpu_tui.gcloud_config import config_dir
 from tpu_tui.settings import KEYS, load_settings, parse_value, store_setting
 from tpu_tui.storage import config_file
 from tpu_tui.text import exact_duration, parse_duration
@@ -211,3 +212,54 @@ def test_completion_offers_names_from_the_last_listing(sim, shell, script):
     offered = subprocess.run([need(shell), "-c", script], env=env, capture_output=True, text=True)
     assert ("llama" in offered.stdout, "other" in offered.stdout) == (True, False), offered
     assert len(sim.requests) == asked
+
+
+DAMAGE = {
+    "folder": Path.mkdir,
+    "loop": lambda path: path.symlink_to(path),
+    "binary": lambda path: path.write_bytes(bytes(range(256))),
+    "nul": lambda path: path.write_text('[core]\nproject = "a\0"\n'),
+    "huge": lambda path: path.write_text("#" * 1_000_001),
+    "long number": lambda path: path.write_text(f"ssh_wait = {'9' * 400}"),
+    "endless number": lambda path: path.write_text(f"ssh_wait = {'9' * 5000}"),
+    "password": lambda path: path.write_text("[proxy]\npassword canary\n"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", ["config.toml", "active_config", "configurations/config_default"])
+def test_a_damaged_file_is_named(name, damage):
+    path = config_file() if name == "config.toml" else config_dir() / name
+    path.parent.mkdir(parents=True)
+    DAMAGE[damage](path)
+    with pytest.raises(BadInput, match=name) as raised:
+        load_settings()
+    assert "canary" not in str(raised.value) and len(str(raised.value)) < 600
+
+
+def test_a_job_can_name_the_active_configuration_though_it_has_no_file():
+    config_dir().mkdir()
+    (config_dir() / "active_config").write_text("work")
+    assert load_settings(load_settings().configuration).configuration == "work"
+
+
+@pytest.mark.parametrize(
+    ("script", "code", "words"),
+    [
+        ('"$@" <&- >&- 2>&-', 0, ""),
+        ('"$@" config list >/dev/full', 1, "No space left"),
+        ('"$@" config get nonsense 2>/dev/full', 2, ""),
+        ('PYTHONIOENCODING=latin-1 "$@" doctor', 0, "credentials"),
+        ('mkdir gone; cd gone; rmdir ../gone; CLOUDSDK_CONFIG=near "$@" zones', 1, "folder has been removed"),
+        ('touch file; XDG_STATE_HOME=$PWD/file "$@" doctor', 1, "XDG_STATE_HOME"),
+        ('touch file; XDG_CONFIG_HOME=$PWD/file "$@" config set theme light', 1, "Cannot write"),
+        ('"$@" list --project="My Project"', 2, "not a project ID"),
+    ],
+)
+def test_local_trouble_gives_no_traceback(sim, script, code, words):
+    if "/dev/full" in script and not os.path.exists("/dev/full"):
+        pytest.skip("this system has no /dev/full")
+    result = subprocess.run(["sh", "-c", script, "sh", *TPU_TUI], capture_output=True, encoding="latin-1")
+    said = result.stdout + result.stderr
+    assert (result.returncode, words in said) == (code, True), said
+    assert "Traceback" not in said and "Exception" not in said

@@ -105,8 +105,9 @@ class Login(google.auth.credentials.Credentials):
         if gcloud.value("auth/access_token_file"):
             return self._chosen_by(gcloud, "auth/access_token_file")
         if path := gcloud.value("auth/credential_file_override"):
-            grant = self._chosen_by(gcloud, "auth/credential_file_override")
-            return grant._replace(account=_account_in(Path(path)))
+            # Not borrowed: config-helper would store this file in place of the user's own gcloud login.
+            self._name_source(gcloud, "auth/credential_file_override")
+            return self._refreshed(self._load(Path(path), gcloud), request)
         if path := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS", ""):
             self.source = f"{path} (GOOGLE_APPLICATION_CREDENTIALS)"
             self.hint = "Point GOOGLE_APPLICATION_CREDENTIALS at a valid key file, or unset it."
@@ -130,9 +131,12 @@ class Login(google.auth.credentials.Credentials):
         self.source, self.hint = f"gcloud's login (configuration {gcloud.name})", "Run: gcloud auth login"
         return self._borrowed()._replace(account=gcloud.value("core/account"))
 
-    def _chosen_by(self, gcloud: GcloudConfig, prop: str) -> _Grant:
+    def _name_source(self, gcloud: GcloudConfig, prop: str) -> None:
         self.source = f"{prop} in {gcloud.get(prop)[1]}"
         self.hint = f"Check or unset {self.source}."
+
+    def _chosen_by(self, gcloud: GcloudConfig, prop: str) -> _Grant:
+        self._name_source(gcloud, prop)
         if not gcloud_login.is_installed():
             message = f"Only gcloud can follow {self.source}, and it is not on the PATH."
             raise CloudError(Failure.LOGIN, message, f"Install the Google Cloud CLI, or unset {prop}.")
@@ -202,13 +206,3 @@ def _account_of(credentials: Any) -> str:
     if not named and (id_token := getattr(credentials, "id_token", None)):
         named = google.auth.jwt.decode(id_token, verify=False).get("email")  # it came with the token
     return str(named or "")
-
-
-def _account_in(path: Path) -> str:
-    """Whose a credentials file is, where it says."""
-    try:
-        file = json.loads(read_text(path))
-        target = re.search(r"/serviceAccounts/(.+):", file.get("service_account_impersonation_url", ""))
-        return str(target[1] if target else file.get("client_email") or file.get("account") or "")
-    except (BadInput, *_SHAPE_ERRORS):
-        return ""

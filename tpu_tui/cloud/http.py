@@ -138,9 +138,13 @@ class _CheckedSession(AuthorizedSession):
 
 
 def _refuse_foreign_page(reply: requests.Response, **_options: Any) -> None:
-    """google-auth would take a proxy's error page for a refused login, and quote it."""
-    from_metadata_server = "Metadata-Flavor" in reply.request.headers  # which answers in plain text
-    if reply.status_code != 200 and not from_metadata_server and not isinstance(_json(reply), dict):
+    """google-auth would take a proxy's error page for a refused login, and anything at all for a token."""
+    body = _json(reply)
+    if isinstance(body, dict):
+        foreign = not isinstance(body.get("access_token", ""), str)
+    else:  # metadata servers do answer in plain text
+        foreign = reply.status_code != 200 and "Metadata-Flavor" not in reply.request.headers
+    if foreign:
         raise requests.ConnectionError(f"HTTP {reply.status_code}, with a reply that is not Google's")
 
 

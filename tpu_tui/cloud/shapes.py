@@ -28,7 +28,8 @@ class Message(SimpleNamespace):
 
 
 def parse(reply: Json, shape: Shape, *, may_be_empty: bool = False) -> Message:
-    if reply.keys().isdisjoint(shape) and (reply or not may_be_empty):
+    recognised = any(reply.get(field) is not None for field in shape)
+    if not recognised and (reply or not may_be_empty):
         raise WrongShape("it has none of the fields that are due")
     return _message(reply, shape)
 
