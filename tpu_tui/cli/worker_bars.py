@@ -33,25 +33,30 @@ class Footer:
     def __init__(self) -> None:
         self._sources: dict[Rows, None] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._drawn = False
+        self._drawn = self._displaced = False
 
     def show(self, source: Rows) -> None:
         self._sources[source] = None
-        self._timer = self._timer or asyncio.get_running_loop().call_later(REDRAW_SECONDS, self._draw)
+        if self._displaced:  # at once, or the bars would flicker with every line
+            self._draw()
+        elif not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(REDRAW_SECONDS, self._draw)
 
     def erase(self) -> None:
         if self._drawn:
             _write(_ERASE_BELOW)
-        self._drawn = False
+            self._drawn, self._displaced = False, True
 
     def close(self) -> None:
         self.erase()
         if self._timer:
             self._timer.cancel()
-        self._sources, self._timer = {}, None
+        self._sources, self._timer, self._displaced = {}, None, False
 
     def _draw(self) -> None:
-        self._timer = None
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._displaced = None, False
         rows = [row for source in self._sources for row in source()]
         room = max(2, shutil.get_terminal_size().lines - 2)
         if len(rows) > room:
