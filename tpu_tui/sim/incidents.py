@@ -1,14 +1,9 @@
 """What happens to a TPU without its owner asking. Callers hold the cloud's lock."""
 
-from contextlib import suppress
-
-import psutil
-
 from tpu_tui.sim.clock import Transition
 from tpu_tui.sim.cloud import Cloud
 from tpu_tui.sim.faults import error_for
 from tpu_tui.sim.lookup import find, require_node
-from tpu_tui.sim.processes import marked
 from tpu_tui.sim.queued_calls import suspend
 from tpu_tui.sim.resources import Node, Queued
 
@@ -53,10 +48,8 @@ def vanish(cloud: Cloud, node: Node) -> None:
 
 def _preempt_after_notice(cloud: Cloud, tpu: Node | Queued, outcome: str) -> Transition:
     if cloud.workers:
-        homes = {str(each.machine.home) for node in nodes_in(cloud, tpu) for each in cloud.workers.of(node)}
-        for process in list(marked("TPU_SIM_WORKER", homes)):
-            with suppress(psutil.Error):
-                process.terminate()
+        for node in nodes_in(cloud, tpu):
+            cloud.workers.terminate(node)
     yield from cloud.clock.wait(_NOTICE_SECONDS, "preempt")
     if any(_exists(cloud, node) and node.state != "DELETING" for node in nodes_in(cloud, tpu)):
         _take_away(cloud, tpu, outcome)
