@@ -51,3 +51,11 @@ def test_a_port_in_use_is_named(sim):
     port = sim.url.rstrip("/").rpartition(":")[2]
     result = subprocess.run([*TPU_TUI, "sim", "--port", port], capture_output=True, text=True, timeout=60)
     assert result.returncode == 1 and "Try another --port" in result.stderr
+
+
+def test_a_terminal_with_no_size_is_given_one(sim):
+    sim.add_node("mine")
+    with in_terminal('stty rows 0 cols 0; "$@"; stty size') as window:
+        window.sees("mine", "n create")
+        window.press("q")
+        window.sees("24 80", "ended with 0")

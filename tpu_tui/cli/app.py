@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import sys
+import termios
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,8 +28,7 @@ def show(open_: Callable[[], Session], tpus: tuple[str, ...] = (), badge: str = 
     if not _can_draw():
         print_fleet(open_(), tpus)
         return 0
-    if not _is_terminal(sys.stderr):  # which is where Textual draws
-        sys.__stderr__ = open(sys.stdout.fileno(), "w", errors="replace", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    _prepare_terminal()
     with bulk_import():
         from tpu_tui.ui.app import TpuApp
 
@@ -146,6 +146,14 @@ def _order(action: str, name: str, graceful: bool = False) -> str:
 def _can_draw() -> bool:
     """The app needs keys to read, and a screen whose cursor moves."""
     return _is_terminal(sys.stdin) and _is_terminal(sys.stdout) and os.environ.get("TERM") != "dumb"
+
+
+def _prepare_terminal() -> None:
+    screen = sys.stdout.fileno()
+    if not _is_terminal(sys.stderr):  # which is where Textual draws
+        sys.__stderr__ = open(screen, "w", errors="replace", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    if 0 in termios.tcgetwinsize(screen):  # as on a serial console; the app would freeze on its first frame
+        termios.tcsetwinsize(screen, (24, 80))
 
 
 def _is_terminal(stream: TextIO | None) -> bool:
