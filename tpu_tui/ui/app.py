@@ -4,15 +4,14 @@ import gc
 import sys
 from collections.abc import Callable, Sequence
 
-from textual.app import App
-
 from tpu_tui.ops.session import Session
+from tpu_tui.ui.boundary import GuardedApp
 from tpu_tui.ui.main import MainScreen
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.theme import theme_name, themes
 
 
-class TpuApp(App[None]):
+class TpuApp(GuardedApp):
     TITLE = "tpu-tui"
     CSS_PATH = "app.tcss"
     ENABLE_COMMAND_PALETTE = False  # the action table opens our own, from the main screen only
@@ -23,14 +22,14 @@ class TpuApp(App[None]):
         self, open_session: Callable[[], Session], tpus: Sequence[str] = (), badge: str = ""
     ) -> None:
         super().__init__()
-        board = FleetState(open_session, tpus)
+        state = FleetState(open_session, tpus)
         for theme in themes():
             self.register_theme(theme)
-        self.theme = theme_name(board.session.settings.theme)
+        self.theme = theme_name(state.session.settings.theme)
         self._styled_for = self.theme
         self.stylesheet.set_variables(self.get_css_variables())
         self.animation_level = "none"  # every frame costs bandwidth over SSH
-        self.main = MainScreen(board, badge)
+        self.main = MainScreen(state, badge)
         # Parsing a large listing keeps a thread busy; by default each key would wait 5 ms a turn for it.
         sys.setswitchinterval(0.0005)
         gc.set_threshold(4000)  # or each listing's short-lived objects set off a 30 ms collection

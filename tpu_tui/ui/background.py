@@ -1,8 +1,8 @@
-"""Blocking calls, kept off the event loop."""
+"""Work behind the screen: blocking calls, kept off the event loop, and loops that poll."""
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
@@ -39,3 +39,18 @@ class Alarm:
             async with asyncio.timeout(seconds):
                 await self._event.wait()
         self._event.clear()
+
+
+async def repeat(
+    look: Callable[[], Awaitable[None]],
+    due: Alarm,
+    pause: Callable[[], float],
+    report: Callable[[Exception], None],
+) -> None:
+    """Looks never pile up, and one that fails does not end the loop."""
+    while True:
+        try:
+            await look()
+        except Exception as error:
+            report(error)
+        await due.wait_at_most(pause())

@@ -1,78 +1,64 @@
-"""The main screen: it lays out the panes, keeps them up to date, and turns keys into actions."""
+"""The main screen: it lays out the panes, turns keys into actions, and is their `Host`."""
 
-import inspect
-from collections.abc import Awaitable
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from textual import events
 from textual.app import ComposeResult
-from textual.notifications import SeverityLevel
 from textual.screen import Screen
 from textual.widgets import Input
+from textual.worker import Worker
 
-from tpu_tui.errors import TpuTuiError
-from tpu_tui.ops.execution.notify import notify
+from tpu_tui.model import Tpu
 from tpu_tui.text import printable
-from tpu_tui.ui.actions import ACTIONS, BY_KEY, BY_LABEL, PANES, Action
-from tpu_tui.ui.background import Alarm, in_thread
+from tpu_tui.ui.actions import ACTIONS, BY_KEY, BY_LABEL, PANES
+from tpu_tui.ui.boundary import Guarded, GuardedApp
+from tpu_tui.ui.flows.action import Action, perform
+from tpu_tui.ui.flows.lazy import lock_flows, tpu_flows, worker_flows
 from tpu_tui.ui.panes.dock import Dock
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import FleetState
-from tpu_tui.ui.state.toasts import Toasts
+from tpu_tui.ui.state.listener import Severity
+from tpu_tui.ui.state.monitor import Monitor
 from tpu_tui.ui.state.workers import WorkerFeeds
+from tpu_tui.ui.terminal import lend
 from tpu_tui.ui.theme import theme_name
 from tpu_tui.ui.widgets.bars import Bar, Header, Item, text_item
 from tpu_tui.ui.widgets.fleet import FleetTable
 from tpu_tui.ui.widgets.log import LogPane
 
 if TYPE_CHECKING:
-    from tpu_tui.ui.flows.locks import LockFlows
-    from tpu_tui.ui.flows.tpus import TpuFlows
-    from tpu_tui.ui.flows.workers import WorkerFlows
     from tpu_tui.ui.screens.dialogs import Dialog
 
 T = TypeVar("T")
-_BUSY_SECONDS = 0.25  # between looks at the journals while a job is running
 
 
-class MainScreen(Screen[None]):
+class MainScreen(Guarded, Screen[None]):
     AUTO_FOCUS = "#fleet"
 
     def __init__(self, board: FleetState, badge: str) -> None:
         super().__init__()
-        self.board = board
+        self.state = board
         self.pane = "fleet"
-        self.feeds = WorkerFeeds(self)
-        self.fleet: FleetTable = FleetTable(board)
+        self.worker_feeds: WorkerFeeds = WorkerFeeds(self)
+        self.fleet: FleetTable = FleetTable(self.state)
         self.dock = dock = Dock()
         self.logs: LogPane = dock.logs
         self.chips, self.jobs, self.reservations = dock.chips, dock.jobs, dock.reservations
-        self.chips_due, self._poll_due, self._local_due, self._runs_due = Alarm(), Alarm(), Alarm(), Alarm()
+        self._monitor = Monitor(self, self.worker_feeds)
         self._header, self._notice, self._footer = Header(badge), Bar("notice"), Bar("footer")
         self._search = Input(id="search", compact=True, select_on_focus=False)
-        self._news = Toasts(board)
         self._update_pending = False
+        self._unsaid: list[tuple[str, Severity]] | None = None  # a list while the terminal is lent
 
-    # These load the dialogs, which the first frame does not need.
+    # The names that 0.1.0 released
 
-    @cached_property
-    def changes(self) -> "TpuFlows":
-        from tpu_tui.ui.flows.tpus import TpuFlows
-
-        return TpuFlows(self)
-
-    @cached_property
-    def pods(self) -> "WorkerFlows":
-        from tpu_tui.ui.flows.workers import WorkerFlows
-
-        return WorkerFlows(self)
-
-    @cached_property
-    def locks(self) -> "LockFlows":
-        from tpu_tui.ui.flows.locks import LockFlows
-
-        return LockFlows(self)
+    board = property(lambda self: self.state)
+    feeds = property(lambda self: self.worker_feeds)
+    chips_due = property(lambda self: self.worker_feeds.chips_due)
+    changes = property(tpu_flows)
+    pods = property(worker_flows)
+    locks = property(lock_flows)
 
     def compose(self) -> ComposeResult:
         yield self._header
@@ -83,67 +69,21 @@ class MainScreen(Screen[None]):
 
     def on_mount(self) -> None:
         self.update()
-        self.call_after_refresh(self._start_polling)  # Google's library loads behind the first frame
+        self.call_after_refresh(self._monitor.start)  # Google's library loads behind the first frame
 
     def on_resize(self) -> None:
         self.call_after_refresh(self.update)
 
     async def on_unmount(self) -> None:
-        await self.feeds.close()
+        await self.worker_feeds.close()
 
     # Keeping up to date
 
-    def _start_polling(self) -> None:
-        for loop in (self._watch_machine, self._watch_cloud, self._watch_runs, self.feeds.watch_chips):
-            self.run_worker(loop(), group="feeds")
-
-    async def _watch_cloud(self) -> None:
-        board = self.board
-        while True:
-            first = not board.snapshot.live
-            await in_thread(board.poll)
-            self.update()
-            if first:
-                self._runs_due.ring()
-            for tpu in self._news.preempted():
-                text = f"{tpu.name} is {tpu.state}."
-                self.say(text, "warning")
-                self.run_worker(
-                    in_thread(partial(notify, board.session.settings, "preempted", tpu.ref, text))
-                )
-            await self._poll_due.wait_at_most(board.delay)
-
-    async def _watch_machine(self) -> None:
-        steps: object = None
-        while True:
-            await in_thread(self.board.read_local)
-            running = [
-                errand.progress
-                for errand in self.board.changing.values()
-                if errand.progress.status == "running"
-            ]
-            # Whenever a job moves on, the cloud has changed.
-            if (
-                steps != (steps := [(progress.step, progress.under_way) for progress in running])
-                and self.board.snapshot.live
-            ):
-                self._poll_due.ring()
-            for toast in self._news.of_jobs():
-                self.say(*toast)
-            self.update()
-            await self._local_due.wait_at_most(_BUSY_SECONDS if running else 1)
-
-    async def _watch_runs(self) -> None:
-        while True:
-            await self._runs_due.wait_at_most(self.board.session.settings.refresh_interval)
-            await self.feeds.read_runs(self.fleet.all)
-
     def refresh_soon(self) -> None:
-        for alarm in (self._poll_due, self._local_due, self._runs_due):
-            alarm.ring()
+        self._monitor.refresh_soon()
 
     def read_local_soon(self) -> None:
-        self._local_due.ring()
+        self._monitor.read_local_soon()
 
     def update_soon(self) -> None:
         """For callers that come in bursts."""
@@ -153,15 +93,15 @@ class MainScreen(Screen[None]):
 
     def update(self) -> None:
         self._update_pending = False
-        board, fleet = self.board, self.fleet
-        board.runs = {ref: summary for ref, feed in self.feeds.by_ref.items() if (summary := feed.summary)}
+        state, fleet = self.state, self.fleet
+        state.run_summaries = self.worker_feeds.summaries
         fleet.update()
-        self._header.update(board, fleet.all)
-        notice = board.notice()
+        self._header.update(state, fleet.all)
+        notice = state.notice()
         self._notice.display = notice is not None
         self._notice.set([text_item(f"▲ {notice.text}", f"{notice.tone} bold")] if notice else [])
         tpu = fleet.current
-        self.dock.update(board, tpu, self.feeds.by_ref.get(tpu.ref) if tpu else None)
+        self.dock.update(state, tpu, self.worker_feeds.find(tpu) if tpu else None)
         offered = sorted((a for a in ACTIONS if a.footer and self.pane in a.panes), key=lambda a: a.footer)
         self._footer.set([self._hint(a) for a in offered], [self._hint(BY_LABEL["help"])])
 
@@ -196,34 +136,68 @@ class MainScreen(Screen[None]):
             self.focus_pane(event.widget.id)
 
     def perform(self, action: Action) -> None:
-        if reason := action.reason(self):
-            self.say(f"Cannot {action.label}: {reason}.", "warning")
-        elif inspect.iscoroutine(flow := action.run(self)):
-            self.run_worker(self._guarded(flow), group="flows")
-        else:
-            self.update()
+        perform(self, action)
 
-    async def _guarded(self, flow: Awaitable[object]) -> None:
-        try:
-            await flow
-        except (TpuTuiError, OSError) as error:
-            from tpu_tui.ui.screens.dialogs import Notice
+    # For flows
 
-            await self.ask(Notice(error if isinstance(error, TpuTuiError) else TpuTuiError(str(error))))
+    @property
+    def targets(self) -> list[Tpu]:
+        return self.fleet.targets
+
+    @property
+    def viewed(self) -> Tpu | None:
+        return self.fleet.current
+
+    @property
+    def chips_in_view(self) -> Tpu | None:
+        return self.viewed if self.chips.display else None
+
+    def pane_of(self, kind: type[T]) -> T:
+        return self.dock.pane_of(kind)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> Worker[None]:
+        return self.run_worker(work)
+
+    def report(self, error: Exception) -> None:
+        cast(GuardedApp, self.app).report(error)
 
     async def ask(self, dialog: "Dialog[T]") -> T | None:
         return await self.app.push_screen_wait(dialog)
 
-    def say(self, text: str, severity: SeverityLevel = "information") -> None:
-        self.notify(
-            printable(text), severity=severity, markup=False, timeout=6 if severity == "information" else 10
-        )
+    async def ask_passphrase(self, prompt: str) -> str | None:
+        from tpu_tui.ui.screens.dialogs import Prompt, entry
+
+        return await self.ask(Prompt(prompt, {"Passphrase": entry(password=True)}, str))
+
+    def say(self, text: str, severity: Severity = "information") -> None:
+        if self._unsaid is not None:
+            self._unsaid.append((text, severity))
+            return
+        seconds = 6 if severity == "information" else 10
+        self.notify(printable(text), severity=severity, markup=False, timeout=seconds)
+
+    def copy(self, text: str) -> None:
+        self.app.copy_to_clipboard(text)
+
+    async def hand_over(self, argv: Sequence[str]) -> int | None:
+        if self._unsaid is not None:  # a repeated key
+            return 0
+        self._unsaid = []
+        try:
+            return await lend(self.app, argv)
+        finally:
+            toasts, self._unsaid = self._unsaid, None
+            for toast in toasts:
+                self.say(*toast)
 
     # Getting about
 
     def move(self, lines: int = 0, pages: int = 0) -> None:
-        widget = self.fleet if self.pane == "fleet" else self.dock.shown
-        widget.move(lines + pages * max(1, widget.size.height - 2))
+        if self.pane == "fleet":
+            move, height = self.fleet.move, self.fleet.size.height
+        else:
+            move, height = self.dock.pane.move, self.dock.shown.size.height
+        move(lines + pages * max(1, height - 2))
 
     def show_pane(self, pane: str) -> None:
         if pane != "fleet":
@@ -232,11 +206,12 @@ class MainScreen(Screen[None]):
 
     def focus_pane(self, pane: str) -> None:
         self.pane = pane
-        if (tpu := self.fleet.current) and pane in ("logs", "chips"):
-            self.feeds.follow(tpu) if pane == "logs" else self.feeds.open(tpu)
+        if pane != "fleet":
+            self.dock.show(pane)
+            self.dock.pane.opened(self)
         self.remove_class("searching")
         self.set_class(pane != "fleet", "in-dock")
-        self.show_pane(pane)
+        self.update()
         self.set_focus(self.fleet if pane == "fleet" else self.dock.shown)
 
     def step_pane(self, steps: int) -> None:
@@ -246,9 +221,7 @@ class MainScreen(Screen[None]):
         self.toggle_class("zoomed")
 
     def back(self) -> None:
-        if self.focused is self._search or (
-            self.fleet.query_text if self.pane == "fleet" else self.logs.search
-        ):
+        if self.focused is self._search or self._searched:
             self._apply_search("")
             self.focus_pane(self.pane)
         elif self.has_class("zoomed"):
@@ -262,7 +235,7 @@ class MainScreen(Screen[None]):
         if not self._search.is_attached:
             self.mount(self._search, before=self._footer)
         with self._search.prevent(Input.Changed):
-            self._search.value = self.fleet.query_text if self.pane == "fleet" else self.logs.search
+            self._search.value = self._searched
         example = (
             "text, state:preempted, zone:eu, team=ml, !word" if self.pane == "fleet" else "text in the log"
         )
@@ -277,12 +250,15 @@ class MainScreen(Screen[None]):
     def on_input_submitted(self) -> None:
         self.focus_pane(self.pane)
 
+    @property
+    def _searched(self) -> str:
+        return self.fleet.query_text if self.pane == "fleet" else self.dock.pane.search
+
     def _apply_search(self, text: str) -> None:
         if self.pane == "fleet":
             self.fleet.filter(text)
         else:
-            self.logs.search = text
-            self.logs.refilter()
+            self.dock.pane.find(text)
         self.update()
 
     def toggle_theme(self) -> None:
@@ -294,17 +270,13 @@ class MainScreen(Screen[None]):
         await self.ask(Help(ACTIONS))
 
     def open_palette(self) -> None:
-        from textual.command import CommandPalette
+        from tpu_tui.ui.palette import Palette
 
-        from tpu_tui.ui.palette import ActionProvider
-
-        self.app.push_screen(CommandPalette([ActionProvider], placeholder="Find an action…"))
+        self.app.push_screen(Palette())
 
     async def leave(self) -> None:
         from tpu_tui.ui.screens.dialogs import Question
 
         text = "A deploy is under way, and would stop half done. It is safe to repeat later."
-        if not any(feed.deploying for feed in self.feeds.by_ref.values()) or await self.ask(
-            Question("Quit?", text, "Quit")
-        ):
+        if not self.worker_feeds.deploying or await self.ask(Question("Quit?", text, "Quit")):
             self.app.exit()

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from tpu_tui.errors import Refused
+from tpu_tui.errors import BadInput, Refused
+from tpu_tui.fleet.select import full_zones
 from tpu_tui.ops.planning.create_options import CreateOptions
 from tpu_tui.ops.planning.new_tpu import save_preset, unused_name, with_default_zone
 from tpu_tui.ops.planning.planner import Options, Planner, summary_of
-from tpu_tui.ops.records.journal import Job, Progress
+from tpu_tui.ops.records.journal import UNFINISHED, Job, Progress
 from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.deploys.store import last_deploy
 from tpu_tui.settings import load_settings
 from tpu_tui.ui.background import in_thread
+from tpu_tui.ui.failures import explained
+from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.targets import names_of, one_target
 from tpu_tui.ui.screens.confirm import Confirm
 from tpu_tui.ui.screens.create import CreateForm
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, Question, entry
@@ -21,89 +24,82 @@ from tpu_tui.ui.screens.sheets import Describe, JobSheet
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT
 
-if TYPE_CHECKING:
-    from tpu_tui.ui.main import MainScreen
-
 # The plan names whatever these would override, and `_start` asks about that a second time.
 _OPTIONS = Options(force=True, drop_unsupported=True, retry=60)
 
 
 class TpuFlows:
-    def __init__(self, screen: "MainScreen") -> None:
-        self._screen = screen
+    def __init__(self, screen: Host) -> None:
+        self._host = screen
         self._ask = screen.ask
 
     @property
     def _session(self) -> Session:
-        return self._screen.board.session
+        return self._host.state.session
 
     async def describe(self) -> None:
-        if tpu := self._screen.fleet.current:
+        if tpu := self._host.viewed:
             await self._ask(Describe(self._session, tpu))
 
     def copy_names(self) -> None:
-        names = " ".join(tpu.name for tpu in self._screen.fleet.targets)
-        self._screen.app.copy_to_clipboard(names)
-        self._screen.say(f"Copied {names}")
+        names = " ".join(tpu.name for tpu in self._host.targets)
+        self._host.copy(names)
+        self._host.say(f"Copied {names}")
 
     async def create(self) -> None:
-        session, fleet = self._session, self._screen.fleet
+        session, fleet = self._session, self._host.fleet
         try:
-            name = unused_name(session, fleet.all)
-        except Refused as error:
+            name = await in_thread(lambda: unused_name(session, fleet.all))
+        except (Refused, OSError) as error:
             name = ""
-            self._screen.say(str(error), "warning")
-        zone = with_default_zone(session, CreateOptions()).zone or (
-            fleet.current.zone if fleet.current else ""
-        )
+            self._host.say(str(explained(error)), "warning")
+        zone = await self._first_zone()
         planner = await in_thread(lambda: Planner(session))
         if (plan := await self._ask(CreateForm(planner, name, zone))) and await self._start(plan):
             fleet.select(plan.tasks[0].ref)
-            self._screen.update()
+            self._host.update()
 
     async def recreate(self) -> None:
-        targets = self._screen.fleet.targets
+        targets = self._host.targets
         await self._confirm("Recreate", lambda planner: planner.recreate(targets), danger=True)
 
     async def reimage(self) -> None:
-        targets = self._screen.fleet.targets
+        targets = self._host.targets
         first = targets[0]
         versions = await in_thread(lambda: self._session.cloud.runtime_versions(first.zone))
         options = [
             ([Span(v), Span("now" if v == first.runtime_version else "", "muted")], v) for v in versions
         ]
         now = versions.index(first.runtime_version) if first.runtime_version in versions else 0
-        if version := await self._ask(
-            Choice(f"Runtime for {', '.join(t.name for t in targets)}", options, now)
-        ):
+        if version := await self._ask(Choice(f"Runtime for {names_of(targets)}", options, now)):
             chosen = replace(_OPTIONS, version=version)
             await self._confirm(
                 "Reimage", lambda planner: planner.recreate(targets, "reimage"), chosen, danger=True
             )
 
     async def delete(self) -> None:
-        targets = self._screen.fleet.targets
+        targets = self._host.targets
         await self._confirm("Delete", lambda planner: planner.delete(targets), danger=True)
 
     async def power(self) -> None:
-        targets = self._screen.fleet.targets
+        targets = self._host.targets
         on = all(tpu.state == "STOPPED" for tpu in targets if not tpu.why_not_power)
         await self._confirm(
             "Start" if on else "Stop", lambda planner: planner.power(targets, on=on), danger=not on
         )
 
     async def sweep(self) -> None:
-        dead = [queued for queued in self._screen.board.snapshot.queued if queued.dead]
+        dead = [queued for queued in self._host.state.snapshot.queued if queued.dead]
         await self._confirm("Sweep", lambda planner: planner.delete(dead, "sweep"), danger=True)
 
     async def restore(self) -> None:
-        snapshot = self._screen.board.snapshot
+        snapshot = self._host.state.snapshot
         present = {(tpu.kind, tpu.ref) for tpu in snapshot.nodes + snapshot.queued}
         saved = [
             s for s in await in_thread(self._session.saved.all) if (s.spec.kind, s.spec.ref) not in present
         ]
         if not saved:
-            self._screen.say("There is no deleted TPU to restore.", "warning")
+            self._host.say("There is no deleted TPU to restore.", "warning")
             return
         options = [
             ([Span(s.spec.name), Span(f"{s.spec.zone} · {summary_of(s.spec)}", "muted")], s) for s in saved
@@ -112,13 +108,13 @@ class TpuFlows:
             await self._confirm("Restore", lambda planner: planner.restore([chosen]))
 
     async def babysit(self) -> None:
-        targets, watching = self._screen.fleet.targets, self._screen.board.watching
-        fresh = [tpu for tpu in targets if tpu.ref not in watching and tpu.state != ABSENT]
+        targets, state = self._host.targets, self._host.state
+        fresh = [tpu for tpu in targets if not state.watch_of(tpu) and tpu.state != ABSENT]
         if not fresh:
-            errands = [watching[tpu.ref] for tpu in targets if tpu.ref in watching]
-            names = ", ".join(progress.task.ref.name for _, progress in errands)
+            watches = state.watches_of(targets)
+            names = ", ".join(progress.task.ref.name for _, progress in watches)
             if await self._ask(Question("Stop babysitting", f"Leave {names} unwatched?", "Stop")):
-                for job, progress in errands:
+                for job, progress in watches:
                     await self._cancel(job, progress)
             return
         options = Options()
@@ -133,48 +129,69 @@ class TpuFlows:
         await self._confirm("Babysit", lambda planner: planner.babysit(fresh), options)
 
     async def save_preset(self) -> None:
-        tpu, session = self._screen.fleet.current, self._session
-        if tpu and (
-            name := await self._ask(Prompt("Save as a preset", {"Name": entry(tpu.name)}, str.strip))
+        session = self._session
+        if (tpu := await one_target(self._host, "Save which as a preset?")) is None:
+            return
+        if name := await self._ask(
+            Prompt(f"Save {tpu.name} as a preset", {"Name": entry(tpu.name)}, str.strip)
         ):
-            self._screen.say(await in_thread(lambda: save_preset(session, name, tpu)))
+            self._host.say(await in_thread(lambda: save_preset(session, name, tpu)))
             session.settings = replace(session.settings, presets=load_settings().presets)
 
     async def follow(self) -> None:
-        if job := self._screen.jobs.current:
-            await self._ask(JobSheet(job))
+        def latest() -> Job | None:
+            return next((each for each in self._host.state.jobs if job and each.id == job.id), None)
+
+        if job := self._host.jobs.current:
+            await self._ask(JobSheet(job, latest))
 
     async def resume(self) -> None:
-        job = self._screen.jobs.current
+        job, jobs = self._host.jobs.current, self._session.jobs
         if job is not None and await self._ask(Confirm("Resume", job.remaining)) is not None:
-            await in_thread(lambda: self._session.jobs.resume(job))
-            self._screen.refresh_soon()
+            await in_thread(lambda: jobs.resume(jobs.get(job.id)))
+            self._host.refresh_soon()
 
     async def cancel_job(self) -> None:
-        if job := self._screen.jobs.current:
-            await self._confirm_cancel(job, None, job.plan.title)
+        if (job := self._host.jobs.current) and await self._confirm_cancel([job.plan.title]):
+            await self._cancel(job, None)
 
     async def cancel_for_row(self) -> None:
-        board, tpu = self._screen.board, self._screen.fleet.current
-        if not (errand := tpu and board.changing.get(tpu.ref)):
+        state = self._host.state
+        changes = state.changes_of(self._host.targets)
+        unfinished = [change for change in changes if change.progress.status in UNFINISHED]
+        if not unfinished:
+            state.dismissed.update(job.id for job, progress in changes if progress.status == "failed")
+            self._host.refresh_soon()
             return
-        job, progress = errand
-        if progress.status == "failed":
-            board.dismissed.add(job.id)
-            self._screen.refresh_soon()
-        else:
-            await self._confirm_cancel(
-                job, progress, f"{job.plan.action.capitalize()} {progress.task.ref.name}"
-            )
+        titles = [f"{job.plan.action.capitalize()} {progress.task.ref.name}" for job, progress in unfinished]
+        if await self._confirm_cancel(titles):
+            for job, progress in unfinished:
+                await self._cancel(job, progress)
 
-    async def _confirm_cancel(self, job: Job, progress: Progress | None, title: str) -> None:
-        text = f"{title} stops where it is. Cancelling never deletes, and what was already sent stands."
-        if await self._ask(Question("Cancel this job", text, "Stop it")):
-            await self._cancel(job, progress)
+    async def _first_zone(self) -> str:
+        """The default zone or, with none that can be used, the cursor's."""
+        zone = await in_thread(lambda: with_default_zone(self._session, CreateOptions()).zone)
+        try:
+            full_zones(zone)
+        except BadInput as error:
+            self._host.say(f"The default zone cannot be used. {error}", "warning")
+            zone = ""
+        viewed = self._host.viewed
+        return zone or (viewed.zone if viewed else "")
 
-    async def _cancel(self, job: Job, progress: Progress | None) -> None:
-        await in_thread(lambda: self._session.jobs.cancel(job, progress))
-        self._screen.refresh_soon()
+    async def _confirm_cancel(self, titles: list[str]) -> bool | None:
+        stops = "\n".join(f"{title} stops where it is." for title in titles)
+        text = f"{stops}\n\nCancelling never deletes, and what was already sent stands."
+        heading = "Cancel this job" if len(titles) == 1 else "Cancel these jobs"
+        return await self._ask(Question(heading, text, "Stop it"))
+
+    async def _cancel(self, view: Job, progress: Progress | None) -> None:
+        def cancel() -> None:
+            job = self._session.jobs.get(view.id)
+            self._session.jobs.cancel(job, job.tasks[view.tasks.index(progress)] if progress else None)
+
+        await in_thread(cancel)
+        self._host.refresh_soon()
 
     async def _confirm(
         self,
@@ -194,6 +211,6 @@ class TpuFlows:
         if overrides and not await self._ask(Question(f"{plan.title} all the same?", overrides, "Override")):
             return False
         await in_thread(lambda: self._session.jobs.start(plan))
-        self._screen.fleet.marks.clear()
-        self._screen.refresh_soon()
+        self._host.fleet.marks.clear()
+        self._host.refresh_soon()
         return True

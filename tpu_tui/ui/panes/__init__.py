@@ -1,1 +1,1 @@
-"""The tabs under the table. Each is one class, listed in `dock.PANES`."""
+"""The tabs under the table. Each is one class, listed in `dock.DOCK_PANES`."""

@@ -11,9 +11,9 @@ from textual.content import Content
 from textual.widget import Widget
 from textual.widgets import Input, Label, Static
 
-from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.records.plan import Plan, Task
 from tpu_tui.ui.background import in_thread
+from tpu_tui.ui.failures import explained
 from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, page
 from tpu_tui.ui.spans import Span
 
@@ -42,8 +42,8 @@ class Confirm(Dialog[Plan]):
         sheet = self.query_one(".page")
         try:
             plan = await in_thread(self._make_plan)
-        except TpuTuiError as error:
-            sheet.query_one(Static).update(self.paint_error(error, "\n\n"))
+        except Exception as error:
+            sheet.query_one(Static).update(self.paint_error(explained(error), "\n\n"))
             return
         await sheet.remove_children()
         await sheet.mount_all(self._sections(plan))

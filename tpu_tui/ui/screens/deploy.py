@@ -11,13 +11,13 @@ from textual.containers import Vertical
 from textual.content import Content
 from textual.widgets import Input, Select, Static
 
-from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.remote.deploys.preview import preview
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.settings import Settings
 from tpu_tui.text import plural, printable
 from tpu_tui.ui.background import in_thread
+from tpu_tui.ui.failures import explained
 from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, field, page
 from tpu_tui.ui.spans import Span
 
@@ -81,10 +81,10 @@ class DeployDialog(Dialog[Recipe]):
         try:
             recipe = self._recipe.override(**edits)
             found = await in_thread(lambda: preview(self._settings, self._tpus, recipe))
-        except TpuTuiError as error:
+        except Exception as error:
             self._script = ""
             size.update("")
-            script.update(self.paint_error(error))
+            script.update(self.paint_error(explained(error)))
             return None
         self._script = found.script
         workers = plural(sum(tpu.worker_count for tpu in self._tpus), "worker")

@@ -15,6 +15,8 @@ from textual.widgets import Button, Checkbox, Input, Label, OptionList, Static
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.text import one_line, printable
+from tpu_tui.ui.boundary import GuardedDialog
+from tpu_tui.ui.failures import explained
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.theme import painted, style_of
 
@@ -27,7 +29,7 @@ _SHELL_TONES = (
 _SCROLLS = {"up": -1, "k": -1, "down": 1, "j": 1, "pageup": -10, "pagedown": 10, "g": -100_000, "G": 100_000}
 
 
-class Dialog(ModalScreen[T | None], Generic[T]):
+class Dialog(GuardedDialog, ModalScreen[T | None], Generic[T]):
     """Dismissed with its result, or with None if the user backs out."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "back")]
@@ -50,14 +52,16 @@ class Dialog(ModalScreen[T | None], Generic[T]):
         raise NotImplementedError  # by a dialog that has `buttons`
 
     def on_button_pressed(self, event: Button.Pressed) -> None:
-        self.action_yes() if event.button.id == "yes" else self.action_back()
+        if event.button.id == "yes":
+            self.action_yes()
+        else:
+            self.action_back()
 
     def action_back(self) -> None:
         self.finish(None)
 
     def finish(self, result: T | None) -> None:
-        if self.is_active:  # a repeated key must not close whatever lies beneath
-            self.dismiss(result)
+        self.dismiss(result)
 
     def paint(self, *spans: Span | str) -> Text:
         safe = (Span(printable(s)) if isinstance(s, str) else Span(printable(s.text), s.tone) for s in spans)
@@ -148,8 +152,8 @@ class Prompt(Dialog[T]):
     def on_input_submitted(self) -> None:
         try:
             self.finish(self._parse(*(entry.value for entry in self._fields.values())))
-        except TpuTuiError as error:
-            self.query_one("#problem", Static).update(self.paint_error(error))
+        except Exception as error:
+            self.query_one("#problem", Static).update(self.paint_error(explained(error)))
 
 
 def entry(value: str = "", hint: str = "", *, id: str | None = None, password: bool = False) -> Input:
@@ -183,7 +187,10 @@ class Choice(Dialog[T]):
 
     def action_step(self, lines: int) -> None:
         choices = self.query_one(OptionList)
-        choices.action_cursor_down() if lines > 0 else choices.action_cursor_up()
+        if lines > 0:
+            choices.action_cursor_down()
+        else:
+            choices.action_cursor_up()
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         self.finish(self._options[event.option_index][1])

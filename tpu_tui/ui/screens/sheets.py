@@ -1,7 +1,7 @@
 """Dialogs that only show something: a TPU, a job, Host entries, the keys."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from rich.text import Text
 from textual.app import ComposeResult
@@ -23,7 +23,6 @@ from tpu_tui.ui.widgets.columns import JOB_LOOKS, state_span
 
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
-    from tpu_tui.ui.actions import Action
 
 _OUTPUT_TAIL = 4000
 _FILTER_HELP = {
@@ -77,7 +76,8 @@ class Describe(Dialog[None]):
 
     def _draw(self) -> None:
         spans: list[Span | str] = [Span(f"{self._trouble}\n\n", "warn")] if self._trouble else []
-        for title, lines in () if self._as_json else details.sections(self._tpu, self._raw):
+        sections = [] if self._as_json else details.sections(self._tpu, self._raw)
+        for title, lines in sections:
             spans.append(Span(f"{title}\n", "accent bold"))
             width = max([15, *(len(label) for label, _ in lines)])
             for label, value in lines:
@@ -95,9 +95,9 @@ class JobSheet(Dialog[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("c", "copy"), Binding("enter,d", "back")]
     keys = "c copy gcloud · esc back"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, latest: Callable[[], Job | None] = lambda: None) -> None:
         super().__init__(f"{job.plan.title} · job {job.id}")
-        self._job = job
+        self._job, self._latest = job, latest
 
     def body(self) -> ComposeResult:
         yield page(*(Static(classes=classes) for _, classes in self._blocks()))
@@ -110,6 +110,7 @@ class JobSheet(Dialog[None]):
         self.copy(self._job.plan.commands())
 
     def _draw(self) -> None:
+        self._job = self._latest() or self._job
         for widget, (text, _) in zip(self.query(".page Static").results(Static), self._blocks(), strict=True):
             if widget.content != text:
                 widget.update(text)
@@ -164,11 +165,24 @@ class HostEntries(Dialog[None]):
             self.copy(self._entries)
 
 
+class KeyHelp(Protocol):
+    """What the help needs of an action."""
+
+    @property
+    def group(self) -> str: ...
+
+    @property
+    def shown_keys(self) -> str: ...
+
+    @property
+    def help(self) -> str: ...
+
+
 class Help(Dialog[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("question_mark", "back")]
     keys = "↑↓ scroll · esc back"
 
-    def __init__(self, actions: Iterable["Action"]) -> None:
+    def __init__(self, actions: Iterable[KeyHelp]) -> None:
         super().__init__("Keys", "wide")
         self._groups: dict[str, dict[str, str]] = {}
         for action in actions:

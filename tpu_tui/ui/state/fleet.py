@@ -1,7 +1,7 @@
 """Everything that the main screen shows: the fleet, and what this machine knows about each TPU."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,13 +9,15 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet import cache
 from tpu_tui.fleet.poller import Poller
 from tpu_tui.fleet.select import fits
-from tpu_tui.model import Ref, Tpu
+from tpu_tui.model import Key, Ref, Scope, Tpu
 from tpu_tui.ops.records.journal import LOGIN_NOTE, UNFINISHED, Job, Progress
 from tpu_tui.ops.records.plan import Create, Watch
 from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.session import Session
 from tpu_tui.reservations import Reservation
+from tpu_tui.ui.failures import explained
 from tpu_tui.ui.spans import Span
+from tpu_tui.ui.state.keys import FeedKey, feed_key, row_keys, task_keys
 
 ABSENT = "ABSENT"  # the state of a row that stands for a job whose TPU does not exist
 _FAILURE_SHOWN_SECONDS = 86400
@@ -46,11 +48,19 @@ class FleetState:
         self.problem: TpuTuiError | None = None
         self.jobs: list[Job] = []
         self.reservations: list[Reservation] = []
-        self.changing: dict[Ref, JobTask] = {}  # each TPU's latest job, if under way or gone wrong
-        self.watching: dict[Ref, JobTask] = {}
+        self.local_problems: list[TpuTuiError] = []  # records and folders of ours that cannot be read
+        self.changes: list[JobTask] = []  # each TPU's latest, if under way or gone wrong
+        self.watches: list[JobTask] = []
         self.stand_ins: tuple[StandIn, ...] = ()
-        self.runs: dict[Ref, Span] = {}
+        self.run_summaries: dict[FeedKey, Span] = {}
         self.dismissed: set[str] = set()
+        self._latest_change: dict[Key, JobTask] = {}
+        self._latest_watch: dict[Key, JobTask] = {}
+
+    @property
+    def scope(self) -> Scope:
+        settings = self.session.settings
+        return Scope(settings.endpoints.tpu, settings.project)
 
     @property
     def delay(self) -> float:
@@ -66,8 +76,10 @@ class FleetState:
             self.problem = error
             return
         began = time.time()
-        old, new = self.snapshot, self._poller.poll(also={ref.zone for ref in self.changing})
-        if unchanged := (new.nodes, new.queued) == (old.nodes, old.queued):
+        busy_zones = {ref.zone for _, progress in self.changes for ref in progress.task.claims}
+        old, new = self.snapshot, self._poller.poll(also=busy_zones)
+        unchanged = (new.nodes, new.queued) == (old.nodes, old.queued)
+        if unchanged:
             new = replace(new, nodes=old.nodes, queued=old.queued)  # so that `is` tells the screen
         self.snapshot, self.problem = new, new.problem()
         self._listed_from = began
@@ -76,26 +88,34 @@ class FleetState:
             self._cached_at = time.time()
 
     def read_local(self) -> None:
-        jobs = self.session.jobs.all()
-        changing: dict[Ref, JobTask] = {}
-        watching: dict[Ref, JobTask] = {}
-        for job in reversed(jobs):
-            for progress in job.tasks:
-                latest = watching if job.plan.action == "babysit" else changing
-                latest |= dict.fromkeys(progress.task.claims, JobTask(job, progress))
-        self.changing = {ref: errand for ref, errand in changing.items() if self._worth_showing(errand)}
-        self.watching = {
-            ref: errand for ref, errand in watching.items() if errand.progress.status in UNFINISHED
-        }
-        self.jobs, self.reservations = jobs, self.session.reservations.all()
-        self.stand_ins = self._stand_ins()
+        """What cannot be read is named, and hides nothing else."""
+        problems = []
+        for read in (self._read_jobs, self._read_reservations):
+            try:
+                problems += read()
+            except (OSError, TpuTuiError) as error:
+                problems.append(explained(error))
+        self.local_problems = problems
 
     def tpus(self) -> list[Tpu]:
-        listed = self.snapshot.tpus
-        present = {tpu.ref for tpu in listed} if self.stand_ins else set()
-        absent = [tpu for tpu, unless in self.stand_ins if self.snapshot.live and present.isdisjoint(unless)]
-        every = [*listed, *absent]
+        every = [*self.snapshot.tpus, *self._absent()]
         return [t for t in every if not self._patterns or any(fits(t, name) for name in self._patterns)]
+
+    def change_of(self, tpu: Tpu) -> JobTask | None:
+        latest = self._latest_of(tpu, self._latest_change)
+        return latest if latest and self._worth_showing(latest) else None
+
+    def watch_of(self, tpu: Tpu) -> JobTask | None:
+        return self._latest_of(tpu, self._latest_watch)
+
+    def changes_of(self, tpus: Iterable[Tpu]) -> list[JobTask]:
+        return _distinct(map(self.change_of, tpus))
+
+    def watches_of(self, tpus: Iterable[Tpu]) -> list[JobTask]:
+        return _distinct(map(self.watch_of, tpus))
+
+    def run_of(self, tpu: Tpu) -> Span | None:
+        return self.run_summaries.get(feed_key(self.scope, tpu)) if self.run_summaries else None
 
     def holder(self, tpu: Tpu) -> Reservation | None:
         holds = [held for held in self.reservations if held.covers(tpu.ref)]
@@ -105,20 +125,74 @@ class FleetState:
         """The one thing, if any, that needs the user's attention most."""
         if self.problem and self.snapshot.tpus:
             return Span(f"Showing old data. {self.problem.message} {self.problem.hint}", "bad")
-        if any(
-            errand.progress.note == LOGIN_NOTE
-            for errand in (*self.changing.values(), *self.watching.values())
-        ):
+        if any(progress.note == LOGIN_NOTE for _, progress in (*self.changes, *self.watches)):
             return Span("A job is paused until you log in again. Run: tpu-tui doctor", "bad")
         if stuck := [job for job in self.jobs if job.awaits_resume]:
             more = f" and {len(stuck) - 1} more" if len(stuck) > 1 else ""
             return Span(
                 f"Interrupted: {stuck[0].plan.title}{more}. Press 3 for jobs, then R to resume.", "warn"
             )
+        if problems := self.local_problems:
+            more = f" ({len(problems) - 1} more)" if len(problems) > 1 else ""
+            return Span(f"{problems[0].message}{more} {problems[0].hint}", "warn")
         return None
 
-    def _worth_showing(self, errand: JobTask) -> bool:
-        job, progress = errand
+    # By name alone, as released. Namesakes hide each other in these, so the app does not use them.
+
+    @property
+    def changing(self) -> dict[Ref, JobTask]:
+        return {ref: each for each in self.changes for ref in each.progress.task.claims}
+
+    @property
+    def watching(self) -> dict[Ref, JobTask]:
+        return {ref: each for each in self.watches for ref in each.progress.task.claims}
+
+    @property
+    def runs(self) -> dict[Ref, Span]:
+        return {key.tpu.ref: summary for key, summary in self.run_summaries.items()}
+
+    def _read_jobs(self) -> list[TpuTuiError]:
+        jobs, scope = self.session.jobs.all(), self.scope
+        changes: dict[Key, JobTask] = {}
+        watches: dict[Key, JobTask] = {}
+        for job in reversed(jobs):
+            latest = watches if job.plan.action == "babysit" else changes
+            for progress in job.tasks:
+                latest |= dict.fromkeys(task_keys(scope, progress.task), JobTask(job, progress))
+        self._latest_change = changes
+        self._latest_watch = {
+            key: each for key, each in watches.items() if each.progress.status in UNFINISHED
+        }
+        self.changes = _distinct(each for each in changes.values() if self._worth_showing(each))
+        self.watches = _distinct(self._latest_watch.values())
+        self.jobs = jobs
+        self.stand_ins = self._stand_ins()
+        return []
+
+    def _read_reservations(self) -> list[TpuTuiError]:
+        self.reservations = self.session.reservations.all()
+        return []
+
+    def _latest_of(self, tpu: Tpu, latest: dict[Key, JobTask]) -> JobTask | None:
+        if not latest:
+            return None
+        found = [latest[key] for key in row_keys(self.scope, tpu) if key in latest]
+        return max(found, key=lambda each: each.job.created, default=None)
+
+    def _absent(self) -> list[Tpu]:
+        if not (self.stand_ins and self.snapshot.live):
+            return []
+        scope = self.scope
+        listed = {key for tpu in self.snapshot.tpus for key in row_keys(scope, tpu)}
+        absent = []
+        for tpu, unless in self.stand_ins:
+            name = tpu.queued_resource or tpu.name
+            if listed.isdisjoint(Key(scope, tpu.kind, ref) for ref in unless if ref.name == name):
+                absent.append(tpu)
+        return absent
+
+    def _worth_showing(self, change: JobTask) -> bool:
+        job, progress = change
         if progress.status == "done":
             return progress.last_active > self._listed_from
         recent = time.time() - progress.last_active < _FAILURE_SHOWN_SECONDS
@@ -129,15 +203,18 @@ class FleetState:
     def _stand_ins(self) -> tuple[StandIn, ...]:
         """Between a delete and a create there is no node, but the TPU must not drop out of sight."""
         rows = {}
-        for _, progress in (*self.watching.values(), *self.changing.values()):
+        for _, progress in (*self.watches, *self.changes):
             task = progress.task
             for step in task.steps:
                 if isinstance(step, Create | Watch):
                     spec = step.specs[0] if isinstance(step, Create) else step.spec
-                    tpu = replace(
-                        Saved(spec, "", 0).as_tpu(self.session.settings.project),
-                        name=task.ref.name,
-                        state=ABSENT,
-                    )
-                    rows[task.ref] = StandIn(tpu, task.claims)
+                    tpu = Saved(spec, "", 0).as_tpu(self.session.settings.project)
+                    request = spec.name if spec.kind == "queued_resource" else ""
+                    tpu = replace(tpu, name=task.ref.name, state=ABSENT, queued_resource=request)
+                    rows[spec.kind, spec.ref] = StandIn(tpu, task.claims)
         return tuple(rows.values())
+
+
+def _distinct(tasks: Iterable[JobTask | None]) -> list[JobTask]:
+    """One task can be about several rows."""
+    return list({id(each.progress): each for each in tasks if each}.values())

@@ -3,19 +3,18 @@
 import time
 from collections.abc import Iterator
 
-from textual.notifications import SeverityLevel
-
 from tpu_tui.model import Tpu
 from tpu_tui.ops.records.journal import UNFINISHED
 from tpu_tui.ui.state.fleet import FleetState
+from tpu_tui.ui.state.listener import Severity
 
-Toast = tuple[str, SeverityLevel]
-_SEVERITIES: dict[str, SeverityLevel] = {"recovered": "information", "failed": "error", "login": "error"}
+Toast = tuple[str, Severity]
+_SEVERITIES: dict[str, Severity] = {"recovered": "information", "failed": "error", "login": "error"}
 
 
 class Toasts:
     def __init__(self, board: FleetState) -> None:
-        self._board = board
+        self._state = board
         self._since = time.time()
         self._alerts_told: dict[str, int] = {}
         self._statuses: dict[tuple[str, int], str] = {}
@@ -23,7 +22,7 @@ class Toasts:
 
     def of_jobs(self) -> Iterator[Toast]:
         before, self._statuses = self._statuses, {}
-        for job in self._board.jobs:
+        for job in self._state.jobs:
             for alert in job.alerts[self._alerts_told.get(job.id, 0) :]:
                 self._alerts_told[job.id] = self._alerts_told.get(job.id, 0) + 1
                 if alert["time"] > self._since:
@@ -40,9 +39,9 @@ class Toasts:
 
     def preempted(self) -> list[Tpu]:
         """Those that have died since the last look, unless a babysitter will report it."""
-        snapshot = self._board.snapshot
+        snapshot = self._state.snapshot
         if not snapshot.live or snapshot.nodes is self._nodes:
             return []
         before, self._nodes = self._nodes, snapshot.nodes
         alive = {tpu.id for tpu in before or () if not tpu.dead}
-        return [t for t in snapshot.nodes if t.dead and t.id in alive and t.ref not in self._board.watching]
+        return [t for t in snapshot.nodes if t.dead and t.id in alive and not self._state.watch_of(t)]

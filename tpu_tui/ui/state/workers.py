@@ -2,35 +2,41 @@
 
 import asyncio
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-from textual.worker import Worker
+from typing import TYPE_CHECKING, NamedTuple
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.loading import bulk_import
-from tpu_tui.model import Ref, Tpu
+from tpu_tui.model import Phase, Ref, Tpu
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.status import RunStatus
 from tpu_tui.remote.telemetry.readings import WorkerChips, diagnose
-from tpu_tui.ui.background import in_thread
+from tpu_tui.ui.background import Alarm, in_thread, repeat
 from tpu_tui.ui.spans import Span, worker_tone
-from tpu_tui.ui.widgets.panes import HISTORY, ChipRow
+from tpu_tui.ui.state.keys import FeedKey, feed_key
+from tpu_tui.ui.state.listener import Listener, Spawned
 
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
     from tpu_tui.remote.deploys.progress import DeployResult
-    from tpu_tui.ui.main import MainScreen
+    from tpu_tui.remote.deploys.recipes import Recipe
 
+HISTORY = 16  # chip readings kept for each worker
 _CHIPS_SECONDS = 2
 _FLAGS = {"idle": Span("idle", "warn"), "stalled": Span("▲ stalled: silent, and its chips are idle", "bad")}
+
+
+class ChipRow(NamedTuple):
+    now: WorkerChips
+    duties: Sequence[float | None]  # oldest first
 
 
 @dataclass
 class Feed:
     log: LogBuffer = field(default_factory=LogBuffer)
     opened: bool = False  # logging in may add a key, so that waits until the user looks at this TPU
-    follower: Worker[None] | None = None
+    follower: Spawned | None = None
     deploy: "DeployResult | None" = None
     deploying: bool = False
     status: RunStatus | None = None
@@ -39,6 +45,7 @@ class Feed:
         default_factory=lambda: defaultdict(lambda: deque(maxlen=HISTORY))
     )
     chips_error: str = ""
+    tried: "Recipe | None" = None
 
     @property
     def chip_rows(self) -> list[ChipRow]:
@@ -58,8 +65,9 @@ class Feed:
         if self.flag or not (self.status and self.status.summary):
             return self.flag
         counts = self.status.counts
-        tone = "bad" if counts["failed"] or counts["lost"] else "good" if counts["running"] else "muted"
-        return Span(self.status.summary, tone)
+        if counts["failed"] or counts["lost"]:
+            return Span(self.status.summary, "bad")
+        return Span(self.status.summary, "good" if counts["running"] else "muted")
 
     @property
     def progress(self) -> list[Span]:
@@ -77,13 +85,31 @@ class Feed:
 
 
 class WorkerFeeds:
-    def __init__(self, screen: "MainScreen") -> None:
-        self._screen = screen
+    def __init__(self, screen: Listener) -> None:
+        self._listener = screen
         self._workbench: Workbench | None = None
-        self.by_ref: dict[Ref, Feed] = {}
+        self.by_key: dict[FeedKey, Feed] = {}
+        self.chips_due = Alarm()
+        self.last_command = ""
+
+    @property
+    def by_ref(self) -> dict[Ref, Feed]:
+        """By name alone, as released. Namesakes hide each other in it."""
+        return {key.tpu.ref: feed for key, feed in self.by_key.items()}
+
+    @property
+    def summaries(self) -> dict[FeedKey, Span]:
+        return {key: summary for key, feed in self.by_key.items() if (summary := feed.summary)}
+
+    @property
+    def deploying(self) -> bool:
+        return any(feed.deploying for feed in self.by_key.values())
+
+    def find(self, tpu: Tpu) -> Feed | None:
+        return self.by_key.get(self._key(tpu))
 
     def of(self, tpu: Tpu) -> Feed:
-        return self.by_ref.get(tpu.ref) or self.by_ref.setdefault(tpu.ref, Feed())
+        return self.find(tpu) or self.by_key.setdefault(self._key(tpu), Feed())
 
     async def workbench(self) -> "Workbench":
         if self._workbench is None:
@@ -93,20 +119,21 @@ class WorkerFeeds:
 
     def open(self, tpu: Tpu) -> None:
         self.of(tpu).opened = True
-        self._screen.chips_due.ring()
+        self.chips_due.ring()
 
     def follow(self, tpu: Tpu) -> None:
         feed = self.of(tpu)
         feed.opened = True
-        if tpu.state == "READY" and (feed.follower is None or feed.follower.is_finished):
-            feed.follower = self._screen.run_worker(self._follow(tpu, feed), group="feeds")
+        if _has_workers(tpu) and (feed.follower is None or feed.follower.is_finished):
+            feed.follower = self._listener.spawn(self._follow(tpu, feed))
 
     async def read_runs(self, tpus: list[Tpu]) -> None:
         """Ask after the run on every TPU that has been deployed to."""
-        settings = self._screen.board.session.settings
-        ready = [tpu for tpu in tpus if tpu.state == "READY"]
-        for ref in self.by_ref.keys() - {tpu.ref for tpu in ready if self.by_ref}:
-            self.by_ref[ref].status, self.by_ref[ref].chips = None, []
+        settings = self._listener.state.session.settings
+        ready = list(filter(_has_workers, tpus))
+        if self.by_key:
+            for key in self.by_key.keys() - set(map(self._key, ready)):
+                self.by_key[key].status, self.by_key[key].chips = None, []
 
         def deployed() -> list[Tpu]:
             from tpu_tui.remote.deploys.store import ever_deployed
@@ -121,26 +148,21 @@ class WorkerFeeds:
         # Only a run that has gone quiet can be stalled, and a flag must not outlive its cause.
         if feed.chips or (feed.status.counts["running"] and (feed.status.silent or 0) > 60):
             await self._read_chips(tpu)
-        self._screen.update()
+        self._listener.update()
 
     async def watch_chips(self) -> None:
-        while True:
-            tpu = self._screen.fleet.current
-            if tpu and tpu.state == "READY" and self._screen.chips.display and self.of(tpu).opened:
-                await self._read_chips(tpu)
-                self._screen.update()
-            await self._screen.chips_due.wait_at_most(_CHIPS_SECONDS)
+        await repeat(self._read_chips_in_view, self.chips_due, lambda: _CHIPS_SECONDS, self._listener.report)
 
     async def close(self) -> None:
         if self._workbench:
             await self._workbench.close()
-        for feed in self.by_ref.values():
+        for feed in self.by_key.values():
             feed.log.close()
 
     def _make_workbench(self) -> "Workbench":
         with bulk_import():
             from tpu_tui.ops.workers.workbench import Workbench
-        return Workbench(self._screen.board.session, ask_passphrase=self._passphrase)
+        return Workbench(self._listener.state.session, ask_passphrase=self._listener.ask_passphrase)
 
     async def _follow(self, tpu: Tpu, feed: Feed) -> None:
         try:
@@ -157,7 +179,15 @@ class WorkerFeeds:
         for worker in feed.chips:
             feed.duties[worker.worker].append(worker.duty)
 
-    async def _passphrase(self, prompt: str) -> str | None:
-        from tpu_tui.ui.screens.dialogs import Prompt, entry
+    async def _read_chips_in_view(self) -> None:
+        tpu = self._listener.chips_in_view
+        if tpu and _has_workers(tpu) and self.of(tpu).opened:
+            await self._read_chips(tpu)
+            self._listener.update()
 
-        return await self._screen.ask(Prompt(prompt, {"Passphrase": entry(password=True)}, str))
+    def _key(self, tpu: Tpu) -> FeedKey:
+        return feed_key(self._listener.state.scope, tpu)
+
+
+def _has_workers(tpu: Tpu) -> bool:
+    return tpu.phase is Phase.READY and tpu.kind == "node"

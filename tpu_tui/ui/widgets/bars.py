@@ -14,8 +14,9 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
-from tpu_tui.model import FINAL_STATES, Tpu
+from tpu_tui.model import Tpu
 from tpu_tui.text import one_line, plural, short_duration
+from tpu_tui.ui.boundary import Guarded
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT, FleetState
 from tpu_tui.ui.theme import style_of
@@ -34,7 +35,7 @@ class Item(NamedTuple):
         return sum(cell_len(span.text) for span in self.spans)
 
 
-class Bar(Widget):
+class Bar(Guarded, Widget):
     """Items from the left for as long as they fit, and some that always keep their place on the right."""
 
     class Clicked(Message):
@@ -60,7 +61,8 @@ class Bar(Widget):
     def on_click(self, event: events.Click) -> None:
         edge = self.gutter.left
         for item in self._laid_out():
-            if event.x < (edge := edge + item.width):
+            edge += item.width
+            if event.x < edge:
                 if item.action:
                     self.post_message(self.Clicked(item.action))
                 return
@@ -100,7 +102,7 @@ class Header(Bar):
         if tpus is not self._counted:
             self._counted = tpus
             self._counts = Counter(tpu.state for tpu in tpus if tpu.state != ABSENT)
-            self._chips = sum(tpu.chips for tpu in tpus if tpu.workers and tpu.state not in FINAL_STATES)
+            self._chips = sum(tpu.chips for tpu in tpus if tpu.workers and not tpu.hopeless)
         settings = board.session.settings
         left = [text_item("tpu-tui", "accent bold")]
         left += [
@@ -122,13 +124,13 @@ class Header(Bar):
             counts = [Span(f"{symbol} {count}", tone) for (symbol, tone), count in brief.items()]
         self.set([*left, *(Item((span,)) for span in counts)], right)
 
-    def _freshness(self, board: FleetState) -> Item:
-        snapshot = board.snapshot
+    def _freshness(self, state: FleetState) -> Item:
+        snapshot = state.snapshot
         if snapshot.time is None:
-            return text_item("no data" if board.problem else "loading", "muted")
+            return text_item("no data" if state.problem else "loading", "muted")
         seconds = time.time() - snapshot.time
-        overdue = seconds > 3 * board.session.settings.refresh_interval + 5
-        if snapshot.live and not board.problem and not overdue:
+        overdue = seconds > 3 * state.session.settings.refresh_interval + 5
+        if snapshot.live and not state.problem and not overdue:
             return text_item(f"{short_duration(seconds):>3} ago", "muted")
         partly = "partly " if snapshot.live and not overdue and "-" not in snapshot.errors else ""
         return text_item(f"{partly}stale, {short_duration(seconds)} old", "warn bold")

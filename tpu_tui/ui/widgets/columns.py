@@ -70,8 +70,8 @@ def _health(tpu: Tpu) -> Span:
 
 def activity(board: FleetState, tpu: Tpu) -> Span:
     """A job comes first, then the run, then whatever the cloud has to say."""
-    if errand := board.changing.get(tpu.ref):
-        job, progress = errand
+    if change := board.change_of(tpu):
+        job, progress = change
         symbol, tone = JOB_LOOKS[progress.status]
         if progress.status == "running":
             count = f"{progress.step + 1}/{len(progress.task.steps)}"
@@ -80,11 +80,11 @@ def activity(board: FleetState, tpu: Tpu) -> Span:
     parts = []
     if board.snapshot.live and board.snapshot.is_stale(tpu):
         parts.append(Span("stale", "warn"))
-    if watch := board.watching.get(tpu.ref):
+    if watch := board.watch_of(tpu):
         times = f" ↻{watch.progress.recoveries}" if watch.progress.recoveries else ""
         running = watch.progress.status == "running"
         parts.append(Span(f"◉ watched{times}", "teal") if running else Span("! watch interrupted", "warn"))
-    if run := board.runs.get(tpu.ref):
+    if run := board.run_of(tpu):
         parts.append(run)
     elif tpu.state in QUEUE_STATES:
         parts.append(Span(f"queued for {age(tpu)}", "muted"))

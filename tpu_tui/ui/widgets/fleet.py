@@ -1,5 +1,7 @@
 """The table of TPUs, with its filter and marks."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from tpu_tui.fleet.query import matcher
@@ -19,9 +21,9 @@ class FleetTable(Table[Tpu]):
         self.query_text = ""
         self.marks: set[tuple[object, ...]] = set()
         self.all: list[Tpu] = []
-        self._board = board
+        self._state = board
         self._built_from: tuple[object, ...] = ()
-        self._shared: set[Ref] = set()  # names that both a node and a queued resource's row have
+        self._shared: set[Ref] = set()  # names that several rows have
 
     @property
     def targets(self) -> list[Tpu]:
@@ -34,7 +36,7 @@ class FleetTable(Table[Tpu]):
         return _mark(row) in self.marks
 
     def dimmed(self, row: Tpu) -> bool:
-        return self._board.snapshot.is_stale(row)
+        return self._state.snapshot.is_stale(row)
 
     def sort_key(self, row: Tpu) -> Any:
         return super().sort_key(row), natural_key(row.name), row.zone
@@ -43,6 +45,11 @@ class FleetTable(Table[Tpu]):
         if (tpu := self.current) and tpu.state != ABSENT:
             self.marks ^= {_mark(tpu)}
             self.move(1)
+
+    def bring_into_view(self, tpus: Sequence[Tpu]) -> None:
+        """Put the cursor on one of these, since the panes follow it."""
+        if tpus and not (self.current and _full_id(self.current) in map(_full_id, tpus)):
+            self.select(self._row_id(tpus[0]))
 
     def reverse(self) -> None:
         assert self.sorted_by
@@ -59,14 +66,14 @@ class FleetTable(Table[Tpu]):
             self.select(self._row_id(self.rows[0]))
 
     def update(self) -> None:
-        board = self._board
+        state = self._state
         self.empty = self._why_empty()
-        source = (board.snapshot.nodes, board.snapshot.queued, board.stand_ins, board.snapshot.live)
+        source = (state.snapshot.nodes, state.snapshot.queued, state.stand_ins, state.snapshot.live)
         if source == self._built_from:  # quick, since unchanged rows are the same objects
             self.redraw()
         else:
             self._built_from = source
-            self._take(board.tpus())
+            self._take(state.tpus())
         count = f"{len(self.rows)} of {len(self.all)}" if self.query_text else str(len(self.all))
         hidden = len(self.marks) - len(self.targets) if self.marks else 0
         details = {
@@ -75,22 +82,22 @@ class FleetTable(Table[Tpu]):
             f"{hidden} hidden or gone, and left out": hidden,
         }
         # The column is often too narrow for a whole error, so the cursor's row gets the border as well.
-        doing = activity(board, self.current).text if self.current else ""
+        doing = activity(state, self.current).text if self.current else ""
         set_border(
             self, [(f"TPUs ({count})", "bold")], [text for text, shown in details.items() if shown], doing
         )
 
     def _row_id(self, tpu: Tpu) -> object:
         """The name alone where it can be, so that the cursor stays with a TPU through a recreate."""
-        return (tpu.ref, tpu.kind) if self._shared and tpu.ref in self._shared else tpu.ref
+        return _full_id(tpu) if self._shared and tpu.ref in self._shared else tpu.ref
 
     def _take(self, tpus: list[Tpu]) -> None:
-        queued = {tpu.ref for tpu in tpus if tpu.kind != "node"}
-        shared = {tpu.ref for tpu in tpus if queued and tpu.kind == "node" and tpu.ref in queued}
+        names = Counter((tpu.zone, tpu.name) for tpu in tpus)
+        shared = {Ref(*name) for name, rows in names.items() if rows > 1}
         was, changed = self.current, shared ^ self._shared
         self.all, self._shared = tpus, shared
         self._rebuild()
-        if was and was.ref in changed and any((t.ref, t.kind) == (was.ref, was.kind) for t in tpus):
+        if was and was.ref in changed and _full_id(was) in map(_full_id, tpus):
             self.select(self._row_id(was))
             self.redraw()
 
@@ -99,19 +106,23 @@ class FleetTable(Table[Tpu]):
         self.show(list(filter(matcher(self.query_text), self.all)) if self.query_text else self.all)
 
     def _why_empty(self) -> list[Span]:
-        board = self._board
+        state = self._state
         if self.all and self.query_text:
             return [Span("No TPU fits this filter.", "plain bold"), Span("esc clears it.", "muted")]
-        if problem := board.problem:
+        if problem := state.problem:
             trying = Span("Trying again by itself; ctrl+r tries now.", "muted")
             return [Span(problem.message, "bad bold"), Span(""), Span(problem.hint), Span(""), trying]
-        if not board.snapshot.live:
+        if not state.snapshot.live:
             return [Span("Asking Google for your TPUs…", "muted")]
         return [
-            Span(f"No TPUs here in {board.session.settings.project}.", "plain bold"),
+            Span(f"No TPUs here in {state.session.settings.project}.", "plain bold"),
             Span(""),
             Span("Press n to create one, or u to restore one that you deleted.", "muted"),
         ]
+
+
+def _full_id(tpu: Tpu) -> tuple[object, ...]:
+    return tpu.ref, tpu.kind, tpu.queued_resource
 
 
 def _mark(tpu: Tpu) -> tuple[object, ...]:

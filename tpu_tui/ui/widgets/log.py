@@ -7,6 +7,7 @@ from textual.widget import Widget
 
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.logs.view import Line, LogView
+from tpu_tui.ui.boundary import Guarded
 from tpu_tui.ui.spans import Span, worker_tone
 from tpu_tui.ui.theme import painted, style_of
 from tpu_tui.ui.widgets.strips import centred, padded
@@ -14,7 +15,7 @@ from tpu_tui.ui.widgets.strips import centred, padded
 _FRAME_SECONDS = 0.1
 
 
-class LogPane(Widget, can_focus=True):
+class LogPane(Guarded, Widget, can_focus=True):
     def __init__(self) -> None:
         super().__init__(id="logs")
         self.buffer: LogBuffer | None = None
@@ -51,7 +52,10 @@ class LogPane(Widget, can_focus=True):
         if buffer is not self.buffer:
             self.buffer, self.only, self.search = buffer, None, ""
             self.refilter()
-            self._frames.resume() if buffer else self._frames.pause()
+            if buffer:
+                self._frames.resume()
+            else:
+                self._frames.pause()
         self.redraw()
 
     def refilter(self) -> None:

@@ -3,23 +3,17 @@
 import re
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tpu_tui.ops.records.journal import Job
-from tpu_tui.remote.telemetry.readings import Usage, WorkerChips, percent_used
+from tpu_tui.remote.telemetry.readings import Usage, percent_used
 from tpu_tui.reservations import Reservation
 from tpu_tui.text import short_duration, time_left
 from tpu_tui.ui.spans import Span, worker_tone
+from tpu_tui.ui.state.workers import HISTORY, ChipRow
 from tpu_tui.ui.widgets.columns import JOB_LOOKS
 from tpu_tui.ui.widgets.table import Column, Table
 
 _BLOCKS = "▁▂▃▄▅▆▇"  # no full block, so that rows do not run together
-HISTORY = 16
-
-
-class ChipRow(NamedTuple):
-    now: WorkerChips
-    duties: Sequence[float | None]  # oldest first
 
 
 def jobs_table() -> Table[Job]:

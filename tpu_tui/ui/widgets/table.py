@@ -17,6 +17,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from tpu_tui.text import one_line
+from tpu_tui.ui.boundary import Guarded
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.theme import style_of
 from tpu_tui.ui.widgets.strips import centred, padded
@@ -55,7 +56,7 @@ class Slot(NamedTuple):
     right: bool
 
 
-class Table(Widget, Generic[T], can_focus=True):
+class Table(Guarded, Widget, Generic[T], can_focus=True):
     ALLOW_SELECT = False
 
     class Moved(Message):
@@ -117,7 +118,8 @@ class Table(Widget, Generic[T], can_focus=True):
     def move(self, lines: int) -> None:
         if self.rows:
             # From a row that has gone, one step down is the row that took its place.
-            start = self._positions.get(self._cursor, self._last_position - (lines > 0))
+            vacated = self._last_position - 1 if lines > 0 else self._last_position
+            start = self._positions.get(self._cursor, vacated)
             self.select(self._identity(self.rows[max(0, min(start + lines, len(self.rows) - 1))]))
 
     def select(self, identity: Hashable) -> None:
@@ -161,7 +163,8 @@ class Table(Widget, Generic[T], can_focus=True):
         if offset.y == 0 and self.sorted_by:
             edge = _GUTTER
             for slot in self._slots:
-                if offset.x < (edge := edge + slot.width + _GAP):
+                edge += slot.width + _GAP
+                if offset.x < edge:
                     self.sort(self.columns[slot.column])
                     return
         elif offset.y and (position := self._top + offset.y - 1) < len(self.rows):
@@ -195,10 +198,13 @@ class Table(Widget, Generic[T], can_focus=True):
 
         kept = dict(enumerate(self.columns))
         roomy = max(0, self.size.width - 80) // 12  # kept for the column that fills
-        while spare() < roomy and kept[last := max(kept, key=lambda number: kept[number].priority)].priority:
-            del kept[last]
+        while spare() < roomy:
+            least_useful = max(kept, key=lambda number: kept[number].priority)
+            if not kept[least_useful].priority:
+                break
+            del kept[least_useful]
         self._slots = tuple(
-            Slot(number, max(1, self._wanted[number] + spare() * column.fills), column.right)
+            Slot(number, max(1, self._wanted[number] + (spare() if column.fills else 0)), column.right)
             for number, column in kept.items()
         )
 

@@ -1,0 +1,109 @@
+"""One thing that a key does, and the checks that say why it cannot be done now."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from tpu_tui.model import Phase, Tpu
+from tpu_tui.ui.failures import explained
+from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.state.fleet import ABSENT
+
+WhyNot = Callable[[Host], str]
+PANES_OF_GROUP: dict[str, tuple[str, ...]] = {}  # filled by the action table, which knows the panes
+_NO_TPU = "no TPU is selected"
+_KEY_NAMES = {
+    "slash": "/",
+    "exclamation_mark": "!",
+    "question_mark": "?",
+    "escape": "esc",
+    "down": "↓",
+    "up": "↑",
+    "left": "←",
+    "right": "→",
+    "pagedown": "pgdn",
+    "pageup": "pgup",
+}
+
+
+@dataclass(frozen=True)
+class Action:
+    group: str  # its heading in the help, which decides where its keys work
+    keys: tuple[str, ...]
+    label: str  # unique; short enough for the footer
+    help: str
+    run: Callable[[Host], object]  # may return a coroutine
+    why_not: WhyNot = lambda _: ""
+    changes: bool = False  # read-only mode forbids it
+    footer: int = 0  # its place in the footer; 0 for none
+
+    @property
+    def panes(self) -> tuple[str, ...]:
+        return PANES_OF_GROUP[self.group]
+
+    @property
+    def shown_keys(self) -> str:
+        return " ".join(_KEY_NAMES.get(key, key) for key in self.keys)
+
+    def reason(self, screen: Host) -> str:
+        """Why it is unavailable now; empty if it is available. The runner enforces; this only explains."""
+        if self.changes and (reason := read_only(screen)):
+            return reason
+        return self.why_not(screen)
+
+
+def perform(host: Host, action: Action) -> None:
+    if reason := action.reason(host):
+        host.say(f"Cannot {action.label}: {reason}.", "warning")
+    elif inspect.iscoroutine(flow := action.run(host)):
+        host.spawn(_see_through(host, flow))
+    else:
+        host.update()
+
+
+async def _see_through(host: Host, flow: Awaitable[object]) -> None:
+    """The user asked for this, so its failure stays on screen until it has been read."""
+    try:
+        await flow
+    except Exception as error:
+        from tpu_tui.ui.screens.dialogs import Notice
+
+        await host.ask(Notice(explained(error)))
+
+
+def read_only(host: Host) -> str:
+    return "tpu-tui is in read-only mode" if host.state.session.settings.read_only else ""
+
+
+def no_target(check: Callable[[Tpu], str] = lambda _: "") -> WhyNot:
+    """An action is available if any of its targets passes the check; its dialog names those skipped."""
+
+    def why_not(host: Host) -> str:
+        targets = host.targets
+        if not targets:
+            return "no marked TPU is in view; esc clears the marks" if host.fleet.marks else _NO_TPU
+        reasons = (absent(tpu) or check(tpu) for tpu in targets)
+        first = next(reasons)
+        return first if first and all(reasons) else ""
+
+    return why_not
+
+
+def nothing_viewed(host: Host) -> str:
+    tpu = host.viewed
+    return absent(tpu) if tpu else _NO_TPU
+
+
+def absent(tpu: Tpu) -> str:
+    return "it does not exist at the moment" if tpu.state == ABSENT else ""
+
+
+def no_workers(tpu: Tpu) -> str:
+    if tpu.legacy:
+        return "a legacy TPU Node has no VMs to log in to"
+    return "" if tpu.phase is Phase.READY and tpu.kind == "node" else f"it is {tpu.state}"
+
+
+def not_deployable(tpu: Tpu) -> str:
+    """A deploy waits for a TPU that is still coming."""
+    return no_workers(tpu) if tpu.legacy or tpu.hopeless else ""

@@ -1,0 +1,42 @@
+"""The pane for chip use, and who holds the chips."""
+
+from tpu_tui.model import Phase, Tpu
+from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.panes.pane import Pane, not_ready
+from tpu_tui.ui.spans import Span
+from tpu_tui.ui.state.fleet import FleetState
+from tpu_tui.ui.state.workers import ChipRow, Feed
+from tpu_tui.ui.widgets.panes import chips_table
+from tpu_tui.ui.widgets.table import Table
+
+
+class ChipsPane(Pane):
+    id = "chips"
+    title = "Chips"
+    about_a_tpu = True
+    widget: Table[ChipRow]
+
+    def __init__(self) -> None:
+        self.widget = chips_table()
+
+    def update(self, state: FleetState, tpu: Tpu | None, feed: Feed | None) -> list[str]:
+        self.widget.empty = _why_empty(tpu, feed)
+        self.widget.show(feed.chip_rows if feed else [])
+        return [feed.flag.text] if feed and feed.flag else []
+
+    def move(self, lines: int) -> None:
+        self.widget.move(lines)
+
+    def opened(self, host: Host) -> None:
+        if tpu := host.viewed:
+            host.worker_feeds.open(tpu)
+
+
+def _why_empty(tpu: Tpu | None, feed: Feed | None) -> list[Span]:
+    if tpu is None or tpu.phase is not Phase.READY:
+        return not_ready(tpu)
+    if feed and feed.chips_error:
+        return [Span(feed.chips_error, "bad")]
+    if feed and feed.opened:
+        return [Span(f"Asking the workers of {tpu.name}…", "muted")]
+    return [Span(f"2 shows the chips of {tpu.name}.", "muted")]

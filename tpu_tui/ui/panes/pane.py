@@ -1,0 +1,52 @@
+"""What every tab of the dock has."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from textual.widget import Widget
+
+from tpu_tui.model import Tpu
+from tpu_tui.ui.flows.action import Action
+from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.spans import Span
+from tpu_tui.ui.state.fleet import FleetState
+from tpu_tui.ui.state.workers import Feed
+
+
+class Pane(ABC):
+    id: ClassVar[str]  # its widget's too
+    title: ClassVar[str]  # its tab, and the group of its actions
+    actions: ClassVar[tuple[Action, ...]] = ()
+    about_a_tpu: ClassVar[bool] = False  # it follows the cursor, and the keys for workers work in it
+    widget: Widget
+
+    @abstractmethod
+    def update(self, state: FleetState, tpu: Tpu | None, feed: Feed | None) -> list[str]:
+        """Called at every key and change while shown, so it never waits. Returns words for the border."""
+
+    @abstractmethod
+    def move(self, lines: int) -> None: ...
+
+    def opened(self, host: Host) -> None:  # noqa: B027
+        """The user has come to it: the time to start fetching what it shows."""
+
+    def count(self, state: FleetState) -> int:
+        """For its tab; 0 is not shown."""
+        return 0
+
+    @property
+    def in_use(self) -> bool:
+        """On a short terminal the dock takes no room until a pane is."""
+        return True
+
+    @property
+    def search(self) -> str:
+        return ""
+
+    def find(self, text: str) -> None:  # noqa: B027
+        """For a pane with an action that calls `Host.open_search`."""
+
+
+def not_ready(tpu: Tpu | None) -> list[Span]:
+    text = f"{tpu.name} is {tpu.state}, so it has no workers to ask." if tpu else "No TPU is selected."
+    return [Span(text, "muted")]
