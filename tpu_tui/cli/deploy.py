@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tpu_tui.cli.common import command, dry_run_option, force_option, report, say, tpus_argument
+from tpu_tui.cli.common import (
+    command,
+    confirm,
+    dry_run_option,
+    force_option,
+    report,
+    say,
+    tpus_argument,
+    yes_option,
+)
 from tpu_tui.cli.worker_access import with_workbench
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.loading import bulk_import
@@ -39,6 +48,7 @@ _PHASE_WORDS = {
 @click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable for both; repeatable.")
 @click.option("--follow", "-f", is_flag=True, help="Print the run's output until it ends.")
 @click.option("--retry-failed", is_flag=True, help="Skip workers that a failed deploy of this code set up.")
+@yes_option
 @force_option
 @dry_run_option
 def deploy(
@@ -50,28 +60,34 @@ def deploy(
     retry_failed: bool,
     force: bool,
     dry_run: bool,
+    yes: bool = False,
     **overrides: Any,
 ) -> None:
     """Send code to every worker, set it up, and start a detached run."""
-    from tpu_tui.cli.worker_output import conclude, printing_log
-    from tpu_tui.remote.deploys.preview import preview
-    from tpu_tui.remote.deploys.progress import DeployResult
-    from tpu_tui.remote.deploys.recipes import choose_recipe
-    from tpu_tui.remote.deploys.store import DeployStore
+    from tpu_tui.remote.deploys.recipes import choose_recipe, find_file, load_recipes
 
     if bad := [pair for pair in env if "=" not in pair]:
         raise BadInput(f"--env {bad[0]} has no value.", "Write it as NAME=VALUE.")
     recipe = choose_recipe(recipe_name, Path(overrides["source"]) if overrides["source"] else None)
     recipe = recipe.override(**overrides, env=dict(pair.split("=", 1) for pair in env))
     targets = _find_while_loading_ssh(session, tpus)
+
+    from tpu_tui.cli.worker_output import conclude, printing_log
+    from tpu_tui.ops.workers.deployer import failed_deploy
+
     if dry_run:
+        from tpu_tui.remote.deploys.preview import preview
+
         click.echo(preview(session.settings, targets, recipe).script, nl=False)
         return
+    overridden = any(value is not None for value in overrides.values())
+    flagged = overridden or any((recipe_name, env, follow, retry_failed, force, yes))
+    if not flagged and sys.stdin.isatty() and not load_recipes(find_file()):
+        _ask_before_ending_runs(session, targets)
 
     async def to(bench: "Workbench", tpu: Tpu) -> bool:
         log = printing_log(f"{tpu.name} " if len(targets) > 1 else "")
-        failure = DeployStore(session.settings, tpu.ref).last_failure() if retry_failed else None
-        retry = DeployResult(attempt=failure)
+        retry = failed_deploy(session.settings, tpu.ref) if retry_failed else None
         result = await bench.deploy(
             tpu, recipe, force=force, log=log, on_progress=_narrator(tpu), retry=retry
         )
@@ -98,6 +114,25 @@ def _find_while_loading_ssh(session: Session, patterns: tuple[str, ...]) -> list
     return found.result()
 
 
+def _ask_before_ending_runs(session: Session, tpus: list[Tpu]) -> None:
+    import asyncio
+
+    from tpu_tui.remote.deploys.store import ever_deployed
+
+    session.require_writable()
+    ready = [tpu for tpu in tpus if tpu.ready]
+    statuses = with_workbench(session, lambda bench: asyncio.gather(*map(bench.status, ready)))
+    used = ever_deployed(session.settings, ready)
+    busy = [
+        tpu.name
+        for tpu, status in zip(ready, statuses, strict=True)
+        if "running" in status.counts or ("unknown" in status.counts and tpu in used)
+    ]
+    if busy:
+        say(f"There is no run command, so this deploy ends the run on {', '.join(busy)} and starts nothing.")
+        confirm("Go ahead?", yes=False)
+
+
 def _for_each(session: Session, tpus: list[Tpu], work: Callable[["Workbench", Tpu], Awaitable[bool]]) -> None:
     """All at once, and one failure does not stop the rest."""
     import asyncio
@@ -109,7 +144,8 @@ def _for_each(session: Session, tpus: list[Tpu], work: Callable[["Workbench", Tp
             report(error)
             return error.exit_code
 
-    sys.exit(max(with_workbench(session, lambda bench: asyncio.gather(*(exit_code(bench, t) for t in tpus)))))
+    codes = with_workbench(session, lambda bench: asyncio.gather(*(exit_code(bench, tpu) for tpu in tpus)))
+    sys.exit(max(codes))
 
 
 def _narrator(tpu: Tpu) -> Callable[["DeployResult"], None]:
@@ -117,7 +153,8 @@ def _narrator(tpu: Tpu) -> Callable[["DeployResult"], None]:
     said = {""}
 
     def narrate(result: "DeployResult") -> None:
-        if not result.failed and (step := result.waiting or _PHASE_WORDS.get(result.phase, "")) not in said:
+        step = result.waiting or _PHASE_WORDS.get(result.phase, "")
+        if not result.failed and step not in said:
             said.add(step)
             say(f"{tpu.name}: {step}")
 

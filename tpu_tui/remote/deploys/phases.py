@@ -3,15 +3,21 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.deploys.progress import DeployPhase, DeployResult, WorkerProgress
 from tpu_tui.remote.deploys.store import DeployStore, FailedDeploy, Listing, StoredDeploy
+from tpu_tui.remote.deploys.sync import Sync
+from tpu_tui.remote.deploys.tree_notes import some_paths
+from tpu_tui.remote.failures import name_workers
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.runs import GRACE_SECONDS, execute
+from tpu_tui.remote.runs import GRACE_SECONDS, execute, start
 from tpu_tui.remote.ssh.pod import Link, Pod
-from tpu_tui.remote.worker.files import fingerprint
+
+_Work = Callable[[Link], Awaitable[None]]
 
 
 class Deploy:
@@ -23,34 +29,30 @@ class Deploy:
         previous: Listing,
         log: LogBuffer,
         on_progress: Callable[[DeployResult], None],
+        sync: Sync | None = None,
     ) -> None:
+        """`sync` is one that was started early."""
         self.result = DeployResult([WorkerProgress(link.number) for link in pod.links], pod.tpu)
         self._pod, self._store, self._snapshot, self._recipe = pod, store, snapshot, snapshot.recipe
         self._log, self._on_progress = log, on_progress
-        self._previous = previous  # what the workers probably hold, so they need not list it
-        self._packs: dict[tuple[str, ...], asyncio.Task[tuple[bytes, list[int]]]] = {}
+        self._previous, self._early_sync = previous, sync
         self._set_up: set[int] = set()
+        self._disowned: set[str] = set()
+        self._stopped: list[int] = []
         self._run_id = secrets.token_hex(6)
 
     async def run(self, retry: FailedDeploy | None) -> DeployResult:
         """A `retry` of the same code on the same node repeats no setup that succeeded."""
-        self._expected, code = await asyncio.to_thread(
-            lambda: (fingerprint(self._previous), self._snapshot.fingerprint)
-        )
+        code = await asyncio.to_thread(lambda: self._snapshot.fingerprint)
         if retry and (retry.node_id, retry.fingerprint) == (self._pod.tpu.id, code):
             self._set_up |= retry.set_up
-        phases: list[tuple[DeployPhase, Callable[[Link], Awaitable[None]], object]] = [
-            ("connect", self._sync, True),
-            ("stop", self._stop, True),
-            ("setup", self._setup, self._recipe.setup_command),
-            ("files", lambda link: self._place(link, self._snapshot.after_setup), self._snapshot.after_setup),
-            ("start", self._start, self._recipe.run),
-        ]
-        for phase, work, needed in phases:
-            if needed and not await self._everywhere(phase, work):
-                if phase == "start":
-                    await self._pod.each(self._stop)
-                break
+        sync = self._early_sync or Sync(self._pod, self._store, self._recipe, self._previous)
+        async with aclosing(sync):
+            for phase, work in self._phases(sync):
+                await self._everywhere(phase, work)
+                await self._after(phase)
+                if self.result.failed:
+                    break
         failed = bool(self.result.failed)
         for worker in self.result.workers:
             if not worker.error:
@@ -59,81 +61,83 @@ class Deploy:
         self.result.attempt = FailedDeploy(self._pod.tpu.id, code, frozenset(self._set_up))
         return self.result
 
-    async def _everywhere(self, phase: DeployPhase, work: Callable[[Link], Awaitable[None]]) -> bool:
+    def _phases(self, sync: Sync) -> list[tuple[DeployPhase, _Work]]:
+        phases: list[tuple[DeployPhase, _Work]] = [
+            ("connect", partial(self._sync, sync)),
+            ("stop", self._stop),
+        ]
+        if self._recipe.setup_command:
+            phases.append(("setup", self._setup))
+        if self._snapshot.after_setup:
+            phases.append(("files", partial(self._place, sync, self._snapshot.after_setup)))
+        if self._recipe.run:
+            phases.append(("start", self._start))
+        return phases
+
+    async def _everywhere(self, phase: DeployPhase, work: _Work) -> None:
         async def tracked(link: Link) -> None:
-            self._report(link, phase=phase, progress=0.0)
+            worker = self.result.workers[link.number]
+            worker.phase, worker.progress = phase, 0.0
+            self._on_progress(self.result)
             try:
                 await work(link)
             except TpuTuiError as error:
                 self._log.fail(link.number, error.message)
-                self._report(link, error=error)
+                worker.error = error
             else:
-                self._report(link, progress=1.0)
+                worker.progress = 1.0
+            self._on_progress(self.result)
 
         await self._pod.each(tracked)
-        return not self.result.failed
 
-    def _report(self, link: Link, **changes: Any) -> None:
-        vars(self.result.workers[link.number]).update(changes)
+    async def _after(self, phase: DeployPhase) -> None:
+        """What is said or done once for the whole pod."""
+        if phase == "connect" and self._disowned:
+            self._log.note(f"No longer sent, but left on the workers: {some_paths(self._disowned)}")
+        elif phase == "stop" and self._stopped and not self._recipe.run:
+            self._log.note(
+                f"This deploy ends the run on {name_workers(sorted(self._stopped))} and starts nothing, "
+                "as it has no run command."
+            )
+        elif phase == "start" and self.result.failed:
+            await self._pod.each(self._stop)
+
+    def _uploading(self, link: Link, share: float) -> None:
+        self.result.workers[link.number].progress = 0.99 * share
         self._on_progress(self.result)
 
-    async def _sync(self, link: Link) -> None:
-        await link.connect(self._pod.settings.ssh_wait)
-        self._report(link, phase="sync")
+    async def _sync(self, sync: Sync, link: Link) -> None:
+        await sync.connected(link)
+        worker = self.result.workers[link.number]
+        worker.phase = "sync"
+        self._on_progress(self.result)
         if link.number in self._set_up:  # its setup may have changed files, and will not run again
             return
-        if self._recipe.source:
-            await self._sync_folder(link)
-        elif self._recipe.folder:
-            await link.ask("sync", dest=self._recipe.folder, incoming=[], gone=[])
-        await self._place(link, self._snapshot.before_setup)
+        synced = await sync.folder(link, self._snapshot.files, partial(self._uploading, link))
+        worker.sent, worker.removed = synced.sent, synced.removed
+        self._disowned.update(synced.disowned)
+        for path in synced.kept:
+            self._log.note(f"kept {path}, which is gone locally but has changed here", link.number)
+        await self._place(sync, self._snapshot.before_setup, link)
 
-    async def _sync_folder(self, link: Link) -> None:
-        dest, wanted = self._recipe.folder, self._snapshot.files
-        survey = await link.ask("survey", dest=dest, expected=self._expected)
-        held = self._previous if survey["files"] is None else survey["files"]
-        drifted = set(survey["drifted"])
-        changed = [p for p, entry in wanted.items() if p in drifted or tuple(held.get(p, ())) != entry]
-        gone = [path for path in held if path not in wanted]
-        if changed or gone:
-            kept = await self._upload(link, "sync", wanted, changed, dest=dest, gone=gone)
-            self._report(link, removed=len(gone) - len(kept))
-            for path in kept:
-                self._log.note(f"kept {path}, which is gone locally but has changed here", link.number)
-
-    async def _place(self, link: Link, files: Listing) -> None:
-        if files and (lacking := await link.ask("lacking", files=files)):
-            await self._upload(link, "place", files, [path for path in files if path in lacking])
-
-    async def _upload(self, link: Link, call: str, files: Listing, paths: list[str], **arguments: Any) -> Any:
-        digests = tuple(files[path][0] for path in paths)
-        if digests not in self._packs:  # workers nearly always lack the same files
-            self._packs[digests] = asyncio.create_task(asyncio.to_thread(self._store.pack, digests))
-        payload, sizes = await self._packs[digests]
-        reply = await link.ask(
-            call,
-            payload=payload,
-            on_sent=lambda sent: self._report(link, progress=0.99 * sent / len(payload)),
-            incoming=[(path, *files[path], size) for path, size in zip(paths, sizes, strict=True)],
-            **arguments,
-        )
-        self._report(link, sent=self.result.workers[link.number].sent + len(paths))
-        return reply
+    async def _place(self, sync: Sync, files: Listing, link: Link) -> None:
+        sent = await sync.extras(link, files, partial(self._uploading, link))
+        self.result.workers[link.number].sent += sent
 
     async def _stop(self, link: Link) -> None:
         # A run that is about to be replaced has not ended, or babysitting would stand down meanwhile.
-        await link.ask("stop", outcome="replaced" if self._recipe.run else "killed", grace=GRACE_SECONDS)
+        if await link.ask("stop", outcome="replaced" if self._recipe.run else "killed", grace=GRACE_SECONDS):
+            self._stopped.append(link.number)
 
     async def _setup(self, link: Link) -> None:
         if link.number not in self._set_up:
             if code := await execute(link, self._log, **self._launch(link, self._recipe.setup_command)):
                 raise TpuTuiError(f"Setup exited with code {code}.")
             self._set_up.add(link.number)
+            await link.relogin(self._pod.settings.ssh_wait)  # or what follows would miss a new group
 
     async def _start(self, link: Link) -> None:
-        await link.ask(
-            "start", run_id=self._run_id, grace=GRACE_SECONDS, **self._launch(link, self._recipe.run)
-        )
+        await start(link, self._run_id, **self._launch(link, self._recipe.run))
 
     def _launch(self, link: Link, command: str) -> dict[str, Any]:
         return {

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from tpu_tui.model import Tpu
 from tpu_tui.remote.deploys.recipes import SETUP_SCRIPT, Recipe
 from tpu_tui.remote.deploys.tree import Tree, select
+from tpu_tui.remote.deploys.tree_notes import every_note
+from tpu_tui.remote.ssh.routes import configuration_flags
 from tpu_tui.settings import Settings
 from tpu_tui.text import plural, shell_comment, shell_line
 
@@ -42,10 +44,14 @@ def gcloud_ssh(settings: Settings, tpu: Tpu, command: str, workers: str = "all")
     login = f"{settings.ssh_user}@{tpu.name}" if settings.ssh_user else tpu.name
     iap = settings.ssh_route == "iap"
     argv = ["gcloud", *(["alpha"] if iap else []), "compute", "tpus", "tpu-vm", "ssh", login]
-    argv += [f"--project={tpu.project}", f"--zone={tpu.zone}", f"--worker={workers}"]
+    argv += [f"--project={tpu.project}", f"--zone={tpu.zone}", *configuration_flags(settings)]
+    argv.append(f"--worker={workers}")
     if settings.ssh_key != Settings.ssh_key:
         argv.append(f"--ssh-key-file={settings.ssh_key}")
-    argv += ["--tunnel-through-iap"] if iap else ["--internal-ip"] if settings.ssh_route == "internal" else []
+    if iap:
+        argv.append("--tunnel-through-iap")
+    elif settings.ssh_route == "internal":
+        argv.append("--internal-ip")
     return shell_line([*argv, f"--command={command}"])
 
 
@@ -71,6 +77,7 @@ def _script(settings: Settings, tpu: Tpu, recipe: Recipe, tree: Tree) -> list[st
             "leave the previous run alone and set no TPU_* variables."
         ),
         *(shell_comment(f"Left out, as it looks like a credential: {path}") for path in tree.credentials),
+        *map(shell_comment, every_note(tree)),
     ]
     if recipe.source:
         tar = shell_line(

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from tpu_tui import codec
 from tpu_tui.errors import BadInput
 from tpu_tui.model import Json
 from tpu_tui.remote.worker.state import FOLDER
@@ -76,7 +77,9 @@ class Recipe:
         """Absolute, or relative to the worker's home."""
         inside_home = file.dest.startswith("~/")
         path = file.dest[2:].lstrip("/") if inside_home else posixpath.join(self.folder, file.dest)
-        return posixpath.normpath(posixpath.join(path, file.source.name) if file.dest[-1] == "/" else path)
+        if file.dest.endswith("/"):
+            path = posixpath.join(path, file.source.name)
+        return posixpath.normpath(path)
 
     def override(
         self,
@@ -88,14 +91,16 @@ class Recipe:
         env: Mapping[str, str] | None = None,
     ) -> Self:
         """The recipe with flags or a dialog's fields applied. None changes nothing."""
-        changes: dict[str, Any] = {"env": _variables({**self.env, **(env or {})}, "The environment")}
+        recipe = replace(self, env=_variables({**self.env, **(env or {})}, "The environment"))
         if source is not None:
-            changes["source"] = _local(Path.cwd(), str(source))
+            recipe = replace(recipe, source=_local(Path.cwd(), str(source)))
+        if dest is not None:
+            recipe = replace(recipe, dest=dest.strip())
         if setup is not None and setup != self.setup:
-            changes |= {"setup": setup, "setup_script": None}
-        given = {"dest": dest and dest.strip(), "run": run}
-        changes |= {key: value for key, value in given.items() if value is not None}
-        return replace(self, **changes)
+            recipe = replace(recipe, setup=setup, setup_script=None)
+        if run is not None:
+            recipe = replace(recipe, run=run)
+        return recipe
 
     def to_json(self) -> Json:
         return asdict(self) | {
@@ -106,14 +111,17 @@ class Recipe:
 
     @classmethod
     def from_json(cls, stored: Json) -> "Recipe":
-        table = dict(stored)
-        return _recipe(table.pop("name"), table, Path("/"), "A saved deploy")
+        absent = {key: None for key in ("source", "setup_script") if stored.get(key) == ""}
+        try:
+            return codec.decode(Recipe, stored | absent)
+        except codec.Misshapen as error:
+            raise BadInput(f"A saved recipe cannot hold {error}.", "Deploy again from the folder.") from error
 
 
 def find_file(source: Path | None = None) -> Path | None:
     """The recipe file in `source`, else the nearest at or above the working folder."""
     here = Path.cwd()
-    folders = [*([Path(os.path.expanduser(source))] if source else []), here]
+    folders = [Path(os.path.expanduser(source)), here] if source else [here]
     # Never above a repository or the home folder, where the file could be someone else's.
     for parent in here.parents:
         if (folders[-1] / ".git").exists() or Path.home() not in folders[-1].parents:
@@ -137,7 +145,8 @@ def choose_recipe(name: str | None = None, source: Path | None = None) -> Recipe
     if not name and len(recipes) <= 1:
         return next(iter(recipes.values()), Recipe(source=Path.cwd()))
     wanted = (name or DEFAULT).strip()
-    if found := recipes.get(wanted) or {key.lower(): r for key, r in recipes.items()}.get(wanted.lower()):
+    in_lower_case = {key.lower(): recipe for key, recipe in recipes.items()}
+    if found := recipes.get(wanted) or in_lower_case.get(wanted.lower()):
         return found
     if not recipes:
         raise BadInput(f"There is no recipe {name!r}.", f"Add [recipes.{wanted}] to {path or FILE_NAME}.")

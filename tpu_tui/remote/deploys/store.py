@@ -5,21 +5,21 @@ Deploys are sent from this copy, so every worker gets the same code even if the 
 
 import json
 import os
-import shutil
 import stat
 import time
-import zlib
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
-from tpu_tui.errors import TpuTuiError
-from tpu_tui.model import Ref, Tpu
+from tpu_tui import codec
+from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.model import Json, Ref, Tpu
+from tpu_tui.remote.deploys.blobs import Blobs
 from tpu_tui.remote.deploys.recipes import SETUP_SCRIPT, Recipe
-from tpu_tui.remote.deploys.tree import Tree, unreadable
-from tpu_tui.remote.worker.files import content, digest
+from tpu_tui.remote.deploys.tree import Tree
+from tpu_tui.remote.worker.files import digest
 from tpu_tui.settings import Settings
-from tpu_tui.storage import file_key, private_dir, read_record, state_dir, write_record
+from tpu_tui.storage import damaged, file_key, read_record, state_dir, write_record
 
 FORMAT = 1
 _FOLDER = "deploys"
@@ -51,67 +51,96 @@ class FailedDeploy:
     set_up: frozenset[int]
 
 
+@dataclass(frozen=True)
+class _Record:
+    """A StoredDeploy as it is on disk."""
+
+    at: float
+    recipe: Json
+    files: Listing
+    before_setup: Listing
+    after_setup: Listing
+
+
+@dataclass(frozen=True)
+class History:
+    """The last deploy of each recipe, oldest first. One that cannot be read is the error that names it."""
+
+    entries: list[StoredDeploy | TpuTuiError]
+
+    @property
+    def deploys(self) -> list[StoredDeploy]:
+        return [entry for entry in self.entries if isinstance(entry, StoredDeploy)]
+
+    @property
+    def problems(self) -> list[TpuTuiError]:
+        return [entry for entry in self.entries if isinstance(entry, TpuTuiError)]
+
+    def files_of(self, recipe_name: str) -> Listing:
+        return next((deploy.files for deploy in self.deploys if deploy.recipe.name == recipe_name), {})
+
+
 class DeployStore:
     """One TPU's deploys, by zone and name so that they outlive a recreate. Every method blocks."""
 
     def __init__(self, settings: Settings, ref: Ref) -> None:
         self.folder = state_dir() / _FOLDER / _key(settings, ref)
         self.lock_file = self.folder / "lock"
-        self._blobs = self.folder / "blobs"
+        self.blobs = Blobs(self.folder / "blobs")
         self._attempt = self.folder / "attempt.json"
+        self._unfinished = self.folder / "unfinished.json"
 
     def last(self, recipe_name: str | None = None) -> StoredDeploy | None:
-        saved = [item for item in self._saved() if not recipe_name or item[1].recipe.name == recipe_name]
-        return max(saved, key=lambda item: item[0])[1] if saved else None
+        """Raises if that very record cannot be read, since an older one would bring back the wrong run."""
+        entries = self.history(recipe_name).entries
+        latest = entries[-1] if entries else None
+        if isinstance(latest, TpuTuiError):
+            raise latest
+        return latest
+
+    def history(self, recipe_name: str | None = None) -> History:
+        paths = self.folder.glob(f"recipe-{file_key(recipe_name) if recipe_name else '*'}.json")
+        dated = sorted(map(_read, paths), key=lambda pair: pair[0])
+        return History([entry for _, entry in dated])
 
     def capture(self, recipe: Recipe, tree: Tree) -> StoredDeploy:
-        present = set(os.listdir(private_dir(self._blobs)))
-
-        def keep(path: str) -> tuple[str, int]:
-            try:
-                data, mode = content(path)
-            except OSError as error:
-                raise unreadable(error) from error
-            if (name := digest(data)) not in present:
-                (self._blobs / "draft").write_bytes(zlib.compress(data, 1))
-                os.replace(self._blobs / "draft", self._blobs / name)
-                present.add(name)
-            return name, mode
-
-        snapshot = StoredDeploy(
-            recipe, {path: keep(f"{recipe.source}/{path}") for path in tree.sizes}, {}, {}
-        )
-        for path, file in tree.extras.items():
-            name, mode = keep(os.path.realpath(file.source))
+        files = self.blobs.keep([f"{recipe.source}/{path}" for path in tree.sizes])
+        snapshot = StoredDeploy(recipe, dict(zip(tree.sizes, files, strict=True)), {}, {})
+        extras = self.blobs.keep([os.path.realpath(file.source) for file in tree.extras.values()])
+        for (path, file), (name, mode) in zip(tree.extras.items(), extras, strict=True):
             listing = snapshot.after_setup if file.after_setup else snapshot.before_setup
             listing[path] = (name, stat.S_IFREG | 0o700 if path == SETUP_SCRIPT else mode)
         return snapshot
 
     def pack(self, digests: Iterable[str]) -> tuple[bytes, list[int]]:
-        """The compressed files end to end, and the size of each."""
-        blobs = []
-        for name in digests:
-            try:
-                blobs.append(blob := (self._blobs / name).read_bytes())
-                sound = digest(zlib.decompress(blob)) == name
-            except (OSError, zlib.error):
-                sound = False
-            if not sound:  # copies are not synced one by one, so a power cut can tear them
-                shutil.rmtree(self._blobs, ignore_errors=True)
-                raise TpuTuiError("The saved copy of the code is damaged.", "Deploy again from the folder.")
-        return b"".join(blobs), [len(blob) for blob in blobs]
+        """The compressed files end to end, and the size of each. `blobs.pack` does not hold them all."""
+        pack = self.blobs.pack(digests)
+        pack.verify()
+        return b"".join(pack.pieces()), pack.sizes
 
     def remember(self, snapshot: StoredDeploy) -> None:
         record = {"at": time.time(), "recipe": snapshot.recipe.to_json(), **snapshot.listings}
         write_record(self.folder / f"recipe-{file_key(snapshot.recipe.name)}.json", FORMAT, record)
-        with suppress(TpuTuiError, FileNotFoundError):  # a record that we cannot read may need any of them
-            listings = [listing for _, saved in self._saved() for listing in saved.listings.values()]
-            needed = {name for listing in listings for name, _ in listing.values()}
-            for name in set(os.listdir(self._blobs)) - needed:
-                (self._blobs / name).unlink()
+        self._unfinished.unlink(missing_ok=True)
+        history = self.history()
+        if not history.problems:  # a record that we cannot read may need any blob
+            listings = [listing for saved in history.deploys for listing in saved.listings.values()]
+            self.blobs.drop_all_but({name for listing in listings for name, _ in listing.values()})
 
     def remember_failure(self, attempt: FailedDeploy) -> None:
-        write_record(self._attempt, FORMAT, vars(attempt) | {"set_up": sorted(attempt.set_up)})
+        record = codec.encode(attempt)
+        del record["type"]  # this format has no class names
+        write_record(self._attempt, FORMAT, record)
+
+    def remember_unfinished(self, recipe: Recipe) -> None:
+        write_record(self._unfinished, FORMAT, recipe.to_json())
+
+    def unfinished(self) -> Recipe | None:
+        """The recipe of the latest deploy, if that failed or was cancelled."""
+        try:
+            return Recipe.from_json(read_record(self._unfinished, FORMAT))
+        except (OSError, TpuTuiError):
+            return None
 
     def take_failure(self) -> FailedDeploy | None:
         """The last failure, which is then forgotten: the next deploy changes what it describes."""
@@ -121,32 +150,32 @@ class DeployStore:
 
     def last_failure(self) -> FailedDeploy | None:
         try:
-            record = read_record(self._attempt, FORMAT)
-            return FailedDeploy(record["node_id"], record["fingerprint"], frozenset(record["set_up"]))
-        except (OSError, KeyError, TypeError):
+            return codec.read(FailedDeploy, self._attempt, FORMAT)
+        except (OSError, TpuTuiError):  # then a retry does every worker again
             return None
 
-    def _saved(self) -> list[tuple[float, StoredDeploy]]:
-        saved = []
-        for path in self.folder.glob("recipe-*.json"):
-            try:
-                record = read_record(path, FORMAT)
-                listings = [
-                    {file: (name, mode) for file, (name, mode) in record[key].items()}
-                    for key in ("files", "before_setup", "after_setup")
-                ]
-                saved.append(
-                    (float(record["at"]), StoredDeploy(Recipe.from_json(record["recipe"]), *listings))
-                )
-            except (OSError, KeyError, TypeError, ValueError, AttributeError) as error:
-                raise TpuTuiError(f"{path} is damaged.", "Repair it, or move it away.") from error
-        return saved
+
+def _read(path: Path) -> tuple[float, StoredDeploy | TpuTuiError]:
+    """When a deploy was saved, and the deploy or why it cannot be read."""
+    try:
+        record = codec.read(_Record, path, FORMAT)
+        recipe = Recipe.from_json(record.recipe)
+    except (OSError, BadInput):
+        return path.lstat().st_mtime, damaged(path)
+    except TpuTuiError as error:
+        return path.lstat().st_mtime, error
+    return record.at, StoredDeploy(recipe, record.files, record.before_setup, record.after_setup)
 
 
 def last_deploy(settings: Settings, ref: Ref, recipe_name: str | None = None) -> Recipe | None:
     """The recipe of the last deploy to this TPU that succeeded."""
     snapshot = DeployStore(settings, ref).last(recipe_name)
     return snapshot.recipe if snapshot else None
+
+
+def latest_recipe(settings: Settings, ref: Ref) -> Recipe | None:
+    """The recipe of the last deploy to this TPU, however it ended."""
+    return DeployStore(settings, ref).unfinished() or last_deploy(settings, ref)
 
 
 def ever_deployed(settings: Settings, tpus: Iterable[Tpu]) -> list[Tpu]:

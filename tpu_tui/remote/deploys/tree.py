@@ -1,34 +1,41 @@
 """Which local files a recipe sends."""
 
 import os
+import posixpath
 import re
 import stat
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from tpu_tui.errors import BadInput
+from tpu_tui.remote.deploys import git
+from tpu_tui.remote.deploys.credentials import is_credential
+from tpu_tui.remote.deploys.ignores import IgnoreRules
 from tpu_tui.remote.deploys.recipes import SETUP_SCRIPT, ExtraFile, Recipe
 from tpu_tui.settings import Settings
 from tpu_tui.text import printable
 
-_NEVER = frozenset({".git", "__pycache__"})
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
-_CREDENTIAL_PATH = re.compile(
-    r"(^|/)(\.env(\.(?!example$|sample$|template$)[^/]+)?|\.envrc|\.netrc|\.git-credentials|\.pypirc|\.npmrc"
-    r"|\.boto|\.ssh|\.aws|\.kube|\.gnupg|\.config/gcloud|\.docker/config\.json|huggingface/token"
-    r"|kaggle\.json|client_secrets?[^/]*\.json|[^/]*\.p12)$"
-)
-_CREDENTIAL_TEXT = re.compile(
-    rb'\A\s*-----BEGIN [A-Z ]*PRIVATE KEY|"type"\s*:\s*"(service_account|authorized_user|external_account)"'
-)
-_CREDENTIAL_SUFFIXES = ("", ".json", ".pem", ".key")
-_CREDENTIAL_MAX_BYTES = 20_000
-# A .gitignore's rules, with how to turn a path in the source into one relative to that file.
-_Rules = tuple[GitIgnoreSpec, str, int]
+
+
+class Reason(Enum):
+    """Why a path is not sent."""
+
+    IGNORED = "ignored by git"
+    EXCLUDED = "excluded by the recipe"
+    NOT_INCLUDED = "not in the recipe's include"
+    CREDENTIAL = "looks like a credential"
+    BYTECODE = "in __pycache__"
+    ENVIRONMENT = "in a virtual environment"
+    SPECIAL = "not a file or a link"
+    DELETED = "deleted here"
+    SPARSE = "outside the sparse checkout"
+    EMPTY_SUBMODULE = "a submodule that is not checked out"
 
 
 @dataclass
@@ -38,6 +45,9 @@ class Tree:
     size: int = 0
     credentials: list[str] = field(default_factory=list)  # left out because they look like secrets
     left_out: list[str] = field(default_factory=list)
+    withheld: dict[str, Reason] = field(default_factory=dict)  # every path that git tracks and we do not send
+    loose_links: dict[str, str] = field(default_factory=dict)  # with their targets, which are not sent
+    warnings: list[str] = field(default_factory=list)
 
 
 def select(recipe: Recipe, settings: Settings) -> Tree:
@@ -68,73 +78,170 @@ def unreadable(error: OSError) -> BadInput:
     return BadInput(printable(f"Cannot read {error.filename}: {error.strerror}."), "Fix it, or exclude it.")
 
 
+def is_present(recipe: Recipe, path: str) -> bool:
+    """Whether the source still has this file or link, and not merely through a link to another folder."""
+    if not recipe.source:
+        return False
+    place = recipe.source / path
+    is_file = os.path.islink(place) or os.path.isfile(place)
+    return is_file and not any(os.path.islink(recipe.source / folder) for folder in _folders_above(path))
+
+
 class _Walk:
+    """Inside a repository git says what is ignored, and a folder has no `rules`. Elsewhere it has."""
+
     def __init__(self, recipe: Recipe, root: Path, tree: Tree, settings: Settings) -> None:
-        self._root, self._tree, self._settings = root, tree, settings
+        self._root, self._tree, self._settings = root.resolve(), tree, settings
         self._include = _patterns(recipe.include) if recipe.include else None
-        self._exclude = _patterns(recipe.exclude)
-        wanted = [*recipe.include, *(pattern[1:] for pattern in recipe.exclude if pattern.startswith("!"))]
+        self._exclude = _patterns(recipe.exclude) if recipe.exclude else None
+        self._brought_back = [pattern[1:] for pattern in recipe.exclude if pattern.startswith("!")]
+        wanted = [*recipe.include, *self._brought_back]
         self._named = {os.path.normpath(pattern.lstrip("/")) for pattern in wanted}
+        self._listed: defaultdict[str, set[str]] = defaultdict(set)  # by folder, the names that git gave
+        self._tracked: dict[str, Reason] = {}  # with the reason to give if it turns out not to be there
+        self._refused: dict[str, Reason] = {}
+        self._links: list[str] = []
 
     def run(self) -> None:
-        folders = [("", _inherited_rules(self._root))]
+        folders = [("", self._rules_at_root())]
         while folders:
-            prefix, rules = folders.pop()
-            if spec := _ignore_file(self._root / prefix / ".gitignore"):
-                rules = [(spec, "", len(prefix)), *rules]
-            for entry in sorted(os.scandir(self._root / prefix), key=lambda entry: entry.name):
-                path = prefix + entry.name
-                if not self._wanted(entry, path, rules):
-                    self._tree.left_out.append(path)
-                elif entry.is_dir(follow_symlinks=False):
-                    folders.append((f"{path}/", rules))
-                else:
-                    self._add(path, entry.stat(follow_symlinks=False))
+            folders += self._visit(*folders.pop())
         # A file that the recipe names exactly goes, whatever would have kept it back.
         for path in sorted(self._named - self._tree.sizes.keys()):
             if ".." not in path.split("/") and os.path.isfile(self._root / path):
                 self._add(path, os.lstat(self._root / path))
-        self._tree.credentials = sorted(set(self._tree.credentials) - self._tree.sizes.keys())
         if not self._tree.sizes:
             # Sending nothing would remove everything that earlier deploys sent.
             hint = 'Check include, exclude and .gitignore, or write source = "" to send no folder.'
             raise BadInput(f"There is nothing to send in {self._root}.", hint)
+        self._account()
 
-    def _wanted(self, entry: os.DirEntry[str], path: str, rules: list[_Rules]) -> bool:
-        is_folder = entry.is_dir(follow_symlinks=False)
-        if entry.name in _NEVER or self._ignored(f"{path}/" if is_folder else path, rules):
+    def _rules_at_root(self) -> IgnoreRules | None:
+        top = git.repository_top(self._root)
+        if top is None:
+            return IgnoreRules.above(self._root, self._root)
+        if not self._ask_git(""):
+            return IgnoreRules.above(self._root, top)
+        if top != self._root and (not self._listed or git.is_ignored(self._root)):
+            # It was chosen by name, so the repository's wish to ignore it does not count.
+            return IgnoreRules.above(self._root, self._root)
+        return None
+
+    def _ask_git(self, folder: str) -> bool:
+        try:
+            files = git.list_files(self._root / folder)
+        except git.NoAnswer as refusal:
+            self._tree.warnings.append(
+                f"Cannot ask git about {self._root / folder}, so a file there that is ignored is left out "
+                f"even if git tracks it. {refusal}"
+            )
             return False
-        if is_folder:
-            if any(os.path.exists(f"{entry.path}/{mark}") for mark in _ENVIRONMENT_MARKS):
-                return False
-        elif not (entry.is_symlink() or entry.is_file()) or (
-            self._include and not self._include.match_file(path)
-        ):
-            return False
-        if _CREDENTIAL_PATH.search(path) or _holds_credential(entry):
-            self._tree.credentials.append(path)
-            return False
+        if files.warning:
+            self._tree.warnings.append(f"git: {files.warning}")
+        self._tracked.pop(folder, None)  # a submodule, whose own files now stand for it
+        for paths, reason in [
+            (files.tracked, Reason.DELETED),
+            (files.submodules, Reason.EMPTY_SUBMODULE),
+            (files.sparse, Reason.SPARSE),
+        ]:
+            self._tracked |= {posixpath.join(folder, path): reason for path in paths}
+        for relative in files.tracked | files.addable:
+            path = posixpath.join(folder, relative)
+            while path:
+                path, _, name = path.rpartition("/")
+                self._listed[path].add(name)
         return True
 
-    def _ignored(self, path: str, rules: list[_Rules]) -> bool:
-        """The recipe decides first, then the nearest .gitignore that has an opinion."""
-        for spec, above, below in [(self._exclude, "", 0), *rules]:
-            if (ignored := spec.check_file(above + path[below:]).include) is not None:
-                return ignored
-        return False
+    def _visit(self, folder: str, rules: IgnoreRules | None) -> list[tuple[str, IgnoreRules | None]]:
+        """Take or refuse what is in a folder. Returns the folders in it to visit."""
+        place = self._root / folder
+        names = set(os.listdir(place))
+        if folder and ".git" in names:
+            rules = None if self._ask_git(folder) else IgnoreRules.above(place, place)
+        elif names and self._tracked.get(folder) is Reason.EMPTY_SUBMODULE:  # copied in, without its .git
+            del self._tracked[folder]
+            rules = IgnoreRules.above(place, place)
+        if rules:
+            rules = rules.inside(place)
+        inner = []
+        # git's names too: on macOS they may differ from the disk's in case or accents.
+        for name in sorted(names | self._listed[folder]):
+            path = f"{folder}/{name}" if folder else name
+            try:
+                status = os.lstat(f"{place}/{name}")
+            except FileNotFoundError:
+                continue
+            if name == ".git":
+                self._tree.left_out.append(path)
+            elif reason := self._refusal(path, status, rules):
+                self._tree.left_out.append(path)
+                self._refused[path] = reason
+            elif stat.S_ISDIR(status.st_mode):
+                inner.append((path, rules))
+            else:
+                self._add(path, status)
+        return inner
+
+    def _refusal(self, path: str, status: os.stat_result, rules: IgnoreRules | None) -> Reason | None:
+        is_folder = stat.S_ISDIR(status.st_mode)
+        if posixpath.basename(path) == "__pycache__":
+            return Reason.BYTECODE
+        excluded = None  # the recipe decides first, if it has an opinion
+        if self._exclude:
+            excluded = self._exclude.check_file(f"{path}/" if is_folder else path).include
+        if excluded:
+            return Reason.EXCLUDED
+        if excluded is None and self._ignored(path, is_folder, rules):
+            return Reason.IGNORED
+        if is_folder:
+            if any(os.path.exists(f"{self._root}/{path}/{mark}") for mark in _ENVIRONMENT_MARKS):
+                return Reason.ENVIRONMENT
+        elif not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+            return Reason.SPECIAL
+        elif self._include and not self._include.match_file(path):
+            return Reason.NOT_INCLUDED
+        return Reason.CREDENTIAL if is_credential(self._root, path, status) else None
+
+    def _ignored(self, path: str, is_folder: bool, rules: IgnoreRules | None) -> bool:
+        folder, _, name = path.rpartition("/")
+        if name in self._listed[folder]:
+            return False
+        if rules:
+            return rules.ignores(os.path.join(self._root, path), is_folder)
+        if is_folder and self._brought_back:  # it may hold only ignored files, which the recipe wants
+            return git.is_ignored(self._root / path)
+        return True
 
     def _add(self, path: str, status: os.stat_result) -> None:
         self._tree.sizes[path] = status.st_size
         self._tree.size += status.st_size
+        if stat.S_ISLNK(status.st_mode):
+            self._links.append(path)
         _check_size(self._tree, self._settings)  # as we go, since the source may be a whole disk
 
+    def _account(self) -> None:
+        """Write down what the user might expect on the workers, and will not find."""
+        tree = self._tree
+        tree.credentials = sorted(
+            path
+            for path, reason in self._refused.items()
+            if reason is Reason.CREDENTIAL and path not in tree.sizes
+        )
+        for path in sorted(self._tracked.keys() - tree.sizes.keys()):
+            refusals = (self._refused.get(place) for place in (path, *_folders_above(path)))
+            tree.withheld[path] = next(filter(None, refusals), self._tracked[path])
+        if self._links:
+            arriving = {"."}.union(tree.sizes, *map(_folders_above, tree.sizes))
+            for path in sorted(self._links):
+                target = os.readlink(self._root / path)
+                written = posixpath.normpath(posixpath.join(posixpath.dirname(path), target))
+                reached = os.path.relpath(os.path.realpath(self._root / path), self._root)
+                if written.split("/")[0] in ("", "..") or reached not in arriving:
+                    tree.loose_links[path] = target
 
-def _holds_credential(entry: os.DirEntry[str]) -> bool:
-    if os.path.splitext(entry.name)[1] not in _CREDENTIAL_SUFFIXES:
-        return False
-    status = entry.stat(follow_symlinks=False)
-    small_file = stat.S_ISREG(status.st_mode) and status.st_size <= _CREDENTIAL_MAX_BYTES
-    return small_file and bool(_CREDENTIAL_TEXT.search(Path(entry.path).read_bytes()))
+
+def _folders_above(path: str) -> list[str]:
+    return [path[:end] for end, character in enumerate(path) if character == "/"]
 
 
 def _check_size(tree: Tree, settings: Settings) -> None:
@@ -151,38 +258,10 @@ def _check_size(tree: Tree, settings: Settings) -> None:
         )
 
 
-def _inherited_rules(root: Path) -> list[_Rules]:
-    """The rules of the repository around the source, less any that would ignore the source itself."""
-    folders = [root, *root.parents]
-    top = next((folder for folder in folders if (folder / ".git").exists()), None)
-    if top is None:
-        return []
-    files = [(folder, folder / ".gitignore") for folder in folders[1 : folders.index(top) + 1]]
-    rules = []
-    for folder, file in [*files, (top, top / ".git/info/exclude")]:
-        above = "" if folder == root else f"{root.relative_to(folder)}/"
-        if (spec := _ignore_file(file)) and not (above and spec.match_file(above)):
-            rules.append((spec, above, 0))
-    return rules
-
-
-def _ignore_file(path: Path) -> GitIgnoreSpec | None:
-    if not path.is_file():
-        return None
-    lines = path.read_text(encoding="utf-8-sig", errors="surrogateescape").split("\n")
-    return GitIgnoreSpec.from_lines(filter(_is_pattern, lines))  # git skips a broken line too
-
-
 def _patterns(lines: Iterable[str]) -> GitIgnoreSpec:
     for line in lines:
-        if not _is_pattern(line):
-            raise BadInput(f"{line!r} is not a pattern.", "Write it as you would in .gitignore.")
+        try:
+            GitIgnoreSpec.from_lines([line])
+        except (ValueError, re.error) as error:
+            raise BadInput(f"{line!r} is not a pattern.", "Write it as you would in .gitignore.") from error
     return GitIgnoreSpec.from_lines(re.sub(r"^(!?)\./", r"\1/", line) for line in lines)
-
-
-def _is_pattern(line: str) -> bool:
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except (ValueError, re.error):
-        return False
-    return True

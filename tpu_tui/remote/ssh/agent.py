@@ -5,9 +5,9 @@ import functools
 import json
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import resources
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import asyncssh
 
@@ -18,8 +18,19 @@ from tpu_tui.text import one_line
 
 IDLE_SECONDS = 600
 REPLY_SECONDS = 120
-_LOAD_ORDER = ("wire", "state", "processes", "commands", "supervisor", "runs", "files", "host", "agent")
-_UPLOAD_CHUNK = 1 << 18
+GREETING_SECONDS = 30
+_LOAD_ORDER = (
+    "wire",
+    "state",
+    "login",
+    "processes",
+    "commands",
+    "supervisor",
+    "runs",
+    "files",
+    "host",
+    "agent",
+)
 _MAX_FRAME = 1 << 28
 _LINK_ERRORS = (asyncssh.Error, OSError, EOFError)
 
@@ -30,6 +41,15 @@ def _program() -> tuple[str, bytes]:
     folder = resources.files("tpu_tui.remote.worker")
     modules = [(name, (folder / f"{name}.py").read_text()) for name in _LOAD_ORDER]
     return (folder / "boot.py").read_text(), json.dumps(modules).encode() + b"\n"
+
+
+class Upload(Protocol):
+    """Bytes that are too many to hold at once."""
+
+    size: int
+
+    def pieces(self) -> Iterator[bytes]:
+        """From the start, each time. It may block."""
 
 
 class Agent:
@@ -64,12 +84,12 @@ class Agent:
         self,
         name: str,
         arguments: dict[str, Any],
-        payload: bytes = b"",
+        payload: bytes | Upload = b"",
         on_output: Callable[[bytes], None] | None = None,
         on_sent: Callable[[int], None] | None = None,
     ) -> Any:
         self._busy = True  # and it stays so if the call is cut short
-        await self._send(wire.head({"call": name, "arguments": arguments}, len(payload)), payload, on_sent)
+        await self._send({"call": name, "arguments": arguments}, payload, on_sent or (lambda sent: None))
         while True:
             reply, output = await self._receive(None if name == "execute" else REPLY_SECONDS)
             if reply:
@@ -85,15 +105,24 @@ class Agent:
         """The agent takes this as the order to end whatever command it is running."""
         self._process.close()
 
-    async def _send(self, head: bytes, payload: bytes, on_sent: Callable[[int], None] | None) -> None:
+    async def _send(
+        self, message: dict[str, Any], payload: bytes | Upload, on_sent: Callable[[int], None]
+    ) -> None:
+        stream = self._process.stdin
         try:
-            self._process.stdin.write(head)
-            for offset in range(0, len(payload), _UPLOAD_CHUNK):
-                self._process.stdin.write(payload[offset : offset + _UPLOAD_CHUNK])
-                await self._process.stdin.drain()
-                await asyncio.sleep(0)  # a fast link never fills, and encrypting would hog the loop
-                if on_sent:
-                    on_sent(min(len(payload), offset + _UPLOAD_CHUNK))
+            if isinstance(payload, bytes):
+                stream.write(wire.head(message, len(payload)) + payload)
+                if payload:
+                    on_sent(len(payload))
+                return
+            stream.write(wire.head(message, payload.size))
+            await self._greeting()  # a stuck login would never read what follows
+            pieces, sent = payload.pieces(), 0
+            while piece := await asyncio.to_thread(next, pieces, b""):
+                stream.write(piece)
+                await stream.drain()
+                sent += len(piece)
+                on_sent(sent)
         except _LINK_ERRORS as error:
             if self._greeted:  # else the greeting tells why the agent did not start
                 raise ConnectionLost from error
@@ -101,9 +130,7 @@ class Agent:
     async def _receive(self, seconds: float | None) -> tuple[dict[str, Any], bytes]:
         stream = self._process.stdout
         try:
-            if not self._greeted:
-                async with asyncio.timeout(REPLY_SECONDS):
-                    await self._greeting()
+            await self._greeting()
             async with asyncio.timeout(seconds):
                 message_size, output_size = wire.LENGTHS.unpack(await stream.readexactly(wire.LENGTHS.size))
                 if message_size + output_size > _MAX_FRAME:
@@ -116,9 +143,25 @@ class Agent:
             raise ConnectionLost from error
 
     async def _greeting(self) -> None:
+        if self._greeted:
+            return
+        try:
+            async with asyncio.timeout(GREETING_SECONDS):
+                await self._read_greeting()
+        except TimeoutError as error:
+            raise ConnectionLost("The worker's login did not finish; its ~/.bashrc may be stuck.") from error
+        except _LINK_ERRORS as error:
+            raise ConnectionLost from error
+        self._greeted = True
+
+    async def _read_greeting(self) -> None:
         try:
             await self._process.stdout.readuntil(wire.GREETING)
         except asyncio.IncompleteReadError as error:
+            if not self._process.stdout.at_eof():  # the channel's window is full
+                raise TpuTuiError(
+                    "The worker's login prints more than 2 MB.", "Make its ~/.bashrc quiet, and try again."
+                ) from error
             await self._process.wait_closed()
             if (code := self._process.exit_status) is None or code < 0:
                 raise
@@ -126,4 +169,3 @@ class Agent:
             raise TpuTuiError(
                 f"python3 did not start on the worker: {said}.", "Workers need Python 3.8 or later on PATH."
             ) from error
-        self._greeted = True

@@ -1,0 +1,116 @@
+"""Making each worker's files match a stored deploy, by sending only what differs."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.remote.deploys.blobs import Pack
+from tpu_tui.remote.deploys.recipes import Recipe
+from tpu_tui.remote.deploys.store import DeployStore, Listing
+from tpu_tui.remote.failures import ConnectionLost
+from tpu_tui.remote.ssh.pod import Link, Pod
+from tpu_tui.remote.worker.files import fingerprint
+
+OnSent = Callable[[float], None]  # told how much of an upload has gone, from 0 to 1
+
+
+class Survey(NamedTuple):
+    """What earlier deploys put in a worker's folder, and which of those files have changed there."""
+
+    held: Listing
+    drifted: set[str]
+
+
+class Synced(NamedTuple):
+    sent: int = 0
+    removed: int = 0
+    kept: tuple[str, ...] = ()  # gone locally, but changed on the worker
+    disowned: tuple[str, ...] = ()  # no longer sent, but not gone locally
+
+
+class Sync:
+    """It starts connecting as soon as it is made, so that the files can be copied meanwhile."""
+
+    def __init__(
+        self,
+        pod: Pod,
+        store: DeployStore,
+        recipe: Recipe,
+        previous: Listing,
+        is_left_out: Callable[[str], bool] = lambda path: False,
+    ) -> None:
+        self._pod, self._store, self._recipe, self._is_left_out = pod, store, recipe, is_left_out
+        self._previous = previous  # what the workers probably hold, so they need not list it
+        self._expected = fingerprint(previous)
+        # Workers nearly always lack the same files, so they share this work.
+        self._packs: dict[tuple[str, ...], asyncio.Task[Pack]] = {}
+        self._checks: dict[Pack, asyncio.Task[None]] = {}
+        self._surveys = [asyncio.create_task(self._survey(link)) for link in pod.links]
+
+    async def aclose(self) -> None:
+        tasks = [*self._surveys, *self._packs.values(), *self._checks.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def connected(self, link: Link) -> None:
+        await self._surveys[link.number]
+
+    async def folder(self, link: Link, wanted: Listing, on_sent: OnSent) -> Synced:
+        dest = self._recipe.folder
+        if not self._recipe.source:
+            if dest:
+                await link.ask("sync", dest=dest, incoming=[], gone=[])
+            return Synced()
+        held, drifted = await self._surveys[link.number]
+        changed = [path for path, entry in wanted.items() if path in drifted or held.get(path) != entry]
+        unwanted = [path for path in held if path not in wanted]
+        if not changed and not unwanted:
+            return Synced()
+        disowned = await asyncio.to_thread(lambda: set(filter(self._is_left_out, unwanted)))
+        gone = [path for path in unwanted if path not in disowned]
+        kept = await self._upload(
+            link, "sync", wanted, changed, on_sent, dest=dest, gone=gone, disowned=list(disowned)
+        )
+        return Synced(len(changed), len(gone) - len(kept), tuple(kept), tuple(disowned))
+
+    async def extras(self, link: Link, files: Listing, on_sent: OnSent) -> int:
+        """Returns how many were sent."""
+        lacking = await link.ask("lacking", files=files) if files else []
+        paths = [path for path in files if path in lacking]
+        if paths:
+            await self._upload(link, "place", files, paths, on_sent)
+        return len(paths)
+
+    async def _survey(self, link: Link) -> Survey:
+        await link.connect(self._pod.settings.ssh_wait)
+        if not self._recipe.source:
+            return Survey({}, set())
+        reply = await link.ask("survey", dest=self._recipe.folder, expected=self._expected)
+        if reply["files"] is None:
+            return Survey(self._previous, set(reply["drifted"]))
+        return Survey({path: tuple(entry) for path, entry in reply["files"].items()}, set(reply["drifted"]))
+
+    async def _upload(
+        self, link: Link, call: str, files: Listing, paths: list[str], on_sent: OnSent, **arguments: Any
+    ) -> Any:
+        digests = tuple(files[path][0] for path in paths)
+        if digests not in self._packs:
+            self._packs[digests] = asyncio.create_task(asyncio.to_thread(self._store.blobs.pack, digests))
+        pack = await self._packs[digests]
+        try:
+            return await link.ask(
+                call,
+                payload=pack,
+                on_sent=lambda sent: on_sent(sent / pack.size),
+                incoming=[(path, *files[path], size) for path, size in zip(paths, pack.sizes, strict=True)],
+                **arguments,
+            )
+        except ConnectionLost:
+            raise
+        except TpuTuiError:  # the worker checks every file, and the fault may be in our copy
+            if pack not in self._checks:
+                self._checks[pack] = asyncio.create_task(asyncio.to_thread(pack.verify))
+            await self._checks[pack]
+            raise
