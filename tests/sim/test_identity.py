@@ -45,6 +45,8 @@ def test_each_kind_of_login_acts_as_its_own_account(sim, monkeypatch):
 
 
 def test_a_token_needs_a_scope(sim):
+    with pytest.raises(RefreshError, match="invalid_scope"):
+        key(sim.service_account_file(), f"{sim.url}token", scopes=None).refresh(Request())
     owner = AuthorizedSession(credentials.Credentials(sim.token()))
     assert owner.post(sim.url + IMPERSONATE, json={"scope": []}).status_code == 400
 
