@@ -20,6 +20,7 @@ MOVED = {
     "ops.codec": "codec",
     "ops.create": "ops.planning.new_tpu",
     "ops.creating": "ops.execution.create",
+    "ops.creating:wait_for_capacity": "ops.execution.attempt:wait_for_capacity",
     "ops.deleting": "ops.execution.delete",
     "ops.deploying": "ops.workers.deployer",
     "ops.jobs": "ops.records.jobs",
@@ -82,6 +83,9 @@ MOVED = {
     "ui.news:News": "ui.state.toasts:Toasts",
     "ui.pods": "ui.flows.workers",
     "ui.pods:Pods": "ui.flows.workers:WorkerFlows",
+    "ui.screens.main": "ui.main",
+    "ui.theme:worker_tone": "ui.spans:worker_tone",
+    "ui.widgets.dock": "ui.panes.dock",
 }
 _LOST_NAMES = {place.partition(":")[0] for place in MOVED if ":" in place}
 

@@ -46,6 +46,11 @@ def decode(wanted: type[T], data: Any) -> T:
     return typing.cast(T, None if data is None else _decoder(typing.cast(Any, wanted))(data))
 
 
+def check(wanted: Any, data: Any) -> None:
+    """Raises Misshapen unless `data` is what `wanted` calls for."""
+    _decoder(wanted)(data)
+
+
 def read(wanted: type[T], path: Path, version: int) -> T:
     """A file that `write_record` wrote. One that is cut, newer or misshapen raises an error that names it."""
     try:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, assert_never
 
 Json = dict[str, Any]
 Kind = Literal["node", "queued_resource"]
@@ -14,6 +14,17 @@ Kind = Literal["node", "queued_resource"]
 SCHEDULINGS = ("on-demand", "spot", "preemptible", "reserved")
 INTERRUPTIBLE = ("spot", "preemptible")
 FAMILIES = ("v2", "v3", "v4", "v5litepod", "v5p", "v6e")
+
+
+def is_request(kind: Kind) -> bool:
+    """Whether this kind asks for TPUs, which then have rows of their own, rather than being one."""
+    match kind:
+        case "node":
+            return False
+        case "queued_resource":
+            return True
+        case _:
+            assert_never(kind)
 
 
 class Phase(Enum):
@@ -126,6 +137,10 @@ class Tpu:
         return tuple(Ref(self.zone, name) for name in dict.fromkeys((self.name, *self.node_names)))
 
     @property
+    def is_request(self) -> bool:
+        return is_request(self.kind)
+
+    @property
     def phase(self) -> Phase:
         return _PHASES.get(self.state, Phase.UNKNOWN)
 
@@ -155,6 +170,11 @@ class Tpu:
         return self.health not in (None, "HEALTHY")
 
     @property
+    def unwell(self) -> bool:
+        """Unhealthy, or UNKNOWN, which is the API's word for a repair that failed."""
+        return self.unhealthy or self.state == "UNKNOWN"
+
+    @property
     def ready(self) -> bool:
         """Health can be absent for good, so only a bad report counts against a READY node."""
         return self.state == "READY" and not self.unhealthy
@@ -173,7 +193,7 @@ class Tpu:
         """Why it can be neither started nor stopped; empty if it can."""
         if self.interruptible:
             return f"{self.scheduling} TPUs cannot be restarted, only recreated"
-        if self.kind == "queued_resource" or self.queued_resource:
+        if self.is_request or self.queued_resource:
             return "a queued resource's TPUs cannot be stopped"
         if self.state != "STOPPED" and self.worker_count > 1:
             return "only single-host TPUs can be stopped"

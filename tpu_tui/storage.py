@@ -83,6 +83,10 @@ def damaged(path: Path) -> TpuTuiError:
     return TpuTuiError(f"{path} is damaged.", "Repair it, or move it away.")
 
 
+def unreadable_file(error: OSError) -> TpuTuiError:
+    return TpuTuiError(f"Cannot read {error.filename}: {error.strerror}.", "Repair it, or move it away.")
+
+
 @contextmanager
 def lock_file(path: Path) -> Iterator[int]:
     """A descriptor to lock. Leaving the block frees the lock, unless a child has inherited it."""

@@ -43,6 +43,7 @@ def looks(sim, count=5):
 
 def test_it_comes_back_from_every_kind_of_death_through_stockouts(sim, monkeypatch):
     monkeypatch.setenv("TPU_TUI_NOTIFY_COMMAND", 'echo "$TPU_EVENT $TPU_NAME" >> notified')
+    Path("notified").touch()
     sim.add_node("n1", **EVERY_SETTING)
     job = watch("--command", "echo $TPU_NAME >> hook")
     sim.update_node("n1", labels={"edited": "while-watched"})
@@ -95,8 +96,12 @@ def test_it_pauses_while_the_login_is_expired(sim, monkeypatch, tmp_path):
 
 
 def replaced(sim):
-    sim.remove_node("n1")
-    sim.add_node("n1", state="PREEMPTED")
+    def swap():
+        sim.remove_node("n1")
+        sim.add_node("n1", state="PREEMPTED")
+
+    with once_at(sim, lambda request, phase: (request.verb, phase) == ("get", "before"), swap) as fired:
+        until(fired.is_set)
 
 
 @pytest.mark.parametrize(

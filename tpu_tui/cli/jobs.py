@@ -23,6 +23,7 @@ def jobs(session: Session, format: str) -> None:
         found = session.jobs.all()
         records = [_record(job) if format == "json" else _row(job) for job in found]
         emit(format, records, ["id", "job", "status", "age", "detail"])
+        _name_unreadable(session)
 
 
 @command("show")
@@ -59,7 +60,6 @@ def cancel(session: Session, job_id: str) -> None:
     job = session.jobs.get(job_id)
     if job.status not in UNFINISHED:
         raise Refused(f"Job {job.id} has already ended: {job.status}.", f"See: tpu-tui jobs show {job.id}")
-    session.require_writable()
     session.jobs.cancel(job)
     follow(session, job)
 
@@ -72,7 +72,8 @@ def cancel(session: Session, job_id: str) -> None:
 def resume(session: Session, job_id: str | None, yes: bool, dry_run: bool, detach: bool) -> None:
     """Go on with a job or, with no ID, with every interrupted one."""
     chosen = [session.jobs.get(job_id)] if job_id else session.jobs.interrupted()
-    if not chosen:
+    succeeded = bool(job_id) or not _name_unreadable(session)
+    if not chosen and succeeded:
         say("No job is interrupted.")
     plans = [job.remaining() for job in chosen]
     if dry_run:
@@ -84,13 +85,18 @@ def resume(session: Session, job_id: str | None, yes: bool, dry_run: bool, detac
         confirm(f"Resume {job.id}?", yes, typed=plan.typed_confirmation)
     for job in chosen:
         session.jobs.resume(job)
-    succeeded = True
     for job in chosen:
         if detach or job.plan.action == "babysit":  # that one never ends
             click.echo(job.id)
         else:
             succeeded &= follow(session, job)
     raise click.exceptions.Exit(0 if succeeded else 1)
+
+
+def _name_unreadable(session: Session) -> bool:
+    for error in session.jobs.unreadable():
+        say(f"A job is left out. {error.message} {error.hint}")
+    return bool(session.jobs.unreadable())
 
 
 def _row(job: Job) -> Json:

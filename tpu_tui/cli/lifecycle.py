@@ -1,7 +1,9 @@
 """Commands that change TPUs that exist, or once did."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -17,9 +19,9 @@ from tpu_tui.cli.common import (
 )
 from tpu_tui.cli.following import carry_out, plan_options
 from tpu_tui.errors import BadInput
-from tpu_tui.fleet.select import NoSuchTpu, select
-from tpu_tui.fleet.snapshot import Snapshot
+from tpu_tui.model import Kind
 from tpu_tui.ops.planning.planner import Options, Planner
+from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.session import Session
 
 version_option = click.option("--version", default="", metavar="RUNTIME", help="The runtime it gets.")
@@ -44,57 +46,72 @@ def retry_options(function: Callback) -> Callback:
 
 
 def planner_for(session: Session, arguments: dict[str, Any]) -> Planner:
-    """Takes the planner's options out of a command's arguments, which leaves those of `carry_out`."""
+    """Takes the planner's options out of a command's arguments."""
     chosen = {name: arguments.pop(name) for name in Options.__dataclass_fields__ if name in arguments}
     if not 0 < chosen.get("retry_randomness", 1) <= 100:
         raise BadInput("--retry-randomness must be above 0, and at most 100.", "1 means no randomness.")
     return Planner(session, Options(**chosen))
 
 
+def planning(function: Callable[..., Plan | None]) -> Callback:
+    """For a command that makes a plan. It gets a Planner and its own arguments; the plan is carried out."""
+
+    @functools.wraps(function)
+    def plan_and_carry_out(
+        session: Session, yes: bool, dry_run: bool, detach: bool, **arguments: Any
+    ) -> None:
+        planner = planner_for(session, arguments)
+        if plan := function(planner, **arguments):
+            carry_out(session, plan, yes=yes, dry_run=dry_run, detach=detach)
+
+    return plan_and_carry_out
+
+
 @command("delete")
 @tpus_argument
 @force_option
 @plan_options
-def delete(session: Session, tpus: tuple[str, ...], **how: Any) -> None:
+@planning
+def delete(planner: Planner, tpus: tuple[str, ...]) -> Plan:
     """Delete TPUs, after saving their settings."""
-    carry_out(session, planner_for(session, how).delete(session.find(tpus, certain=True)), **how)
+    return planner.delete(planner.session.find(tpus, certain=True))
 
 
 @command("start")
 @tpus_argument
 @plan_options
-def start(session: Session, tpus: tuple[str, ...], **how: Any) -> None:
+@planning
+def start(planner: Planner, tpus: tuple[str, ...]) -> Plan:
     """Start stopped TPUs."""
-    carry_out(session, planner_for(session, how).power(session.find(tpus, certain=True), on=True), **how)
+    return planner.power(planner.session.find(tpus, certain=True), on=True)
 
 
 @command("stop")
 @tpus_argument
 @force_option
 @plan_options
-def stop(session: Session, tpus: tuple[str, ...], **how: Any) -> None:
+@planning
+def stop(planner: Planner, tpus: tuple[str, ...]) -> Plan:
     """Stop single-host TPUs, keeping their disks."""
-    carry_out(session, planner_for(session, how).power(session.find(tpus, certain=True), on=False), **how)
+    return planner.power(planner.session.find(tpus, certain=True), on=False)
 
 
 @command("recreate")
 @tpus_argument
 @version_option
-@click.option("--preempted", is_flag=True, help="Act only on those that were preempted.")
+@click.option("--preempted", "only_preempted", is_flag=True, help="Act only on those that were preempted.")
 @command_option
 @retry_options
 @drop_option
 @force_option
 @plan_options
-def recreate(session: Session, tpus: tuple[str, ...], preempted: bool, **how: Any) -> None:
+@planning
+def recreate(planner: Planner, tpus: tuple[str, ...]) -> Plan | None:
     """Delete TPUs and create them again with the same settings."""
-    rows = session.find(tpus, certain=True)
-    if preempted:
-        rows = [tpu for tpu in rows if tpu.preempted]
-        if not rows:
-            say("None of them is preempted, so there is nothing to do.")
-            return
-    carry_out(session, planner_for(session, how).recreate(rows), **how)
+    plan = planner.recreate(planner.session.find(tpus, certain=True))
+    if not plan.tasks:
+        say("None of them is preempted, so there is nothing to do.")
+    return plan if plan.tasks else None
 
 
 @command("reimage")
@@ -104,43 +121,38 @@ def recreate(session: Session, tpus: tuple[str, ...], preempted: bool, **how: An
 @drop_option
 @force_option
 @plan_options
-def reimage(session: Session, tpus: tuple[str, ...], **how: Any) -> None:
+@planning
+def reimage(planner: Planner, tpus: tuple[str, ...]) -> Plan:
     """Recreate TPUs with a fresh boot disk and a chosen runtime."""
-    carry_out(session, planner_for(session, how).recreate(session.find(tpus, certain=True), "reimage"), **how)
+    return planner.recreate(planner.session.find(tpus, certain=True), "reimage")
 
 
 @command("restore")
 @tpus_argument
+@click.option("--kind", type=click.Choice(get_args(Kind)), help="Which, if several were saved by one name.")
 @version_option
 @retry_options
 @drop_option
 @plan_options
-def restore(session: Session, tpus: tuple[str, ...], **how: Any) -> None:
+@planning
+def restore(planner: Planner, tpus: tuple[str, ...], kind: str | None) -> Plan:
     """Create deleted TPUs again from their saved settings."""
-    zones, project = session.settings.zones, session.settings.require_project()
-    saved = {
-        each.as_tpu(project): each for each in session.saved.all() if not zones or each.spec.zone in zones
-    }
-    try:
-        chosen = select(Snapshot(tuple(saved)), tpus)
-    except NoSuchTpu as error:
-        names = ", ".join(str(tpu.ref) for tpu in list(saved)[:20]) or "none"
-        raise BadInput(f"No saved settings match {' '.join(tpus)}.", f"Those saved: {names}.") from error
-    carry_out(session, planner_for(session, how).restore([saved[tpu] for tpu in chosen]), **how)
+    for error in planner.session.saved.unreadable():
+        say(f"Some saved settings are left out. {error.message} {error.hint}")
+    return planner.restore(planner.session.saved.matching(tpus, kind))
 
 
 @command("sweep")
 @click.argument("tpus", nargs=-1, metavar="[TPU]...")
 @plan_options
-def sweep(session: Session, tpus: tuple[str, ...], **how: Any) -> None:
+def sweep(session: Session, tpus: tuple[str, ...], yes: bool, dry_run: bool, detach: bool) -> None:
     """Delete SUSPENDED and FAILED queued resources, which hold quota."""
     snapshot = session.fleet()
-    chosen = select(Snapshot(queued=snapshot.queued), tpus) if tpus else snapshot.queued
-    plan = Planner(session).delete([queued for queued in chosen if queued.dead], "sweep")
+    plan = Planner(session).sweep(snapshot, tpus)
     for skip in plan.skipped:
         say(f"Skipped {skip.ref}: {skip.message}")
     if plan.tasks:
-        carry_out(session, replace(plan, skipped=()), **how)
+        carry_out(session, replace(plan, skipped=()), yes=yes, dry_run=dry_run, detach=detach)
     else:
         say("There is nothing to sweep.")
     if problem := snapshot.problem():
@@ -157,11 +169,12 @@ def sweep(session: Session, tpus: tuple[str, ...], **how: Any) -> None:
 @click.option("--detach", "--async", "detach", is_flag=True, help="Print the job's id, and go on unattended.")
 @yes_option
 @dry_run_option
-def babysit(session: Session, tpus: tuple[str, ...], interval: float | None, **how: Any) -> None:
+@planning
+def babysit(planner: Planner, tpus: tuple[str, ...], interval: float | None) -> Plan:
     """Watch TPUs, and bring each back when it dies."""
     if interval == 0:
         raise BadInput("--interval must be above 0.", "Try --interval 30.")
-    carry_out(session, planner_for(session, how).babysit(session.find(tpus, certain=True), interval), **how)
+    return planner.babysit(planner.session.find(tpus, certain=True), interval)
 
 
 COMMANDS = [start, stop, delete, recreate, reimage, restore, sweep, babysit]

@@ -2,17 +2,24 @@
 
 import json
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 
+from tpu_tui import codec
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet.snapshot import Snapshot
-from tpu_tui.model import Json, Tpu, Worker
+from tpu_tui.model import Tpu
 from tpu_tui.settings import Settings
-from tpu_tui.storage import cache_dir, file_key, read_record, write_atomic
+from tpu_tui.storage import cache_dir, file_key, write_atomic
 
 _FORMAT = 1
 _FIELDS = [field.name for field in fields(Tpu)]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    time: float | None
+    tpus: tuple[Tpu, ...]
 
 
 def remember(settings: Settings, snapshot: Snapshot) -> None:
@@ -26,18 +33,11 @@ def remember(settings: Settings, snapshot: Snapshot) -> None:
 
 def recall(settings: Settings) -> Snapshot:
     try:
-        record = read_record(_path(settings), _FORMAT)
-        tpus = [_tpu(row) for row in record["tpus"]]
-        nodes = tuple(tpu for tpu in tpus if tpu.kind == "node")
-        return Snapshot(nodes, tuple(tpu for tpu in tpus if tpu.kind != "node"), time=record["time"])
-    except (OSError, TpuTuiError, KeyError, TypeError):
+        stored = codec.read(_Stored, _path(settings), _FORMAT)
+    except (OSError, TpuTuiError):
         return Snapshot()
-
-
-def _tpu(row: Json) -> Tpu:
-    row["workers"] = tuple(Worker(*worker) for worker in row["workers"])
-    row["node_names"] = tuple(row["node_names"])
-    return Tpu(**row)
+    requests = tuple(tpu for tpu in stored.tpus if tpu.is_request)
+    return Snapshot(tuple(tpu for tpu in stored.tpus if not tpu.is_request), requests, time=stored.time)
 
 
 def _path(settings: Settings) -> Path:

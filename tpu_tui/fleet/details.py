@@ -1,10 +1,10 @@
 """A TPU as records and as labelled lines, for `list`, `describe` and the describe view."""
 
 import json
-import re
 import time
 from typing import Any
 
+from tpu_tui.cloud.sources import particulars
 from tpu_tui.model import Json, Tpu
 from tpu_tui.text import iso_time, printable, short_duration
 
@@ -26,7 +26,7 @@ def record(tpu: Tpu) -> Json:
         "zone": tpu.zone,
         "project": tpu.project,
         "kind": tpu.kind,
-        "id": tpu.id if tpu.kind == "node" else None,
+        "id": None if tpu.is_request else tpu.id,
         "state": tpu.state,
         "health": tpu.health,
         "detail": tpu.detail or None,
@@ -44,53 +44,31 @@ def record(tpu: Tpu) -> Json:
 
 def sections(tpu: Tpu, raw: Json) -> list[Section]:
     """`raw` is the API's own JSON, or empty if that has yet to be read."""
-    network = raw.get("networkConfig", {})
+    more = particulars(tpu.kind, raw)
     overview = {
         "Zone": tpu.zone,
         "State": tpu.state,
-        "Health": (tpu.health or "not reported") if tpu.kind == "node" else "",
+        "Health": "" if tpu.is_request else tpu.health or "not reported",
         "Detail": tpu.detail,
         "Type": tpu.accelerator_type and f"{tpu.accelerator_type}, {tpu.chips} chips",
-        "Topology": raw.get("acceleratorConfig", {}).get("topology"),
         "Runtime": tpu.runtime_version,
         "Scheduling": tpu.scheduling,
         "Created": tpu.created and f"{iso_time(tpu.created)}, {age(tpu)} ago",
         "Queued resource": tpu.queued_resource,
         "Asks for": ", ".join(tpu.node_names),
-        "Description": raw.get("description"),
-        "Network": network.get("network"),
-        "Service account": raw.get("serviceAccount", {}).get("email"),
-        "Tags": ", ".join(raw.get("tags", ())),
         "Labels": ", ".join(f"{key}={value}" for key, value in tpu.labels.items()),
-        "Metadata keys": ", ".join(raw.get("metadata", ())),
     }
     workers = [(str(w.number), f"{w.internal_ip}  {w.external_ip or 'no external IP'}") for w in tpu.workers]
-    symptoms = [
-        (f"Worker {each.get('workerId', '?')}", f"{each.get('symptomType', '')}  {each.get('details', '')}")
-        for each in raw.get("symptoms", ())
-    ]
     found: dict[str, Any] = {
-        tpu.name: overview.items(),
-        "Symptoms": symptoms,
-        "Upcoming maintenance": _maintenance(raw.get("upcomingMaintenance", {})),
+        tpu.name: (overview | more.settings).items(),
+        **more.sections,
         "Workers": workers,
-        "Data disks": [(d.get("mode", "READ_WRITE"), d.get("sourceDisk")) for d in raw.get("dataDisks", ())],
     }
     return [
         (title, [(printable(label), printable(str(value))) for label, value in lines if value])
         for title, lines in found.items()
         if lines
     ]
-
-
-def _maintenance(upcoming: Json) -> list[tuple[str, str]]:
-    """The API's fields in plain words, with times to the second."""
-    lines = []
-    for key, value in upcoming.items():
-        label = re.sub("[A-Z]", r" \g<0>", key.removeprefix("maintenance").removesuffix("Time")).strip()
-        text = ("yes" if value else "no") if isinstance(value, bool) else str(value)
-        lines.append((label.capitalize(), re.sub(r"\.[0-9]+Z$", "Z", text)))
-    return lines
 
 
 def raw_text(raw: Json) -> str:

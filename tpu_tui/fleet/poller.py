@@ -3,23 +3,21 @@
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
+from tpu_tui.cloud.source import Source
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.fleet.snapshot import ALL_ZONES, Snapshot
 from tpu_tui.model import Kind, Tpu
 
-if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Cloud
-
 _EMPTY_ZONE_SECONDS = 120  # asking every zone at every poll would exhaust the per-minute quota
 _MAX_BACKOFF_SECONDS = 60
 _PARALLEL_ZONES = 10
+_PROBED_ZONES = 4
 _WILDCARD_REFUSALS = (Failure.BAD_SPEC, Failure.NOT_FOUND, Failure.ZONE_UNAVAILABLE, Failure.PERMISSION)
 
 
 class Poller:
-    def __init__(self, cloud: "Cloud", zones: Sequence[str] = (), known: Snapshot | None = None) -> None:
+    def __init__(self, cloud: Source, zones: Sequence[str] = (), known: Snapshot | None = None) -> None:
         known = known or Snapshot()
         self._interval = cloud.settings.refresh_interval
         self._nodes = _Collection(cloud, "node", zones, known.nodes)
@@ -54,7 +52,7 @@ class Poller:
 class _Collection:
     """The nodes, or the queued resources, of every zone."""
 
-    def __init__(self, cloud: "Cloud", kind: Kind, zones: Sequence[str], known: Iterable[Tpu]) -> None:
+    def __init__(self, cloud: Source, kind: Kind, zones: Sequence[str], known: Iterable[Tpu]) -> None:
         self.kind = kind
         self.errors: dict[str, CloudError] = {}
         self._cloud = cloud
@@ -83,21 +81,35 @@ class _Collection:
 
     def _read_at_once(self) -> bool:
         try:
-            found, unreachable = self._cloud.listing(self.kind, ALL_ZONES)
+            found, unreachable = self._listing_at_once()
         except CloudError as error:
             if error.kind not in _WILDCARD_REFUSALS:
                 raise
             zones = self._cloud.zones()
-            # One zone tells a refused wildcard from a refused user, without asking them all.
-            probe = self._read_zone(zones[0]) if zones else error
-            if isinstance(probe, CloudError) and probe.kind is not Failure.ZONE_UNAVAILABLE:
-                raise probe from error
+            self._require_some_zone(zones, error)
             self._every_zone = zones
             return False
         kept = [tpu for zone in unreachable for tpu in self._rows.get(zone, [])]
         self._rows = _by_zone({tpu.ref: tpu for tpu in (*kept, *found)}.values())
         self.errors = {zone: _unreachable(zone) for zone in unreachable}
         return True
+
+    def _listing_at_once(self) -> tuple[list[Tpu], list[str]]:
+        try:
+            return self._cloud.listing(self.kind, ALL_ZONES)
+        except CloudError as error:
+            if error.kind not in _WILDCARD_REFUSALS:
+                raise
+        return self._cloud.listing(self.kind, ALL_ZONES)  # one refusal is not worth a hundred calls a poll
+
+    def _require_some_zone(self, zones: Sequence[str], refusal: CloudError) -> None:
+        """A few zones, far apart, tell a refused wildcard from a refused user without asking them all."""
+        for zone in zones[:: max(1, len(zones) // _PROBED_ZONES)]:
+            probe = self._read_zone(zone)
+            if not isinstance(probe, CloudError) or probe.kind in (Failure.ZONE_UNAVAILABLE, Failure.OUTAGE):
+                return
+            refusal = probe
+        raise refusal
 
     def _read_zones(self, zones: Sequence[str]) -> bool:
         with ThreadPoolExecutor(_PARALLEL_ZONES) as pool:

@@ -1,16 +1,17 @@
 """What each zone offers, asked once."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING
 
+from tpu_tui.cloud.source import Source
 from tpu_tui.cloud.tpu_api.specs import Spec
-from tpu_tui.errors import BadInput
+from tpu_tui.errors import BadInput, CloudError
 from tpu_tui.model import split_type
 from tpu_tui.text import suggestion
 
-if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Cloud
-
+_PARALLEL_ZONES = 16
 _RUNTIMES = {"v5p": "v2-alpha-tpuv5", "v5litepod": "v2-alpha-tpuv5-lite", "v6e": "v2-alpha-tpuv6e"}
 
 
@@ -19,17 +20,42 @@ def usual_runtime(accelerator_type: str) -> str:
     return _RUNTIMES.get(split_type(accelerator_type)[0], "tpu-ubuntu2204-base")
 
 
+class NotOffered(BadInput):
+    pass
+
+
 class Catalog:
-    def __init__(self, cloud: "Cloud") -> None:
+    def __init__(self, cloud: Source) -> None:
+        self._cloud = cloud
         self.zones = cache(cloud.zones)
         self.types = cache(cloud.accelerator_types)
         self.versions = cache(cloud.runtime_versions)
 
     def require_offered(self, spec: Spec) -> None:
-        for wanted, offered, command in (
-            (spec.accelerator_type, self.types, "types"),
-            (spec.runtime_version, self.versions, "versions"),
+        zone, wanted, runtime = spec.zone, spec.accelerator_type, spec.runtime_version
+        # A list that lacks it is asked for again, since one reply is not the truth.
+        if wanted not in self.types(zone) and wanted not in (types := self._cloud.accelerator_types(zone)):
+            alike = [each for each in types if split_type(each)[0] == split_type(wanted)[0]]
+            hint = f"{suggestion(wanted, alike)}See the choices: tpu-tui types --zone {zone}"
+            raise NotOffered(f"{zone} does not offer {wanted}.", hint)
+        if runtime not in self.versions(zone) and runtime not in (
+            known := self._cloud.runtime_versions(zone)
         ):
-            if wanted not in (choices := offered(spec.zone)):
-                hint = f"{suggestion(wanted, choices)}See the choices: tpu-tui {command} --zone {spec.zone}"
-                raise BadInput(f"{spec.zone} does not offer {wanted}.", hint)
+            hint = f"{suggestion(runtime, known)}See the choices: tpu-tui versions --zone {zone}"
+            raise BadInput(f"{zone} does not offer {runtime}.", hint)
+
+    def zones_offering(self, accelerator_type: str) -> list[str]:
+        """Of the zones that answer. This costs a call for each zone."""
+
+        def offers(zone: str) -> bool:
+            return accelerator_type in _unless_refused(lambda: self.types(zone))
+
+        zones = _unless_refused(self.zones)
+        with ThreadPoolExecutor(_PARALLEL_ZONES) as pool:
+            return [zone for zone, found in zip(zones, pool.map(offers, zones), strict=True) if found]
+
+
+def _unless_refused(ask: Callable[[], list[str]]) -> list[str]:
+    with suppress(CloudError):
+        return ask()
+    return []

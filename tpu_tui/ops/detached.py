@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.babysitting.watcher import babysit
 from tpu_tui.ops.execution.runner import run_job, run_step
 from tpu_tui.ops.records.journal import Job
@@ -14,8 +15,18 @@ from tpu_tui.settings import load_settings
 def main(folder: str) -> None:
     job = Job(Path(folder))
     plan = job.plan
-    settings = replace(load_settings(plan.configuration), project=plan.project, endpoints=plan.endpoints)
-    run_job(Session(settings), job, babysit if plan.action == "babysit" else run_step)
+    try:
+        settings = replace(load_settings(plan.configuration), project=plan.project, endpoints=plan.endpoints)
+        session = Session(settings)
+    except TpuTuiError as error:
+        for number, progress in enumerate(job.refresh().tasks):
+            if progress.status == "running":
+                hint = f"{error.hint}\nThen run: tpu-tui jobs resume {job.id}"
+                job.append(
+                    "end", number, status="failed", message=error.message, hint=hint, failure="passing"
+                )
+        return
+    run_job(session, job, babysit if plan.action == "babysit" else run_step)
 
 
 if __name__ == "__main__":

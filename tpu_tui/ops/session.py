@@ -2,39 +2,53 @@
 
 import socket
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from tpu_tui.cloud import vm
-from tpu_tui.errors import BadInput, CloudError, Refused
+from tpu_tui.cloud.source import Source
+from tpu_tui.cloud.sources import Sources
+from tpu_tui.errors import BadInput, CloudError, Refused, TpuTuiError
 from tpu_tui.fleet import cache
 from tpu_tui.fleet.poller import Poller
-from tpu_tui.fleet.select import NoSuchTpu, full_zones, select, split_pattern
+from tpu_tui.fleet.select import NoSuchTpu, full_zones, is_glob, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
-from tpu_tui.loading import bulk_import
-from tpu_tui.model import Ref, Requester, Tpu
+from tpu_tui.model import Key, Kind, Ref, Requester, Tpu
 from tpu_tui.ops.records.jobs import Jobs
 from tpu_tui.ops.records.saved_specs import SavedSpecs
 from tpu_tui.reservations import Pool, Reservations, current_requester
-from tpu_tui.settings import Settings
+from tpu_tui.settings import Settings, load_settings
+from tpu_tui.storage import config_file
 
 if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Cloud
+    from tpu_tui.cloud.tpu_api.client import Reading
+    from tpu_tui.cloud.tpu_api.source import TpuApi
+
+_MOST_READ_BY_NAME = 4
 
 
 class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = replace(settings, zones=full_zones(settings.zones))
         self.jobs = Jobs(settings)
-        self.saved = SavedSpecs(settings)
+        self.saved = SavedSpecs(self.settings)
+        self._sources = Sources(self.settings)
+
+    def source(self, kind: Kind) -> Source:
+        return self._sources.of(kind)
+
+    def read(self, kind: Kind, ref: Ref) -> "Reading | None":
+        return self.source(kind).read(kind, ref)
+
+    def key(self, kind: Kind, ref: Ref) -> Key:
+        return Key(self.settings.scope, kind, ref)
 
     @cached_property
-    def cloud(self) -> "Cloud":
-        self.settings.require_project()
-        with bulk_import():
-            from tpu_tui.cloud.tpu_api.client import Cloud
-        return Cloud(self.settings)
+    def cloud(self) -> "TpuApi":
+        """The Cloud TPU API, for what is about no resource in particular."""
+        return self._sources.tpu_api
 
     @cached_property
     def pool(self) -> Pool:
@@ -59,6 +73,8 @@ class Session:
 
     def find(self, patterns: Sequence[str], *, certain: bool = False) -> list[Tpu]:
         """The TPUs meant. With `certain`, not while an unknown zone could hold another of the same name."""
+        if named := self._read_by_name(patterns):
+            return named
         zones = [split_pattern(pattern)[0] for pattern in patterns]
         snapshot = self.fleet(sorted(set(zones)) if all(zones) else ())
         problem = snapshot.problem()
@@ -72,8 +88,9 @@ class Session:
                 raise CloudError(problem.kind, f"{error.message} {problem.message}", problem.hint) from error
             raise
         names = {split_pattern(pattern)[1] for pattern in patterns}
-        for tpu in found if certain else ():
-            if tpu.name not in names and 0 < len(names.intersection(tpu.node_names)) < len(tpu.node_names):
+        for tpu in found:
+            some_slices = 0 < len(names.intersection(tpu.node_names)) < len(tpu.node_names)
+            if certain and some_slices and tpu.name not in names:
                 message = f"The queued resource {tpu.name} has other slices: {', '.join(tpu.node_names)}."
                 raise Refused(message, f"Slices go together: choose all of them, or name {tpu.name}.")
         return found
@@ -85,8 +102,19 @@ class Session:
             raise BadInput(f"{pattern!r} fits several TPUs: {names}.", "Name one of them.")
         return found[0]
 
+    @property
+    def read_only(self) -> bool:
+        """Read afresh, so that turning the setting on or off also reaches jobs that are under way."""
+        settings = self.settings
+        if settings.read_only and settings.origins.get("read_only") != str(config_file()):
+            return True
+        try:
+            return load_settings(settings.configuration).read_only
+        except TpuTuiError:  # someone is editing the file
+            return settings.read_only
+
     def require_writable(self) -> None:
-        if self.settings.read_only:
+        if self.read_only:
             raise Refused("tpu-tui is in read-only mode.", "Drop --read-only, or the read_only setting.")
 
     def guard(self, ref: Ref, *, force: bool = False, requester: Requester | None = None) -> None:
@@ -94,3 +122,22 @@ class Session:
         self.require_writable()
         if not force:
             self.reservations.check(ref, requester or current_requester())
+
+    def _read_by_name(self, patterns: Sequence[str]) -> list[Tpu]:
+        """TPUs given as ZONE/NAME, with no listing. Empty whenever a listing could say something else."""
+        refs = list(dict.fromkeys(Ref(*split_pattern(pattern)) for pattern in patterns))
+        if not 0 < len(refs) <= _MOST_READ_BY_NAME:
+            return []
+        if not all(ref.zone and ref.name.strip(".") and not is_glob(ref.name) for ref in refs):
+            return []
+        sources = {kind: self.source(kind) for kind in get_args(Kind)}
+        try:
+            with ThreadPoolExecutor(len(refs) * len(sources)) as pool:
+                reads = [pool.submit(sources[kind].read, kind, ref) for ref in refs for kind in sources]
+                found = [reading.tpu for read in reads if (reading := read.result())]
+        except CloudError:
+            return []
+        requests = tuple(tpu for tpu in found if tpu.is_request)
+        rows = Snapshot(tuple(tpu for tpu in found if not tpu.is_request), requests).tpus
+        plain = [row.ref for row in rows] == refs and not any(row.is_request for row in rows)
+        return list(rows) if plain else []

@@ -45,6 +45,11 @@ class Spec:
         return names
 
     @property
+    def refs(self) -> tuple[Ref, ...]:
+        """Every name that it takes up."""
+        return tuple(Ref(self.zone, name) for name in dict.fromkeys((self.name, *self.node_names)))
+
+    @property
     def accelerator_type(self) -> str:
         return accelerator_type_of(self.nodes[0])
 
@@ -65,6 +70,15 @@ class Spec:
         return self.scheduling in INTERRUPTIBLE
 
     @property
+    def well_formed(self) -> bool:
+        """False for a stored body that someone has bent out of shape."""
+        try:
+            self.change.gcloud("")
+            return self.same_as(self) and isinstance(self.accelerator_type, str) and bool(self.refs)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return False
+
+    @property
     def change(self) -> Change:
         return Change("create", self.kind, self.ref, self.body)
 
@@ -81,12 +95,19 @@ class Spec:
     def same_as(self, other: "Spec") -> bool:
         return list(map(_without_ssh_keys, self.nodes)) == list(map(_without_ssh_keys, other.nodes))
 
+    def rebuilds(self, old: "Spec") -> bool:
+        """Whether creating this gives back what `old` was read from."""
+        return (self.kind, self.ref) == (old.kind, old.ref) and (self == old or self.describes(old.body))
+
     def describes(self, raw: Json) -> bool:
         """Whether a resource as read is what this spec asked for, whatever defaults the server filled in."""
         found = replace(self, body=raw if self.kind == "queued_resource" else node_body(raw))
         if (found.node_names, found.scheduling) != (self.node_names, self.scheduling):
             return False
-        return all(map(_same_node, self.nodes, map(node_body, found.nodes)))
+        nodes = list(map(node_body, found.nodes))
+        if self.kind == "queued_resource":
+            nodes = list(map(_with_hidden, nodes, self.nodes))
+        return all(map(_same_node, self.nodes, nodes))
 
 
 def node_body(raw: Json) -> Json:
@@ -100,15 +121,19 @@ def node_body(raw: Json) -> Json:
     return body
 
 
-def queued_body(raw: Json, parent: str, live_nodes: Sequence[Json]) -> tuple[Json, list[str]]:
+def queued_body(
+    raw: Json, parent: str, live_nodes: Sequence[Json], asked: Spec | None = None
+) -> tuple[Json, list[str]]:
     """The request that queues this resource again, and the settings that it has no room for."""
     body = copy.deepcopy({key: value for key, value in raw.items() if key not in _SET_BY_SERVER})
     edits, unsupported = _edits(live_nodes)
     requested = body.setdefault("tpu", {}).setdefault("nodeSpec", [{}])
     for wanted in requested:
         node = wanted.get("node", {})
+        if len(requested) == 1 and asked:
+            node = _with_hidden(node, asked.nodes[0])
         if len(requested) == 1 and live_nodes:
-            node |= edits
+            node = _with_hidden(node | edits, node)
             if "networkConfig" in node:
                 external = live_nodes[0].get("networkConfig", {}).get("enableExternalIps", False)
                 node["networkConfig"]["enableExternalIps"] = external
@@ -175,15 +200,27 @@ def _has_custom_topology(node: Json) -> bool:
 
 def _edits(live_nodes: Sequence[Json]) -> tuple[Json, list[str]]:
     """Edits made after creation are on the nodes, not on their request, which has one value for them all."""
+    if not live_nodes:
+        return {}, []
     edits: Json = {}
     unsupported = []
-    for key in _EDITABLE if live_nodes else ():
+    for key in _EDITABLE:
         values = [_without_ssh_keys(node).get(key) or None for node in live_nodes]
         if all(value == values[0] for value in values):
             edits[key] = live_nodes[0].get(key) or {}
         else:
             unsupported.append(f"{key}, which differs between the slices")
     return edits, unsupported
+
+
+def _with_hidden(shown: Json, asked: Json) -> Json:
+    """A request's labels and metadata are not always shown again. If some are, the rest were removed."""
+    node = dict(shown)
+    for key in ("labels", "metadata"):
+        wanted = _without_ssh_keys(asked).get(key, {})
+        if wanted and wanted.keys().isdisjoint(shown.get(key, {})):
+            node[key] = wanted | shown.get(key, {})
+    return node
 
 
 def _still_valid(policy: Json) -> Json:

@@ -46,6 +46,9 @@ def decide(memory: Memory, sight: Sight, policy: Policy, now: float) -> tuple[Me
     if sight.state is None or sight.busy:
         return memory, Verdict("wait", "cannot read it" if sight.state is None else "another job has it")
     if sight.state != GONE and sight.id != memory.id:
+        if not sight.ours and memory.doubt != sight.id:
+            doubtful = replace(memory, doubt=sight.id, unhealthy_since=None)
+            return doubtful, Verdict("wait", "another TPU has its name; looking again")
         if not sight.ours:
             return memory, Verdict("stand_down", "someone replaced it with another TPU")
         memory = Memory(sight.id, recoveries=memory.recoveries)

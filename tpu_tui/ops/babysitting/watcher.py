@@ -10,7 +10,7 @@ from tpu_tui import codec
 from tpu_tui.errors import BadInput, CloudError, Failure, Gone, Refused, TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.ops.babysitting.verdict import GONE, Memory, Policy, Sight, decide
-from tpu_tui.ops.execution.context import Work
+from tpu_tui.ops.execution.context import READ_ONLY_NOTE, Work
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.records.journal import LOGIN_NOTE, Job
@@ -37,13 +37,18 @@ class _Babysitter:
         self._session = work.session
         self._name = work.progress.task.ref.name
         self._memory = codec.decode(Memory, work.facts.get("memory")) or Memory(step.target.id)
-        resumed = work.session.saved.get(step.target.ref) if work.facts else None
+        resumed = self._last_saved() if work.facts else None
         self._saved = resumed or Saved(step.spec, step.target.id, time.time())
         self._saved_from: object = None
         self._seen: Tpu | None = None
         self._read_error: CloudError | None = None
         self._loop = asyncio.Runner()
         self._workbench: Workbench | None = None
+
+    def _last_saved(self) -> Saved | None:
+        with suppress(TpuTuiError):
+            return self._session.saved.get(self._step.target.ref, self._step.target.kind)
+        return None
 
     def close(self) -> None:
         if self._workbench:
@@ -62,7 +67,9 @@ class _Babysitter:
                 work.pause(0)  # a delete through tpu-tui has its own, better, words
                 if verdict.action == "stand_down":
                     return verdict.reason
-                if verdict.action == "recover":
+                if verdict.action == "recover" and self._session.read_only:
+                    work.note(READ_ONLY_NOTE)
+                elif verdict.action == "recover":
                     self._recover(verdict.reason)
                 else:
                     needs_login = self._read_error and self._read_error.kind is Failure.LOGIN

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tpu_tui.cloud.failures import from_operation
+from tpu_tui.clock import awake
+from tpu_tui.cloud.source import Operation
 from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.errors import CloudError, Failure, TpuTuiError
 from tpu_tui.model import Json, Kind, Ref
 from tpu_tui.ops.execution.notify import notify
+from tpu_tui.ops.records.facts import stored
 from tpu_tui.ops.records.journal import LOGIN_NOTE, Job
 from tpu_tui.ops.session import Session
 
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
     from tpu_tui.cloud.tpu_api.client import Reading
 
 T = TypeVar("T")
+Expected = Callable[["Reading | None"], bool]
+LOOKS = 5  # that must agree before we believe what contradicts us
+READ_ONLY_NOTE = "paused while read-only mode is on"
 _PAUSE_NOTES = {
     Failure.RATE_LIMIT: "rate limited",
     Failure.OUTAGE: "no answer from Google",
@@ -48,7 +53,19 @@ class Work:
 
     def record(self, **facts: Any) -> None:
         """Write facts down for good. Whatever they announce may be sent only after this returns."""
-        self.job.append("facts", self.number, sync=True, facts=facts)
+        self.write("facts", facts=stored(facts))
+
+    def write(self, event: str, **details: Any) -> None:
+        """Append to the journal. A full disk is waited out, since giving up could strand a deleted TPU."""
+        deadline = awake() + self.settings.wait_timeout
+        while True:
+            try:
+                self.job.append(event, self.number, sync=event == "facts", **details)
+                break
+            except OSError:
+                if awake() > deadline or not self.job.folder.is_dir():
+                    raise
+            self.pause(self.settings.poll_interval)
         self.job.refresh()
 
     def note(self, text: str, *, until: float | None = None, since: float | None = None) -> None:
@@ -71,64 +88,96 @@ class Work:
         raise Stopped
 
     def polls(self, goal: str) -> Iterator[None]:
-        """Turns of a loop that must end by the deadline."""
-        deadline = time.monotonic() + self.settings.wait_timeout
-        while time.monotonic() < deadline:
+        """Turns of a loop that must end by the deadline. The last one begins after it."""
+        deadline = awake() + self.settings.wait_timeout
+        while awake() < deadline:
             yield
             self.pause(self.settings.poll_interval)
+        yield
         raise TimedOut(f"Gave up waiting for {goal}.", "The wait_timeout setting allows more time.")
 
     def back_off(self, error: CloudError) -> None:
         """Wait out a passing failure, and raise any other. A recovery never tires of waiting."""
         if not error.passing:
             raise error
-        calm = time.monotonic() - self._trouble_until
+        calm = awake() - self._trouble_until
         if not self._troubles or calm > self.settings.request_timeout + 2 * self.settings.poll_interval:
-            self._troubles, self._trouble_since = 0, time.monotonic()
-        if time.monotonic() - self._trouble_since > self.settings.wait_timeout and not self.job.plan.parent:
+            self._troubles, self._trouble_since = 0, awake()
+        if awake() - self._trouble_since > self.settings.wait_timeout and not self.job.plan.parent:
             raise error
         self._troubles += 1
         seconds = self.settings.poll_interval * min(2 ** min(self._troubles, 5), 20) * random.uniform(0.5, 1)
         self.note(_PAUSE_NOTES[error.kind], until=time.time() + seconds)
         self.pause(seconds)
-        self._trouble_until = time.monotonic()
+        self._trouble_until = awake()
         self.note("")
 
     def patiently(self, read: Callable[[], T]) -> T:
-        """Only for reads: a change that failed may have happened all the same."""
-        before = self._troubles
+        """Outlast passing failures, and confirm a refusal. Only for reads: a change may have happened."""
+        before, refusals = self._troubles, 0
         while True:
             try:
                 result = read()
             except CloudError as error:
-                self.back_off(error)
+                refusals += not error.passing
+                if error.passing or refusals > 2:
+                    self.back_off(error)
+                else:
+                    self.pause(self.settings.poll_interval)
             else:
                 self._troubles = before
                 return result
 
     def read(self, kind: Kind, ref: Ref) -> "Reading | None":
-        return self.patiently(lambda: self.cloud.read(kind, ref))
+        return self.patiently(lambda: self.session.read(kind, ref))
+
+    def confirm(self, kind: Kind, ref: Ref, expected: Expected, looks: int = LOOKS) -> "Reading | None":
+        """The first reading that is as expected. Any other is believed only after this many in a row."""
+        for look in range(looks):
+            self.pause(self.settings.poll_interval * look)
+            if expected(found := self.read(kind, ref)):
+                break
+        return found
+
+    def members(self, resource: "Reading") -> list["Reading"]:
+        return self.patiently(lambda: self.session.source(resource.tpu.kind).members(resource))
 
     def send(self, change: Change, protected: tuple[Ref, ...] = (), **facts: Any) -> str:
         """The one place where a job changes the cloud. It checks the guards, then records, then sends."""
         self.pause(0)
+        while change.verb == "create" and self.progress.deleting and self.session.read_only:
+            self.note(READ_ONLY_NOTE)  # failing here would leave the TPU deleted
+            self.pause(self.settings.poll_interval)
         self.session.require_writable()
-        for ref in protected:
+        for ref in dict.fromkeys((*protected, *self._guarded(change))):
             self.session.guard(ref, requester=self.job.plan.requester)
         self.record(**facts)
-        return str(self.cloud.send(change)["name"])
+        return self.session.source(change.kind).begin(change)
 
-    def outcome(self, operation: str, *, creating: bool = False) -> Json | CloudError | None:
-        """An operation's result or error once it ends; None if Google no longer knows it."""
+    def wait_for(self, operation: str, change: Change, over: Expected) -> Operation:
+        """How an operation ends. If it never says, it yields once the resource has long been `over` it."""
+        source, looks = self.session.source(change.kind), 0
         for _ in self.polls("Google to finish the change"):
             try:
-                state = self.patiently(lambda: self.cloud.operation(operation))
+                state = self.patiently(lambda: source.poll(operation, creating=change.verb == "create"))
             except CloudError as error:
-                if error.kind is Failure.NOT_FOUND:
-                    break
-                raise TpuTuiError(error.message, error.hint) from error  # it says nothing of the outcome
-            if "error" in state:
-                return from_operation(state["error"], self.cloud.project, creating=creating)
-            if state.get("done"):
-                return dict(state.get("response", {}))
-        return None
+                if error.passing:
+                    raise
+                break  # forgotten or forbidden, which says nothing of the outcome
+            if state.done or state.error:
+                return state
+            looks = looks + 1 if over(self.read(change.kind, change.ref)) else 0
+            if looks >= LOOKS:
+                break
+        return Operation()
+
+    def outcome(self, operation: str, *, creating: bool = False) -> Json | CloudError | None:
+        """A node's operation's result or error once it ends; None if Google no longer knows it."""
+        change = Change("create" if creating else "delete", "node", self.progress.place)
+        ended = self.wait_for(operation, change, lambda found: False)
+        return ended.error or (ended.result if ended.done else None)
+
+    def _guarded(self, change: Change) -> tuple[Ref, ...]:
+        """A task that overrides a guard lists what stays protected. What a failed create left is our own."""
+        task, attempt = self.progress.task, self.progress.attempt
+        return () if task.overrides or (attempt and attempt.failed) else task.endangered(change)

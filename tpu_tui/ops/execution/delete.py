@@ -1,22 +1,26 @@
 """The steps that end a TPU: save its spec, then delete it once."""
 
-from tpu_tui.errors import CloudError, Failure, Refused
-from tpu_tui.ops.execution.context import Work
-from tpu_tui.ops.records.plan import Delete, Save, require_same
-from tpu_tui.ops.records.saved_specs import capture, is_dead, live_nodes
+from typing import TYPE_CHECKING
 
-# A queued resource refuses a delete in these states, even with force.
-_UNSETTLED = ("CREATING", "PROVISIONING", "SUSPENDING")
+from tpu_tui.errors import CloudError, Failure, Refused
+from tpu_tui.ops.execution.context import LOOKS, Work
+from tpu_tui.ops.records.facts import Deleting
+from tpu_tui.ops.records.plan import Delete, Save, require_same
+from tpu_tui.ops.records.saved_specs import capture, is_dead
+
+if TYPE_CHECKING:
+    from tpu_tui.cloud.tpu_api.client import Reading
 
 
 def save(work: Work, step: Save) -> None:
     target, saved = step.target, work.session.saved
-    found = work.read(target.kind, target.ref)
-    if found and work.facts.get("deleting", {}).get("id") != target.id:
+    sent = work.progress.deleting is not None and work.progress.deleting.id == target.id
+    found = work.confirm(target.kind, target.ref, target.is_shown_by, 2 if sent else LOOKS)
+    if found and not sent:
         require_same(target, found)
-    intact = found if found and found.tpu.id == target.id and found.tpu.state != "DELETING" else None
-    if intact and (nodes := work.patiently(lambda: live_nodes(work.cloud, intact))):
-        spec = work.patiently(lambda: capture(work.cloud, intact, nodes))
+    intact = found if found and target.is_shown_by(found) and found.tpu.state != "DELETING" else None
+    if intact and (nodes := work.members(intact)):
+        spec = work.patiently(lambda: capture(work.session.source(target.kind), intact, nodes))
         if step.must_be_unchanged and not spec.same_as(step.spec):
             message = f"The settings of {spec.name} have changed since this was planned."
             raise Refused(message, "Nothing was deleted. Run the command again to see the new plan.")
@@ -28,39 +32,76 @@ def save(work: Work, step: Save) -> None:
 def delete(work: Work, step: Delete) -> None:
     target = step.target
     for _ in work.polls(f"{target.ref.name} to be deleted"):
-        sent = work.facts.get("deleting", {})
-        sent = sent if sent.get("id") == target.id else {}
-        if operation := sent.get("operation"):
-            outcome = work.outcome(operation)
-            failed = isinstance(outcome, CloudError)
-            work.record(deleting={"id": target.id, "finished": outcome is not None and not failed})
-            if isinstance(outcome, CloudError):
-                _wait_out(work, outcome)
-        found = work.read(target.kind, target.ref)
-        if found is None or (sent and found.tpu.id != target.id):
+        sent = _follow_up(work, step)
+        finished = sent is not None and sent.finished
+        # Until Google has said that it is deleted, one read that says so may be wrong.
+        found = work.confirm(target.kind, target.ref, target.is_shown_by, 1 if finished else LOOKS)
+        if found is None or (sent and not target.is_shown_by(found)):
             _end_other_jobs(work, step)
             return
         require_same(target, found)
-        if found.tpu.state == "DELETING" or (sent and work.facts["deleting"].get("finished")):
+        if finished or found.tpu.state == "DELETING":
             continue
-        if target.kind == "queued_resource" and found.tpu.state in _UNSETTLED:
+        if not work.session.source(target.kind).can_delete(found.tpu):
             work.note(f"waiting while {found.tpu.state}")
             continue
-        nodes = work.patiently(lambda: live_nodes(work.cloud, found))  # noqa: B023
-        if step.only_if_dead and not is_dead(found, nodes):
-            raise Refused(f"{target.ref} is {found.tpu.state} now, not dead.", "It was not deleted.")
-        if step.only_if_unhealthy and not any(node.tpu.unhealthy or node.tpu.dead for node in nodes):
-            raise Refused(f"{target.ref} is healthy again.", "It was not deleted.")
-        work.note("")
-        try:
-            operation = work.send(step.change, step.protected, deleting={"id": target.id})
-        except CloudError as error:
-            if error.kind is not Failure.OUTAGE and not sent:
-                work.record(deleting={})  # a plain refusal: nothing happened
-            _wait_out(work, error)
-        else:
-            work.record(deleting={"id": target.id, "operation": operation})
-            _end_other_jobs(work, step)
+        _require_condition(work, step, found)
+        _send(work, step, sent)
+
+
+def _follow_up(work: Work, step: Delete) -> Deleting | None:
+    """What this task has sent for this target, once its operation has had its say."""
+    target, sent = step.target, work.progress.deleting
+    if sent is None or sent.id != target.id:
+        return None
+    if sent.operation:
+        ended = work.wait_for(sent.operation, step.change, lambda found: not target.is_shown_by(found))
+        work.record(deleting=Deleting(target.id, finished=ended.done))
+        if ended.error:
+            _wait_out(work, ended.error)
+    return work.progress.deleting
+
+
+def _require_condition(work: Work, step: Delete, found: "Reading") -> None:
+    def objection(reading: "Reading | None") -> str:
+        if reading is None or not step.target.is_shown_by(reading):
+            return f"{step.target.ref} has just changed."
+        nodes = work.members(reading)
+        if step.only_if_dead and not is_dead(reading, nodes):
+            return f"{step.target.ref} is {reading.tpu.state} now, not dead."
+        if step.only_if_unhealthy and not any(node.tpu.unwell or node.tpu.dead for node in nodes):
+            return f"{step.target.ref} is healthy again."
+        return ""
+
+    if not (step.only_if_dead or step.only_if_unhealthy) or not (first := objection(found)):
+        return
+    # A reading that objects may be stale, but it takes two that do not to outweigh it.
+    for _ in range(2):
+        work.pause(work.settings.poll_interval)
+        if objection(work.read(step.target.kind, step.target.ref)):
+            raise Refused(first, "It was not deleted.")
+
+
+def _send(work: Work, step: Delete, earlier: Deleting | None) -> None:
+    work.note("")
+    try:
+        operation = work.send(step.change, step.protected, deleting=Deleting(step.target.id))
+    except CloudError as error:
+        if error.kind is not Failure.OUTAGE and not earlier:
+            work.record(deleting=None)  # a plain refusal: nothing happened
+        if earlier and not error.passing and _is_going(work, step):
+            return  # the earlier one got through, so there is no giving up now
+        _wait_out(work, error)
+    else:
+        work.record(deleting=Deleting(step.target.id, operation))
+        _end_other_jobs(work, step)
+
+
+def _is_going(work: Work, step: Delete) -> bool:
+    def going(found: "Reading | None") -> bool:
+        return found is None or found.tpu.state == "DELETING"
+
+    return going(work.confirm(step.target.kind, step.target.ref, going))
 
 
 def _wait_out(work: Work, error: CloudError) -> None:
@@ -70,8 +111,9 @@ def _wait_out(work: Work, error: CloudError) -> None:
 
 def _end_other_jobs(work: Work, step: Delete) -> None:
     """Neither a babysitter nor a job that lies interrupted may bring back what the user has deleted."""
-    jobs, claims = work.session.jobs, work.progress.task.claims
-    for watching in (True, False) if step.final else ():
-        for job, progress in list(jobs.unfinished(claims, watching=watching)):
-            if job.id != work.job.id and not progress.stop:
-                jobs.cancel(job, progress, because=f"Stood down: you deleted {step.target.ref.name}.")
+    if not step.final:
+        return
+    jobs, target = work.session.jobs, step.target
+    for job, progress in list(jobs.about(work.session.key(target.kind, target.ref))):
+        if job.id != work.job.id and not progress.stop:
+            jobs.cancel(job, progress, because=f"Stood down: you deleted {target.ref.name}.")

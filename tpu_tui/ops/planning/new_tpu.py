@@ -2,19 +2,18 @@
 
 import itertools
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tpu_tui.cloud.tpu_api.specs import Spec
-from tpu_tui.errors import BadInput, Refused
-from tpu_tui.model import COMING_STATES, Ref, Tpu
+from tpu_tui.errors import BadInput, CloudError, Failure, Refused, TpuTuiError
+from tpu_tui.model import Phase, Ref, Tpu, is_request
+from tpu_tui.ops.catalog import NotOffered
 from tpu_tui.ops.planning.create_options import CreateOptions, build_specs, create_options_of
 from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
 from tpu_tui.ops.records.plan import Create, Plan, Save, Step, Task, WaitReady
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import store_setting
-
-_USABLE = COMING_STATES | {"READY", "ACTIVE"}
 
 
 def unused_name(session: Session, tpus: Iterable[Tpu]) -> str:
@@ -47,16 +46,16 @@ def plan_create(planner: Planner, name: str, wishes: CreateOptions, *, replace_d
     def task(draft: Task) -> Task:
         create = draft.steps[0]
         assert isinstance(create, Create)
+        specs, passed_over = _where_offered(planner, create.specs)
         clearing: list[Step] = []
-        notes = list(draft.notes)
-        for spec in create.specs:
-            planner.catalog.require_offered(spec)
+        notes = [*draft.notes, *passed_over]
+        for spec in specs:
             if (holder := _holder_of_name(planner, spec)) is None:
                 continue
             if not replace_dead:
                 hint = "Pick another name, or add --replace to replace a dead TPU."
                 raise Refused(f"{holder.ref} already exists, and is {holder.state}.", hint)
-            if holder.state in _USABLE:
+            if holder.being_created or holder.phase is Phase.READY:
                 return _accepted(holder)
             subject = planner.subject([holder])
             if not subject.dead:
@@ -64,24 +63,58 @@ def plan_create(planner: Planner, name: str, wishes: CreateOptions, *, replace_d
                 raise Refused(f"{holder.ref} is {holder.state}.", hint)
             clearing += [Save(subject.target, subject.spec), subject.deletion()]
             notes.append(f"Replaces {holder.ref}, which is {holder.state}.")
-        return replace(draft, steps=(*clearing, *draft.steps), notes=tuple(notes))
+        steps = (*clearing, *planner.bring_up(specs))
+        return Task(specs[0].ref, draft.summary, steps, claims_of(specs), tuple(notes))
 
     draft = draft_create(planner, name, wishes).tasks[0]
     return planner.plan("create", [(draft.ref, draft)], task)
 
 
+def _where_offered(planner: Planner, specs: Sequence[Spec]) -> tuple[list[Spec], list[str]]:
+    """The specs whose zones can have this TPU, and why each of the others is passed over."""
+    offered: list[Spec] = []
+    reasons: dict[str, TpuTuiError] = {}
+    for spec in specs:
+        try:
+            _require_offered(planner, spec)
+            offered.append(spec)
+        except BadInput as error:
+            reasons[spec.zone] = error
+        except CloudError as error:
+            if error.passing or error.kind is Failure.API_DISABLED:
+                raise
+            reasons[spec.zone] = error
+    if offered:
+        return offered, [f"Passes over {zone}. {error.message}" for zone, error in reasons.items()]
+    last, wanted = reasons[specs[-1].zone], specs[0].accelerator_type
+    if len(reasons) > 1:
+        lines = "".join(f"\n  {zone}: {error.message}" for zone, error in reasons.items())
+        last.message = f"No zone can create it.{lines}"
+    unoffered = all(isinstance(error, NotOffered) for error in reasons.values())
+    if unoffered and (elsewhere := planner.catalog.zones_offering(wanted)):
+        last.hint = f"These zones offer {wanted}: {', '.join(elsewhere)}."
+    raise last
+
+
+def _require_offered(planner: Planner, spec: Spec) -> None:
+    try:
+        planner.catalog.require_offered(spec)
+    except CloudError:  # one refusal must not cost the user a zone
+        planner.catalog.require_offered(spec)
+
+
 def _holder_of_name(planner: Planner, spec: Spec) -> Tpu | None:
-    cloud = planner.session.cloud
-    found = cloud.queued(spec.ref) if spec.kind == "queued_resource" else None
-    for name in spec.node_names:
-        found = found or cloud.node(Ref(spec.zone, name))
+    found = planner.session.read(spec.kind, spec.ref)
+    if is_request(spec.kind):
+        for name in spec.node_names:
+            found = found or planner.session.read("node", Ref(spec.zone, name))
     return found.tpu if found else None
 
 
 def _accepted(holder: Tpu) -> Task:
     nodes = tuple(Ref(holder.zone, name) for name in holder.node_names or (holder.name,))
     summary = f"{holder.accelerator_type} · {holder.scheduling} · {holder.state}"
-    wait = WaitReady(nodes, holder.name if holder.kind == "queued_resource" else "")
+    wait = WaitReady(nodes, holder.name if holder.is_request else "")
     return Task(holder.ref, summary, (wait,), nodes, ("It already exists, and is accepted as it is.",))
 
 

@@ -7,9 +7,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
 from tpu_tui.cloud.tpu_api.specs import Spec
-from tpu_tui.errors import Gone, Refused, Reserved, TpuTuiError
-from tpu_tui.model import COMING_STATES, Ref, Requester, Tpu
+from tpu_tui.errors import CloudError, Refused, Reserved, TpuTuiError
+from tpu_tui.fleet.select import select
+from tpu_tui.fleet.snapshot import Snapshot
+from tpu_tui.model import Ref, Requester, Tpu, is_request
 from tpu_tui.ops.catalog import Catalog
+from tpu_tui.ops.planning.subject import Subject, by_owner, read_subject
 from tpu_tui.ops.records.plan import (
     Check,
     Create,
@@ -26,14 +29,14 @@ from tpu_tui.ops.records.plan import (
     WaitReady,
     Watch,
     own_command,
-    require_same,
+    restore_command,
 )
-from tpu_tui.ops.records.saved_specs import Saved, capture, is_dead, live_nodes
+from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.session import Session
 from tpu_tui.reservations import current_requester
 
 if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Reading
+    pass
 
 T = TypeVar("T")
 
@@ -47,47 +50,20 @@ class Options:
     retry_randomness: float = 1.5
     commands: tuple[str, ...] = ()
     deploy: str | None = None
+    only_preempted: bool = False
 
 
-@dataclass(frozen=True)
-class Subject:
-    """What an action on some rows really applies to: a node, or the queued resource that owns them."""
-
-    resource: "Reading"
-    nodes: list["Reading"]
-    spec: Spec
-
-    @property
-    def target(self) -> Target:
-        tpu = self.resource.tpu
-        return Target(tpu.kind, tpu.ref, tpu.id)
-
-    @property
-    def dead(self) -> bool:
-        return is_dead(self.resource, self.nodes)
-
-    @property
-    def shown(self) -> Tpu:
-        return self.nodes[0].tpu if len(self.nodes) == 1 else self.resource.tpu
-
-    def deletion(self, protected: tuple[Ref, ...] = (), *, final: bool = False) -> Delete:
-        force = self.target.kind == "queued_resource" and not self.resource.tpu.dead
-        return Delete(self.target, self.dead, protected, final, force)
-
-    @property
-    def losses(self) -> tuple[str, ...]:
-        if self.dead or not self.nodes:
-            return () if self.dead else ("Its place in the queue.",)
-        return ("The boot disks, and whatever is running. Attached data disks stay.",)
+class _Needless(Exception):
+    """There is nothing to do for this target, and nothing wrong with that."""
 
 
 def claims_of(specs: Iterable[Spec]) -> tuple[Ref, ...]:
-    return tuple(dict.fromkeys(Ref(s.zone, name) for s in specs for name in (s.name, *s.node_names)))
+    return tuple(dict.fromkeys(ref for spec in specs for ref in spec.refs))
 
 
 def summary_of(spec: Spec, state: str = "") -> str:
     slices = f"{len(spec.node_names)} x " if len(spec.node_names) > 1 else ""
-    queued = "queued" if spec.kind == "queued_resource" else ""
+    queued = "queued" if is_request(spec.kind) else ""
     parts = (slices + spec.accelerator_type, spec.scheduling, queued, spec.runtime_version, state)
     return " · ".join(filter(None, parts))
 
@@ -102,42 +78,33 @@ class Planner:
     def delete(self, tpus: Sequence[Tpu], action: str = "delete") -> Plan:
         def task(rows: list[Tpu]) -> Task:
             subject = self.subject(rows)
-            claims = claims_of([subject.spec])
             if action == "sweep":
-                if not subject.resource.tpu.dead:
-                    raise Refused(f"It is {subject.resource.tpu.state} now, not dead.")
-                if any(
-                    held.alive and held.covers(r) for held in self.session.reservations.all() for r in claims
-                ):
-                    raise Refused("It is locked.")
-                if any(self.session.jobs.unfinished(claims, watching=True)):
-                    raise Refused("It is being babysat.")
-            protected, overrides = self._protection(claims)
-            steps = (
-                Save(subject.target, subject.spec),
-                subject.deletion(protected, final=True),
-            )
+                self._require_abandoned(subject)
+            steps = (Save(subject.target, subject.spec), subject.deletion(final=True))
             lost = tuple(f"{setting}, which restore cannot set." for setting in subject.spec.unsupported)
-            undo = own_command("restore", subject.spec.ref, self.session.settings.project)
-            return self._task(subject, steps, losses=subject.losses + lost, overrides=overrides, undo=undo)
+            undo = restore_command(subject.spec, self.session.settings.project)
+            return self._task(subject, steps, losses=subject.losses + lost, undo=undo)
 
-        return self.plan(action, _by_owner(tpus), task)
+        return self.plan(action, by_owner(tpus), task)
+
+    def sweep(self, fleet: Snapshot, patterns: Sequence[str] = ()) -> Plan:
+        """Delete the dead requests, which hold quota. The plan may have no task."""
+        chosen = select(Snapshot(queued=fleet.queued), patterns) if patterns else fleet.queued
+        return self.delete([request for request in chosen if request.dead], "sweep")
 
     def recreate(self, tpus: Sequence[Tpu], action: str = "recreate") -> Plan:
         def task(rows: list[Tpu]) -> Task:
             subject = self.subject(rows)
+            if self.options.only_preempted and not subject.dead:
+                raise _Needless
             old = subject.spec
             new = old.with_runtime(self.options.version) if self.options.version else old
             self.catalog.require_offered(new)
             overrides = self._unsupported(old)
-            bringing_back = subject.dead and new == old
-            protected, held = ((), ()) if bringing_back else self._protection(claims_of([old]))
             steps = (
                 Check(new),
                 Save(subject.target, old, must_be_unchanged=True),
-                replace(
-                    subject.deletion(protected), only_if_unhealthy=action == "recover" and not subject.dead
-                ),
+                replace(subject.deletion(), only_if_unhealthy=action == "recover" and not subject.dead),
                 *self.bring_up([new]),
             )
             changed = "" if new == old else f"runtime {old.runtime_version} → {new.runtime_version}; "
@@ -146,24 +113,23 @@ class Planner:
                 notes.insert(0, "TPU VMs have no reimage call: this deletes it and creates it afresh.")
             if not subject.dead:
                 notes.append("Its capacity is given up in between, and may not be there to take again.")
-            return self._task(subject, steps, tuple(notes), subject.losses, overrides + held)
+            return self._task(subject, steps, tuple(notes), subject.losses, overrides)
 
-        return self.plan(action, _by_owner(tpus), task)
+        chosen = [tpu for tpu in tpus if tpu.preempted or not self.options.only_preempted]
+        return self.plan(action, by_owner(chosen), task)
 
     def power(self, tpus: Sequence[Tpu], *, on: bool) -> Plan:
         def task(rows: list[Tpu]) -> Task:
             tpu = rows[0]
             if reason := tpu.why_not_power:
                 raise Refused(f"Cannot {'start' if on else 'stop'} {tpu.name}: {reason}.")
-            protected, overrides = ((), ()) if on else self._protection((tpu.ref,))
-            power = Power(Target("node", tpu.ref, tpu.id), on, protected)
+            power = Power(Target(tpu.kind, tpu.ref, tpu.id), on)
             return Task(
                 tpu.ref,
                 f"{tpu.accelerator_type} · {tpu.scheduling} · {tpu.state}",
                 (power, WaitReady((tpu.ref,))) if on else (power,),
                 (tpu.ref,),
                 losses=() if on else ("Whatever is running, and its capacity. The boot disk stays.",),
-                overrides=overrides,
                 undo=own_command("stop" if on else "start", tpu.ref, tpu.project),
             )
 
@@ -199,7 +165,7 @@ class Planner:
             watch = Watch(subject.target, subject.spec, every, self.options.commands, self.options.deploy)
             return self._task(subject, (watch,), tuple(notes))
 
-        return self.plan("babysit", _by_owner(tpus), task)
+        return self.plan("babysit", by_owner(tpus), task)
 
     def bring_up(self, specs: Sequence[Spec]) -> tuple[Step, ...]:
         options = self.options
@@ -212,38 +178,22 @@ class Planner:
         )
 
     def require_absent(self, spec: Spec, hint: str) -> None:
-        if found := self.session.cloud.read(spec.kind, spec.ref):
+        if found := self.session.read(spec.kind, spec.ref):
             raise Refused(f"{spec.ref} already exists, and is {found.tpu.state}.", hint)
 
     def subject(self, rows: list[Tpu], *, whole: bool = True) -> Subject:
         """Read afresh what these rows, which share an owner, stand for. `whole` insists on every slice."""
-        cloud, first = self.session.cloud, rows[0]
-        owner = cloud.queued(Ref(first.zone, first.queued_resource)) if first.queued_resource else None
-        resource = owner or cloud.read(first.kind, first.ref)
-        if resource is None:
-            raise Gone(first.ref)
-        nodes = live_nodes(cloud, resource)
-        current = {(reading.tpu.kind, reading.tpu.name): reading for reading in (resource, *nodes)}
-        for row in rows:
-            if found := current.get((row.kind, row.name)):
-                require_same(Target(row.kind, row.ref, row.id), found)
-            elif not resource.tpu.dead:
-                raise Gone(row.ref)
-        named = {row.name for row in rows}
-        slices = (
-            resource.tpu.node_names if resource.tpu.state in COMING_STATES else [n.tpu.name for n in nodes]
-        )
-        if whole and owner and (siblings := [name for name in slices if name not in named]):
-            message = f"{first.name} shares the queued resource {owner.tpu.name} with {', '.join(siblings)}."
-            raise Refused(message, f"Slices go together: choose all of them, or name {owner.tpu.name}.")
-        return Subject(resource, nodes, capture(cloud, resource, nodes))
+        return read_subject(self.session, rows, whole=whole)
 
     def plan(self, action: str, items: Sequence[tuple[Ref, T]], build: Callable[[T], Task]) -> Plan:
         """A target that is refused is skipped. If all are, the first refusal is raised, except in a sweep."""
 
-        def attempt(item: tuple[Ref, T]) -> Task | TpuTuiError:
+        def attempt(item: tuple[Ref, T]) -> Task | TpuTuiError | None:
             try:
-                return self._unless_busy(build(item[1]), watching=action == "babysit")
+                task = self._guarded(_confirmed(build, item[1]))
+                return self._unless_busy(task, watching=action == "babysit")
+            except _Needless:
+                return None
             except TpuTuiError as error:
                 return error
 
@@ -258,7 +208,7 @@ class Planner:
     def assemble(self, action: str, tasks: tuple[Task, ...], skipped: tuple[Skipped, ...] = ()) -> Plan:
         settings = self.session.settings
         where = (settings.project, settings.endpoints)
-        return Plan(action, *where, self.requester, tasks, skipped, settings.configuration, os.getcwd())
+        return Plan(action, *where, self.requester, tasks, skipped, settings.configuration, _working_folder())
 
     def _unless_busy(self, task: Task, *, watching: bool) -> Task:
         for job, progress in self.session.jobs.unfinished(task.claims, watching=watching):
@@ -282,17 +232,38 @@ class Planner:
         task = Task(shown.ref, summary_of(spec, shown.state), steps, claims_of([spec]))
         return replace(task, notes=notes, losses=losses, overrides=overrides, undo=undo)
 
-    def _protection(self, refs: tuple[Ref, ...]) -> tuple[tuple[Ref, ...], tuple[str, ...]]:
-        """The names to check again before acting, and the reservations that the user is overriding."""
-        held = {}
-        for ref in refs:
-            try:
-                self.session.reservations.check(ref, self.requester)
-            except Reserved as error:
-                if not self.options.force:
-                    raise
-                held[ref] = error.message
-        return tuple(ref for ref in refs if ref not in held), tuple(held.values())
+    def _guarded(self, task: Task) -> Task:
+        """Every destructive step is guarded here, and again by the runner. An override is written down."""
+        steps, overrides = [], list(task.overrides)
+        for step in task.steps:
+            if isinstance(step, Delete | Power):
+                endangered = task.endangered(step.change)
+                held = {ref: message for ref in endangered if (message := self._overridden(ref))}
+                step = replace(step, protected=tuple(ref for ref in endangered if ref not in held))
+                overrides += held.values()
+            steps.append(step)
+        return replace(task, steps=tuple(steps), overrides=tuple(overrides))
+
+    def _overridden(self, ref: Ref) -> str:
+        """The reservation that --force overrides, if there is one. Without --force it is an error."""
+        try:
+            self.session.reservations.check(ref, self.requester)
+        except Reserved as error:
+            if not self.options.force:
+                raise
+            return error.message
+        return ""
+
+    def _require_abandoned(self, subject: Subject) -> None:
+        request = subject.resource.tpu
+        if not request.dead:
+            raise Refused(f"It is {request.state} now, not dead.")
+        locks = [held for held in self.session.reservations.all() if held.alive]
+        if any(held.covers(ref) for held in locks for ref in subject.spec.refs):
+            raise Refused("It is locked.")
+        watchers = self.session.jobs.about(self.session.key(request.kind, request.ref))
+        if any(job.plan.action == "babysit" for job, _ in watchers):
+            raise Refused("It is being babysat.")
 
     def _unsupported(self, spec: Spec) -> tuple[str, ...]:
         if not spec.unsupported:
@@ -311,9 +282,16 @@ class Planner:
             raise Refused(message, f"Deploy once first: tpu-tui deploy {ref}{recipe}")
 
 
-def _by_owner(tpus: Sequence[Tpu]) -> list[tuple[Ref, list[Tpu]]]:
-    groups: dict[tuple[bool, Ref], list[Tpu]] = {}
-    for tpu in tpus:
-        queued = tpu.kind == "queued_resource" or bool(tpu.queued_resource)
-        groups.setdefault((queued, Ref(tpu.zone, tpu.queued_resource or tpu.name)), []).append(tpu)
-    return [(rows[0].ref, rows) for rows in groups.values()]
+def _confirmed(build: Callable[[T], Task], item: T) -> Task:
+    """Planning only reads, so a refusal that may rest on one odd reply is checked by planning again."""
+    try:
+        return build(item)
+    except (CloudError, Refused):
+        return build(item)
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:  # it has been removed
+        return ""

@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
-from tpu_tui.model import Ref
+from tpu_tui.model import Key, Ref
 from tpu_tui.ops.records.journal import UNFINISHED, Job, Progress
-from tpu_tui.ops.records.plan import Plan, Save, own_command
+from tpu_tui.ops.records.plan import Plan, Save, restore_command
 from tpu_tui.settings import Settings
-from tpu_tui.storage import lock_file, lock_waits, private_dir, state_dir
+from tpu_tui.storage import lock_file, lock_waits, private_dir, state_dir, unreadable_file
 
 _KEEP_FINISHED = 200
 _KEEP_SECONDS = 30 * 86400
@@ -27,12 +27,16 @@ class Jobs:
         self._settings = settings
         self._folder = state_dir() / "jobs"
         self._known: dict[str, Job] = {}
+        self._unreadable: list[TpuTuiError] = []
         self._scanning = threading.Lock()
 
     def all(self) -> list[Job]:
         """This project's jobs, newest first."""
-        here = (self._settings.project, self._settings.endpoints.tpu)
-        return [job for job in self._scan() if (job.plan.project, job.plan.endpoints.tpu) == here]
+        return [job for job in self._scan() if job.plan.scope == self._settings.scope]
+
+    def unreadable(self) -> list[TpuTuiError]:
+        """What the last `all` had to leave out, whichever project it belongs to."""
+        return self._unreadable
 
     def get(self, job_id: str) -> Job:
         if not job_id.isalnum() or not (self._folder / job_id / "plan.json").is_file():
@@ -49,6 +53,13 @@ class Jobs:
                 for progress in job.tasks:
                     if progress.status in UNFINISHED and not set(progress.task.claims).isdisjoint(refs):
                         yield job, progress
+
+    def about(self, key: Key) -> Iterator[tuple[Job, Progress]]:
+        """The unfinished tasks that watch, change or bring back this very resource."""
+        for job in self.all():
+            for progress in job.tasks:
+                if progress.status in UNFINISHED and key in job.plan.keys(progress.task):
+                    yield job, progress
 
     def start(self, plan: Plan) -> Job:
         with self.created(plan) as (job, lock):
@@ -80,26 +91,36 @@ class Jobs:
     def cancel(self, job: Job, progress: Progress | None = None, *, because: str = "") -> None:
         """Ask a job, or one of its tasks, to stop. Given a reason, it ends for good and cannot be resumed."""
         for number, each in enumerate(job.tasks):
-            if each.status in UNFINISHED and (progress is None or each is progress):
+            if each.status in UNFINISHED and (progress is None or each.task is progress.task):
                 status, message = ("done", because) if because else ("cancelled", "Cancelled.")
                 job.append(
                     "stop", number, sync=True, status=status, message=message, hint=next_step(job, each)
                 )
-                if recovery := job.refresh().tasks[number].facts.get("recovery"):
-                    with suppress(BadInput):
+                with suppress(BadInput):
+                    if recovery := self.get(job.id).tasks[number].facts.get("recovery"):
                         self.cancel(self.get(recovery))
+        job.refresh()
 
     def _scan(self) -> list[Job]:
         with self._scanning:
-            names = os.listdir(self._folder) if self._folder.is_dir() else []
-            self._known = {name: job for name in names if (job := self._known.get(name) or self._open(name))}
-            return sorted((job.refresh() for job in self._known.values()), key=lambda job: -job.created)
-
-    def _open(self, name: str) -> Job | None:
-        try:
-            return Job(self._folder / name)
-        except (OSError, TpuTuiError, KeyError, TypeError):
-            return None  # still being written, or not ours to read; `get` says which
+            known, unreadable = {}, []
+            try:
+                names = os.listdir(self._folder)
+            except FileNotFoundError:
+                names = []
+            except OSError as error:
+                names, unreadable = [], [unreadable_file(error)]
+            for name in names:
+                try:
+                    known[name] = self._known.get(name) or Job(self._folder / name)
+                except TpuTuiError as error:
+                    unreadable.append(error)
+                except OSError as error:
+                    being_written = isinstance(error, FileNotFoundError | NotADirectoryError)
+                    if not being_written or os.path.exists(self._folder / name / "events.jsonl"):
+                        unreadable.append(unreadable_file(error))
+            self._known, self._unreadable = known, unreadable
+            return sorted((job.refresh() for job in known.values()), key=lambda job: -job.created)
 
     def _prune(self) -> None:
         finished = [job for job in self._scan() if job.status not in UNFINISHED]
@@ -114,11 +135,11 @@ def next_step(job: Job, progress: Progress) -> str:
     if job.plan.action == "babysit":
         return ""
     resume = f"tpu-tui jobs resume {job.id}"
-    if progress.facts.get("created") or progress.facts.get("attempt", {}).get("operation"):
+    if progress.created or (progress.attempt and progress.attempt.operation):
         return f"The create was already sent, and stands. To go on: {resume}"
     saves = [step for step in progress.task.steps if isinstance(step, Save)]
-    if saves and progress.facts.get("deleting"):
-        restore = own_command("restore", saves[-1].spec.ref, job.plan.project)
+    if saves and progress.deleting:
+        restore = restore_command(saves[-1].spec, job.plan.project)
         return f"The delete was already sent; the settings are saved. Run: {resume}, or: {restore}"
     return f"To go on: {resume}"
 

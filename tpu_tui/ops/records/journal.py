@@ -1,23 +1,40 @@
 """One job on disk: its plan, and an append-only log of events from which its state is rebuilt."""
 
+import copy
 import json
 import os
 import threading
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tpu_tui import codec
 from tpu_tui.errors import Refused
 from tpu_tui.model import Json, Ref
-from tpu_tui.ops.records.plan import Check, Delete, Plan, Save, Task, WaitReady, Watch
-from tpu_tui.storage import read_record, try_flock, write_record
+from tpu_tui.ops.records.facts import TYPES, Attempt, Created, Deleting, read_fact
+from tpu_tui.ops.records.plan import Check, Delete, Plan, Save, Task, WaitReady, Watch, specs_of
+from tpu_tui.storage import damaged, try_flock, write_record
 from tpu_tui.text import short_duration
 
 FORMAT = 1
 LOGIN_NOTE = "paused until you log in"
 UNFINISHED = ("running", "interrupted")
+_ENDING = {"time": float, "status": Literal["done", "failed", "cancelled"], "message": str, "hint": str}
+_EVENT_FIELDS: dict[str, dict[str, Any]] = {
+    "alert": {"time": float, "what": str, "text": str},
+    "runner": {"pid": int},
+    "note": {"text": str, "until": float | None, "since": float | None},
+    "step": {"time": float, "step": int},
+    "stop": _ENDING,
+    "end": _ENDING,
+}
+
+
+@dataclass(frozen=True)
+class _StoredPlan:
+    created: float
+    plan: Plan
 
 
 @dataclass
@@ -38,9 +55,21 @@ class Progress:
     stop: Json | None = None  # a request to stop that the runner has yet to honour
 
     @property
+    def attempt(self) -> Attempt | None:
+        return read_fact(Attempt, self.facts, "attempt")
+
+    @property
+    def created(self) -> Created | None:
+        return read_fact(Created, self.facts, "created")
+
+    @property
+    def deleting(self) -> Deleting | None:
+        return read_fact(Deleting, self.facts, "deleting")
+
+    @property
     def place(self) -> Ref:
         """With several zones to try, only the journal knows where the TPU ended up."""
-        return self.task.ref._replace(zone=self.facts.get("created", {}).get("zone", self.task.ref.zone))
+        return self.task.ref._replace(zone=self.created.zone) if self.created else self.task.ref
 
     @property
     def activity(self) -> str:
@@ -53,9 +82,9 @@ class Progress:
     @property
     def under_way(self) -> bool:
         """Whether Google has accepted a request of this task, or the task has settled down to wait."""
-        sent = (self.facts, self.facts.get("attempt", {}), self.facts.get("deleting", {}))
+        sent = self.facts.get("operation") or any(f and f.operation for f in (self.attempt, self.deleting))
         waiting = bool(self.times) and isinstance(self.task.steps[self.step], Watch | WaitReady)
-        return waiting or bool(self.until or self.note) or any(facts.get("operation") for facts in sent)
+        return waiting or bool(self.until or self.note) or bool(sent)
 
     @property
     def last_active(self) -> float:
@@ -89,6 +118,8 @@ class Progress:
             self.status, self.message, self.hint = "running", "", ""
             self.stop = self.stop if self.stop and self.stop["status"] == "done" else None
         elif kind == "facts":
+            for key in TYPES.keys() & event["facts"].keys():
+                read_fact(TYPES[key], event["facts"], key)
             self.facts |= event["facts"]
         elif kind == "note":
             self.note, self.until, self.since = event["text"], event.get("until"), event.get("since")
@@ -99,7 +130,7 @@ class Progress:
                 running.append(event["time"])
             self.note, self.until, self.since = "", None, None
             if kind == "step":
-                self.step = event["step"]
+                self.step = range(len(self.task.steps)).index(event["step"])
                 self.times[self.step] = [event["time"]]
             else:
                 self.status, self.message, self.hint = event["status"], event["message"], event["hint"]
@@ -114,9 +145,9 @@ class Job:
         self._log = folder / "events.jsonl"
         self._offset = 0
         self._reading = threading.Lock()
-        record = read_record(folder / "plan.json", FORMAT)
-        self.created: float = record["created"]
-        self.plan = codec.decode(Plan, record["plan"])
+        self._view: JobView | None = None
+        stored = _read_plan(folder / "plan.json")
+        self.created, self.plan = stored.created, stored.plan
         self.tasks = [Progress(task) for task in self.plan.tasks]
         self.alerts: list[Json] = []
         self.pid: int | None = None
@@ -183,8 +214,19 @@ class Job:
                     progress.apply(progress.stop | {"event": "end"})
         return self
 
+    def view(self) -> "Job":
+        """The job as it stands, for a thread that must not see it change."""
+        with self._reading:
+            view = self._view
+            if view is None or (view._offset, view.status) != (self._offset, self.status):
+                view = self._view = JobView(self)
+            return view
+
     def _probe(self) -> int | None:
-        return try_flock(self.lock_file, shared=True) if self.folder.is_dir() else None
+        try:
+            return try_flock(self.lock_file, shared=True) if self.folder.is_dir() else None
+        except OSError:  # a runner that we cannot look for may well be there
+            return None
 
     def _read(self) -> None:
         try:
@@ -193,17 +235,19 @@ class Job:
             with self._log.open("rb") as file:
                 file.seek(self._offset)
                 data = file.read()
-        except FileNotFoundError:
+        except OSError:  # not written yet, or not readable now; the next refresh goes on from here
             return
         whole = data[: data.rfind(b"\n") + 1]
         self._offset += len(whole)
         for line in whole.splitlines():
             try:
                 self._apply(json.loads(line))
-            except (ValueError, KeyError, TypeError, IndexError):
+            except (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError):
                 continue  # a torn write; nothing was sent on the strength of it
 
     def _apply(self, event: Json) -> None:
+        for key, wanted in _EVENT_FIELDS.get(event["event"], {}).items():
+            codec.check(wanted, event.get(key))
         if event["event"] == "alert":
             self.alerts.append(event)
         elif event["event"] == "runner":
@@ -211,3 +255,24 @@ class Job:
         else:
             for progress in self.tasks if event["task"] is None else [self.tasks[event["task"]]]:
                 progress.apply(event)
+
+
+class JobView(Job):
+    def __init__(self, job: Job) -> None:
+        vars(self).update(vars(job))
+        self._view = self
+        self.alerts = list(job.alerts)
+        self.tasks = [replace(p, times=copy.deepcopy(p.times), facts=dict(p.facts)) for p in job.tasks]
+
+    def refresh(self) -> Job:
+        return self
+
+
+def _read_plan(path: Path) -> _StoredPlan:
+    stored = codec.read(_StoredPlan, path, FORMAT)
+    tasks = stored.plan.tasks
+    steps = [step for task in tasks for step in task.steps]
+    whole = tasks and all(task.steps for task in tasks) and all(getattr(s, "specs", True) for s in steps)
+    if not (whole and all(spec.well_formed for step in steps for spec in specs_of(step))):
+        raise damaged(path)
+    return stored

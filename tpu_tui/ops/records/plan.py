@@ -1,12 +1,12 @@
 """A frozen plan has three readers: the dialog shows it, --dry-run prints it, the runner runs it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, assert_never
 
 from tpu_tui.cloud.tpu_api.changes import Change, Gcloud
 from tpu_tui.cloud.tpu_api.specs import Spec
 from tpu_tui.errors import Refused
-from tpu_tui.model import Kind, Ref, Requester, tpu_variables
+from tpu_tui.model import Key, Kind, Ref, Requester, Scope, is_request, tpu_variables
 from tpu_tui.settings import Endpoints
 from tpu_tui.text import exact_duration, plural, shell_comment, shell_line
 
@@ -22,9 +22,12 @@ class Target:
     ref: Ref
     id: str
 
+    def is_shown_by(self, found: "Reading | None") -> bool:
+        return found is not None and found.tpu.id == self.id
+
 
 def require_same(target: Target, found: "Reading") -> None:
-    if found.tpu.id != target.id:
+    if not target.is_shown_by(found):
         message = f"{target.ref} is no longer the TPU that was planned for: another has taken its name."
         raise Refused(message, "It was not touched. Look at it with: tpu-tui list")
 
@@ -54,7 +57,7 @@ class Save:
 class Delete:
     target: Target
     only_if_dead: bool = False
-    protected: tuple[Ref, ...] = ()  # a reservation on any of these stops the delete
+    protected: tuple[Ref, ...] = ()  # the names that stay guarded when the task overrides a guard
     final: bool = False  # the user wants it gone, so babysitting ends
     force: bool = False  # a queued resource that has nodes, or may get them, needs this
     only_if_unhealthy: bool = False
@@ -66,7 +69,7 @@ class Delete:
 
     @property
     def title(self) -> str:
-        queued = self.target.kind == "queued_resource"
+        queued = is_request(self.target.kind)
         return f"Delete {'the queued resource ' if queued else ''}{self.target.ref.name}"
 
 
@@ -82,7 +85,7 @@ class Create:
         spec = self.specs[0]
         zones = ", else ".join(each.zone for each in self.specs)
         retry = f", retrying every {exact_duration(self.retry)}" if self.retry else ""
-        return f"{'Create' if spec.kind == 'node' else 'Queue'} {spec.name} in {zones}{retry}"
+        return f"{'Queue' if is_request(spec.kind) else 'Create'} {spec.name} in {zones}{retry}"
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ class Power:
 
     @property
     def change(self) -> Change:
-        return Change("start" if self.on else "stop", "node", self.target.ref)
+        return Change("start" if self.on else "stop", self.target.kind, self.target.ref)
 
     @property
     def activity(self) -> str:
@@ -148,6 +151,31 @@ class Watch:
 Step = Check | Save | Delete | Create | Power | WaitReady | RunCommand | Redeploy | Watch
 
 
+def changes_of(step: Step) -> list[Change]:
+    """What a step may send to the cloud. Several are alternatives."""
+    match step:
+        case Create():
+            return [spec.change for spec in step.specs]
+        case Delete() | Power():
+            return [step.change]
+        case Check() | Save() | WaitReady() | RunCommand() | Redeploy() | Watch():
+            return []
+        case _:
+            assert_never(step)
+
+
+def specs_of(step: Step) -> tuple[Spec, ...]:
+    match step:
+        case Create():
+            return step.specs
+        case Check() | Save() | Watch():
+            return (step.spec,)
+        case Delete() | Power() | WaitReady() | RunCommand() | Redeploy():
+            return ()
+        case _:
+            assert_never(step)
+
+
 @dataclass(frozen=True)
 class Task:
     """The steps for one TPU. Tasks run side by side, and one's failure does not stop the others."""
@@ -160,6 +188,18 @@ class Task:
     losses: tuple[str, ...] = ()
     overrides: tuple[str, ...] = ()  # guards that the user chose to override
     undo: str = ""
+
+    def endangered(self, change: Change) -> tuple[Ref, ...]:
+        """The names whose holders would lose by this change. Bringing back what is dead harms no one."""
+        if change.verb in ("create", "start"):
+            return ()
+        saved = [step.spec for step in self.steps if isinstance(step, Save)]
+        old = next((spec for spec in saved if (spec.kind, spec.ref) == (change.kind, change.ref)), None)
+        if old is None:
+            return (change.ref,)
+        dead = any(isinstance(s, Delete) and s.only_if_dead and s.change == change for s in self.steps)
+        rebuilt = any(new.rebuilds(old) for s in self.steps if isinstance(s, Create) for new in s.specs)
+        return () if dead and rebuilt else old.refs
 
 
 @dataclass(frozen=True)
@@ -180,6 +220,16 @@ class Plan:
     configuration: str = "default"
     folder: str = "/"  # where commands run
     parent: str = ""  # the babysitting job that this is a recovery for
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.endpoints.tpu, self.project)
+
+    def keys(self, task: Task) -> set[Key]:
+        """The resources that a task is about. Its claims are only names, which several can ask for."""
+        changed = {(change.kind, change.ref) for step in task.steps for change in changes_of(step)}
+        specified = {(spec.kind, spec.ref) for step in task.steps for spec in specs_of(step)}
+        return {Key(self.scope, kind, ref) for kind, ref in changed | specified}
 
     @property
     def title(self) -> str:
@@ -227,11 +277,14 @@ class Plan:
         return "{ " + " ||\n".join(choices) + "; }" if len(choices) > 1 else "".join(choices)
 
     def _calls(self, step: Step) -> list[Gcloud]:
-        if isinstance(step, Create):
-            return [spec.change.gcloud(self.project) for spec in step.specs]
-        return [step.change.gcloud(self.project)] if isinstance(step, Delete | Power) else []
+        return [change.gcloud(self.project) for change in changes_of(step)]
 
 
 def own_command(verb: str, ref: Ref, project: str) -> str:
     """A tpu-tui command that means the same whatever the settings are by then."""
     return shell_line(["tpu-tui", verb, str(ref), f"--project={project}"])
+
+
+def restore_command(spec: Spec, project: str) -> str:
+    """It names the kind, since a node and a queued resource of one name can both have saved settings."""
+    return f"{own_command('restore', spec.ref, project)} --kind={spec.kind}"

@@ -1,20 +1,24 @@
 """Reading a TPU's whole spec, and keeping it on disk. Saved specs are never pruned."""
 
 import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from tpu_tui import codec
-from tpu_tui.cloud.tpu_api.specs import Spec, alpha_only_settings, node_body, queued_body
-from tpu_tui.errors import CloudError, Failure, TpuTuiError
-from tpu_tui.model import Ref, Tpu
+from tpu_tui.cloud.source import Source
+from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.fleet.select import NoSuchTpu, fits, select
+from tpu_tui.fleet.snapshot import Snapshot
+from tpu_tui.model import Kind, Ref, Tpu, is_request
 from tpu_tui.settings import Settings
-from tpu_tui.storage import file_key, read_record, state_dir, write_record
+from tpu_tui.storage import damaged, file_key, state_dir, unreadable_file, write_record
 
 if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Cloud, Reading
+    from tpu_tui.cloud.tpu_api.client import Reading
 
 FORMAT = 1
 
@@ -37,51 +41,115 @@ class Saved:
             accelerator_type=spec.accelerator_type,
             runtime_version=spec.runtime_version,
             scheduling=spec.scheduling,
-            node_names=tuple(spec.node_names) if spec.kind == "queued_resource" else (),
+            node_names=tuple(spec.node_names) if is_request(spec.kind) else (),
         )
 
 
 class SavedSpecs:
-    def __init__(self, settings: Settings) -> None:
-        self._folder = state_dir() / "specs" / file_key(settings.endpoints.tpu, settings.project)
+    """The latest spec of each kind, zone and name."""
+
+    def __init__(self, settings: Settings, folder: str = "specs") -> None:
+        self._settings = settings
+        self._folder = state_dir() / folder / file_key(*settings.scope)
 
     def save(self, spec: Spec, resource_id: str) -> None:
         """Returns only once the spec is synced to disk."""
-        path = self._path(spec.ref)
+        shared, own = self._paths(spec.ref, spec.kind)
+        first_come = not own.exists() and (not shared.exists() or self._holds(shared, spec.kind))
+        path = shared if first_come else own
         try:
             write_record(path, FORMAT, codec.encode(Saved(spec, resource_id, time.time())))
         except OSError as error:
             message = f"Could not save the settings of {spec.name} to {path}: {error.strerror}."
             raise TpuTuiError(message, "Nothing was deleted. Free some space, and try again.") from error
 
-    def get(self, ref: Ref) -> Saved | None:
-        path = self._path(ref)
-        return codec.decode(Saved, read_record(path, FORMAT)) if path.is_file() else None
+    def get(self, ref: Ref, kind: Kind | None = None) -> Saved | None:
+        """The newest. A file that cannot be read is an error only if no other will do."""
+        kinds = (kind,) if kind else get_args(Kind)
+        paths = {path for each in kinds for path in self._paths(ref, each) if path.is_file()}
+        found, errors = _read_all(paths)
+        newest = next((saved for saved in found if saved.spec.kind in kinds), None)
+        if errors and newest is None:
+            raise errors[0]
+        return newest
+
+    def of(self, tpu: Tpu) -> Spec | None:
+        """What was saved of this very resource, and not of a namesake."""
+        with suppress(TpuTuiError):
+            if (saved := self.get(tpu.ref, tpu.kind)) and saved.id == tpu.id:
+                return saved.spec
+        return None
 
     def has(self, ref: Ref, resource_id: str) -> bool:
-        with suppress(OSError, TpuTuiError):
-            return (saved := self.get(ref)) is not None and saved.id == resource_id
-        return False
+        return any(self.of(Tpu("", *ref, kind, resource_id)) for kind in get_args(Kind))
 
     def all(self) -> list[Saved]:
         """Newest first. One damaged file does not hide the others."""
-        found = []
-        for path in self._folder.glob("*.json"):
-            with suppress(OSError, TpuTuiError):
-                found.append(codec.decode(Saved, read_record(path, FORMAT)))
-        return sorted(found, key=lambda saved: -saved.time)
+        newest: dict[tuple[Kind, Ref], Saved] = {}
+        for saved in _read_all(self._folder.glob("*.json"))[0]:
+            newest.setdefault((saved.spec.kind, saved.spec.ref), saved)
+        return list(newest.values())
 
-    def _path(self, ref: Ref) -> Path:
-        return self._folder / f"{file_key(*ref)}.json"
+    def unreadable(self) -> list[TpuTuiError]:
+        return _read_all(self._folder.glob("*.json"))[1]
+
+    def restorable(self, fleet: Snapshot | None = None) -> list[Saved]:
+        """Those in the chosen zones, less any that `fleet` shows to exist."""
+        present = {(tpu.kind, tpu.ref) for tpu in fleet.nodes + fleet.queued} if fleet else set()
+        zones = self._settings.zones
+        near = [saved for saved in self.all() if not zones or saved.spec.zone in zones]
+        return [saved for saved in near if (saved.spec.kind, saved.spec.ref) not in present]
+
+    def matching(self, patterns: Sequence[str], kind: str | None = None) -> list[Saved]:
+        """Those that the user means, or an error: never a guess."""
+        project = self._settings.require_project()
+        rows = {each.as_tpu(project): each for each in self.restorable() if kind in (None, each.spec.kind)}
+        kinds: dict[Ref, list[str]] = {}
+        for row in rows:
+            if any(fits(row, pattern) for pattern in patterns):
+                kinds.setdefault(row.ref, []).append(row.kind)
+        for ref, found in kinds.items():
+            if len(found) > 1:
+                hint = f"Choose one with {' or '.join(f'--kind {each}' for each in sorted(found))}."
+                raise BadInput(f"Several kinds of resource were saved as {ref}.", hint)
+        try:
+            return [rows[row] for row in select(Snapshot(tuple(rows)), patterns)]
+        except NoSuchTpu as error:
+            names = ", ".join(str(row.ref) for row in list(rows)[:20]) or "none"
+            message = f"No saved settings match {' '.join(patterns)}."
+            raise BadInput(message, f"Those saved: {names}.") from error
+
+    def _paths(self, ref: Ref, kind: Kind) -> tuple[Path, Path]:
+        """The file that the first kind to use a name gets, as in every release, and this kind's own."""
+        return self._folder / f"{file_key(*ref)}.json", self._folder / f"{file_key(kind, *ref)}.json"
+
+    def _holds(self, path: Path, kind: Kind) -> bool:
+        return any(saved.spec.kind == kind for saved in _read_all([path])[0])
 
 
-def live_nodes(cloud: "Cloud", resource: "Reading") -> list["Reading"]:
+def asked_specs(settings: Settings) -> SavedSpecs:
+    """What our own creates asked for, since the API does not show all of a request again."""
+    return SavedSpecs(settings, "asked")
+
+
+def _read_all(paths: Iterable[Path]) -> tuple[list[Saved], list[TpuTuiError]]:
+    found, errors = [], []
+    for path in paths:
+        try:
+            saved = codec.read(Saved, path, FORMAT)
+            if not saved.spec.well_formed:
+                raise damaged(path)
+            found.append(saved)
+        except TpuTuiError as error:
+            errors.append(error)
+        except OSError as error:
+            errors.append(unreadable_file(error))
+    return sorted(found, key=lambda saved: -saved.time), errors
+
+
+def live_nodes(cloud: Source, resource: "Reading") -> list["Reading"]:
     """The node itself, or those that a queued resource owns now."""
-    tpu = resource.tpu
-    if tpu.kind == "node":
-        return [resource]
-    readings = (cloud.node(Ref(tpu.zone, name)) for name in tpu.node_names)
-    return [node for node in readings if node and node.tpu.queued_resource == tpu.name]
+    return cloud.members(resource)
 
 
 def is_dead(resource: "Reading", nodes: list["Reading"]) -> bool:
@@ -89,23 +157,8 @@ def is_dead(resource: "Reading", nodes: list["Reading"]) -> bool:
     return resource.tpu.dead or (bool(nodes) and all(node.tpu.dead for node in nodes))
 
 
-def capture(cloud: "Cloud", resource: "Reading", nodes: list["Reading"], *, sure: bool = False) -> Spec:
-    """If the v2alpha1 view is refused, that is listed as a possible loss or, with `sure`, raised."""
-    tpu = resource.tpu
-    if tpu.kind == "node":
-        body, unsupported = node_body(resource.raw), list[str]()
-    else:
-        earlier = SavedSpecs(cloud.settings).get(tpu.ref)
-        if not nodes and earlier and earlier.id == tpu.id:
-            return earlier.spec  # it still has the edits that were made to the nodes
-        parent = f"projects/{cloud.project}/locations/{tpu.zone}"
-        body, unsupported = queued_body(resource.raw, parent, [node.raw for node in nodes])
-    try:
-        unsupported += alpha_only_settings(cloud.alpha_view(tpu.kind, tpu.ref))
-    except CloudError as error:
-        vanished = error.kind is Failure.NOT_FOUND and cloud.read(tpu.kind, tpu.ref) is None
-        if error.passing or (sure and not vanished):
-            raise
-        if not vanished:
-            unsupported.append(f"any setting that only v2alpha1 shows ({error.message})")
-    return Spec(tpu.kind, tpu.zone, tpu.name, body, tuple(unsupported))
+def capture(cloud: Source, resource: "Reading", nodes: list["Reading"], *, sure: bool = False) -> Spec:
+    """A setting that cannot be read is listed as a possible loss or, with `sure`, raised."""
+    if not nodes and (earlier := SavedSpecs(cloud.settings).of(resource.tpu)):
+        return earlier  # it still has the edits that were made to the nodes
+    return cloud.capture(resource, nodes, asked_specs(cloud.settings).of(resource.tpu), sure=sure)

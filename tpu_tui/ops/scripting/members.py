@@ -118,7 +118,7 @@ def _own_tpu(session: Session, here: ThisVm | None) -> Tpu:
 def _identities(session: Session, tpu: Tpu, warn: Say) -> list[WorkerIdentity]:
     try:
         if not tpu.legacy:
-            return session.cloud.identities(tpu)
+            return session.source(tpu.kind).access().identities(tpu)
     except CloudError as error:
         warn(f"The host names of {tpu.name} are unknown. {error.message}")
     return [WorkerIdentity()] * len(tpu.workers)

@@ -4,9 +4,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tpu_tui.clock import awake
 from tpu_tui.errors import BadInput, CloudError, Failure, TpuTuiError
 from tpu_tui.fleet.select import split_pattern
-from tpu_tui.model import FINAL_STATES, QUEUE_STATES, Ref, Tpu
+from tpu_tui.model import Phase, Ref, Tpu
 from tpu_tui.ops.scripting.container import WatchedContainer
 from tpu_tui.ops.session import Session
 from tpu_tui.reservations import is_running, require_process
@@ -14,6 +15,7 @@ from tpu_tui.text import one_line, short_duration
 
 Say = Callable[[str], None]
 _GONE = "GONE"  # our word for a confirmed 404
+_SECOND_LOOK = 1.0
 _REMINDER = 60.0
 _SHORTEST_REQUEST = 2.0
 
@@ -27,7 +29,7 @@ def may_pass(error: TpuTuiError, answered_before: bool) -> bool:
 
 def status(tpu: Tpu) -> str:
     words = f"{tpu.name} is {tpu.state}" + (f", {tpu.health}" if tpu.health else "")
-    if tpu.state in QUEUE_STATES and tpu.created:
+    if tpu.phase is Phase.QUEUED and tpu.created:
         words += f", queued for {short_duration(time.time() - tpu.created)}"
     return f"{words}: {one_line(tpu.detail)}" if tpu.detail else words
 
@@ -36,7 +38,7 @@ def wait_until_ready(session: Session, patterns: Sequence[str], timeout: float |
     """With no timeout given, the setting's applies, and time in a queue for capacity does not count."""
     settings = session.settings
     limit = settings.wait_timeout if timeout is None else timeout
-    deadline = time.monotonic() + limit
+    deadline = awake() + limit
     request_timeout = min(settings.request_timeout, max(limit, _SHORTEST_REQUEST))
     session = Session(replace(settings, request_timeout=request_timeout))
     targets: list[Tpu] = []
@@ -55,9 +57,9 @@ def wait_until_ready(session: Session, patterns: Sequence[str], timeout: float |
             _require_hope(rows)
             pending = [f"{status(row)}." for row in rows if not row.ready]
             news = {(row.ref, row.state, row.health): status(row) for row in rows}
-            if timeout is None and any(row.state in QUEUE_STATES for row in rows):
-                deadline = time.monotonic() + limit
-        now = time.monotonic()
+            if timeout is None and any(row.phase is Phase.QUEUED for row in rows):
+                deadline = awake() + limit
+        now = awake()
         for key, line in news.items():
             if key not in said or now - said[key] > _REMINDER:
                 say(line)
@@ -124,10 +126,8 @@ def monitor(
         if ended:
             log(f"{work} has ended.")
             return
-        due = time.monotonic() + interval
-        while (left := due - time.monotonic()) > 0 and not (
-            isinstance(work, WatchedProcess) and work.ended()
-        ):
+        due = awake() + interval
+        while (left := due - awake()) > 0 and not (isinstance(work, WatchedProcess) and work.ended()):
             time.sleep(min(left, 0.2))
 
 
@@ -144,27 +144,44 @@ def _owner(node: Tpu) -> Tpu:
 
 
 def _read(session: Session, target: Tpu) -> list[Tpu]:
+    """A reply that would end the watch is confirmed by a later one."""
+    try:
+        rows = _read_once(session, target)
+        if not any(map(_hopeless, rows)):
+            return rows
+    except CloudError as error:
+        if error.passing:
+            raise
+    time.sleep(min(session.settings.poll_interval, _SECOND_LOOK))
+    return _read_once(session, target)
+
+
+def _hopeless(row: Tpu) -> bool:
+    return row.state == _GONE or row.hopeless
+
+
+def _read_once(session: Session, target: Tpu) -> list[Tpu]:
     """What stands for the target now: its nodes where it has them, else its queued resource."""
-    reading = session.cloud.read(target.kind, target.ref)
+    reading = session.read(target.kind, target.ref)
     if reading is None and target.queued_resource:
-        reading = session.cloud.queued(_owner(target).ref)
+        reading = session.read("queued_resource", _owner(target).ref)
         if reading:
             return [reading.tpu]
     if reading is None:
         return [Tpu(target.project, target.zone, target.name, state=_GONE)]
     tpu = reading.tpu
-    if tpu.kind == "node" or tpu.state != "ACTIVE":
+    if not tpu.is_request or tpu.phase is not Phase.READY:
         return [tpu]
-    nodes = [session.cloud.node(Ref(tpu.zone, name)) for name in tpu.node_names]
+    nodes = [session.read("node", Ref(tpu.zone, name)) for name in tpu.node_names]
     return [node.tpu if node else tpu for node in nodes] or [tpu]
 
 
 def _require_hope(rows: Sequence[Tpu]) -> None:
     for row in rows:
-        if row.state == _GONE or row.state in FINAL_STATES:
+        if _hopeless(row):
             if row.dead:
                 hint = f"Bring it back with: tpu-tui recreate {row.ref}"
-            elif row.state in ("STOPPED", "STOPPING"):
+            elif row.phase is Phase.STOPPED:
                 hint = f"Start it with: tpu-tui start {row.ref}"
             else:
                 hint = "See what exists: tpu-tui list"

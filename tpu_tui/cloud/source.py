@@ -1,0 +1,86 @@
+"""What the rest of the product may ask of an API that has TPUs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from tpu_tui.cloud.tpu_api.changes import Change
+from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.errors import CloudError
+from tpu_tui.model import Json, Kind, Ref, Tpu, WorkerIdentity
+from tpu_tui.settings import Settings
+
+if TYPE_CHECKING:
+    from tpu_tui.cloud.tpu_api.client import Reading
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What Google says of a change. With neither `done` nor `error`, it says nothing yet."""
+
+    done: bool = False
+    error: CloudError | None = None
+    created_id: str = ""
+    result: Json = field(default_factory=dict)  # the API's own JSON
+
+
+class Particulars(NamedTuple):
+    """What only a full read shows of a TPU, as labels and values."""
+
+    settings: dict[str, str]
+    sections: dict[str, list[tuple[str, str]]]
+
+
+class Access(Protocol):
+    def identities(self, tpu: Tpu) -> list[WorkerIdentity]: ...
+
+    def account_user(self) -> str: ...
+
+    def authorize(self, tpu: Tpu, user: str, public_key: str, *, add: bool) -> str: ...
+
+
+class Source(Protocol):
+    """Every call blocks, has a timeout, and fails with a CloudError.
+
+    The rest needs no connection: a `Spec` matches itself to a reading, and a `Change` gives its gcloud line.
+    """
+
+    settings: Settings
+    project: str
+
+    def listing(self, kind: Kind, zone: str) -> tuple[list[Tpu], list[str]]:
+        """What is in a zone, or in all of them (`-`), and the zones that did not answer."""
+
+    def zones(self) -> list[str]: ...
+
+    def accelerator_types(self, zone: str) -> list[str]: ...
+
+    def runtime_versions(self, zone: str) -> list[str]: ...
+
+    def read(self, kind: Kind, ref: Ref) -> "Reading | None":
+        """None means that the API said there is no such resource, never that the read failed."""
+
+    def members(self, resource: "Reading") -> list["Reading"]:
+        """The TPU itself or, for a request, those that it owns now."""
+
+    def capture(
+        self, resource: "Reading", members: Sequence["Reading"], asked: Spec | None, *, sure: bool
+    ) -> Spec:
+        """The spec that would rebuild it. `asked` is what we created it from, if that is known.
+
+        A setting that cannot be read is listed as a possible loss or, with `sure`, raised.
+        """
+
+    def begin(self, change: Change) -> str:
+        """Send a change, and return the name of its operation."""
+
+    def poll(self, operation: str, *, creating: bool) -> Operation: ...
+
+    def can_delete(self, tpu: Tpu) -> bool:
+        """Whether the API takes a delete in this state."""
+
+    def why_dead(self, resource: "Reading") -> CloudError:
+        """Why a resource died before it was ever ready."""
+
+    def access(self) -> Access:
+        """How an SSH key is let in."""

@@ -1,0 +1,40 @@
+"""Which source each kind of resource comes from. A source loads only when it is first needed."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, assert_never
+
+from tpu_tui.cloud.source import Particulars, Source
+from tpu_tui.cloud.tpu_api import describe
+from tpu_tui.loading import bulk_import
+from tpu_tui.model import Json, Kind
+from tpu_tui.settings import Settings
+
+if TYPE_CHECKING:
+    from tpu_tui.cloud.tpu_api.source import TpuApi
+
+
+class Sources:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def of(self, kind: Kind) -> Source:
+        match kind:
+            case "node" | "queued_resource":
+                return self.tpu_api
+            case _:
+                assert_never(kind)
+
+    @cached_property
+    def tpu_api(self) -> "TpuApi":
+        self._settings.require_project()
+        with bulk_import():
+            from tpu_tui.cloud.tpu_api.source import TpuApi
+        return TpuApi(self._settings)
+
+
+def particulars(kind: Kind, raw: Json) -> Particulars:
+    match kind:
+        case "node" | "queued_resource":
+            return describe.particulars(raw)
+        case _:
+            assert_never(kind)

@@ -1,0 +1,36 @@
+"""A node's or queued resource's JSON in plain words."""
+
+import re
+
+from tpu_tui.cloud.source import Particulars
+from tpu_tui.model import Json
+
+
+def particulars(raw: Json) -> Particulars:
+    settings = {
+        "Topology": raw.get("acceleratorConfig", {}).get("topology", ""),
+        "Description": raw.get("description", ""),
+        "Network": raw.get("networkConfig", {}).get("network", ""),
+        "Service account": raw.get("serviceAccount", {}).get("email", ""),
+        "Tags": ", ".join(raw.get("tags", ())),
+        "Metadata keys": ", ".join(raw.get("metadata", ())),
+    }
+    symptoms = [
+        (f"Worker {each.get('workerId', '?')}", f"{each.get('symptomType', '')}  {each.get('details', '')}")
+        for each in raw.get("symptoms", ())
+    ]
+    disks = [(disk.get("mode", "READ_WRITE"), disk.get("sourceDisk")) for disk in raw.get("dataDisks", ())]
+    maintenance = _maintenance(raw.get("upcomingMaintenance", {}))
+    return Particulars(
+        settings, {"Symptoms": symptoms, "Upcoming maintenance": maintenance, "Data disks": disks}
+    )
+
+
+def _maintenance(upcoming: Json) -> list[tuple[str, str]]:
+    """The API's fields in plain words, with times to the second."""
+    lines = []
+    for key, value in upcoming.items():
+        label = re.sub("[A-Z]", r" \g<0>", key.removeprefix("maintenance").removesuffix("Time")).strip()
+        text = ("yes" if value else "no") if isinstance(value, bool) else str(value)
+        lines.append((label.capitalize(), re.sub(r"\.[0-9]+Z$", "Z", text)))
+    return lines

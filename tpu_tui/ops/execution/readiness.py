@@ -1,0 +1,69 @@
+"""The steps that start or stop a TPU, and that wait until it is ready."""
+
+from typing import TYPE_CHECKING
+
+from tpu_tui.errors import CloudError, Failure, Gone, Refused, TpuTuiError
+from tpu_tui.model import Ref, Tpu
+from tpu_tui.ops.execution.attempt import wait_for_capacity
+from tpu_tui.ops.execution.context import Work
+from tpu_tui.ops.records.plan import Power, WaitReady, require_same
+
+if TYPE_CHECKING:
+    from tpu_tui.cloud.tpu_api.client import Reading
+
+
+def power(work: Work, step: Power) -> None:
+    target, ref = step.target, step.target.ref
+    start, passing, goal = ("STOPPED", "STARTING", "READY") if step.on else ("READY", "STOPPING", "STOPPED")
+
+    def in_state(found: "Reading | None", *states: str) -> bool:
+        return found is not None and target.is_shown_by(found) and found.tpu.state in states
+
+    for _ in work.polls(f"{ref.name} to be {goal}"):
+        try:
+            expected: tuple[str, ...] = (start, passing, goal)
+            if operation := work.facts.get("operation"):
+                ended = work.wait_for(operation, step.change, lambda found: in_state(found, goal))
+                work.record(operation=None)
+                if ended.error:
+                    raise ended.error
+                expected = (passing, goal)
+            found = work.confirm(target.kind, ref, lambda found: in_state(found, *expected))  # noqa: B023
+            if found is None:
+                raise Gone(ref)
+            require_same(target, found)
+            if found.tpu.state == goal:
+                return
+            if found.tpu.state == start:
+                work.record(operation=work.send(step.change, step.protected, operation=None))
+            elif found.tpu.state != passing:
+                raise Refused(f"{ref} is {found.tpu.state} now.", f"Try again when it is {start}.")
+        except CloudError as error:
+            if error.kind is Failure.STOCKOUT:
+                error.hint = "It is still stopped, with its disk. Try again later."
+            work.back_off(error)
+
+
+def wait_ready(work: Work, step: WaitReady) -> None:
+    if step.queue:
+        wait_for_capacity(work, "queued_resource", Ref(step.nodes[0].zone, step.queue))
+    for planned in step.nodes:
+        for _ in work.polls(f"{planned.name} to be ready"):
+            tpu = living(work, planned)
+            if tpu.ready:
+                break
+            work.note(f"waiting while {tpu.condition}")
+
+
+def living(work: Work, planned: Ref) -> Tpu:
+    """The TPU of this name, in the zone where the task has put it. It raises if that has no hope."""
+    ref, deleted = Ref(work.progress.place.zone, planned.name), work.progress.deleting
+
+    def hopeful(found: "Reading | None") -> bool:
+        return found is not None and not found.tpu.hopeless and not (deleted and deleted.id == found.tpu.id)
+
+    if (found := work.confirm("node", ref, hopeful)) is None:
+        raise Gone(ref)
+    if found.tpu.hopeless:
+        raise TpuTuiError(f"{ref} is {found.tpu.state}, and will not become ready.", "Recreate it.")
+    return found.tpu
