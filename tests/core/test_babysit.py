@@ -162,7 +162,7 @@ def test_recreating_an_unhealthy_tpu_is_opt_in(sim, monkeypatch):
 def test_a_recovery_that_cannot_work_ends_the_watch(sim):
     sim.add_node("n1", schedulingConfig=SPOT)
     job = watch()
-    sim.fail("quota_zero")
+    sim.fail("quota_zero", times=None)
     sim.preempt("n1")
     assert "tpu-tui restore" in ended(job).hint
     assert job.status == "failed"
