@@ -1,6 +1,8 @@
 """Commands, and the state of detached runs."""
 
 import secrets
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from tpu_tui.errors import TpuTuiError
@@ -8,6 +10,7 @@ from tpu_tui.remote.failures import combined
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import RunStatus, WorkerRun
+from tpu_tui.remote.worker.login import STALE
 
 GRACE_SECONDS = 5  # between TERM and KILL
 
@@ -15,17 +18,24 @@ GRACE_SECONDS = 5  # between TERM and KILL
 async def execute(link: Link, log: LogBuffer, **launch: Any) -> int:
     """Run a command to its end. It is never sent twice, and cancelling this ends it."""
     stream = secrets.token_hex(4)
+    send = partial(link.call, "execute", on_output=lambda data: log.feed(link.number, data, stream), **launch)
     try:
-        return int(
-            await link.call("execute", on_output=lambda data: log.feed(link.number, data, stream), **launch)
-        )
+        return int(await _on_current_login(link, send))
     finally:
         log.finish(link.number, stream)
 
 
 async def start(link: Link, run_id: str, **launch: Any) -> None:
     """Start a detached run, once however often it is asked for."""
-    await link.ask("start", run_id=run_id, grace=GRACE_SECONDS, **launch)
+    await _on_current_login(link, partial(link.ask, "start", run_id=run_id, grace=GRACE_SECONDS, **launch))
+
+
+async def _on_current_login(link: Link, send: Callable[..., Awaitable[Any]]) -> Any:
+    """The worker runs nothing for a kept connection that has missed a change, such as a new group."""
+    if (reply := await send(login_age=link.login_age)) != STALE:
+        return reply
+    await link.relogin()
+    return await send()
 
 
 async def run_command(

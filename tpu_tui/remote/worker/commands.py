@@ -8,14 +8,16 @@ import subprocess
 from contextlib import suppress
 from typing import Any, Callable
 
-from . import processes
+from . import login, processes
 
 STDIN = 0
 CANCEL_GRACE = 2
 
 
-def execute(emit: Callable[[bytes], None], **launch: Any) -> int:
+def execute(emit: Callable[[bytes], None], login_age: float = 0, **launch: Any) -> int | str:
     """Pass on the command's output, and return its exit code as a shell would give it."""
+    if login.changed_within(login_age):
+        return login.STALE
     process = processes.shell(**launch, stdout=subprocess.PIPE, start_new_session=True)
     try:
         _relay(process, emit)

@@ -13,6 +13,7 @@ import subprocess
 import time
 from contextlib import suppress
 
+STALE = "stale login"  # the answer to a command that was not run, and needs a fresh login
 RC_SECONDS = 10
 _MAX_LISTING = 1 << 22
 _LOGIN_FILES = (
@@ -40,11 +41,12 @@ def bash() -> str | None:
 
 def changed_within(seconds: float) -> bool:
     """Whether a login this old has missed something, such as a new group."""
-    home, since = glob.escape(os.path.expanduser("~")), time.time() - seconds
+    home, now = glob.escape(os.path.expanduser("~")), time.time()
+    since = now - seconds
     for pattern in _LOGIN_FILES:
         for path in glob.glob(pattern.replace("~", home, 1)):
             with suppress(OSError):
-                if os.stat(path).st_ctime > since:
+                if since < os.stat(path).st_ctime <= now:
                     return True
     return False
 

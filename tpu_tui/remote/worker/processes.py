@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import shutil
 import signal
 import subprocess
 import time
 from contextlib import suppress
 from typing import Any, Callable
 
-from . import state
+from . import login, state
 
 PROC = "/proc"
 KILL_SECONDS = 5
@@ -18,10 +17,12 @@ KILL_SECONDS = 5
 
 def shell(command: str, folder: str, env: dict[str, str], defaults: dict[str, str], **options: Any) -> Any:
     """Start `command`. The worker's own variables beat `defaults`, and `env` beats both."""
+    bash = login.bash()
     return subprocess.Popen(
-        ["bash", "--norc", "-c", command] if shutil.which("bash") else ["sh", "-c", command],
+        ["bash", "--norc", "-c", command] if bash else ["sh", "-c", command],
+        executable=bash or "/bin/sh",
         cwd=state.at_home(folder),
-        env={**defaults, **os.environ, **env},
+        env=login.environment(defaults, env),
         stdin=subprocess.DEVNULL,
         stderr=subprocess.STDOUT,
         **options,

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any, Callable
 
-from . import processes, state, supervisor
+from . import login, processes, state, supervisor
 from .wire import Problem
 
 KEPT_RUNS = 10
@@ -17,12 +17,15 @@ CHUNK = 1 << 18
 _NO_RUN: dict[str, Any] = {"run": "", "state": "none", "size": 0}
 
 
-def start(run_id: str, grace: float, **launch: Any) -> None:
+def start(run_id: str, grace: float, login_age: float = 0, **launch: Any) -> str | None:
     """Start a run, once however often it is asked for."""
+    if login.changed_within(login_age):
+        return login.STALE
+    login.variables()  # read now, or the supervisor would adopt whatever an rc file leaves running
     with state.locked("runs") as lock:
         names = _names()
         if any(name.endswith(f"-{run_id}") for name in names):
-            return
+            return None
         if names and _order(names[-1]):
             raise Problem("another run has just started here")
         for name in names[: 1 - KEPT_RUNS]:
@@ -40,6 +43,7 @@ def start(run_id: str, grace: float, **launch: Any) -> None:
             supervisor.detach(folder, orders, lock, launch, grace)
         finally:
             os.close(orders)
+    return None
 
 
 def stop(outcome: str, grace: float) -> bool:
