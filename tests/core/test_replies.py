@@ -187,7 +187,7 @@ def read(_):
     return cloud.node(Ref("{ZONE}", "a")).tpu
 tpus = list(ThreadPoolExecutor(300).map(read, range(300)))
 cloud.identities(tpus[0]), cloud.accelerator_types("{ZONE}"), cloud.zones()
-print(len(tpus), *sys.modules.keys() & {{"grpc", "google.protobuf", "google.cloud.tpu_v2"}})
+print(len(tpus), *sys.modules.keys() & {{"grpc", "google.protobuf", "google.cloud.tpu_v2", "cryptography"}})
 """
     sim.on_request = lambda *_: time.sleep(0.001)
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import google.auth
 import google.auth.credentials
 import google.auth.exceptions
-import google.auth.jwt
 
 from tpu_tui.cloud import gcloud_login, trace
 from tpu_tui.cloud.network import Network
@@ -204,5 +203,7 @@ def _with_token_host(credentials: Any, url: str) -> Any:
 def _account_of(credentials: Any) -> str:
     named = getattr(credentials, "service_account_email", "") or getattr(credentials, "account", "")
     if not named and (id_token := getattr(credentials, "id_token", None)):
-        named = google.auth.jwt.decode(id_token, verify=False).get("email")  # it came with the token
+        from google.auth import jwt  # loads cryptography
+
+        named = jwt.decode(id_token, verify=False).get("email")  # it came with the token
     return str(named or "")

@@ -7,10 +7,10 @@ and on locations. It also drops fields that a recreate must keep, such as the bo
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import requests
-from google.auth.transport.requests import AuthorizedSession, Request
 
 from tpu_tui.cloud import failures, trace
 from tpu_tui.cloud.credentials import Login
@@ -31,17 +31,14 @@ class Http:
         self._settings = settings
         self._network = Network(settings)
         self._transport = Transport(settings, self._network)
-        token_session = requests.Session()
-        Transport(settings, self._network, for_logins=True).carry(token_session)
-        token_session.hooks["response"].append(_refuse_foreign_page)
-        self._token_request = Request(token_session)
+        self._token_request = _TokenRequest(Transport(settings, self._network, for_logins=True))
         self._session = self.new_session()
 
     def new_session(
         self, check: Callable[[requests.Response], None] = lambda reply: None
-    ) -> AuthorizedSession:
+    ) -> requests.Session:
         """A session with our login and transport. `check` sees each reply before its caller does."""
-        session = _CheckedSession(self.login, self._token_request, check)
+        session = _LoggedInSession(self.login, self._token_request, check)
         self._transport.carry(session)
         return session
 
@@ -126,13 +123,42 @@ class Http:
         return error.hint.replace("user:YOUR_EMAIL", shell_word(f"{kind}:{login.account}"))
 
 
-class _CheckedSession(AuthorizedSession):
-    def __init__(self, login: Login, token_request: Request, check: Callable[[requests.Response], None]):
-        super().__init__(login, auth_request=token_request, max_refresh_attempts=1)  # type: ignore[no-untyped-call]
-        self._check = check
+class _TokenRequest:
+    """How google-auth reaches a login service. Its module loads cryptography, which a ready token skips."""
 
-    def request(self, *args: Any, **options: Any) -> Any:
-        reply = super().request(*args, **options)  # type: ignore[no-untyped-call]
+    def __init__(self, transport: Transport) -> None:
+        self.session = requests.Session()
+        self.session.hooks["response"].append(_refuse_foreign_page)
+        transport.carry(self.session)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._request(*args, **options)
+
+    @cached_property
+    def _request(self) -> Any:
+        from google.auth.transport.requests import Request
+
+        return Request(self.session)
+
+
+class _LoggedInSession(requests.Session):
+    def __init__(
+        self, login: Login, token_request: _TokenRequest, check: Callable[[requests.Response], None]
+    ) -> None:
+        super().__init__()
+        self._login, self._token_request, self._check = login, token_request, check
+
+    def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
+        self._login.before_request(
+            self._token_request, str(request.method), str(request.url), request.headers
+        )
+        reply = super().send(request, **options)
+        if reply.status_code == 401:
+            already_renewed = request.headers["Authorization"] != f"Bearer {self._login.token}"
+            if not already_renewed:
+                self._login.refresh(self._token_request)
+            self._login.apply(request.headers)  # type: ignore[no-untyped-call]
+            reply = super().send(request, **options)
         self._check(reply)
         return reply
 

@@ -19,7 +19,7 @@ class Library:
         self._http = http
         self._api = TpuRestTransport(host=endpoint.rstrip("/"), credentials=http.login)
         # The library has no public way to take a session, and its own knows no proxy, limit or trace.
-        self._api._session = http.new_session(self._require_page)
+        self._api._session = http.new_session(self._require_page)  # type: ignore[assignment]
 
     def page(self, kind: Kind, request: Json) -> Any:
         """One page as a bare protobuf: the library's wrappers are 20 times slower to read."""
