@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -16,10 +17,8 @@ from tpu_tui.cli.common import (
     say,
     tpus_argument,
 )
-from tpu_tui.errors import BadInput, Refused, Reserved
-from tpu_tui.fleet.select import NoSuchTpu, select
-from tpu_tui.fleet.snapshot import Snapshot
-from tpu_tui.model import Ref, Tpu
+from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.ops import locks
 from tpu_tui.ops.scripting.with_tpu import reserve as reserve_from_pool
 from tpu_tui.ops.scripting.with_tpu import run_with_tpu
 from tpu_tui.ops.session import Session
@@ -70,16 +69,11 @@ def with_tpu(session: Session, argv: tuple[str, ...], wait: bool) -> None:
 @force_option
 def lock(session: Session, tpus: tuple[str, ...], duration: float | None, note: str, force: bool) -> None:
     """Hold a TPU for yourself. The lock survives a recreate."""
-    refs = [ref for tpu in session.find(tpus) for ref in tpu.refs]
-    refused = False
-    for ref in dict.fromkeys(refs):
-        try:
-            held = session.reservations.lock(ref, duration=duration, note=note, force=force)
-            say(f"Locked {ref} until {iso_time(held.expires) or 'you unlock it'}.")
-        except Reserved as error:
-            report(error)
-            refused = True
-    sys.exit(int(refused))
+    wanted = [locks.as_named(tpu, tpus) for tpu in session.find(tpus)]
+    done, refusals = locks.lock(session, wanted, duration=duration, note=note, force=force)
+    for held in done:
+        say(f"Locked {held.zone}/{held.name} until {iso_time(held.expires) or 'you unlock it'}.")
+    _end(refusals)
 
 
 @command("unlock")
@@ -87,37 +81,25 @@ def lock(session: Session, tpus: tuple[str, ...], duration: float | None, note: 
 @force_option
 def unlock(session: Session, tpus: tuple[str, ...], force: bool) -> None:
     """Remove a TPU's lock, even if the TPU is gone."""
-    project = session.settings.require_project()
-    locks = [held for held in _in_zones(session) if held.index is None]
-    locked = Snapshot(nodes=tuple(dict.fromkeys(Tpu(project, held.zone, held.name) for held in locks)))
-    refused = False
-    for pattern in tpus:
-        try:
-            refs = {tpu.ref for tpu in select(locked, [pattern])}
-        except NoSuchTpu:
-            report(Refused(f"{pattern} is not locked.", "See what is: tpu-tui reservations"))
-            refs, refused = set(), True
-        for held in locks:
-            try:
-                if (ref := Ref(held.zone, held.name)) in refs:
-                    session.reservations.release(held, force=force)
-                    say(f"Unlocked {ref}.")
-            except Reserved as error:
-                report(error)
-                refused = True
-    sys.exit(int(refused))
+    named, not_locked = locks.locks_named(session, tpus)
+    done, refusals = locks.unlock(session, named, force=force)
+    for held in done:
+        say(f"Unlocked {held.zone}/{held.name}.")
+    _end([*not_locked, *refusals])
+
+
+def _end(refusals: Sequence[TpuTuiError]) -> None:
+    for refusal in refusals:
+        report(refusal)
+    sys.exit(1 if refusals else 0)
 
 
 @command("reservations")
 @format_option
 def reservations(session: Session, format: str) -> None:
     """List who holds which TPU."""
-    emit(format, [(_record if format == "json" else _row)(held) for held in _in_zones(session)], _COLUMNS)
-
-
-def _in_zones(session: Session) -> list[Reservation]:
-    zones = session.settings.zones
-    return [held for held in session.reservations.all() if not (zones and held.zone) or held.zone in zones]
+    shown = _record if format == "json" else _row
+    emit(format, [shown(held) for held in locks.in_chosen_zones(session)], _COLUMNS)
 
 
 def _record(held: Reservation) -> dict[str, Any]:
@@ -150,7 +132,7 @@ def _row(held: Reservation) -> dict[str, Any]:
         "age": short_duration(now - held.since),
         "expires": expires,
         "note": held.note,
-        "command": held.command[:_COMMAND_WIDTH] + ("…" if held.command[_COMMAND_WIDTH:] else ""),
+        "command": held.command[:_COMMAND_WIDTH] + ("…" if len(held.command) > _COMMAND_WIDTH else ""),
     }
 
 

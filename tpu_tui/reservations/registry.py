@@ -93,13 +93,21 @@ class Reservations:
         return slot
 
     def lock(
-        self, ref: Ref, *, duration: float | None = None, note: str = "", force: bool = False
+        self,
+        ref: Ref,
+        *,
+        duration: float | None = None,
+        note: str = "",
+        force: bool = False,
+        queued_resource: str = "",
     ) -> Reservation:
         """Hold a TPU for this user, in place of any lock that they have on it."""
         self._settings.require_project()
         if len(note) > _LONGEST_TEXT:
             raise BadInput("The note is too long.", f"Keep it to {_LONGEST_TEXT} characters.")
-        lock = replace(self._new(ref), note=one_line(note), id=secrets.token_hex(8))
+        lock = replace(
+            self._new(ref), note=one_line(note), id=secrets.token_hex(8), queued_resource=queued_resource
+        )
         if duration is not None:
             lock = replace(lock, expires=_later(lock.since, duration))
         with self._exclusive():

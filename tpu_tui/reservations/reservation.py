@@ -3,9 +3,10 @@
 import json
 import re
 import time
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
+from tpu_tui import codec
 from tpu_tui.model import Ref, Requester
 from tpu_tui.reservations.processes import may_be_running
 from tpu_tui.text import one_line, time_left
@@ -55,6 +56,7 @@ class Reservation:
     started: float = 0.0  # with `pid_space`, tells the holder from a later process with its PID
     pid_space: str = ""
     slot_file: str = ""
+    queued_resource: str = codec.added("")  # the request that the locked TPU is, or belongs to
 
     @property
     def holder(self) -> str:
@@ -77,33 +79,32 @@ class Reservation:
         return self.alive and not (self.user == requester.user and (self.index is None or in_lineage))
 
 
-_STORED = {field.name: field.type for field in fields(Reservation) if field.name != "alive"}
+_STORED = {field.name for field in fields(Reservation)} - {"alive"}
+_ALWAYS_STORED = _STORED - {"queued_resource"}
 
 
 def encode(reservation: Reservation) -> bytes:
-    record = {key: value for key, value in asdict(reservation).items() if key in _STORED}
+    record = {key: value for key, value in codec.encode(reservation).items() if key in _STORED}
     return json.dumps({"format": FORMAT, **record}, indent=1).encode() + b"\n"
 
 
 def decode(data: bytes) -> Reservation | None:
     """The reservation as it stands now; None if the data is damaged or of another format."""
     try:
-        record = json.loads(data)
-        if record["format"] != FORMAT:
+        record = codec.decode(dict[str, Any], json.loads(data)) or {}
+        # With a key missing, its default could make a lock that is held look free.
+        if record.get("format") != FORMAT or not record.keys() >= _ALWAYS_STORED:
             return None
-        found = Reservation(**{key: _checked(record[key], kind) for key, kind in _STORED.items()})
-    except (ValueError, KeyError, TypeError, RecursionError):
+        found = codec.decode(Reservation, {key: _harmless(record[key]) for key in _STORED & record.keys()})
+    except (ValueError, RecursionError):
         return None
     if found.pid is not None:
         return replace(found, alive=may_be_running(found.pid, found.started, found.host, found.pid_space))
     return replace(found, alive=found.expires is None or time.time() < found.expires)
 
 
-def _checked(value: Any, kind: Any) -> Any:
-    if type(value) is int and isinstance(0.0, kind) and abs(value) < _LARGEST:
-        value = float(value)
-    if type(value) is bool or not isinstance(value, kind):
-        raise TypeError(value)
+def _harmless(value: Any) -> Any:
+    """Other users write these files, so text is made safe to print and numbers must be in range."""
     if isinstance(value, int | float) and not 0 <= value < _LARGEST:
-        raise ValueError(value)
+        raise codec.Misshapen(value)
     return one_line(value) if isinstance(value, str) else value
