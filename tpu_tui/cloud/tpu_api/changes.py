@@ -1,10 +1,12 @@
 """A change to the cloud, from which both our API call and its gcloud command are derived."""
 
 import copy
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
+from tpu_tui.cloud.blueprint import ReservationHost
 from tpu_tui.model import Json, Kind, Ref
 
 _GA_TOPOLOGY_TYPES = ("V2", "V3", "V4")  # the others need `gcloud alpha`
@@ -83,11 +85,27 @@ def _queued_flags(request: Json) -> Iterator[str]:
     yield from _value(wanted.get("multisliceParams", {}), "nodeIdPrefix", "--node-prefix")
     yield from _node_flags(wanted["node"], queued=True)
     yield from (f"--{tier}" for tier in ("spot", "guaranteed") if tier in request)
+    yield from _value(request.get("guaranteed", {}), "minDuration", "--min-duration")
     if request.get("reservationName") == f"{parent}/reservations/-":
         del request["reservationName"]
         yield "--reserved"
+    elif host := reservation_host_of(request.get("reservationName", "")):
+        del request["reservationName"]
+        yield f"--reservation-host-{host.kind}={host.id}"
+    interval = request.get("queueingPolicy", {}).get("validInterval", {})
+    if interval.get("startTime") and interval.get("endTime"):  # gcloud makes an interval only of both
+        yield from _value(interval, "startTime", "--valid-after-time")
+        yield from _value(interval, "endTime", "--valid-until-time")
     for key, flag in _QUEUEING_FLAGS.items():
         yield from _value(request.get("queueingPolicy", {}), key, flag)
+
+
+def reservation_host_of(reservation_name: str) -> ReservationHost | None:
+    """Whose reserved capacity is meant. None for the name of one particular reservation."""
+    match = re.fullmatch(
+        r"(project|folder|organization)s/([^/]+)/locations/[^/]+/reservations/-", reservation_name
+    )
+    return ReservationHost(cast(Any, match[1]), match[2]) if match else None
 
 
 def _value(source: Json, key: str, flag: str) -> Iterator[str]:

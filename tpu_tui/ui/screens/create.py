@@ -16,12 +16,12 @@ from tpu_tui.cloud.tpu_api.changes import list_syntax
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet.select import full_zones
 from tpu_tui.model import SCHEDULINGS, split_type
+from tpu_tui.ops.planning.create_fields import FIELDS, CreateField
 from tpu_tui.ops.planning.create_options import (
     BadCreateOption,
     CreateOptions,
     default_runtime,
-    parse_list,
-    parse_map,
+    normalized,
     preset,
 )
 from tpu_tui.ops.planning.new_tpu import draft_create, plan_create
@@ -32,38 +32,9 @@ from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.screens.confirm import Confirm
 from tpu_tui.ui.screens.dialogs import Dialog, Tick, buttons, entry, field, page
 
-# Each setting's label, and an example; a checkbox has none.
-_RARE: dict[str, tuple[str, str | None]] = {
-    "other_zones": ("Other zones", "tried in turn, such as euw4a,usc1a"),
-    "retry": ("Retry every", "60s, to outlast a stockout"),
-    "replace": ("Replace", None),
-    "node_count": ("Slices", "2 or more; needs Queued"),
-    "valid_until_duration": ("Valid for", "6h; needs Queued"),
-    "topology": ("Topology", "2x2x4"),
-    "description": ("Description", ""),
-    "labels": ("Labels", "team=ml,env=dev"),
-    "tags": ("Tags", "a,b"),
-    "metadata": ("Metadata", "key=value,..."),
-    "metadata_from_file": ("Metadata files", "startup-script=./startup.sh"),
-    "network": ("Network", "default"),
-    "subnetwork": ("Subnetwork", ""),
-    "range": ("Range", "10.1.0.0/29"),
-    "internal_ips": ("Internal IPs", None),
-    "service_account": ("Service account", "an email address"),
-    "scopes": ("Scopes", "a,b"),
-    "data_disks": ("Data disks", "source=PATH,mode=read-only; a space between disks"),
-    "boot_disk": ("Boot disk", "kms-key=KEY"),
-    "shielded_secure_boot": ("Secure Boot", None),
-}
-_CHECKBOX_WORDS = {
-    "queued": "wait in Google's queue for capacity",
-    "replace": "a dead TPU that has this name",
-    "internal_ips": "no external addresses",
-    "shielded_secure_boot": "Shielded VM",
-}
+_MORE = {key: row for key, row in FIELDS.items() if row.label}
 _PICKED = ("zone", "accelerator_type", "version", "scheduling")
 _NOTHING = [(Content("…"), "")]
-_MAPS = ("labels", "metadata", "metadata_from_file")
 
 
 class CreateForm(Dialog[Plan]):
@@ -80,6 +51,8 @@ class CreateForm(Dialog[Plan]):
         self._offers: dict[str, list[str]] = {}
         self._chosen_for: tuple[str, str] | None = None
         self._catalog_error: TpuTuiError | None = None
+        self._bad_default_zone: BadCreateOption | None = None
+        self._bad_preset: BadCreateOption | None = None
         self.draft: Plan | None = None
 
     def body(self) -> ComposeResult:
@@ -92,9 +65,13 @@ class CreateForm(Dialog[Plan]):
                 )
             for key, label in zip(_PICKED, ("Zone", "Type", "Runtime", "Scheduling"), strict=True):
                 yield field(label, Select(_NOTHING, allow_blank=False, id=key, compact=True))
-            yield field("Queued", _input("queued", None))
+            yield field("Queued", _tick("queued", "wait in Google's queue for capacity"))
             with Collapsible(title="More settings"):
-                yield from (field(label, _input(key, hint)) for key, (label, hint) in _RARE.items())
+                yield field("Other zones", entry("", "tried in turn, such as euw4a,usc1a", id="other_zones"))
+                yield field("Retry every", entry("", "60s, to outlast a stockout", id="retry"))
+                yield field("Replace", _tick("replace", "a dead TPU that has this name"))
+                for row in _MORE.values():
+                    yield field(row.label, _input(row))
         yield Vertical(page(Static(id="preview", classes="code")), buttons("Review"), id="below")
 
     def on_mount(self) -> None:
@@ -102,12 +79,20 @@ class CreateForm(Dialog[Plan]):
         self.run_worker(self._load_zones())
 
     async def _load_zones(self) -> None:
-        known = full_zones(self._first_zone)
+        try:
+            known = full_zones(self._first_zone)
+        except TpuTuiError as error:
+            hint = "Choose one here. To correct the default: tpu-tui config set zone ZONE"
+            self._bad_default_zone = BadCreateOption("zone", f"The default zone: {error.message}", hint)
+            self._first_zone, known = "", ()
+            self._preview()
         self._offer("zone", known[:1], *known[:1])
         self.query_one("#other_zones", Input).value = ",".join(known[1:])
         if zones := await self._ask(self._planner.catalog.zones):
             self._offers["zone"] = zones
-            self._offer("zone", zones, self._value("zone"))
+            # No other zone stands in for a bad default: the user chooses.
+            choices = ["", *zones] if self._bad_default_zone else zones
+            self._offer("zone", choices, self._value("zone"))
 
     @work(group="offers", exclusive=True)
     async def _load_offers(self, zone: str) -> None:
@@ -135,9 +120,11 @@ class CreateForm(Dialog[Plan]):
         family = (split_type(accelerator)[0], self._base.version)
         kept = self._value("version") if family == self._chosen_for else ""
         self._chosen_for = family
-        same_family = split_type(self._base.accelerator_type)[0] in ("", family[0])
+        preset_fits = split_type(self._base.accelerator_type)[0] in ("", family[0])
+        of_preset = self._base.version if preset_fits else ""
         usual = default_runtime(accelerator, self._settings)
-        self._offer("version", self._offers.get("version", ()), kept, self._base.version * same_family, usual)
+        preferred = [version for version in (kept, of_preset, usual) if version]
+        self._offer("version", self._offers.get("version", ()), *preferred)
 
     def _offer(self, key: str, choices: Iterable[str], *preferred: str) -> None:
         select, choices = self.query_one(f"#{key}", Select), list(choices)
@@ -163,19 +150,19 @@ class CreateForm(Dialog[Plan]):
 
     def _apply_preset(self, name: str) -> None:
         try:
-            self._base = base = preset(self._settings, name) if name else CreateOptions()
+            base = normalized(preset(self._settings, name)) if name else CreateOptions()
             zones = full_zones(base.zone or self._first_zone) or (self._value("zone"),)
         except TpuTuiError as error:
-            self.notify(str(error), severity="error", markup=False)
+            self._bad_preset = BadCreateOption("preset", error.message, error.hint)
             return
-        for key in ("queued", *_RARE):
+        self._base, self._bad_preset = base, None
+        self.query_one("#other_zones", Input).value = ",".join(zones[1:])
+        for key in ("queued", *_MORE):
             widget = self.query_one(f"#{key}")
             if isinstance(widget, Checkbox):
-                widget.value = getattr(base, key, False)
+                widget.value = getattr(base, key)
             elif isinstance(widget, Input):
-                widget.value = (
-                    ",".join(zones[1:]) if key == "other_zones" else _as_text(key, getattr(base, key, ""))
-                )
+                widget.value = _as_text(FIELDS[key], getattr(base, key))
         self._offer("scheduling", SCHEDULINGS, base.scheduling, self._settings.scheduling)
         self._offer("accelerator_type", ())
         self._offer("zone", dict.fromkeys([zones[0], *self._offers.get("zone", ())]), zones[0])
@@ -207,8 +194,10 @@ class CreateForm(Dialog[Plan]):
         self.query(".wrong").remove_class("wrong")
         self.draft = None
         try:
-            if self._catalog_error:
-                raise self._catalog_error
+            if problem := self._catalog_error or self._bad_preset:
+                raise problem
+            if self._bad_default_zone and not self._value("zone"):
+                raise self._bad_default_zone
             if all(map(self._value, _PICKED)):
                 self.draft = draft_create(*self._request())
             notes = "".join(f"# {note}\n" for note in self.draft.tasks[0].notes) if self.draft else ""
@@ -223,46 +212,42 @@ class CreateForm(Dialog[Plan]):
         self.query_one("#yes").disabled = self.draft is None
 
     def _request(self) -> tuple[Planner, str, CreateOptions]:
-        values = {key: self._parsed(key) for key in (*_PICKED, "queued", *_RARE) if hasattr(self._base, key)}
+        values = {key: self._value(key) for key in (*_PICKED, "queued")}
+        values |= {key: self._parsed(row) for key, row in _MORE.items()}
         values["zone"] = f"{values['zone']},{self._value('other_zones')}"
         retry = parse_duration(self._value("retry")) if self._value("retry") else None
         self._planner.options = replace(self._planner.options, retry=retry)
         return self._planner, self._value("name"), CreateOptions(**values)
 
-    def _parsed(self, key: str) -> Any:
-        value, stored = self._value(key), getattr(self._base, key)
-        if key in _RARE and isinstance(value, str) and value == _as_text(key, stored).strip():
-            return stored
-        if key in _MAPS:
-            return parse_map(value, key)
-        if key == "node_count":
-            if value and not (value.isascii() and value.isdigit() and len(value) < 4):
-                raise BadCreateOption(key, f"{value!r} is not a number of slices.", "Give 2 or more.")
-            return int(value or 0)
-        return (
-            parse_list(value)
-            if key in ("tags", "scopes")
-            else tuple(value.split())
-            if key == "data_disks"
-            else value
-        )
+    def _parsed(self, row: CreateField) -> Any:
+        value, of_preset = self._value(row.key), getattr(self._base, row.key)
+        if row.type is bool:
+            return value
+        untouched = value == _as_text(row, of_preset).strip()
+        return of_preset if untouched else row.parse(value)
 
     def _value(self, key: str) -> Any:
         value = self.query_one(f"#{key}").value  # type: ignore[attr-defined]
-        return "" if value is Select.NULL else value.strip() if isinstance(value, str) else value
+        if value is Select.NULL:
+            return ""
+        return value.strip() if isinstance(value, str) else value
 
 
 def _options(choices: Iterable[str]) -> list[tuple[Content, str]]:
-    return [(Content(choice), choice) for choice in choices]
+    return [(Content(choice or "…"), choice) for choice in choices]
 
 
-def _input(key: str, hint: str | None) -> Widget:
-    return Tick(_CHECKBOX_WORDS[key], id=key, compact=True) if hint is None else entry("", hint, id=key)
+def _tick(key: str, words: str) -> Widget:
+    return Tick(words, id=key, compact=True)
 
 
-def _as_text(key: str, value: Any) -> str:
+def _input(row: CreateField) -> Widget:
+    return _tick(row.key, row.example) if row.type is bool else entry("", row.example, id=row.key)
+
+
+def _as_text(row: CreateField, value: Any) -> str:
     if isinstance(value, dict):
         value = tuple(f"{name}={item}" for name, item in value.items())
     if isinstance(value, tuple):
-        value = " ".join(value) if key == "data_disks" else list_syntax(value)
+        value = " ".join(value) if row.repeated else list_syntax(value)
     return "".join(character if character.isprintable() else "⏎" for character in str(value or ""))
