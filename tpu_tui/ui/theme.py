@@ -8,7 +8,7 @@ from rich.text import Text
 from textual.constants import COLOR_SYSTEM
 from textual.theme import Theme
 
-from tpu_tui.ui.spans import Span, worker_tone  # noqa: F401
+from tpu_tui.ui.spans import Span
 
 _COLOURS = {
     "dark": {

@@ -72,7 +72,7 @@ async def _see_through(host: Host, flow: Awaitable[object]) -> None:
 
 
 def read_only(host: Host) -> str:
-    return "tpu-tui is in read-only mode" if host.state.session.settings.read_only else ""
+    return "tpu-tui is in read-only mode" if host.state.read_only else ""
 
 
 def no_target(check: Callable[[Tpu], str] = lambda _: "") -> WhyNot:
@@ -101,7 +101,7 @@ def absent(tpu: Tpu) -> str:
 def no_workers(tpu: Tpu) -> str:
     if tpu.legacy:
         return "a legacy TPU Node has no VMs to log in to"
-    return "" if tpu.phase is Phase.READY and tpu.kind == "node" else f"it is {tpu.state}"
+    return "" if tpu.phase is Phase.READY and not tpu.is_request else f"it is {tpu.state}"
 
 
 def not_deployable(tpu: Tpu) -> str:

@@ -7,7 +7,7 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe, find_file, load_recipes
-from tpu_tui.remote.deploys.store import last_deploy
+from tpu_tui.remote.deploys.store import latest_recipe
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.failures import explained
 from tpu_tui.ui.flows.action import not_deployable
@@ -41,7 +41,7 @@ class DeployFlows:
             await self._deploy(dict.fromkeys(targets, recipe))
 
     def _latest(self, tpu: Tpu) -> Recipe | None:
-        return self._worker_feeds.of(tpu).tried or last_deploy(self._host.state.session.settings, tpu.ref)
+        return latest_recipe(self._host.state.session.settings, tpu.ref)
 
     async def _choices(self, tpu: Tpu) -> dict[str, Recipe]:
         """With the likeliest first. If either the last deploy or this folder cannot be read, the other."""
@@ -79,11 +79,13 @@ class DeployFlows:
             feed.deploy = result
             host.update_soon()
 
-        retry = feed.deploy if feed.deploy and feed.deploy.failed else None
-        feed.deploy, feed.deploying, feed.tried = None, True, recipe
+        feed.deploy, feed.deploying = None, True
         host.update()
         try:
             workbench = await self._worker_feeds.workbench()
+            from tpu_tui.ops.workers.deployer import failed_deploy  # the workbench has loaded it
+
+            retry = await in_thread(lambda: failed_deploy(host.state.session.settings, tpu.ref))
             feed.deploy = await workbench.deploy(
                 tpu, recipe, force=force, log=feed.log, on_progress=progressed, retry=retry
             )

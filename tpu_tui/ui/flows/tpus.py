@@ -66,7 +66,7 @@ class TpuFlows:
     async def reimage(self) -> None:
         targets = self._host.targets
         first = targets[0]
-        versions = await in_thread(lambda: self._session.cloud.runtime_versions(first.zone))
+        versions = await in_thread(lambda: self._session.source(first.kind).runtime_versions(first.zone))
         options = [
             ([Span(v), Span("now" if v == first.runtime_version else "", "muted")], v) for v in versions
         ]
@@ -89,15 +89,13 @@ class TpuFlows:
         )
 
     async def sweep(self) -> None:
-        dead = [queued for queued in self._host.state.snapshot.queued if queued.dead]
-        await self._confirm("Sweep", lambda planner: planner.delete(dead, "sweep"), danger=True)
+        snapshot = self._host.state.snapshot
+        await self._confirm("Sweep", lambda planner: planner.sweep(snapshot), danger=True)
 
     async def restore(self) -> None:
-        snapshot = self._host.state.snapshot
-        present = {(tpu.kind, tpu.ref) for tpu in snapshot.nodes + snapshot.queued}
-        saved = [
-            s for s in await in_thread(self._session.saved.all) if (s.spec.kind, s.spec.ref) not in present
-        ]
+        for problem in await in_thread(self._session.saved.unreadable):
+            self._host.say(str(problem), "warning")
+        saved = await in_thread(lambda: self._session.saved.restorable(self._host.state.snapshot))
         if not saved:
             self._host.say("There is no deleted TPU to restore.", "warning")
             return
@@ -148,7 +146,7 @@ class TpuFlows:
     async def resume(self) -> None:
         job, jobs = self._host.jobs.current, self._session.jobs
         if job is not None and await self._ask(Confirm("Resume", job.remaining)) is not None:
-            await in_thread(lambda: jobs.resume(jobs.get(job.id)))
+            await in_thread(lambda: jobs.resume(job))
             self._host.refresh_soon()
 
     async def cancel_job(self) -> None:
@@ -185,12 +183,8 @@ class TpuFlows:
         heading = "Cancel this job" if len(titles) == 1 else "Cancel these jobs"
         return await self._ask(Question(heading, text, "Stop it"))
 
-    async def _cancel(self, view: Job, progress: Progress | None) -> None:
-        def cancel() -> None:
-            job = self._session.jobs.get(view.id)
-            self._session.jobs.cancel(job, job.tasks[view.tasks.index(progress)] if progress else None)
-
-        await in_thread(cancel)
+    async def _cancel(self, job: Job, progress: Progress | None) -> None:
+        await in_thread(lambda: self._session.jobs.cancel(job, progress))
         self._host.refresh_soon()
 
     async def _confirm(

@@ -59,7 +59,7 @@ class Describe(Dialog[None]):
 
     async def _load(self) -> None:
         try:
-            if found := await in_thread(lambda: self._session.cloud.read(self._tpu.kind, self._tpu.ref)):
+            if found := await in_thread(lambda: self._session.read(self._tpu.kind, self._tpu.ref)):
                 self._tpu, self._raw = found
             else:
                 self._trouble = "It no longer exists."

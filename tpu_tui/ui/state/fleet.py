@@ -45,6 +45,7 @@ class FleetState:
         self._listed_from = time.time()  # the listing shows at least what had happened by then
         self.session = open_session()
         self.snapshot = cache.recall(self.session.settings)
+        self.read_only = self.session.settings.read_only
         self.problem: TpuTuiError | None = None
         self.jobs: list[Job] = []
         self.reservations: list[Reservation] = []
@@ -59,8 +60,7 @@ class FleetState:
 
     @property
     def scope(self) -> Scope:
-        settings = self.session.settings
-        return Scope(settings.endpoints.tpu, settings.project)
+        return self.session.settings.scope
 
     @property
     def delay(self) -> float:
@@ -70,6 +70,7 @@ class FleetState:
         try:
             if not self.session.settings.project:  # the user may have set one since
                 self.session = self._open_session()
+            self.read_only = self.session.read_only
             settings = self.session.settings
             self._poller = self._poller or Poller(self.session.cloud, settings.zones, self.snapshot)
         except TpuTuiError as error:
@@ -152,13 +153,13 @@ class FleetState:
         return {key.tpu.ref: summary for key, summary in self.run_summaries.items()}
 
     def _read_jobs(self) -> list[TpuTuiError]:
-        jobs, scope = self.session.jobs.all(), self.scope
+        jobs = [job.view() for job in self.session.jobs.all()]
         changes: dict[Key, JobTask] = {}
         watches: dict[Key, JobTask] = {}
         for job in reversed(jobs):
             latest = watches if job.plan.action == "babysit" else changes
             for progress in job.tasks:
-                latest |= dict.fromkeys(task_keys(scope, progress.task), JobTask(job, progress))
+                latest |= dict.fromkeys(task_keys(job.plan, progress.task), JobTask(job, progress))
         self._latest_change = changes
         self._latest_watch = {
             key: each for key, each in watches.items() if each.progress.status in UNFINISHED
@@ -167,7 +168,7 @@ class FleetState:
         self.watches = _distinct(self._latest_watch.values())
         self.jobs = jobs
         self.stand_ins = self._stand_ins()
-        return []
+        return self.session.jobs.unreadable()
 
     def _read_reservations(self) -> list[TpuTuiError]:
         self.reservations = self.session.reservations.all()
@@ -209,7 +210,7 @@ class FleetState:
                 if isinstance(step, Create | Watch):
                     spec = step.specs[0] if isinstance(step, Create) else step.spec
                     tpu = Saved(spec, "", 0).as_tpu(self.session.settings.project)
-                    request = spec.name if spec.kind == "queued_resource" else ""
+                    request = spec.name if tpu.is_request else ""
                     tpu = replace(tpu, name=task.ref.name, state=ABSENT, queued_resource=request)
                     rows[spec.kind, spec.ref] = StandIn(tpu, task.claims)
         return tuple(rows.values())

@@ -4,7 +4,7 @@ share one, and two requests can ask for the same node."""
 from typing import NamedTuple
 
 from tpu_tui.model import Key, Ref, Scope, Tpu
-from tpu_tui.ops.records.plan import Create, Delete, Power, Task, WaitReady, Watch
+from tpu_tui.ops.records.plan import Plan, Task, WaitReady
 
 
 class FeedKey(NamedTuple):
@@ -20,24 +20,22 @@ def row_keys(scope: Scope, tpu: Tpu) -> tuple[Key, ...]:
     if not tpu.queued_resource:
         return (own,)
     request = Key(scope, "queued_resource", Ref(tpu.zone, tpu.queued_resource))
-    return (request, own) if tpu.kind == "node" else (request,)  # a stand-in bears its node's name
+    return (request,) if tpu.is_request else (request, own)  # a stand-in bears its node's name
 
 
-def task_keys(scope: Scope, task: Task) -> set[Key]:
-    keys = set()
-    for step in task.steps:
-        if isinstance(step, Delete | Power | Watch):
-            keys.add(Key(scope, step.target.kind, step.target.ref))
-        elif isinstance(step, Create):
-            keys.update(Key(scope, spec.kind, spec.ref) for spec in step.specs)
-        elif isinstance(step, WaitReady) and step.queue:
-            keys.add(Key(scope, "queued_resource", Ref(task.ref.zone, step.queue)))
-    return keys or {Key(scope, "node", ref) for ref in task.claims}
+def task_keys(plan: Plan, task: Task) -> set[Key]:
+    if keys := plan.keys(task):
+        return keys
+    # It only waits, for a TPU that already existed.
+    requests = [step.queue for step in task.steps if isinstance(step, WaitReady) and step.queue]
+    if requests:
+        return {Key(plan.scope, "queued_resource", Ref(task.ref.zone, name)) for name in requests}
+    return {Key(plan.scope, "node", ref) for ref in task.claims}
 
 
 def feed_key(scope: Scope, tpu: Tpu) -> FeedKey:
-    if tpu.kind == "node":
-        return FeedKey(Key(scope, "node", tpu.ref), tpu.queued_resource)
+    if not tpu.is_request:
+        return FeedKey(Key(scope, tpu.kind, tpu.ref), tpu.queued_resource)
     request = tpu.queued_resource or tpu.name
     if len(tpu.node_names) == 1:
         return FeedKey(Key(scope, "node", Ref(tpu.zone, tpu.node_names[0])), request)

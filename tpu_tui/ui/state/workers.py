@@ -20,7 +20,6 @@ from tpu_tui.ui.state.listener import Listener, Spawned
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
     from tpu_tui.remote.deploys.progress import DeployResult
-    from tpu_tui.remote.deploys.recipes import Recipe
 
 HISTORY = 16  # chip readings kept for each worker
 _CHIPS_SECONDS = 2
@@ -45,7 +44,6 @@ class Feed:
         default_factory=lambda: defaultdict(lambda: deque(maxlen=HISTORY))
     )
     chips_error: str = ""
-    tried: "Recipe | None" = None
 
     @property
     def chip_rows(self) -> list[ChipRow]:
@@ -190,4 +188,4 @@ class WorkerFeeds:
 
 
 def _has_workers(tpu: Tpu) -> bool:
-    return tpu.phase is Phase.READY and tpu.kind == "node"
+    return tpu.phase is Phase.READY and not tpu.is_request

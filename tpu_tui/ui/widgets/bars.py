@@ -105,11 +105,10 @@ class Header(Bar):
             self._chips = sum(tpu.chips for tpu in tpus if tpu.workers and not tpu.hopeless)
         settings = board.session.settings
         left = [text_item("tpu-tui", "accent bold")]
-        left += [
-            text_item(badge, "warn bold")
-            for badge in (self._badge, settings.read_only and "READ-ONLY")
-            if badge
-        ]
+        if self._badge:
+            left.append(text_item(self._badge, "warn bold"))
+        if board.read_only:
+            left.append(text_item("READ-ONLY", "warn bold"))
         left.append(text_item(settings.project or "no project", "plain bold"))
         right = [text_item(plural(self._chips, "chip")), self._freshness(board)]
         counts = [state_span(state, count) for state, count in self._counts.most_common()]

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from tpu_tui.ui.main import MainScreen  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from tpu_tui.ui.panes.dock import Dock  # noqa: F401
