@@ -4,12 +4,15 @@ import asyncio
 import os
 import random
 import shlex
+import shutil
 import statistics
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from tests.support.helpers import TPU_TUI, need
 from tests.support.isolation import isolation
@@ -20,21 +23,24 @@ from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.settings import load_settings
 from tpu_tui.sim import Simulator
+from tpu_tui.storage import state_dir
 
 ROUND_TRIP = 0.05
 ROUNDS = 5
 FILES, FILE_BYTES = 500, 8000
+DEPLOY_BY_NAME = [*TPU_TUI, "deploy", "us-central2-b/pod", "--source"]
 
 
 def measure() -> list[tuple[str, float, float, float]]:
     """Each piece of work, our median seconds, the peer's, and the ratio that we aim for."""
     with _pod(workers=8) as (root, ports, openssh):
-        again, fresh, rsync, describe = _deploys(root, ports, openssh)
+        again, fresh, named, rsync, describe = _deploys(root, ports, openssh)
     with _pod(workers=64) as (root, ports, openssh):
         command, ssh = _commands(ports, openssh)
     return [
         ("Deploy again from the app, against parallel rsync", again, rsync, 0.35),
         ("A fresh deploy command, against gcloud describe and parallel rsync", fresh, describe + rsync, 0.8),
+        ("deploy ZONE/NAME, against parallel rsync", named, rsync, 1.0),
         ("A command on 64 workers, against parallel ssh", command, ssh, 0.15),
     ]
 
@@ -45,18 +51,7 @@ def _deploys(root, ports, openssh):
         path = source / f"package{number % 25}/module{number}.py"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(generator.randbytes(FILE_BYTES // 2).hex())
-    rsyncs = [
-        [
-            need("rsync"),
-            "-az",
-            "--delete",
-            "-e",
-            shlex.join(_ssh(openssh, port)),
-            f"{source}/",
-            "127.0.0.1:peer/",
-        ]
-        for port in ports
-    ]
+    rsyncs = _rsyncs(source, ports, openssh)
     describe = [need("gcloud"), "compute", "tpus", "tpu-vm", "describe", "pod", "--zone=us-central2-b"]
 
     def edit():
@@ -78,11 +73,88 @@ def _deploys(root, ports, openssh):
             return (
                 timed(lambda: wait(bench.deploy(tpu, Recipe(source=source))), "project"),
                 timed(lambda: _in_parallel([[*TPU_TUI, "deploy", "pod", "--source", source]]), "project"),
+                timed(lambda: _in_parallel([[*DEPLOY_BY_NAME, source]]), "project"),
                 timed(lambda: _in_parallel(rsyncs), "peer"),
                 _seconds(lambda: _in_parallel([describe])),
             )
 
         return _medians(one_round)
+
+
+def first_deploy():
+    """Our median seconds and rsync's, with nothing on the workers and no saved copy here."""
+    with _pod(workers=4) as (root, ports, openssh):
+        source = root / "project"
+        _write_code(source, files=1400, size=40_000_000 // 1400)
+
+        def timed(commands, folder):
+            seconds = _seconds(lambda: _in_parallel(commands))
+            for home in openssh.homes:
+                assert len(list((home / folder).glob("*/*.py"))) == 1400
+                shutil.rmtree(home / folder)
+            return seconds
+
+        def one_round():
+            for folder in [state_dir() / "deploys", *(home / ".tpu-tui" for home in openssh.homes)]:
+                shutil.rmtree(folder, ignore_errors=True)
+            return timed([[*DEPLOY_BY_NAME, source]], "project"), timed(
+                _rsyncs(source, ports, openssh), "peer"
+            )
+
+        return _medians(one_round)
+
+
+def deploy_memory(files, megabytes):
+    """The most megabytes that the command held, and that a worker's agent did."""
+    with _pod(workers=2) as (root, _, openssh):
+        source, generator, size = root / "project", random.Random(0), megabytes * 1_000_000 // files
+        for number in range(files):
+            path = source / f"part{number % 100}/{number}.bin"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                for start in range(0, size, 1_000_000):
+                    file.write(generator.randbytes(min(1_000_000, size - start)))
+        env = os.environ | {"TPU_TUI_MAX_DEPLOY_MB": "1000"}
+        here = there = 0
+        with psutil.Popen([*DEPLOY_BY_NAME, source], env=env, stderr=subprocess.PIPE) as command:
+            while command.poll() is None:
+                agents = [child for server in openssh.connections() for child in _children(server)]
+                here, there = max(here, _resident(command)), max([there, *map(_resident, agents)])
+                time.sleep(0.05)
+            assert command.returncode == 0, command.stderr.read().decode()
+        for home in openssh.homes:
+            assert (home / "project" / path.relative_to(source)).stat().st_size == size
+    return here, there
+
+
+def _children(process):
+    with suppress(psutil.Error):
+        return process.children()
+    return []
+
+
+def _resident(process):
+    with suppress(psutil.Error):
+        return process.memory_info().rss / 1e6
+    return 0
+
+
+def _write_code(source, files, size):
+    """Files that compress as code does, because they are cut from Python's own library."""
+    library = b"".join(path.read_bytes() for path in sorted(Path(os.__file__).parent.glob("*.py")))
+    generator = random.Random(0)
+    for number in range(files):
+        path = source / f"package{number % 50}/module{number}.py"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        start = generator.randrange(len(library) - size)
+        path.write_bytes(library[start : start + size])
+
+
+def _rsyncs(source, ports, openssh):
+    shells = [shlex.join(_ssh(openssh, port)) for port in ports]
+    return [
+        [need("rsync"), "-az", "--delete", "-e", shell, f"{source}/", "127.0.0.1:peer/"] for shell in shells
+    ]
 
 
 def _commands(ports, openssh):

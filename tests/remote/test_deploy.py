@@ -3,9 +3,15 @@
 import asyncio
 import os
 import random
+import shutil
 import stat
+import subprocess
+import tracemalloc
+
+import pytest
 
 from tests.remote.support import (
+    agents,
     alive,
     find,
     listing,
@@ -17,8 +23,10 @@ from tests.remote.support import (
     workbench,
     write,
 )
-from tests.support.helpers import eventually
+from tests.support.helpers import TPU_TUI, eventually, run_cli
+from tpu_tui.ops.workers.deployer import failed_deploy
 from tpu_tui.remote.deploys.recipes import ExtraFile, Recipe
+from tpu_tui.settings import load_settings
 
 
 def sent(result):
@@ -110,7 +118,7 @@ async def test_a_failed_setup_starts_nothing_and_a_retry_redoes_only_those(opens
 
     for worker in (2, 5):
         (openssh.home(worker) / "apt-lock").unlink()
-    assert (await bench.deploy(pod, recipe, retry=failed)).ok
+    assert (await bench.deploy(pod, recipe, retry=failed_deploy(load_settings(), pod.ref))).ok
     assert [len(pids_in(home / "setups")) for home in openssh.homes] == [1, 1, 2, 1, 1, 2, 1, 1]
     await status_when(bench, pod, "finished 8/8")
 
@@ -185,3 +193,78 @@ async def test_a_deploy_waits_for_the_tpu_and_then_for_its_sshd(sim, openssh, pr
             await eventually(lambda: any(request.verb == "guest_attributes" for request in sim.requests))
             await asyncio.to_thread(openssh.start)
             assert (await task).ok
+
+
+async def test_a_file_that_is_no_longer_sent_stays_on_the_workers(ssh_sim, pair, bench, project, log):
+    recipe = Recipe(source=write(project, {"data/shard": "rows", "data/old": "", "notes.md": ""}))
+    assert (await bench.deploy(pair, recipe)).ok
+    (write(project, {".gitignore": "data/"}) / "data/old").unlink()
+    assert (await bench.deploy(pair, Recipe(source=project, exclude=("*.md",)), log=log)).ok
+    assert "No longer sent, but left on the workers: data/shard, notes.md" in notes(log)
+    assert (await bench.redeploy(pair)).ok
+    assert listing(ssh_sim.worker_home("pod", 1) / "project") == listing(project)
+
+
+@pytest.mark.parametrize("kind", ["link", "file", "nothing"])
+async def test_a_package_that_was_imported_can_become_something_else(ssh_sim, pair, bench, project, kind):
+    recipe = Recipe(source=write(project, {"lib/deep/a.py": "", "moved/model.py": "two"}))
+    assert (await bench.deploy(pair, recipe)).ok
+    there = ssh_sim.worker_home("pod", 0) / "project"
+    write(there, {"lib/__pycache__/model.pyc": "", "lib/deep/__pycache__/a.pyc": ""})
+    write(ssh_sim.worker_home("pod", 1), {"project/lib/older/__pycache__/b.pyc": ""})
+    shutil.rmtree(project / "lib")
+    if kind == "link":
+        (project / "lib").symlink_to("moved")
+    elif kind == "file":
+        write(project, {"lib": "file"})
+    assert (await bench.deploy(pair, recipe)).ok
+    assert listing(there) == listing(project)
+    assert (there / "lib").is_symlink() == (kind == "link")
+    assert (there / "lib").exists() == (kind != "nothing")
+
+
+async def test_a_large_file_is_never_held_whole(openssh, pod, bench, project):
+    recipe = Recipe(source=project)
+    assert (await bench.deploy(pod, recipe)).ok
+    agent = agents(openssh.home(0))[0]
+    with (project / "weights").open("wb") as file:
+        file.write(random.Random(0).randbytes(1_000_000))
+        file.truncate(40_000_000)
+    tracemalloc.start()
+    try:
+        assert sent(await bench.deploy(pod, recipe)) == [1] * 8
+        assert tracemalloc.get_traced_memory()[1] < 25e6
+    finally:
+        tracemalloc.stop()
+    assert (openssh.home(0) / "project/weights").read_bytes() == (project / "weights").read_bytes()
+    if os.path.exists(status := f"/proc/{agent.pid}/status"):
+        with open(status) as lines:
+            assert next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) < 40_000
+
+
+async def test_the_first_run_sees_what_setup_changed_about_the_login(openssh, pod, bench, project, log):
+    setup = "echo 'export AT_LOGIN=new' >>~/.sshrc; echo 'export IN_RC=new' >>~/.bashrc"
+    assert (await bench.deploy(pod, Recipe(source=project, setup=setup, run="echo $AT_LOGIN $IN_RC"))).ok
+    await bench.follow(pod, log, forever=False)
+    assert printed(log) == ["new new"] * 8
+
+
+async def test_a_deploy_with_no_run_command_says_that_it_ends_the_run(pair, bench, project):
+    def on_a_terminal(typed):
+        ours, theirs = os.openpty()
+        with open(ours, "wb", buffering=0) as keys, open(theirs) as terminal:
+            keys.write(typed)
+            argv = [*TPU_TUI, "deploy", "pod"]
+            return subprocess.run(argv, cwd=project, stdin=terminal, capture_output=True, text=True)
+
+    assert (await bench.deploy(pair, Recipe(source=project, run="exec sleep 600"))).ok
+    declined = await asyncio.to_thread(on_a_terminal, b"n\n")
+    assert "ends the run on pod and starts nothing.\nGo ahead?" in declined.stderr
+    assert declined.returncode
+    assert (await bench.status(pair)).summary == "running 2/2"
+
+    scripted = await asyncio.to_thread(run_cli, "deploy", "pod", cwd=project)
+    assert "ends the run on workers 0" in scripted.stderr
+    assert (await bench.status(pair)).counts == {"killed": 2}
+    idle = await asyncio.to_thread(on_a_terminal, b"n\n")
+    assert (idle.returncode, "ends the run" in idle.stderr) == (0, False)

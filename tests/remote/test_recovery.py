@@ -14,7 +14,8 @@ from tests.remote.support import find, listing, notes, pids_in, printed, running
 from tests.support.helpers import eventually, run_cli
 from tpu_tui.errors import Refused, Reserved, TpuTuiError
 from tpu_tui.remote.deploys.recipes import ExtraFile, Recipe
-from tpu_tui.remote.deploys.store import DeployStore, last_deploy
+from tpu_tui.remote.deploys.store import DeployStore, last_deploy, latest_recipe
+from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.ssh.hostkeys import Pins
 from tpu_tui.remote.worker.files import digest
 from tpu_tui.settings import Endpoints, load_settings
@@ -33,6 +34,8 @@ async def test_the_code_as_last_deployed_comes_back_with_its_log(
     extra = ExtraFile(write(tmp_path, {"patch": "three"}) / "patch", "patch", after_setup=True)
     recipe = Recipe("train", project, files=(extra,), run="cat train.py patch; echo; exec sleep 600")
     assert (await bench.deploy(pair, recipe)).ok
+    async with running(bench.follow(pair, first_log := LogBuffer(keep_file=False))):
+        await eventually(lambda: len(printed(first_log)) == 2)  # or the run might read the next deploy's file
     write(project, {"train.py": "broken"})
     assert not (await bench.deploy(pair, replace(recipe, setup="false"))).ok
     assert not (await bench.status(pair)).ended
@@ -41,6 +44,7 @@ async def test_the_code_as_last_deployed_comes_back_with_its_log(
 
     settings = load_settings()
     assert last_deploy(settings, pair.ref) == last_deploy(settings, pair.ref, "train") == recipe
+    assert latest_recipe(settings, pair.ref).setup == "false"
     assert last_deploy(settings, pair.ref, "other") is None
     assert last_deploy(replace(settings, project="another"), pair.ref) is None
     assert last_deploy(replace(settings, endpoints=Endpoints()), pair.ref) is None
@@ -122,6 +126,36 @@ async def test_old_copies_are_dropped_and_a_damaged_one_is_never_sent(ssh_sim, p
     await asyncio.to_thread(recreate, ssh_sim)
     assert "saved copy of the code is damaged" in (await bench.redeploy(find())).error.message
     assert (await bench.deploy(find(), Recipe(source=project))).ok
+
+
+@pytest.mark.parametrize("text", ['{"format": 1, "at"', '{"format": 1, "at": 1, "recipe": []}'])
+async def test_a_damaged_record_is_named_and_blocks_nothing_else(pair, bench, project, log, text):
+    settings, first, second = load_settings(), Recipe("first", project), Recipe("second", project)
+    store = DeployStore(settings, pair.ref)
+    assert (await bench.deploy(pair, first)).ok
+    [record] = store.folder.glob("recipe-*.json")
+    write(store.folder, dict.fromkeys([record.name, "attempt.json", "unfinished.json"], text))
+    with pytest.raises(TpuTuiError, match=f"{record.name} is damaged"):
+        await bench.redeploy(pair)
+
+    assert (await bench.deploy(pair, second, log=log)).ok
+    assert any(f"{record} is damaged" in note for note in notes(log))
+    assert last_deploy(settings, pair.ref) == latest_recipe(settings, pair.ref) == second
+    assert (await bench.deploy(pair, first)).ok
+    assert last_deploy(settings, pair.ref, "first") == first
+
+
+def test_records_are_written_as_they_were_in_format_1(pair):
+    store = DeployStore(load_settings(), pair.ref)
+    shutil.copytree(SAMPLES / "deploy", store.folder)
+    shutil.copy(SAMPLES / "unfinished.json", store.folder)
+    unfinished = store.unfinished()
+    store.remember(store.last())
+    store.remember_failure(store.take_failure())
+    store.remember_unfinished(unfinished)
+    for sample in [*SAMPLES.glob("deploy/*.json"), SAMPLES / "unfinished.json"]:
+        written = json.loads((store.folder / sample.name).read_text())
+        assert written | {"at": 0} == json.loads(sample.read_text()) | {"at": 0}
 
 
 async def test_stored_files_of_format_1_still_open(ssh_sim, pair, bench, project):
