@@ -10,9 +10,6 @@ from hypothesis import strategies as st
 
 from tests.support.helpers import need, run_cli
 from tests.support.scenes import DISKS, EVERY_SETTING, SPOT, ZONE, settings_of
-from tpu_tui.cloud.tpu_api.changes import Change
-from tpu_tui.model import Ref
-from tpu_tui.ops.planning.create_options import parse_map
 from tpu_tui.sim import Simulator
 from tpu_tui.text import printable, shell_line
 
@@ -62,6 +59,17 @@ CASES = {
     "queue slices": (
         None,
         ["create", *V4, "--queued", "--reserved", "--node-count=2", "--valid-until-duration=6h"],
+    ),
+    "queue as gcloud spells it": (
+        None,
+        [
+            "create",
+            *V4,
+            "--node-id=inner",
+            "--guaranteed",
+            "--valid-until-time=2099-01-31T09:00:00.250Z",
+            "-q",
+        ],
     ),
     "delete": (node(), ["delete", "n1"]),
     "stop": (node(), ["stop", "n1"]),
@@ -141,9 +149,3 @@ def test_any_words_survive_a_shell(words):
     printed = subprocess.run(["sh", "-c", line], capture_output=True, check=True).stdout.decode()
     assert printed.split("\0")[:-1] == [*words, f"--flag={words[0]}"]
     assert printable(line) == line
-
-
-@given(st.dictionaries(st.from_regex(r"\^?[a-z]{1,3}", fullmatch=True), TEXT, min_size=1))
-def test_any_metadata_survives_gclouds_list_syntax(metadata):
-    argv = Change("create", "node", Ref("z", "n"), {"metadata": metadata}).gcloud("p").argv
-    assert parse_map(argv[-1].removeprefix("--metadata="), "metadata") == metadata

@@ -1,8 +1,10 @@
 import subprocess
 
+import psutil
 import pytest
 
 from tests.reservations.support import end, registry
+from tests.support.helpers import until
 
 
 @pytest.fixture
@@ -17,6 +19,7 @@ def sleeper():
 
     def start():
         started.append(subprocess.Popen(["sleep", "600"]))
+        until(psutil.Process(started[-1].pid).cmdline)
         return started[-1]
 
     yield start

@@ -10,6 +10,7 @@ import pytest
 
 from tests.reservations.support import ZONE, dead_pid, edit, end, slot_file
 from tests.sidecar.support import Running, reads, serve_metadata
+from tests.sim.liveness import is_alive
 from tests.support.helpers import TPU_TUI, run_cli, until
 from tpu_tui.errors import Reserved
 from tpu_tui.model import Ref, Requester
@@ -197,7 +198,7 @@ def test_a_wrapper_killed_while_it_waits_never_runs_the_command(box, tmp_path):
     until(lambda: reads(box, "list"))
     [child] = psutil.Process(waiting.process.pid).children()
     end(waiting.process)
-    until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    until(lambda: not is_alive(child.pid))
     assert not (tmp_path / "ran").exists()
 
 

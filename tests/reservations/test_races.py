@@ -92,8 +92,11 @@ def test_the_older_script_cannot_see_a_named_lock(reservations):
 
 
 def churn(rounds):
+    """At least that many rounds, and a bounded number more until the reader has seen both slots."""
     reservations = registry(lock_dir="~/shared")
-    for _ in range(rounds):
+    for done in range(rounds * 20):
+        if done >= rounds and slot_file("../seen").exists():
+            break
         lock = reservations.lock(BIG, duration=60)
         slot_file("../stale").write_text("2000000000\n")
         slot_file("../stale").replace(slot_file(0))
@@ -112,5 +115,7 @@ def test_the_older_cleanup_never_trips_on_what_we_write():
         with suppress(FileNotFoundError):  # it trips on any release, its own too
             seen |= {(int(path.name), int(path.read_text())) for path in folder.iterdir()}
             older_script.cleanup()
+        if {(0, writer.pid), (1, writer.pid)} <= seen:
+            slot_file("../seen").touch()
     assert writer.returncode == 0
     assert {(0, writer.pid), (1, writer.pid)} <= seen

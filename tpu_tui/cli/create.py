@@ -7,11 +7,13 @@ import click
 
 from tpu_tui.cli.common import command, emit, format_option, say
 from tpu_tui.cli.create_flags import create_flags, create_options_from
-from tpu_tui.cli.following import carry_out, plan_options
-from tpu_tui.cli.lifecycle import planner_for, retry_options
+from tpu_tui.cli.following import plan_options
+from tpu_tui.cli.lifecycle import planning, retry_options
 from tpu_tui.errors import BadInput
 from tpu_tui.ops.planning.create_options import preset
 from tpu_tui.ops.planning.new_tpu import plan_create, save_preset, unused_name
+from tpu_tui.ops.planning.planner import Planner
+from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import store_setting
 
@@ -22,23 +24,13 @@ from tpu_tui.settings import store_setting
 @click.option("--replace", is_flag=True, help="Replace a dead TPU of this name; accept a living one.")
 @retry_options
 @plan_options
-def create(
-    session: Session,
-    name: str | None,
-    replace: bool,
-    retry: float | None,
-    retry_randomness: float,
-    yes: bool,
-    dry_run: bool,
-    detach: bool,
-    **flags: Any,
-) -> None:
+@planning
+def create(planner: Planner, name: str | None, replace: bool, **flags: Any) -> Plan:
     """Create a TPU. Several zones are tried in turn."""
+    session = planner.session
     options = create_options_from(session.settings, flags)
-    planner = planner_for(session, {"retry": retry, "retry_randomness": retry_randomness})
     name = name or unused_name(session, _unnarrowed(session).fleet().tpus)
-    plan = plan_create(planner, name, options, replace_dead=replace)
-    carry_out(session, plan, yes=yes, dry_run=dry_run, detach=detach)
+    return plan_create(planner, name, options, replace_dead=replace)
 
 
 def _unnarrowed(session: Session) -> Session:

@@ -60,7 +60,8 @@ def create_flags(function: Callback) -> Callback:
 
 def create_options_from(settings: Settings, flags: Mapping[str, Any]) -> CreateOptions:
     """The preset, if one is named, under the flags. Other keys of `flags` are ignored."""
-    given = {key: _value(field, flags[key]) for key, field in FIELDS.items() if field.help and flags[key]}
+    written = {key: flags.get(_argument(field)) for key, field in FIELDS.items()}
+    given = {key: _value(FIELDS[key], value) for key, value in written.items() if value}
     chosen = [how for how in _SCHEDULING_HELP if flags[how.replace("-", "_")]]
     if len(chosen) > 1:
         raise BadInput(f"--{chosen[0]} and --{chosen[1]} cannot be combined.", "Keep one of them.")
@@ -78,7 +79,9 @@ def create_options_from(settings: Settings, flags: Mapping[str, Any]) -> CreateO
 
 def _switched_off(options: CreateOptions, settings: Settings, flags: Mapping[str, Any]) -> CreateOptions:
     """A --no-... flag undoes what a preset or a setting says."""
-    off: dict[str, Any] = {key: False for key in FIELDS if flags.get(key) is False}
+    off: dict[str, Any] = {
+        key: False for key, field in FIELDS.items() if flags.get(_argument(field)) is False
+    }
     options = replace(options, **off)
     if "queued" in off and options.queueing_flags:
         raise BadInput(
@@ -88,6 +91,11 @@ def _switched_off(options: CreateOptions, settings: Settings, flags: Mapping[str
     if flags.get(scheduling) is False:
         return options.overlaid(CreateOptions(scheduling="on-demand"))
     return options
+
+
+def _argument(field: CreateField) -> str:
+    """Prefixed, as a command's other arguments can have the same names: the planner has a `version` too."""
+    return f"tpu_{field.key}"
 
 
 def _value(field: CreateField, given: Any) -> Any:
@@ -124,10 +132,12 @@ def _scheduling_options() -> Iterator[_Decorator]:
 
 def _option(field: CreateField) -> _Decorator:
     if field.type is bool:
-        return click.option(f"{field.flag}/--no-{field.flag[2:]}", field.key, default=None, help=field.help)
+        return click.option(
+            f"{field.flag}/--no-{field.flag[2:]}", _argument(field), default=None, help=field.help
+        )
     return click.option(
         field.flag,
-        field.key,
+        _argument(field),
         type=click.IntRange(1) if field.type is int else str,
         multiple=field.type not in (int, str),
         metavar=field.shape,

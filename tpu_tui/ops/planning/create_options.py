@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_tui.cloud.blueprint import Blueprint, DataDisk, Queueing
-from tpu_tui.cloud.tpu_api.bodies import blueprint_of, specs_of
+from tpu_tui.cloud.sources import blueprint_of, specs_of
 from tpu_tui.cloud.tpu_api.specs import Spec
 from tpu_tui.errors import BadInput
 from tpu_tui.fleet.select import full_zones

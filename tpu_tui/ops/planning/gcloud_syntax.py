@@ -45,7 +45,7 @@ def parse_span(text: str, key: str) -> timedelta:
         raise BadCreateOption(key, error.message, error.hint) from error
     if not 1 <= seconds <= _LONGEST:
         raise BadCreateOption(key, f"{text!r} is not between a second and ten years.", "Write it like 6h.")
-    return timedelta(seconds=seconds)
+    return timedelta(seconds=round(seconds))
 
 
 def parse_moment(text: str, key: str) -> datetime:

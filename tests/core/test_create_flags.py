@@ -1,0 +1,172 @@
+"""gcloud's create lines mean to us what they mean to real gcloud, or are refused by name."""
+
+import json
+import os
+import random
+import shlex
+import subprocess
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+
+from tests.support.helpers import need
+from tests.support.scenes import DISKS, ZONE
+from tpu_tui.cli.create import create
+from tpu_tui.cli.create_flags import create_options_from
+from tpu_tui.cloud.tpu_api.changes import Change
+from tpu_tui.cloud.tpu_api.specs import pruned
+from tpu_tui.errors import BadInput
+from tpu_tui.model import Ref
+from tpu_tui.ops.planning.create_options import build_specs, create_options_of, parse_map
+from tpu_tui.settings import load_settings
+
+VM = "tpu-vm --accelerator-type v4-8 --version r"
+QUEUE = "queued-resources --accelerator-type v6e-8 --runtime-version r"
+ONE = f"{QUEUE} --node-id inner"
+LINES = [
+    "tpu-vm --type=v4 --topology=2x2x4 --version=r --quiet",
+    "tpu-vm --accelerator-type=V3-8 --version r --preemptible --async -q",
+    f"{VM} --spot --no-preemptible --no-internal-ips --no-async --verbosity=error",
+    f"{VM} --reserved --queue-count 8 --shielded-secure-boot --boot-disk kms-key=k",
+    f"{VM} --network n --subnetwork s --internal-ips",
+    f"{VM} --service-account a@b.c --scopes storage-ro,cloud-platform",
+    f"{VM} --labels a=1 --labels b=2 --metadata a=1 --metadata '^;^b=2,3;c=' --tags x --tags y",
+    f"{VM} --data-disk source={DISKS}/a,mode=read-only --data-disk source={DISKS}/b",
+    "queued-resources --type v4 --topology 2x2x2 --runtime-version r --node-count 4",
+    f"{QUEUE} --node-count 2 --node-prefix part --spot --labels a=1",
+    f"{ONE} --guaranteed --reserved",
+    f"{ONE} --guaranteed --min-duration 3600s",
+    f"{ONE} --reservation-host-folder 123",
+    f"{ONE} --reserved --reservation-host-project lender",
+    f"{ONE} --valid-after-duration 90m",
+    f"{ONE} --valid-after-time 2099-01-31T09:00:00Z",
+    f"{ONE} --valid-until-time '2099-01-31 09:00'",
+    f"{ONE} --valid-after-time 2099-01-31 --valid-until-time 2099-02-01T09:00:00+02:00",
+    *(f"{ONE} --valid-until-duration {span}" for span in ("1d12h", "1.5h", "2w", "PT6H", "P1DT30M", "P1M")),
+]
+
+
+def settings(**changes):
+    return replace(load_settings(project="p", zone=ZONE), **changes)
+
+
+def spec_of(flags, **changes):
+    chosen = settings(**changes)
+    parsed = create.make_context("create", ["n", *shlex.split(flags)]).params
+    return build_specs("n", create_options_from(chosen, parsed), chosen)[0][0]
+
+
+def built_by_gcloud(sim, lines):
+    need("gcloud")
+    run = {"env": os.environ | sim.env, "capture_output": True, "text": True}
+    where = "--format=value(basic.python_location,installation.sdk_root)"
+    python, sdk = subprocess.run(["gcloud", "info", where], check=True, **run).stdout.strip().split("\t")
+    script = Path(__file__).with_name("gcloud_batch.py")
+    result = subprocess.run([python, script, sdk], input=json.dumps(lines), **run)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def meaning(body):
+    """Less what is at its default, and with times as instants."""
+    assert isinstance(body, dict), body
+
+    def instants(fields):
+        return {k: datetime.fromisoformat(v) if k.endswith("Time") else v for k, v in fields.items()}
+
+    tiers = {tier: body[tier] for tier in ("spot", "guaranteed") if tier in body}
+    return json.loads(json.dumps(pruned(body) | tiers), object_hook=instants)
+
+
+def test_gcloud_builds_our_request_from_its_own_line_and_from_the_one_we_show(sim):
+    typed, specs = [], []
+    for line in LINES:
+        group, flags = line.split(" ", 1)
+        typed.append(["compute", "tpus", group, "create", "n", "--project=p", f"--zone={ZONE}"])
+        typed[-1] += shlex.split(flags)
+        specs.append(spec_of(flags))
+    shown = [spec.change.gcloud("p") for spec in specs]
+    assert not any(each.inexpressible for each in shown)
+    bodies = built_by_gcloud(sim, typed + [each.argv[1:] for each in shown])
+    compared = zip(LINES * 2, specs * 2, bodies, strict=True)
+    assert [
+        (line, ours.body, theirs)
+        for line, ours, theirs in compared
+        if isinstance(theirs, str) or meaning(ours.body) != meaning(theirs)
+    ] == []
+
+
+def test_any_metadata_survives_gclouds_list_syntax(sim):
+    chance = random.Random(1)
+    pieces = [*",,^;|#~<>0='\"\n {}[]:\\üa", "<0>", ";|#~"]
+    cases = [
+        {
+            chance.choice(["", "^"]) + key: "".join(chance.choices(pieces, k=chance.randrange(12)))
+            for key in chance.sample("abcdef", chance.randint(1, 4))
+        }
+        for _ in range(60)
+    ]
+    nodes = ({"runtimeVersion": "r", "metadata": metadata} for metadata in cases)
+    lines = [Change("create", "node", Ref(ZONE, "n"), node).gcloud("p").argv[1:] for node in nodes]
+    assert [
+        body["metadata"] if isinstance(body, dict) else body for body in built_by_gcloud(sim, lines)
+    ] == cases
+    assert [parse_map(line[-1].removeprefix("--metadata="), "metadata") for line in lines] == cases
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind", "accelerator", "scheduling"),
+    [
+        ("--type v6e --topology 2x4", "node", "v6e-8", "on-demand"),
+        ("--type V5LITE_POD --topology 4x4 --provisioning-model SPOT", "node", "v5litepod-16", "spot"),
+        ("--type v5p --topology 2x2x2 --best-effort", "queued_resource", "v5p-16", "spot"),
+        ("--preset cheap", "queued_resource", "v4-8", "spot"),
+        ("--preset cheap --no-spot --no-queued", "node", "v4-8", "on-demand"),
+        ("--preset cheap --provisioning-model standard --size 32", "queued_resource", "v4-32", "on-demand"),
+    ],
+)
+def test_alphas_spellings_and_flags_over_presets(flags, kind, accelerator, scheduling):
+    cheap = {"type": "v4", "topology": "2x2x1", "provisioning_model": "spot", "queued": True}
+    spec = spec_of(flags, presets={"cheap": cheap})
+    assert (spec.kind, spec.accelerator_type, spec.scheduling) == (kind, accelerator, scheduling)
+
+
+def test_a_preset_keeps_the_terms_of_a_request():
+    terms = "--guaranteed --min-duration 1h --reservation-host-folder 1 --valid-after-duration 1h"
+    spec = spec_of(f"--accelerator-type v4-8 --node-count 2 --queue-count 4 {terms}")
+    assert build_specs("n", create_options_of(spec), settings())[0] == [spec]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--queued --node-count 100000", "2 to 256"),
+        ("--preset huge", "2 to 256"),
+        ("--size 99999999", "No TPU is of size"),
+        ("--accelerator-type v4-99999999999", "No TPU is of size"),
+        ("--topology 0x0", "not a topology"),
+        ("--queue-count 100000", "1 to 128"),
+        ("--type v4", "cannot be combined"),
+        ("--node-id a --node-count 2", "--node-prefix"),
+        ("--node-prefix a", "--node-count"),
+        ("--guaranteed --spot", "cannot be combined"),
+        ("--spot --provisioning-model standard", "cannot be combined"),
+        ("--provisioning-model FLEX_START", "flex-start"),
+        ("--valid-until-time 2001-01-01", "would expire"),
+        ("--valid-until-duration 999999y", "ten years"),
+        ("--valid-after-time soon", "not a time"),
+        ("--reservation r", "--reserved"),
+        ("--autocheckpoint-enabled", "--autocheckpoint-enabled"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_with_a_next_step(flags, words):
+    with pytest.raises(BadInput, match=words) as refusal:
+        spec_of(f"--accelerator-type v4-8 {flags}", presets={"huge": {"queued": True, "node_count": 257}})
+    assert refusal.value.hint
+
+
+@pytest.mark.parametrize(("flags", "yes"), [([], False), (["-q"], True), (["--quiet"], True), (["-y"], True)])
+def test_quiet_is_yes(flags, yes):
+    assert create.make_context("create", list(flags)).params["yes"] is yes
