@@ -9,6 +9,8 @@ from typing import Any
 
 # From the released place to the present one, under `tpu_tui`: a whole `module`, or one `module:name`.
 MOVED = {
+    "cli.worker_access:chips": "cli.worker_chips:chips",
+    "cli.worker_access:free": "cli.worker_chips:free",
     "cloud.changes": "cloud.tpu_api.changes",
     "cloud.client": "cloud.tpu_api.client",
     "cloud.convert": "cloud.tpu_api.convert",

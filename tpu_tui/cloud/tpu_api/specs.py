@@ -92,6 +92,32 @@ class Spec:
             node["runtimeVersion"] = version
         return changed
 
+    @property
+    def tied_to_zone(self) -> str:
+        """What keeps it from being created in another zone; empty if nothing does."""
+        for node in self.nodes:
+            networks = node.get("networkConfigs") or [node.get("networkConfig", {})]
+            subnetworks = {each.get("subnetwork", "").rpartition("/")[2] for each in networks}
+            ties = {
+                "a data disk": node.get("dataDisks"),
+                "a subnetwork": subnetworks - {"", "default"},
+                "a disk key": node.get("bootDiskConfig", {}).get("customerEncryptionKey"),
+            }
+            if found := [tie for tie, present in ties.items() if present]:
+                return found[0]
+        return "a reservation" if self.scheduling == "reserved" else ""
+
+    def in_zone(self, zone: str) -> "Spec":
+        if zone == self.zone:
+            return self
+        moved = replace(self, zone=zone, body=copy.deepcopy(self.body))
+        for wanted in moved._wanted:
+            wanted["parent"] = f"{wanted['parent'].rpartition('/')[0]}/{zone}"
+        for node in moved.nodes:  # the default subnetwork is read back as one region's
+            for network in node.get("networkConfigs") or [node.get("networkConfig", {})]:
+                network.pop("subnetwork", None)
+        return moved
+
     def same_as(self, other: "Spec") -> bool:
         return list(map(_without_ssh_keys, self.nodes)) == list(map(_without_ssh_keys, other.nodes))
 

@@ -39,7 +39,13 @@ def run_command(work: Work, step: RunCommand) -> None:
         raise TpuTuiError(printable(message), f"Its output is in {work.job.output_file}")
 
 
-async def redeploy(work: Work, step: Redeploy) -> None:
+def redeploy(work: Work, step: Redeploy) -> None:
+    import asyncio  # slow to import, and most jobs never get here
+
+    asyncio.run(_redeploy(work, step))
+
+
+async def _redeploy(work: Work, step: Redeploy) -> None:
     from tpu_tui.ops.workers.workbench import Workbench
 
     async with Workbench(work.session) as workbench:

@@ -1,6 +1,5 @@
 """Running a job's tasks side by side, from wherever their journal says they had got to."""
 
-import asyncio
 import resource
 import traceback
 from collections.abc import Callable
@@ -56,7 +55,7 @@ def run_step(work: Work, step: Step) -> None:
         case RunCommand():
             run_command(work, step)
         case Redeploy():
-            asyncio.run(redeploy(work, step))
+            redeploy(work, step)
         case Watch():
             raise TypeError("Only a babysitter can watch.")
         case _:

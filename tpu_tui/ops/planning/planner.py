@@ -51,6 +51,7 @@ class Options:
     commands: tuple[str, ...] = ()
     deploy: str | None = None
     only_preempted: bool = False
+    fallback_zones: tuple[str, ...] = ()
 
 
 class _Needless(Exception):
@@ -101,11 +102,12 @@ class Planner:
             new = old.with_runtime(self.options.version) if self.options.version else old
             self.catalog.require_offered(new)
             overrides = self._unsupported(old)
+            specs = self.with_fallbacks(new)
             steps = (
                 Check(new),
                 Save(subject.target, old, must_be_unchanged=True),
                 replace(subject.deletion(), only_if_unhealthy=action == "recover" and not subject.dead),
-                *self.bring_up([new]),
+                *self.bring_up(specs),
             )
             changed = "" if new == old else f"runtime {old.runtime_version} → {new.runtime_version}; "
             notes = [f"Will differ: {changed}IP addresses and their range, host keys. All else is kept."]
@@ -113,7 +115,8 @@ class Planner:
                 notes.insert(0, "TPU VMs have no reimage call: this deletes it and creates it afresh.")
             if not subject.dead:
                 notes.append("Its capacity is given up in between, and may not be there to take again.")
-            return self._task(subject, steps, tuple(notes), subject.losses, overrides)
+            task = self._task(subject, steps, tuple(notes), subject.losses, overrides)
+            return replace(task, claims=claims_of(specs))
 
         chosen = [tpu for tpu in tpus if tpu.preempted or not self.options.only_preempted]
         return self.plan(action, by_owner(chosen), task)
@@ -176,6 +179,11 @@ class Planner:
             *(RunCommand(command, node) for node in nodes for command in options.commands),
             *(Redeploy(node, options.deploy) for node in nodes if options.deploy is not None),
         )
+
+    def with_fallbacks(self, spec: Spec) -> list[Spec]:
+        """The spec in its own zone, then in each fallback zone if it can move."""
+        zones = (spec.zone,) if spec.tied_to_zone else (spec.zone, *self.options.fallback_zones)
+        return [spec.in_zone(zone) for zone in dict.fromkeys(zones)]
 
     def require_absent(self, spec: Spec, hint: str) -> None:
         if found := self.session.read(spec.kind, spec.ref):
