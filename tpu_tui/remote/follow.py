@@ -1,9 +1,9 @@
 """Reading a detached run's output by byte offset, so that a dropped link loses and repeats nothing."""
 
 import asyncio
-import time
 from typing import Any, Literal
 
+from tpu_tui.clock import awake
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.remote.failures import ConnectionLost, Unreachable, combined
 from tpu_tui.remote.logs.buffer import LogBuffer
@@ -46,9 +46,9 @@ class Follower:
                 await link.connect()
                 report = await self._read(link, wait)
             except (Unreachable, ConnectionLost, CloudError) as error:
-                failing_since = failing_since or time.monotonic()
+                failing_since = awake() if failing_since is None else failing_since
                 patience = {"caught_up": 0, "ended": self._pod.settings.ssh_wait}.get(self._until)
-                if patience is not None and time.monotonic() - failing_since >= patience:
+                if patience is not None and awake() - failing_since >= patience:
                     raise
                 if not isinstance(error, ConnectionLost) and link.number not in self.detached:
                     self.detached.add(link.number)

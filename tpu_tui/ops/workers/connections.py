@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from tpu_tui.clock import awake
 from tpu_tui.errors import CloudError, Refused, TpuTuiError
-from tpu_tui.model import Ref, Tpu, Worker, WorkerIdentity
+from tpu_tui.model import Kind, Ref, Tpu, Worker, WorkerIdentity
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.ssh.keys import AskPassphrase, Keyring
 from tpu_tui.remote.ssh.login import Access, WorkerLogin
@@ -21,13 +22,11 @@ _OPEN_FILES = 10_240  # the most that macOS grants
 class _LazyAccess:
     """Google's libraries load slowly, so they load in the thread that first needs them."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, kind: Kind) -> None:
+        self._session, self._kind = session, kind
 
     def _access(self) -> Access:
-        from tpu_tui.cloud.tpu_api.ssh_access import SshAccess
-
-        return SshAccess(self._session.cloud)
+        return self._session.source(self._kind).access()
 
     def identities(self, tpu: Tpu) -> list[WorkerIdentity]:
         return self._access().identities(tpu)
@@ -56,7 +55,7 @@ class Connections:
         await self._keyring.pairs(quietly=quietly)
         key = (tpu.ref, tpu.id, tpu.workers)
         if key not in self._pods:
-            access = _LazyAccess(self._session)
+            access = _LazyAccess(self._session, tpu.kind)
             login = WorkerLogin(self._settings, tpu, access, self._keyring, self._handshakes, self.reread)
             self._pods[key] = Pod(login)
         return self._pods[key]
@@ -70,15 +69,16 @@ class Connections:
         """The TPU of this name now, or None if it is gone. After a passing failure, `tpu` as it was."""
 
         def read() -> Tpu | None:
-            cloud = self._session.cloud
-            if tpu.kind == "node":
-                reading = cloud.node(tpu.ref)
-            else:
-                node = cloud.node(Ref(tpu.zone, tpu.node_names[0])) if tpu.node_names else None
-                reading = node or cloud.queued(tpu.ref)
+            reading = None
+            if tpu.is_request and tpu.node_names:
+                reading = self._session.read("node", Ref(tpu.zone, tpu.node_names[0]))
+            reading = reading or self._session.read(tpu.kind, tpu.ref)
             return reading.tpu if reading else None
 
         try:
+            if now := await asyncio.to_thread(read):
+                return now
+            await asyncio.sleep(self._settings.poll_interval)  # one read that lags is not the truth
             return await asyncio.to_thread(read)
         except CloudError as error:
             if not error.passing:
@@ -88,10 +88,10 @@ class Connections:
     async def when_ready(self, tpu: Tpu, on_wait: Callable[[str], None]) -> Tpu:
         if len(tpu.node_names) > 1:
             raise Refused(f"{tpu.name} has several slices.", f"Name them: {', '.join(tpu.node_names)}")
-        deadline, pause = time.monotonic() + self._settings.wait_timeout, 0.0
+        deadline, pause = awake() + self._settings.wait_timeout, 0.0
         while not (tpu.ready and tpu.workers) or tpu.legacy:
             _refuse_hopeless(tpu)
-            if time.monotonic() > deadline:
+            if awake() > deadline:
                 waited = exact_duration(self._settings.wait_timeout)
                 raise TpuTuiError(
                     f"{tpu.name} is still {tpu.condition} after {waited}.",

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import asyncssh
 
+from tpu_tui.clock import awake
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Worker, tpu_variables
 from tpu_tui.remote.failures import ConnectionLost, HostKeyChanged, LoginRefused, Unreachable
-from tpu_tui.remote.ssh.agent import Agent
+from tpu_tui.remote.ssh.agent import Agent, Upload
 from tpu_tui.remote.ssh.hostkeys import Pin
 from tpu_tui.remote.ssh.login import WorkerLogin
 from tpu_tui.remote.ssh.routes import Route
@@ -46,7 +47,7 @@ class Link:
 
     async def connect(self, patience: float = 0, *, quietly: bool = False) -> Opened:
         """The open connection, or a new one. Failed attempts are repeated for `patience` seconds."""
-        began, pause = time.monotonic(), 0.1
+        began, deadline, pause = time.monotonic(), awake() + patience, 0.1
         while True:
             worker = self._worker
             try:
@@ -58,13 +59,13 @@ class Link:
                     return self._opened
             except LoginRefused:
                 key_due = self._login.awaiting_key and not quietly
-                if time.monotonic() - began >= patience and not key_due:
+                if awake() >= deadline and not key_due:
                     raise
             except (Unreachable, HostKeyChanged) as error:  # an old address may be another machine's by now
                 self._worker = await self._login.locate(self._worker, since=began)
                 if self._worker != worker:
                     continue
-                if isinstance(error, HostKeyChanged) or time.monotonic() - began >= patience:
+                if isinstance(error, HostKeyChanged) or awake() >= deadline:
                     raise
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, 5)
@@ -83,7 +84,7 @@ class Link:
         self,
         name: str,
         *,
-        payload: bytes = b"",
+        payload: bytes | Upload = b"",
         on_output: Callable[[bytes], None] | None = None,
         on_sent: Callable[[int], None] | None = None,
         **arguments: Any,

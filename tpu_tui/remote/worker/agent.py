@@ -38,7 +38,7 @@ def serve(idle_seconds: int) -> None:
 def _answer(idle_seconds: int) -> None:
     message_size, payload_size = wire.LENGTHS.unpack(_read(wire.LENGTHS.size, idle_seconds))
     message = json.loads(_read(message_size, idle_seconds))
-    payload = _read(payload_size, idle_seconds)
+    payload = wire.Payload(lambda size: _read(size, idle_seconds), payload_size)
     call, arguments = message["call"], message["arguments"]
     try:
         if call in _TAKING_BYTES:
@@ -53,6 +53,7 @@ def _answer(idle_seconds: int) -> None:
         reply = {"error": f"{error.strerror}: {error.filename}" if error.filename else str(error)}
     except Exception as error:
         reply = {"error": str(error) if isinstance(error, wire.Problem) else repr(error)}
+    payload.discard()
     _write(wire.head(reply, 0))
 
 
