@@ -46,7 +46,7 @@ class CreateForm(Dialog[Plan]):
         super().__init__("Create a TPU")
         self._planner = planner
         self._settings = planner.session.settings
-        self._first_name, self._first_zone = name, zone
+        self._first_name, self._first_zone = name, zone or self._settings.zone
         self._base = CreateOptions()  # the chosen preset, for values that a one-line field cannot hold
         self._offers: dict[str, list[str]] = {}
         self._chosen_for: tuple[str, str] | None = None
