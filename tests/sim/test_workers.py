@@ -169,7 +169,8 @@ async def test_pip_installs_into_the_workers_own_home(sim, api):
         wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
         wheel.writestr("tiny-1.dist-info/entry_points.txt", "[console_scripts]\ntiny = tiny:main\n")
         wheel.writestr("tiny-1.dist-info/RECORD", "")
+    (home / "requirements.txt").write_text("--no-index\n./tiny-1-py3-none-any.whl\n")
     async with connect(api) as ssh:
-        await ssh.run("pip install -q --no-index --disable-pip-version-check tiny-*.whl", check=True)
+        await ssh.run("pip install -r requirements.txt", check=True)
         found = await ssh.run("~/.local/bin/tiny && python3 -c 'import tiny; tiny.main()'", check=True)
     assert [line.startswith(f"{home}/.local/") for line in found.stdout.splitlines()] == [True, True]

@@ -55,6 +55,7 @@ class Machine:
             "PATH": f"{self._programs}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
             "LANG": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",
             "PIP_REQUIRE_VIRTUALENV": "1",  # so the system's pip, called by its path, installs nothing
+            "PIP_DISABLE_PIP_VERSION_CHECK": "1",  # it would go online, even to install a local file
             _MARKER: str(self.home),
         }
 
