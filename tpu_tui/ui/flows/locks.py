@@ -1,10 +1,11 @@
 """What the app does to reservations."""
 
-from tpu_tui.errors import Reserved
+from tpu_tui.ops import locks
 from tpu_tui.reservations import Reservation, Reservations
 from tpu_tui.text import parse_duration, plural
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.targets import names_of, raise_any
 from tpu_tui.ui.screens.dialogs import Prompt, Question, entry
 
 
@@ -21,18 +22,15 @@ class LockFlows:
         holders = {tpu: host.state.holder(tpu) for tpu in host.targets}
         free = [tpu for tpu, held in holders.items() if not (held and held.alive)]
         if not free:
-            for held in filter(None, holders.values()):
-                await self._release(held)
+            await self._release([held for held in holders.values() if held])
             return
         fields = {"For": entry("4h", "until you unlock it"), "Note": entry("", "what it is for")}
-        heading = f"Lock {', '.join(tpu.name for tpu in free)}"
-        terms = await host.ask(
-            Prompt(heading, fields, lambda time, note: (parse_duration(time) if time.strip() else None, note))
-        )
-        if terms:
-            refs = [ref for tpu in free for ref in tpu.refs]
-            await in_thread(lambda: [self._store.lock(ref, duration=terms[0], note=terms[1]) for ref in refs])
-            host.read_local_soon()
+        if not (terms := await host.ask(Prompt(f"Lock {names_of(free)}", fields, _lock_terms))):
+            return
+        duration, note = terms
+        outcome = await in_thread(lambda: locks.lock(host.state.session, free, duration=duration, note=note))
+        host.read_local_soon()
+        raise_any(outcome.refusals)
 
     async def extend(self) -> None:
         if held := self._host.reservations.current:
@@ -43,22 +41,28 @@ class LockFlows:
 
     async def release(self) -> None:
         if held := self._host.reservations.current:
-            await self._release(held)
+            await self._release([held])
 
     async def clean_up(self) -> None:
         freed = await in_thread(self._store.cleanup)
         self._host.say(f"Freed {plural(len(freed), 'reservation')}.")
         self._host.read_local_soon()
 
-    async def _release(self, held: Reservation) -> None:
-        question = Question(f"Release {held.name}?", f"It is held by {held.summary}.", "Release")
-        try:
-            if held.alive and held.pid:
-                raise Reserved("A running process has it.")
-            await in_thread(lambda: self._store.release(held))
-        except Reserved:
-            if not await self._host.ask(question):
-                return
-            await in_thread(lambda: self._store.release(held, force=True))
-        self._host.say(f"Released {held.name}.")
+    async def _release(self, chosen: list[Reservation]) -> None:
+        """Ours go at once. A running process's, or someone else's, only after a question."""
+        session = self._host.state.session
+        idle = [held for held in chosen if not (held.alive and held.pid)]
+        released = (await in_thread(lambda: locks.unlock(session, idle))).done
+        gone = {held.id for held in released}
+        if left := [held for held in chosen if held.id not in gone]:
+            text = "\n".join(f"{held.name} is held by {held.summary}." for held in left)
+            heading = f"Release {', '.join(held.name for held in left)}?"
+            if await self._host.ask(Question(heading, text, "Release")):
+                released += (await in_thread(lambda: locks.unlock(session, left, force=True))).done
+        if released:
+            self._host.say(f"Released {', '.join(held.name for held in released)}.")
         self._host.read_local_soon()
+
+
+def _lock_terms(duration: str, note: str) -> tuple[float | None, str]:
+    return (parse_duration(duration) if duration.strip() else None), note

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tpu_tui.errors import Reserved
+from tpu_tui.errors import Reserved, TpuTuiError
 from tpu_tui.model import Group, Tpu
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.flows.action import absent
@@ -47,3 +47,10 @@ async def ask_to_force(host: Host, tpus: Sequence[Tpu]) -> bool | None:
 def names_of(tpus: Sequence[Tpu]) -> str:
     group = Group(tuple(tpus))
     return ", ".join(group.label(tpu) or tpu.name for tpu in tpus)
+
+
+def raise_any(problems: Sequence[TpuTuiError]) -> None:
+    """One error for what went wrong on any of the targets."""
+    if problems:
+        hints = dict.fromkeys(problem.hint for problem in problems if problem.hint)
+        raise TpuTuiError("\n".join(problem.message for problem in problems), "\n".join(hints))

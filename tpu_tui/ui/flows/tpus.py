@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tpu_tui.errors import BadInput, Refused
-from tpu_tui.fleet.select import full_zones
+from tpu_tui.errors import Refused
 from tpu_tui.ops.planning.create_options import CreateOptions
 from tpu_tui.ops.planning.new_tpu import save_preset, unused_name, with_default_zone
 from tpu_tui.ops.planning.planner import Options, Planner, summary_of
@@ -53,7 +52,9 @@ class TpuFlows:
         except (Refused, OSError) as error:
             name = ""
             self._host.say(str(explained(error)), "warning")
-        zone = await self._first_zone()
+        zone = await in_thread(lambda: with_default_zone(session, CreateOptions()).zone)
+        if not zone and (viewed := self._host.viewed):
+            zone = viewed.zone
         planner = await in_thread(lambda: Planner(session))
         if (plan := await self._ask(CreateForm(planner, name, zone))) and await self._start(plan):
             fleet.select(plan.tasks[0].ref)
@@ -165,17 +166,6 @@ class TpuFlows:
         if await self._confirm_cancel(titles):
             for job, progress in unfinished:
                 await self._cancel(job, progress)
-
-    async def _first_zone(self) -> str:
-        """The default zone or, with none that can be used, the cursor's."""
-        zone = await in_thread(lambda: with_default_zone(self._session, CreateOptions()).zone)
-        try:
-            full_zones(zone)
-        except BadInput as error:
-            self._host.say(f"The default zone cannot be used. {error}", "warning")
-            zone = ""
-        viewed = self._host.viewed
-        return zone or (viewed.zone if viewed else "")
 
     async def _confirm_cancel(self, titles: list[str]) -> bool | None:
         stops = "\n".join(f"{title} stops where it is." for title in titles)

@@ -3,7 +3,6 @@
 import os
 import shutil
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from tpu_tui.errors import BadInput, TpuTuiError
@@ -15,7 +14,7 @@ from tpu_tui.text import plural
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.flows.action import no_workers
 from tpu_tui.ui.flows.deploys import DeployFlows
-from tpu_tui.ui.flows.targets import ask_to_force, names_of, usable_targets
+from tpu_tui.ui.flows.targets import ask_to_force, names_of, raise_any, usable_targets
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, Question, entry
 from tpu_tui.ui.screens.sheets import HostEntries
 from tpu_tui.ui.spans import Span
@@ -53,7 +52,7 @@ class WorkerFlows(DeployFlows):
         host.fleet.bring_into_view(group.members)
         host.show_pane("logs")
         outcomes = await each_member(group, run_on)
-        _raise_any(outcomes.problems)
+        raise_any(outcomes.problems)
         if len(group.members) > 1:  # only one log is in view
             if failed := [tpu for tpu, succeeded in outcomes.results.items() if not succeeded]:
                 host.say(f"The command failed on {names_of(failed)}. Each TPU's log has its output.", "error")
@@ -103,7 +102,7 @@ class WorkerFlows(DeployFlows):
         elif not outcomes.errors:
             host.say("No run was alive.")
         await each_member(group, self._worker_feeds.read_run)
-        _raise_any(outcomes.problems)
+        raise_any(outcomes.problems)
 
     async def free(self) -> None:
         host = self._host
@@ -111,7 +110,7 @@ class WorkerFlows(DeployFlows):
         names, workbench = names_of(group.members), await self._worker_feeds.workbench()
         plan = await plan_free(workbench, group)
         if not plan.holders:
-            _raise_any(plan.readings.problems)
+            raise_any(plan.readings.problems)
         unknown = [problem.message for problem in (*plan.readings.problems, *plan.unread)]
         if plan.lines:
             lines = [*plan.lines, *unknown, "", "End these, then remove the libtpu lock file?"]
@@ -123,7 +122,7 @@ class WorkerFlows(DeployFlows):
             return
         result = await free(workbench, plan, force=force)
         self._worker_feeds.chips_due.ring()
-        _raise_any(result.problems)
+        raise_any(result.problems)
         host.say(f"The chips of {names} are free.")
 
     async def choose_workers(self) -> None:
@@ -148,9 +147,3 @@ class WorkerFlows(DeployFlows):
         if path := await self._host.ask(Prompt("Save the log", {"File": entry(name)}, new_file)):
             await in_thread(lambda: log.save(path))
             self._host.say(f"Saved {path}")
-
-
-def _raise_any(problems: Sequence[TpuTuiError]) -> None:
-    if problems:
-        hints = dict.fromkeys(problem.hint for problem in problems if problem.hint)
-        raise TpuTuiError("\n".join(problem.message for problem in problems), "\n".join(hints))

@@ -143,6 +143,7 @@ class WorkerFeeds:
     async def read_run(self, tpu: Tpu) -> None:
         feed = self.of(tpu)
         feed.status = await (await self.workbench()).status(tpu)
+        await self._forget_outdated_failure(tpu, feed)
         # Only a run that has gone quiet can be stalled, and a flag must not outlive its cause.
         if feed.chips or (feed.status.counts["running"] and (feed.status.silent or 0) > 60):
             await self._read_chips(tpu)
@@ -167,6 +168,16 @@ class WorkerFeeds:
             await (await self.workbench()).follow(tpu, feed.log)
         except TpuTuiError as error:
             feed.log.note(str(error))
+
+    async def _forget_outdated_failure(self, tpu: Tpu, feed: Feed) -> None:
+        """A deploy from a shell may have succeeded since ours failed."""
+        from tpu_tui.remote.deploys.store import DeployStore
+
+        failure = feed.deploy
+        if failure and failure.failed and not feed.deploying:
+            store = DeployStore(self._listener.state.session.settings, tpu.ref)
+            if await in_thread(store.unfinished) is None and feed.deploy is failure:
+                feed.deploy = None
 
     async def _read_chips(self, tpu: Tpu) -> None:
         feed = self.of(tpu)
