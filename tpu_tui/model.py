@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -10,10 +11,12 @@ from typing import Any, Literal, NamedTuple, assert_never
 
 Json = dict[str, Any]
 Kind = Literal["node", "queued_resource"]
+Api = Literal["tpu", "compute"]
 
-SCHEDULINGS = ("on-demand", "spot", "preemptible", "reserved")
+FLEX_START = "flex-start"
+SCHEDULINGS = ("on-demand", "spot", "preemptible", "reserved", FLEX_START)
 INTERRUPTIBLE = ("spot", "preemptible")
-FAMILIES = ("v2", "v3", "v4", "v5litepod", "v5p", "v6e")
+FAMILIES = ("v2", "v3", "v4", "v5litepod", "v5p", "v6e", "tpu7x")
 
 
 def is_request(kind: Kind) -> bool:
@@ -23,6 +26,14 @@ def is_request(kind: Kind) -> bool:
             return False
         case "queued_resource":
             return True
+        case _:
+            assert_never(kind)
+
+
+def api_of(kind: Kind) -> Api:
+    match kind:
+        case "node" | "queued_resource":
+            return "tpu"
         case _:
             assert_never(kind)
 
@@ -126,6 +137,10 @@ class Tpu:
     node_names: tuple[str, ...] = ()  # the nodes that a queued resource asks for
     ended_by_user: bool = False  # a queued resource that a person, not the service, suspended
     legacy: bool = False  # a TPU Node, which has no VM to log in to
+    managed_by: str = ""  # "gke" for one that we only show
+    cluster: str = ""  # the GKE cluster that owns it
+    ends: float | None = None  # when a flex-start's time runs out
+    reservation: str = ""  # the named capacity that it uses
 
     @property
     def ref(self) -> Ref:
@@ -135,6 +150,10 @@ class Tpu:
     def refs(self) -> tuple[Ref, ...]:
         """With the nodes that a queued resource asks for, so that a lock covers them once they exist."""
         return tuple(Ref(self.zone, name) for name in dict.fromkeys((self.name, *self.node_names)))
+
+    @property
+    def api(self) -> Api:
+        return api_of(self.kind)
 
     @property
     def is_request(self) -> bool:
@@ -163,7 +182,15 @@ class Tpu:
     def preempted(self) -> bool:
         """A preemption can also end as TERMINATED, or as a queued resource that the service suspended."""
         taken = self.state in ("TERMINATED", "SUSPENDED") and self.interruptible and not self.ended_by_user
-        return self.state == "PREEMPTED" or taken
+        return (self.state == "PREEMPTED" or taken) and not self.expired
+
+    @property
+    def expired(self) -> bool:
+        """A flex-start that has run its time. This also holds for the last reading of one that has gone."""
+        if self.scheduling != FLEX_START:
+            return False
+        ended_by_service = self.state in ("SUSPENDING", "SUSPENDED") and not self.ended_by_user
+        return ended_by_service or (self.ends is not None and self.ends <= time.time())
 
     @property
     def unhealthy(self) -> bool:
@@ -262,7 +289,7 @@ def split_type(accelerator_type: str) -> tuple[str, int]:
 
 def counts_cores(family: str) -> bool:
     """Whether the size in a type's name counts cores, two to a chip, rather than chips."""
-    return family in ("v2", "v3", "v4", "v5p")
+    return family in ("v2", "v3", "v4", "v5p", "tpu7x")
 
 
 def chip_count(accelerator_type: str) -> int:

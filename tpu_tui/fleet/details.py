@@ -39,6 +39,8 @@ def record(tpu: Tpu) -> Json:
         "ip": address(tpu) or None,
         "labels": dict(tpu.labels),
         "queued_resource": tpu.queued_resource or None,
+        "api": tpu.api,
+        "managed_by": tpu.managed_by or None,
     }
 
 
@@ -53,6 +55,9 @@ def sections(tpu: Tpu, raw: Json) -> list[Section]:
         "Type": tpu.accelerator_type and f"{tpu.accelerator_type}, {tpu.chips} chips",
         "Runtime": tpu.runtime_version,
         "Scheduling": tpu.scheduling,
+        "Reservation": tpu.reservation,
+        "Ends": iso_time(tpu.ends),
+        "GKE cluster": tpu.cluster,
         "Created": tpu.created and f"{iso_time(tpu.created)}, {age(tpu)} ago",
         "Queued resource": tpu.queued_resource,
         "Asks for": ", ".join(tpu.node_names),
