@@ -1,14 +1,17 @@
-"""git's ignore rules, for folders that git cannot be asked about."""
+"""Patterns in git's syntax: a recipe's, and the ignore rules where git cannot be asked."""
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from pathspec import GitIgnoreSpec
-
+from tpu_tui.errors import BadInput
 from tpu_tui.remote.deploys import git
+
+if TYPE_CHECKING:  # it is slow to load, and most deploys from a repository have no use for it
+    from pathspec import GitIgnoreSpec
 
 # pathspec lets a pattern match through a parent folder, and git does not: `!*/` would bring back every file.
 # So both the pattern and the path get an ending that no parent has.
@@ -56,6 +59,21 @@ class IgnoreRules:
         return IgnoreRules((*filter(None, parsed), *self.rules))
 
 
+def recipe_patterns(lines: Sequence[str]) -> "GitIgnoreSpec | None":
+    for line in lines:
+        try:
+            _spec([line])
+        except (ValueError, re.error) as error:
+            raise BadInput(f"{line!r} is not a pattern.", "Write it as you would in .gitignore.") from error
+    return _spec([re.sub(r"^(!?)\./", r"\1/", line) for line in lines]) if lines else None
+
+
+def _spec(lines: list[str]) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec
+
+    return GitIgnoreSpec.from_lines(lines)
+
+
 def _rule(line: str, base: str) -> _Rule | None:
     """None for a comment, a blank or a broken line, all of which git skips."""
     trimmed = _LINE.fullmatch(line)
@@ -65,7 +83,7 @@ def _rule(line: str, base: str) -> _Rule | None:
     if text.endswith("/**"):
         text += "/*"
     try:
-        patterns = GitIgnoreSpec.from_lines([text + _END]).patterns
+        patterns = _spec([text + _END]).patterns
     except (ValueError, re.error):
         return None
     for pattern in patterns:

@@ -2,20 +2,16 @@
 
 import os
 import posixpath
-import re
 import stat
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
 from tpu_tui.errors import BadInput
 from tpu_tui.remote.deploys import git
 from tpu_tui.remote.deploys.credentials import is_credential
-from tpu_tui.remote.deploys.ignores import IgnoreRules
+from tpu_tui.remote.deploys.ignores import IgnoreRules, recipe_patterns
 from tpu_tui.remote.deploys.recipes import SETUP_SCRIPT, ExtraFile, Recipe
 from tpu_tui.settings import Settings
 from tpu_tui.text import printable
@@ -92,8 +88,7 @@ class _Walk:
 
     def __init__(self, recipe: Recipe, root: Path, tree: Tree, settings: Settings) -> None:
         self._root, self._tree, self._settings = root.resolve(), tree, settings
-        self._include = _patterns(recipe.include) if recipe.include else None
-        self._exclude = _patterns(recipe.exclude) if recipe.exclude else None
+        self._include, self._exclude = recipe_patterns(recipe.include), recipe_patterns(recipe.exclude)
         self._brought_back = [pattern[1:] for pattern in recipe.exclude if pattern.startswith("!")]
         wanted = [*recipe.include, *self._brought_back]
         self._named = {os.path.normpath(pattern.lstrip("/")) for pattern in wanted}
@@ -256,12 +251,3 @@ def _check_size(tree: Tree, settings: Settings) -> None:
             f"The deploy is over {settings.max_deploy_mb:g} MB.{largest}",
             "Exclude what the workers do not need, or raise the max_deploy_mb setting.",
         )
-
-
-def _patterns(lines: Iterable[str]) -> GitIgnoreSpec:
-    for line in lines:
-        try:
-            GitIgnoreSpec.from_lines([line])
-        except (ValueError, re.error) as error:
-            raise BadInput(f"{line!r} is not a pattern.", "Write it as you would in .gitignore.") from error
-    return GitIgnoreSpec.from_lines(re.sub(r"^(!?)\./", r"\1/", line) for line in lines)
