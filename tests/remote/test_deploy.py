@@ -169,6 +169,7 @@ async def test_an_interrupted_upload_leaves_no_partial_file(openssh, pod, bench,
     assert all(listing(home / "project") == before for home in openssh.homes)
     assert sent(await bench.deploy(pod, recipe)) == [1] * 8
     assert all((home / "project/train.py").read_bytes() == data for home in openssh.homes)
+    await eventually(lambda: not any(list(home.glob(".tpu-tui/files/staging*")) for home in openssh.homes))
 
 
 async def test_if_one_worker_cannot_start_the_others_are_stopped(openssh, pod, bench, project):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 
 from tpu_tui.errors import TpuTuiError
@@ -50,7 +50,8 @@ class Deployer:
             try:
                 return await self._capture_and_send(ready, store, recipe, tree, retry)
             except (TpuTuiError, asyncio.CancelledError):
-                store.remember_unfinished(recipe)
+                with suppress(OSError):
+                    store.remember_unfinished(recipe)
                 raise
 
     async def _capture_and_send(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import fcntl
 import hashlib
-import io
 import json
 import os
 import shutil
@@ -125,8 +124,6 @@ def place(payload: Payload, incoming: list[Any]) -> None:
 @contextmanager
 def _staged(payload: Payload, incoming: list[Any]) -> Iterator[list[str]]:
     """Unpack everything before anything is replaced, so that a full disk changes nothing."""
-    if isinstance(payload, bytearray):
-        payload = Payload(io.BytesIO(payload).read, len(payload))
     with _staging_folder() as staging:
         drafts = [f"{staging}/{number}" for number in range(len(incoming))]
         for draft, (path, file_digest, mode, size) in zip(drafts, incoming):
