@@ -1,5 +1,6 @@
 """The main screen: it lays out the panes, turns keys into actions, and is their `Host`."""
 
+import asyncio
 from collections.abc import Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -137,6 +138,7 @@ class MainScreen(Guarded, Screen[None]):
 
     def perform(self, action: Action) -> None:
         perform(self, action)
+        self.call_next(asyncio.sleep, 0)  # a flow reads its targets before the next key can move the cursor
 
     # For flows
 
