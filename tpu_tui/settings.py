@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.gcloud_config import GcloudConfig
 from tpu_tui.model import FAMILIES, SCHEDULINGS, Scope
+from tpu_tui.own_prices import Prices, checked_prices
 from tpu_tui.storage import config_file, write_atomic
 from tpu_tui.text import printable
 from tpu_tui.tomlfile import (
@@ -24,6 +25,7 @@ from tpu_tui.tomlfile import (
     read_text,
     read_toml,
 )
+from tpu_tui.zones import full_zones
 
 
 def _key(default: Any, doc: str, *, choices: tuple[str, ...] = (), least: float = 0) -> Any:
@@ -81,6 +83,16 @@ class Settings:
     account: str = ""
     quota_project: str = ""
     origins: Mapping[str, str] = field(default_factory=dict)
+
+    # Newer keys go last, since the positions above are released.
+    settle_time: float = _key(90.0, "Seconds that a run must stay ended, on a ready TPU, to count as ended")
+    max_log_mb: float = _key(200.0, "The most that is kept here of each TPU's logs", least=0.001)
+    sample_use: bool = _key(True, "Look at runs and chips over SSH, for the table and `status`")
+    free_zones: tuple[str, ...] = _key((), "Zones that a grant covers, where TPUs cost nothing")
+    prices: Prices = field(
+        default_factory=dict,
+        metadata={"doc": "Your own dollars per chip-hour, like `v6e=2.70,v6e.spot=1.04`", "choices": ()},
+    )
 
     @property
     def scope(self) -> Scope:
@@ -189,6 +201,10 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _valid(key: str, value: Any, source: str) -> Any:
     where, rules = f"{source}: {key}", KEYS[key].metadata
+    if key == "prices":
+        return checked_prices(value, where)
+    if key == "free_zones":
+        return _zones(value, where)
     if key == "ssh_port" and type(value) is int:
         value = str(value)
     value = checked(value, KEYS[key].type, where)
@@ -205,6 +221,14 @@ def _valid(key: str, value: Any, source: str) -> Any:
     if not rules["least"] <= value <= _MOST:
         raise BadInput(f"{where} cannot be {value}.", f"It must be from {rules['least']} to {_MOST}.")
     return value
+
+
+def _zones(value: Any, where: str) -> tuple[str, ...]:
+    listed = value if isinstance(value, str) else checked(value, tuple[str, ...], where)
+    try:
+        return full_zones(listed)
+    except BadInput as error:
+        raise BadInput(f"{where}: {error.message}", error.hint) from error
 
 
 def is_loopback(url: str) -> bool:

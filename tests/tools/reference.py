@@ -11,7 +11,7 @@ from tpu_tui.cli.common import global_options
 from tpu_tui.cli.config import as_typed
 from tpu_tui.cli.main import SECTIONS, commands_in
 from tpu_tui.ops.planning.create_options import CreateOptions
-from tpu_tui.settings import KEYS
+from tpu_tui.settings import KEYS, Settings
 from tpu_tui.ui.actions import ACTIONS
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -67,7 +67,7 @@ def settings():
     rows = []
     for name, key in KEYS.items():
         choices = ", ".join(f"`{choice}`" for choice in key.metadata["choices"])
-        default = as_typed(key.default)
+        default = as_typed(getattr(Settings(), name))
         rows.append(
             [f"`{name}`", default and f"`{default}`", key.metadata["doc"] + (choices and f": {choices}")]
         )

@@ -9,6 +9,7 @@ from tpu_tui.cli.common import command, emit, format_option, global_options, ope
 from tpu_tui.fleet.select import full_zones
 from tpu_tui.ops.doctor import examine
 from tpu_tui.ops.session import Session
+from tpu_tui.own_prices import prices_text
 from tpu_tui.settings import KEYS, load_settings, parse_value, setting_name, store_setting
 from tpu_tui.storage import config_file
 from tpu_tui.text import printable
@@ -22,6 +23,8 @@ def as_typed(value: Any) -> str:
     """A value as `config set` would take it."""
     if isinstance(value, tuple):
         return ",".join(value)
+    if isinstance(value, dict):
+        return prices_text(value)
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, float):

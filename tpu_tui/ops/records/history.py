@@ -1,0 +1,134 @@
+"""What happened to a project's TPUs: an append-only file of bounded size, which any process may write to."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tpu_tui import codec
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Ref
+from tpu_tui.settings import Settings
+from tpu_tui.storage import file_key, lock_file, lock_waits, state_dir, unreadable_file
+from tpu_tui.text import one_line
+
+FORMAT = 1
+MAX_FILE_BYTES = 1_000_000  # a full file becomes the older of two, and the one before it goes
+_MAX_MESSAGE = 500
+_LOCK_PATIENCE = 2.0
+_SAME_WITHIN = 900.0  # seconds by which a job's report of an event can trail the app's
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float
+    zone: str
+    name: str
+    event: str
+    message: str
+    noticed: bool = False  # an open app saw it from outside; a job or a command did not report it
+
+    @property
+    def ref(self) -> Ref:
+        return Ref(self.zone, self.name)
+
+
+def record(settings: Settings, event: str, ref: Ref, message: str, *, when: float | None = None) -> None:
+    """Never raises: a full disk must not stop the work that is being recorded."""
+    with suppress(OSError, TpuTuiError), _locked(settings):
+        _append(settings, Event(when or time.time(), ref.zone, ref.name, event, message))
+
+
+def record_noticed(settings: Settings, event: Event, since: float) -> bool:
+    """Records what the app saw, unless someone has reported it since it could have happened. Never raises."""
+    with suppress(OSError, TpuTuiError), _locked(settings):
+        if not any(_alike(event, other) and other.time >= since for other in _stored(settings)):
+            _append(settings, event)
+            return True
+    return False
+
+
+def read(settings: Settings, since: float = 0.0) -> list[Event]:
+    """Oldest first. Where a job later reported what the app had seen, only the job's words are given."""
+    try:
+        events = sorted(_stored(settings), key=lambda event: event.time)
+    except OSError as error:
+        raise unreadable_file(error) from error
+    kept: list[Event] = []
+    reports: dict[tuple[Ref, str], float] = {}
+    for event in reversed(events):
+        key = (event.ref, event.event)
+        if not event.noticed:
+            reports[key] = event.time
+        elif key in reports and reports.pop(key) - event.time <= _SAME_WITHIN:
+            continue
+        if event.time >= since:
+            kept.append(event)
+    return kept[::-1]
+
+
+def revision(settings: Settings) -> tuple[int, int]:
+    """Changes whenever an event is added. It costs one `stat`, so a screen may ask often."""
+    try:
+        found = folder(settings).joinpath("events.jsonl").stat()
+    except OSError:
+        return 0, 0
+    return found.st_mtime_ns, found.st_size
+
+
+def folder(settings: Settings) -> Path:
+    return state_dir() / "history" / file_key(*settings.scope)
+
+
+def _alike(one: Event, other: Event) -> bool:
+    return one.event == other.event and one.ref == other.ref
+
+
+@contextmanager
+def _locked(settings: Settings) -> Iterator[None]:
+    with lock_file(folder(settings) / "lock") as descriptor:
+        with suppress(TpuTuiError):  # a writer that is stuck must not silence the others; appends are whole
+            for pause in lock_waits(descriptor, _LOCK_PATIENCE, TpuTuiError("The history is locked.")):
+                time.sleep(pause)
+        yield
+
+
+def _append(settings: Settings, event: Event) -> None:
+    path = folder(settings) / "events.jsonl"
+    if revision(settings)[1] >= MAX_FILE_BYTES:
+        os.replace(path, path.with_name("older.jsonl"))
+    fields = vars(event) | {"message": one_line(event.message)[:_MAX_MESSAGE]}
+    line = json.dumps({"format": FORMAT, **fields}).encode() + b"\n"
+    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        size = os.fstat(descriptor).st_size
+        torn = size and os.pread(descriptor, 1, size - 1) != b"\n"
+        os.write(descriptor, b"\n" + line if torn else line)
+    finally:
+        os.close(descriptor)
+
+
+def _stored(settings: Settings) -> Iterator[Event]:
+    # The newer file first: if it becomes the older one in between, lines repeat, but none is missed.
+    contents = []
+    for name in ("events.jsonl", "older.jsonl"):
+        with suppress(FileNotFoundError):
+            contents.append(folder(settings).joinpath(name).read_bytes())
+    for line in dict.fromkeys(b"\n".join(reversed(contents)).splitlines()):
+        if event := _decoded(line):
+            yield event
+
+
+def _decoded(line: bytes) -> Event | None:
+    """None for a line that is torn, or in a newer format."""
+    try:
+        fields = json.loads(line)
+        if fields.pop("format") > FORMAT:
+            return None
+        event = codec.decode(Event, fields)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
+    return event if 0 <= event.time < 1e11 else None
