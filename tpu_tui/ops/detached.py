@@ -26,7 +26,7 @@ def main(folder: str) -> None:
                     "end", number, status="failed", message=error.message, hint=hint, failure="passing"
                 )
         return
-    run_job(session, job, babysit if plan.action == "babysit" else run_step)
+    run_job(session, job, babysit if plan.watches else run_step)
 
 
 if __name__ == "__main__":

@@ -167,7 +167,8 @@ def queued_body(
             node.pop("schedulingConfig", None)
         wanted.update(parent=parent, node=node_body(node))
     if body.get("reservationName", "").endswith("/reservations/-"):
-        body["reservationName"] = f"{parent}/reservations/-"
+        host = body["reservationName"].partition("/locations/")[0]  # maybe another project, or a folder
+        body["reservationName"] = f"{host}/locations/{parent.rpartition('/')[2]}/reservations/-"
     if policy := _still_valid(body.pop("queueingPolicy", {})):
         body["queueingPolicy"] = policy
     return body, unsupported

@@ -48,6 +48,7 @@ class Work:
         self.number = number
         self.progress = job.tasks[number]
         self.facts = self.progress.facts
+        self.has_said_why = False  # it has raised an alert about how it ends
         self._troubles = 0  # passing failures in a row
         self._trouble_since = self._trouble_until = 0.0
 

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import assert_never
 
-from tpu_tui.errors import Refused, TpuTuiError
+from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
 from tpu_tui.ops.catalog import Catalog
+from tpu_tui.ops.execution.call_off import call_off
 from tpu_tui.ops.execution.context import Stopped, TimedOut, Work
 from tpu_tui.ops.execution.create import create
 from tpu_tui.ops.execution.delete import delete, save
@@ -17,6 +18,7 @@ from tpu_tui.ops.execution.readiness import power, wait_ready
 from tpu_tui.ops.records.jobs import held, next_step
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import (
+    CallOff,
     Check,
     Create,
     Delete,
@@ -56,6 +58,8 @@ def run_step(work: Work, step: Step) -> None:
             run_command(work, step)
         case Redeploy():
             redeploy(work, step)
+        case CallOff():
+            call_off(work, step)
         case Watch():
             raise TypeError("Only a babysitter can watch.")
         case _:
@@ -89,7 +93,7 @@ def _run_task(work: Work, run: RunStep) -> None:
         message, hint = f"tpu-tui has a bug: {error!r}", f"Please report it, with {job.output_file}"
     if status == "cancelled" or (status == "failed" and (failure == "passing" or work.progress.deleting)):
         hint = f"{hint}\n{next_step(job, work.progress)}".strip()
-    if status == "failed" and not job.plan.parent:  # a babysitter speaks for its recoveries
+    if status == "failed" and not (job.plan.parent or work.has_said_why):  # a babysitter speaks for both
         work.alert("failed", f"{job.plan.action.capitalize()} of {task.ref.name} failed. {message}")
     with suppress(OSError):  # then it reads as interrupted, which is true enough
         job.append("end", work.number, sync=True, status=status, message=message, hint=hint, failure=failure)
@@ -98,12 +102,14 @@ def _run_task(work: Work, run: RunStep) -> None:
 def _failure_class(error: TpuTuiError) -> str:
     if isinstance(error, TimedOut):
         return "passing"
+    if isinstance(error, CloudError):
+        return "called_off" if error.kind is Failure.ABORTED else "final"
     return "refused" if isinstance(error, Refused) else "final"
 
 
 def _run_steps(work: Work, run: RunStep) -> str | None:
     plan, task = work.job.plan, work.progress.task
-    role = "watching" if plan.action == "babysit" else "working on"
+    role = "watching" if plan.watches else "working on"
     closing = None
     with ExitStack() as claims:
         for ref in sorted(task.claims):
@@ -122,7 +128,7 @@ def _parallel_tasks(job: Job, wanted: int) -> int:
     most = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
     if soft != resource.RLIM_INFINITY and soft < most:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
-    if job.plan.action == "babysit":  # these never end, so none can wait for another
+    if job.plan.watches:  # these never end, so none can wait for another
         return max(1, wanted)
     each = _FILES_PER_TASK + max(len(task.claims) for task in job.plan.tasks)
     return max(1, min(wanted, (most - _SPARE_FILES) // each))

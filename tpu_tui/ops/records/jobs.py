@@ -49,7 +49,7 @@ class Jobs:
     def unfinished(self, refs: Collection[Ref], *, watching: bool) -> Iterator[tuple[Job, Progress]]:
         """The tasks that watch, or else those that change, any of these TPUs."""
         for job in self.all():
-            if (job.plan.action == "babysit") == watching:
+            if job.plan.watches == watching:
                 for progress in job.tasks:
                     if progress.status in UNFINISHED and not set(progress.task.claims).isdisjoint(refs):
                         yield job, progress
@@ -132,7 +132,7 @@ class Jobs:
 
 def next_step(job: Job, progress: Progress) -> str:
     """What a task that stops early leaves the user to do."""
-    if job.plan.action == "babysit":
+    if job.plan.watches:
         return ""
     resume = f"tpu-tui jobs resume {job.id}"
     if progress.created or (progress.attempt and progress.attempt.operation):

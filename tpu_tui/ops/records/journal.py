@@ -5,21 +5,33 @@ import json
 import os
 import threading
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from tpu_tui import codec
-from tpu_tui.errors import Refused
+from tpu_tui.errors import Refused, TpuTuiError
 from tpu_tui.model import Json, Ref
 from tpu_tui.ops.records.facts import TYPES, Attempt, Created, Deleting, read_fact
 from tpu_tui.ops.records.plan import Check, Delete, Plan, Save, Task, WaitReady, Watch, specs_of
-from tpu_tui.storage import damaged, try_flock, write_record
+from tpu_tui.storage import damaged, read_record, try_flock, write_record
 from tpu_tui.text import short_duration
 
 FORMAT = 1
+NEWEST_FORMAT = 2  # only for plans that need it, since a job that began before an upgrade reads the others
 LOGIN_NOTE = "paused until you log in"
 UNFINISHED = ("running", "interrupted")
+_FORMAT_1_STEPS = (
+    "Check",
+    "Save",
+    "Delete",
+    "Create",
+    "Power",
+    "WaitReady",
+    "RunCommand",
+    "Redeploy",
+    "Watch",
+)
 _ENDING = {"time": float, "status": Literal["done", "failed", "cancelled"], "message": str, "hint": str}
 _EVENT_FIELDS: dict[str, dict[str, Any]] = {
     "alert": {"time": float, "what": str, "text": str},
@@ -51,8 +63,12 @@ class Progress:
     since: float | None = None  # the start of a wait with no deadline
     message: str = ""
     hint: str = ""
-    failure: str = ""  # of a failed task: passing (worth resuming), refused (by a guard) or final
+    failure: str = ""  # of a failed task: passing (worth resuming), refused, called_off or final
     stop: Json | None = None  # a request to stop that the runner has yet to honour
+
+    @property
+    def unfinished(self) -> bool:
+        return self.status in UNFINISHED
 
     @property
     def attempt(self) -> Attempt | None:
@@ -154,7 +170,8 @@ class Job:
 
     @classmethod
     def create(cls, folder: Path, plan: Plan) -> "Job":
-        write_record(folder / "plan.json", FORMAT, {"created": time.time(), "plan": codec.encode(plan)})
+        record = {"created": time.time(), "plan": codec.encode(plan)}
+        write_record(folder / "plan.json", FORMAT if _fits_format_1(plan) else NEWEST_FORMAT, record)
         return cls(folder)
 
     @property
@@ -268,8 +285,37 @@ class JobView(Job):
         return self
 
 
+def _fits_format_1(plan: Plan) -> bool:
+    """Whether the first release would understand all of it."""
+    steps = [step for task in plan.tasks for step in task.steps]
+    kinds = {key.kind for task in plan.tasks for key in plan.keys(task)}
+    return (
+        plan.action != "launch"
+        and kinds <= {"node", "queued_resource"}
+        and not _uses_added_field(plan)
+        and all(type(step).__name__ in _FORMAT_1_STEPS for step in steps)
+    )
+
+
+def _uses_added_field(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_uses_added_field, value))
+    if not is_dataclass(value):
+        return False
+    return any(
+        getattr(value, each.name) != each.default
+        if "added" in each.metadata
+        else _uses_added_field(getattr(value, each.name))
+        for each in fields(value)
+    )
+
+
 def _read_plan(path: Path) -> _StoredPlan:
-    stored = codec.read(_StoredPlan, path, FORMAT)
+    try:
+        stored = codec.decode(_StoredPlan, read_record(path, NEWEST_FORMAT))
+    except codec.Misshapen as error:
+        message = f"{path} is damaged, or was written by a newer tpu-tui."
+        raise TpuTuiError(message, "Upgrade tpu-tui, repair the file, or move it away.") from error
     tasks = stored.plan.tasks
     steps = [step for task in tasks for step in task.steps]
     whole = tasks and all(task.steps for task in tasks) and all(getattr(s, "specs", True) for s in steps)

@@ -1,8 +1,9 @@
 """A frozen plan has three readers: the dialog shows it, --dry-run prints it, the runner runs it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, assert_never
+from typing import TYPE_CHECKING, Literal, assert_never
 
+from tpu_tui import codec
 from tpu_tui.cloud.tpu_api.changes import Change, Gcloud
 from tpu_tui.cloud.tpu_api.specs import Spec
 from tpu_tui.errors import Refused
@@ -135,12 +136,25 @@ class Redeploy:
 
 
 @dataclass(frozen=True)
+class RunPolicy:
+    """What a babysitter may do beyond bringing the TPU back where it was."""
+
+    restarts: int = 0
+    when_done: Literal["keep", "stop", "delete"] = "keep"
+    max_time: float | None = None
+    pull: tuple[str, ...] = ()
+    to: str = ""  # the local folder for `pull`
+    fallback_zones: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Watch:
     target: Target
     spec: Spec
     interval: float
     commands: tuple[str, ...] = ()
     deploy: str | None = None  # a recipe's name; empty for the last deploy, None for no deploy
+    policy: RunPolicy = codec.added(RunPolicy())
     activity = "watching"
 
     @property
@@ -148,7 +162,14 @@ class Watch:
         return f"Look every {exact_duration(self.interval)}, and bring it back whenever it is dead"
 
 
-Step = Check | Save | Delete | Create | Power | WaitReady | RunCommand | Redeploy | Watch
+@dataclass(frozen=True)
+class CallOff:
+    specs: tuple[Spec, ...]  # what other jobs are trying to create, one for each zone
+    activity = "calling it off"
+    title = "End the jobs that would bring it up, and delete whatever they have made"
+
+
+Step = Check | Save | Delete | Create | Power | WaitReady | RunCommand | Redeploy | Watch | CallOff
 
 
 def changes_of(step: Step) -> list[Change]:
@@ -158,7 +179,7 @@ def changes_of(step: Step) -> list[Change]:
             return [spec.change for spec in step.specs]
         case Delete() | Power():
             return [step.change]
-        case Check() | Save() | WaitReady() | RunCommand() | Redeploy() | Watch():
+        case Check() | Save() | WaitReady() | RunCommand() | Redeploy() | Watch() | CallOff():
             return []
         case _:
             assert_never(step)
@@ -166,7 +187,7 @@ def changes_of(step: Step) -> list[Change]:
 
 def specs_of(step: Step) -> tuple[Spec, ...]:
     match step:
-        case Create():
+        case Create() | CallOff():
             return step.specs
         case Check() | Save() | Watch():
             return (step.spec,)
@@ -188,6 +209,18 @@ class Task:
     losses: tuple[str, ...] = ()
     overrides: tuple[str, ...] = ()  # guards that the user chose to override
     undo: str = ""
+
+    @property
+    def destroys(self) -> Literal["", "the dead", "the living"]:
+        """What it deletes of TPUs that were there before it."""
+        creates = any(isinstance(step, Create) for step in self.steps)
+        for step in self.steps:
+            deletes_later = isinstance(step, Watch) and step.policy.when_done == "delete" and not creates
+            if deletes_later or isinstance(step, CallOff):
+                return "the living"
+            if isinstance(step, Delete):
+                return "the dead" if step.only_if_dead else "the living"
+        return ""
 
     def endangered(self, change: Change) -> tuple[Ref, ...]:
         """The names whose holders would lose by this change. Bringing back what is dead harms no one."""
@@ -225,11 +258,22 @@ class Plan:
     def scope(self) -> Scope:
         return Scope(self.endpoints.tpu, self.project)
 
+    @property
+    def watches(self) -> bool:
+        """Whether it is a babysitter, which makes its changes through jobs of their own."""
+        return self.action in ("babysit", "launch")
+
     def keys(self, task: Task) -> set[Key]:
         """The resources that a task is about. Its claims are only names, which several can ask for."""
         changed = {(change.kind, change.ref) for step in task.steps for change in changes_of(step)}
         specified = {(spec.kind, spec.ref) for step in task.steps for spec in specs_of(step)}
-        return {Key(self.scope, kind, ref) for kind, ref in changed | specified}
+        moved = {
+            (step.spec.kind, Ref(zone, step.spec.name))
+            for step in task.steps
+            if isinstance(step, Watch)
+            for zone in step.policy.fallback_zones
+        }
+        return {Key(self.scope, kind, ref) for kind, ref in changed | specified | moved}
 
     @property
     def title(self) -> str:
@@ -239,10 +283,10 @@ class Plan:
     @property
     def typed_confirmation(self) -> str:
         """What the user must type: the count to destroy several TPUs, or the name to destroy a living one."""
-        deletes = [step for task in self.tasks for step in task.steps if isinstance(step, Delete)]
-        if len(deletes) > 1:
-            return str(len(deletes))
-        return self.tasks[0].ref.name if deletes and not deletes[0].only_if_dead else ""
+        destroying = [task for task in self.tasks if task.destroys]
+        if len(destroying) > 1:
+            return str(len(destroying))
+        return destroying[0].ref.name if destroying and destroying[0].destroys == "the living" else ""
 
     def describe(self) -> str:
         lines = [f"{self.title} in project {self.project}"]

@@ -1,0 +1,56 @@
+"""The step that deletes a TPU which is not there yet: it ends the jobs that are trying to create it."""
+
+from typing import TYPE_CHECKING
+
+from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.errors import Refused
+from tpu_tui.ops.execution.context import LOOKS, Work
+from tpu_tui.ops.execution.delete import delete, save
+from tpu_tui.ops.records.journal import Job, Progress
+from tpu_tui.ops.records.plan import CallOff, Delete, Save, Target
+
+if TYPE_CHECKING:
+    from tpu_tui.cloud.tpu_api.client import Reading
+
+
+def call_off(work: Work, step: CallOff) -> None:
+    work.session.require_writable()
+    others = _end_jobs(work, step)
+    for spec in step.specs:
+        # A request that was on its way when its job ended may take a moment to show.
+        sent = any(p.attempt and p.attempt.zone == spec.zone and not p.attempt.failed for p in others)
+        if (found := work.confirm(spec.kind, spec.ref, bool, LOOKS if sent else 2)) is None:
+            continue
+        if not any(_knows(progress, spec, found) for progress in others):
+            message = f"The jobs have ended. {spec.ref} exists, but they did not create it."
+            raise Refused(message, "It was not touched. Look at it with: tpu-tui list")
+        target = Target(spec.kind, spec.ref, found.tpu.id)
+        save(work, Save(target, spec))
+        delete(work, Delete(target, force=found.tpu.is_request))
+
+
+def _end_jobs(work: Work, step: CallOff) -> list[Progress]:
+    """Every task that was ever about this TPU, once none of them runs any more."""
+    jobs, keys = work.session.jobs, {work.session.key(spec.kind, spec.ref) for spec in step.specs}
+
+    def about_it() -> list[tuple[Job, Progress]]:
+        tasks = [(job, progress) for job in jobs.all() for progress in job.tasks if job.id != work.job.id]
+        return [(job, progress) for job, progress in tasks if keys & job.plan.keys(progress.task)]
+
+    for _ in work.polls("the other jobs to end"):
+        others = [(job, progress) for job, progress in about_it() if job.id != work.job.plan.parent]
+        going = [(job, progress) for job, progress in others if progress.unfinished]
+        for job, progress in sorted(going, key=lambda pair: not pair[0].plan.watches):
+            if not progress.stop:
+                jobs.cancel(job, progress, because=f"Stood down: you deleted {step.specs[0].name}.")
+        if not going:
+            break
+    return [progress for _, progress in about_it()]
+
+
+def _knows(progress: Progress, spec: Spec, found: "Reading") -> bool:
+    """Whether this task made what is there, or was planned for it."""
+    planned = [target.id for step in progress.task.steps if (target := getattr(step, "target", None))]
+    recorded = [fact.id for fact in (progress.attempt, progress.created) if fact]
+    unanswered = progress.attempt is not None and progress.attempt.zone == spec.zone
+    return found.tpu.id in planned + recorded or (unanswered and spec.describes(found.raw))
