@@ -6,9 +6,31 @@ import time
 from contextlib import asynccontextmanager, chdir
 from unittest.mock import patch
 
+from textual import events
+from textual.keys import _character_to_key, key_to_character
+
 from tests.support.scenes import session
 from tpu_tui.sim.demo import Demo
 from tpu_tui.ui.app import TpuApp
+from tpu_tui.ui.failures import bug_logs
+
+
+def bugs():
+    """The app outlives an exception that it did not expect, so only its log tells of one."""
+    return "".join(path.read_text() for path in bug_logs() if os.path.isfile(path))
+
+
+def require_no_bugs():
+    if logged := take_bugs():
+        raise AssertionError(logged)
+
+
+def take_bugs():
+    logged = bugs()
+    for path in bug_logs():
+        if os.path.isfile(path):
+            path.unlink()
+    return logged
 
 
 class User:
@@ -25,23 +47,50 @@ class User:
         return next(lines, "")
 
     async def press(self, *keys):
-        await self.pilot.press(*keys)
+        """Textual's own waits for the whole process to idle, which the simulator in it seldom does."""
+        for key in keys:
+            if len(key) == 1:
+                event = events.Key(key if key.isalnum() else _character_to_key(key), key)
+            else:
+                event = events.Key(key, key_to_character(key))
+            event.set_sender(self.app)
+            route = [self.app, *(self.app.focused or self.app.screen).ancestors_with_self]
+            self.app.post_message(event)
+            for node in route:
+                await self._drained(node)
+            await self._settle()
 
     async def type(self, text):
-        await self.pilot.press(*text)
+        await self.press(*text)
+
+    async def _drained(self, node):
+        reached = asyncio.Event()
+        if node.call_later(reached.set):
+            while not reached.is_set() and node.is_running and not self.app._exit:
+                await asyncio.sleep(0.001)
+
+    async def _settle(self):
+        """Until the messages that a key led to have been handled."""
+        quiet = 0
+        while quiet < 2 and not self.app._exit:
+            screen = self.app.screen
+            await self.pilot.pause(0)
+            busy = any(node.message_queue_size for node in (self.app, screen, *screen.walk_children()))
+            quiet = 0 if busy or screen is not self.app.screen else quiet + 1
 
     async def until(self, condition, timeout=60):
         deadline = time.monotonic() + timeout
         while not condition():
             assert self.app.is_running
+            require_no_bugs()
             assert time.monotonic() < deadline, f"the condition never held:\n{self.screen}"
-            await asyncio.sleep(0.03)
+            await asyncio.sleep(0.05)
 
     async def sees(self, *texts):
-        await self.until(lambda: all(text in self.screen for text in texts))
+        await self.until(lambda: _has_all(self.screen, texts))
 
     async def sees_row(self, name, *texts):
-        await self.until(lambda: self.row(name) and all(text in self.row(name) for text in texts))
+        await self.until(lambda: _has_all(self.row(name), [name, *texts]))
 
     async def at_main(self):
         await self.until(lambda: self.app.screen is self.main)
@@ -51,9 +100,17 @@ class User:
 
     async def go_to(self, name):
         await self.sees_row(name)
-        await self.press("g")
-        while self.main.fleet.current.name != name:
-            await self.press("j")
+        fleet = self.main.fleet
+        for key in ["g", *"j" * len(fleet.rows)] * 3:  # rows can come and go on the way
+            await self.press(key)
+            if fleet.current and fleet.current.name == name:
+                return
+        raise AssertionError(f"the cursor never reached {name}:\n{self.screen}")
+
+    async def mark(self, *names):
+        for name in names:
+            await self.go_to(name)
+            await self.press("space")
 
     async def confirm(self, typed=""):
         await self.until(lambda: getattr(self.app.screen, "plan", None))
@@ -76,3 +133,8 @@ async def running_app(size=(160, 45), tpus=(), badge="", toasts=False):
     app = TpuApp(session, tpus, badge)
     async with app.run_test(size=size, notifications=toasts) as pilot:
         yield User(app, pilot)
+    require_no_bugs()
+
+
+def _has_all(shown, texts):
+    return all(text in shown for text in texts)

@@ -8,14 +8,14 @@ import pytest
 
 from tests.support.pilot import running_demo
 
-SCENES = {
-    "fleet": ([], "llama-pretrain"),
-    "confirm": (["r"], "The same with gcloud"),
-    "create": (["n"], "--version="),
-    "describe": (["j", "j", "d"], "Symptoms"),
-    "help": (["question_mark"], "Reimage"),
-    "logs": (["exclamation_mark", *"seq 3", "tab", "2", "enter"], "exit codes: [2] 0"),
-    "reservations": (["4"], "Nothing is reserved"),
+SCENES = {  # the keys that lead there, what then shows, and the keys that lead back
+    "fleet": ([], "llama-pretrain", []),
+    "confirm": (["r"], "The same with gcloud", ["escape"]),
+    "create": (["n"], "--version=", ["escape"]),
+    "describe": (["j", "j", "d"], "Symptoms", ["escape"]),
+    "help": (["question_mark"], "Reimage", ["escape"]),
+    "logs": (["exclamation_mark", *"seq 3", "tab", "2", "enter"], "exit codes: [2] 0", []),
+    "reservations": (["4"], "Nothing is reserved", []),
 }
 
 
@@ -26,22 +26,26 @@ def steady(screen):
 
 
 @pytest.mark.parametrize("size", [(80, 24), (160, 45)], ids=["80x24", "160x45"])
-@pytest.mark.parametrize("scene", SCENES)
-async def test_screen(scene, size):
-    keys, drawn = SCENES[scene]
-    path = Path(__file__).parent / "snapshots" / f"{scene}-{size[0]}x{size[1]}.txt"
+async def test_screens(size):
     async with running_demo(size) as (user, _):
-        await user.go_to("llama-pretrain")
-        await user.press(*keys)
-        await user.sees(drawn)
-        await user.pilot.pause()
-        if os.environ.get("UPDATE_SNAPSHOTS"):
-            path.write_text(steady(user.screen))
-        expected = path.read_text()
-        try:
-            await user.until(lambda: steady(user.screen) == expected, timeout=20)
-        finally:
-            assert steady(user.screen) == expected
+        for scene, (keys, drawn, back) in SCENES.items():
+            await user.go_to("llama-pretrain")
+            await user.press(*keys)
+            await user.sees(drawn)
+            await looks_like(user, Path(__file__).parent / "snapshots" / f"{scene}-{size[0]}x{size[1]}.txt")
+            await user.press(*back)
+            await user.at_main()
+
+
+async def looks_like(user, path):
+    await user.pilot.pause()
+    if os.environ.get("UPDATE_SNAPSHOTS"):
+        path.write_text(steady(user.screen))
+    expected = path.read_text()
+    try:
+        await user.until(lambda: steady(user.screen) == expected, timeout=20)
+    finally:
+        assert steady(user.screen) == expected, path.name
 
 
 async def test_the_form_points_at_the_field_that_has_the_focus():

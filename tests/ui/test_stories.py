@@ -227,7 +227,7 @@ async def test_a_stockout_keeps_the_row_with_a_countdown_and_a_failure_stays_rea
         await user.sees("○ ABSENT", "no capacity, retry in")
         await user.press("x", "y")
         await user.toasted("tpu-tui restore")
-        sim.fail("quota_zero")
+        sim.fail("quota_zero", times=None)
         await user.press("3", "R")
         await user.confirm()
         await user.sees("recreate failed. This project has no quota")
@@ -239,6 +239,7 @@ async def test_a_stockout_keeps_the_row_with_a_countdown_and_a_failure_stays_rea
         assert {line[column - 2 : column] for line in command} == {"  "}
         title = next(line for line in user.screen.splitlines() if "✗ Create n1" in line)
         assert title.index("Create n1") == column == command[1].index("--accelerator-type")
+        sim.clear_faults()
         await user.press("escape", "R")
         await user.confirm()
         await user.sees_row("n1", "READY")

@@ -6,7 +6,6 @@ from textual.events import MouseScrollDown, MouseScrollUp
 from tests.support.helpers import run_cli, until
 from tests.support.pilot import running_app
 from tests.support.scenes import SPOT, happened, session, start_job
-from tpu_tui.ui.actions import ACTIONS, BY_KEY, BY_LABEL
 
 
 @pytest.fixture
@@ -190,28 +189,6 @@ async def test_with_no_project_it_waits_for_one(fleet, monkeypatch):
         await user.sees("tpu-tui config set project")
         run_cli("config", "set", "project", fleet.project)
         await user.sees_row("b")
-
-
-@pytest.mark.parametrize("populated", [False, True])
-async def test_no_key_crashes_any_pane(sim, monkeypatch, populated):
-    monkeypatch.setenv("TPU_TUI_READ_ONLY", "true")
-    if populated:
-        sim.add_queued("q", state="FAILED")
-    async with running_app((80, 24)) as user:
-        await user.until(lambda: user.main.board.snapshot.live)
-        for pane, key in BY_KEY:
-            if BY_KEY[pane, key].label != "quit":
-                user.main.focus_pane(pane)
-                await user.press(key)
-                if user.app.screen is not user.main or user.main.has_class("searching"):
-                    await user.press("escape")
-                await user.at_main()
-        assert user.app.is_running
-
-
-def test_no_two_actions_share_a_key_or_a_label():
-    assert len(BY_KEY) == sum(len(action.panes) * len(action.keys) for action in ACTIONS)
-    assert len(BY_LABEL) == len(ACTIONS)
 
 
 async def test_a_tpu_between_delete_and_create_has_a_row_when_the_app_opens(fleet):

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -61,6 +62,36 @@ def test_s_hands_the_terminal_to_ssh_and_takes_it_back(ssh_sim):
         window.press("touch ~/was-here; exit", "Enter")
         window.sees("n create")
     assert (ssh_sim.worker_home("pod", 1) / "was-here").exists()
+
+
+def test_a_deploy_and_the_polling_go_on_behind_a_shell(ssh_sim, monkeypatch):
+    need("ssh")
+    monkeypatch.setenv("TPU_TUI_NOTIFY_COMMAND", "touch notified")
+    ssh_sim.add_node("one")
+    ssh_sim.add_node("spot", schedulingConfig={"spot": True})
+    home = ssh_sim.worker_home("one", 0)
+    Path("code").mkdir()
+    Path("code/data.txt").touch()
+    setup = "until test -e ~/go; do echo waiting; sleep 0.1; done"
+    setup += "; for n in $(seq 40); do echo $n; sleep 0.1; done"
+    Path("tpu-tui.toml").write_text(
+        f"[recipes.train]\nsource = 'code'\nsetup = '{setup}'\nrun = 'touch ~/started; sleep 600'\n"
+    )
+    with terminal(TPU_TUI) as window:
+        window.sees("READY")
+        window.press("p")
+        window.sees("only differences")
+        window.press("y")
+        window.sees("[0] waiting")
+        window.press("s")
+        until(lambda: window.tmux("display", "-p", "#{alternate_on}").strip() == "0")
+        window.press("touch ~/go", "Enter")
+        until((home / "started").exists)  # after more frames than Textual would queue
+        ssh_sim.preempt("spot")
+        until(Path("notified").exists)
+        assert "TPUs (2)" not in window.tmux("capture-pane", "-p")
+        window.press("exit", "Enter")
+        window.sees("running 1/1", "spot is PREEMPTED", "TPUs (2)")
 
 
 @pytest.mark.parametrize("ending", ["quit", "hang up", "hang up under make"])

@@ -1,0 +1,148 @@
+"""Every action in the table, seen through to its end."""
+
+import asyncio
+import inspect
+from pathlib import Path
+
+import pytest
+
+from tests.support.helpers import run_cli
+from tests.support.pilot import running_app
+from tests.support.scenes import ZONE, happened, session, start_job
+from tpu_tui.model import Ref
+from tpu_tui.ui.actions import ACTIONS, BY_KEY, BY_LABEL
+from tpu_tui.ui.screens.confirm import Confirm
+from tpu_tui.ui.screens.create import CreateForm
+from tpu_tui.ui.screens.deploy import DeployDialog
+from tpu_tui.ui.screens.dialogs import Choice, Notice, Prompt, Question
+
+# The row that an action needs for itself. All others are tried on "live".
+ROWS = {
+    "recreate": "again",
+    "reimage": "image",
+    "delete": "doomed",
+    "start/stop": "off",
+    "cancel job": "slow",
+}
+
+
+@pytest.fixture
+def finished(monkeypatch):
+    """The labels of the actions that have run to their end."""
+    labels = []
+
+    def recorded(label, run):
+        async def flow(coroutine):
+            try:
+                await coroutine
+            finally:
+                labels.append(label)
+
+        def start(host):
+            if inspect.iscoroutine(result := run(host)):
+                return flow(result)
+            return labels.append(label)
+
+        return start
+
+    for action in ACTIONS:
+        monkeypatch.setitem(vars(action), "run", recorded(action.label, action.run))
+    return labels
+
+
+async def agree(user, dialog, refusals):
+    if isinstance(dialog, Confirm):
+        await user.until(lambda: dialog.plan)
+        await user.confirm(dialog.plan.typed_confirmation)
+    elif isinstance(dialog, CreateForm):
+        await user.until(lambda: dialog.draft)
+        await user.press("ctrl+s")
+        await user.confirm()
+    elif isinstance(dialog, Question | DeployDialog):
+        await user.press("y")
+    elif isinstance(dialog, Prompt | Choice):
+        await user.press(*(":" if dialog.heading.startswith("Run on") else ""), "enter")
+    else:
+        if isinstance(dialog, Notice):
+            refusals.append(dialog.error.message)
+        await user.press("escape")
+    await user.until(lambda: dialog not in user.app.screen_stack)
+
+
+async def test_every_action_runs_to_its_end(ssh_sim, monkeypatch, finished):
+    sim, refusals = ssh_sim, []
+    monkeypatch.setenv("CLOUDSDK_COMPUTE_ZONE", ZONE)
+    for name in ("again", "image", "doomed", "slow"):
+        sim.add_node(name, state="PREEMPTED")
+    sim.add_node("live")
+    sim.add_node("off", state="STOPPED")
+    sim.add_queued("swept", state="FAILED")
+    Path("code").mkdir()
+    Path("code/data.txt").touch()
+    Path("tpu-tui.toml").write_text("[recipes.train]\nsource = 'code'\nrun = 'exit 3'\n")
+
+    def settled():
+        return all(job.status == "done" or job.plan.action == "babysit" for job in session().jobs.all())
+
+    async def prepare(action):
+        if action.label == "restore":
+            await user.until(lambda: settled() and not user.row("doomed"))
+        elif action.label == "cancel job":
+            await user.until(settled)
+            sim.fail("stockout", times=None)
+            start_job("recreate", "slow", "--retry=600")
+        elif action.label == "failure":
+            await asyncio.to_thread(run_cli, "deploy", "live")
+        main.focus_pane("fleet")
+        name = ROWS.get(action.label, "live")
+        await user.sees_row(name)
+        main.fleet.select(Ref(ZONE, name))
+        main.focus_pane(action.panes[0])
+        if action.group == "Jobs":
+            main.jobs.select(next(job.id for job in main.jobs.rows if job.plan.title == "Recreate slow"))
+        await user.until(lambda: not action.reason(main))
+
+    async def perform(action):
+        await user.press(action.keys[0])
+        while True:
+            await user.until(lambda: action.label in finished or user.app.screen is not main)
+            if user.app.screen is main:
+                break
+            await agree(user, user.app.screen, refusals)
+        if main.has_class("searching"):
+            await user.press("enter")
+        main.fleet.marks.clear()
+
+    async with running_app((80, 24)) as user:
+        main = user.main
+        for action in ACTIONS[:-1]:
+            await prepare(action)
+            await perform(action)
+        await user.press("q")
+    assert finished == [action.label for action in ACTIONS]
+    assert refusals == ["This terminal cannot be handed over."]
+    assert {"again", "image", "doomed", "slow"} <= set(happened(sim, "deleted"))
+
+
+@pytest.mark.parametrize("populated", [False, True])
+async def test_no_key_crashes_any_pane_when_there_is_little_to_act_on(sim, populated):
+    if populated:
+        sim.add_queued("q", state="FAILED")
+    async with running_app((80, 24)) as user:
+        await user.until(lambda: user.main.state.snapshot.live)
+        loops = len(user.app.workers)
+        for (pane, key), action in BY_KEY.items():
+            if action.label == "quit" or (action.group == "Everywhere" and key != action.keys[0]):
+                continue
+            user.main.focus_pane(pane)
+            await user.press(key)
+            await user.until(lambda: len(user.app.workers) == loops or user.app.screen is not user.main)
+            if user.app.screen is not user.main or user.main.has_class("searching"):
+                await user.press("escape")
+            await user.at_main()
+    assert not sim.events
+
+
+def test_no_two_actions_share_a_key_or_a_label():
+    assert len(BY_KEY) == sum(len(action.panes) * len(action.keys) for action in ACTIONS)
+    assert len(BY_LABEL) == len(ACTIONS)
