@@ -9,6 +9,8 @@ from enum import Enum
 from functools import cache
 from typing import Any, Literal, NamedTuple, assert_never
 
+from tpu_tui.errors import Refused
+
 Json = dict[str, Any]
 Kind = Literal["node", "queued_resource"]
 Api = Literal["tpu", "compute"]
@@ -28,6 +30,11 @@ def is_request(kind: Kind) -> bool:
             return True
         case _:
             assert_never(kind)
+
+
+def member_kind(kind: Kind) -> Kind:
+    """The kind of the TPUs that stand behind a resource: a request's nodes, or else itself."""
+    return "node" if is_request(kind) else kind
 
 
 def api_of(kind: Kind) -> Api:
@@ -106,6 +113,8 @@ class Worker(NamedTuple):
     internal_ip: str = ""
     external_ip: str = ""
     port: int = 0
+    name: str = ""  # these two only where the VM is a resource of its own
+    id: str = ""
 
 
 class WorkerIdentity(NamedTuple):
@@ -141,6 +150,7 @@ class Tpu:
     cluster: str = ""  # the GKE cluster that owns it
     ends: float | None = None  # when a flex-start's time runs out
     reservation: str = ""  # the named capacity that it uses
+    protection: str = ""  # why it may not be deleted, and what to do about that
 
     @property
     def ref(self) -> Ref:
@@ -225,6 +235,19 @@ class Tpu:
         if self.state != "STOPPED" and self.worker_count > 1:
             return "only single-host TPUs can be stopped"
         return "" if self.state in ("READY", "STOPPED") else f"it is {self.state}"
+
+    def require_unmanaged(self) -> None:
+        """The gate for every change, to the TPU or on its workers."""
+        if self.managed_by:
+            cluster = f"the GKE cluster {self.cluster}" if self.cluster else "GKE"
+            message = f"{self.name} belongs to {cluster}, so tpu-tui changes nothing on it."
+            raise Refused(message, "Use kubectl, or: gcloud container node-pools")
+
+    def require_deletable(self) -> None:
+        self.require_unmanaged()
+        if self.protection:
+            reason, _, remedy = self.protection.partition("\n")
+            raise Refused(f"{self.name} cannot be deleted: {reason}", remedy)
 
     @property
     def chips(self) -> int:

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from tpu_tui.cloud.tpu_api import specs as tpu_api
 from tpu_tui.cloud.tpu_api.changes import Change
-from tpu_tui.cloud.tpu_api.specs import Spec
 from tpu_tui.errors import CloudError
 from tpu_tui.model import Json, Kind, Ref, Tpu, WorkerIdentity
 from tpu_tui.settings import Settings
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.tpu_api.client import Reading
+
+Spec = tpu_api.Spec
 
 
 @dataclass(frozen=True)
@@ -84,3 +86,18 @@ class Source(Protocol):
 
     def access(self) -> Access:
         """How an SSH key is let in."""
+
+    def offers_unlisted(self, zone: str, type_or_runtime: str) -> bool:
+        """Whether something that the lists lack can be had all the same."""
+        return False
+
+    def obstacle(self, resource: "Reading") -> CloudError | None:
+        """Why one that was asked for at once is waiting instead. A request is meant to wait."""
+        return None
+
+    def tidy(self, kind: Kind, ref: Ref) -> None:
+        """Remove whatever we made for a resource that is not there. It is safe to repeat."""
+
+    def was_preempted(self, tpu: Tpu) -> bool | None:
+        """Of one that has vanished: True if Google took it, False if someone deleted it, else None."""
+        return None

@@ -4,11 +4,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, assert_never
 
 from tpu_tui.cloud.blueprint import Blueprint
-from tpu_tui.cloud.source import Particulars, Source
+from tpu_tui.cloud.source import Particulars, Source, Spec
 from tpu_tui.cloud.tpu_api import bodies, describe
-from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.cloud.tpu_api.changes import Change, Gcloud
 from tpu_tui.loading import bulk_import
-from tpu_tui.model import Json, Kind
+from tpu_tui.model import Api, Json, Kind, split_type
 from tpu_tui.settings import Settings
 
 if TYPE_CHECKING:
@@ -37,6 +37,15 @@ class Sources:
 def specs_of(blueprint: Blueprint, project: str) -> list[Spec]:
     """A create request for each of its zones, made with no network and no slow import."""
     return bodies.specs_of(blueprint, project)
+
+
+def usual_api(accelerator_type: str) -> Api:
+    return "compute" if split_type(accelerator_type)[0] == "tpu7x" else "tpu"
+
+
+def gcloud_lines(change: Change, project: str) -> list[Gcloud]:
+    """The commands that, run in turn, make this change."""
+    return [change.gcloud(project)]
 
 
 def blueprint_of(spec: Spec) -> Blueprint:

@@ -62,9 +62,13 @@ class Session:
     def reservations(self) -> Reservations:
         return Reservations(self.settings, self.pool)
 
+    def poller(self, zones: Sequence[str] = (), known: Snapshot | None = None) -> Poller:
+        """For every API. One that is given what is `known` is meant to be polled again and again."""
+        return Poller(self.cloud, zones or self.settings.zones, known)
+
     def fleet(self, zones: Sequence[str] = ()) -> Snapshot:
         """One fresh listing. It raises if nothing answered; else `errors` names the zones that did not."""
-        snapshot = Poller(self.cloud, zones or self.settings.zones).poll()
+        snapshot = self.poller(zones).poll()
         if snapshot.time is None and (problem := snapshot.problem()):
             raise problem
         if not zones and not snapshot.failures:

@@ -105,6 +105,11 @@ class Connections:
             tpu = now
         return tpu
 
+    async def drop(self, tpu: Tpu) -> None:
+        """Close the connections to one TPU."""
+        if pod := self._pods.pop((tpu.ref, tpu.id, tpu.workers), None):
+            await pod.close()
+
     async def close(self) -> None:
         pods, self._pods = self._pods, {}
         await asyncio.gather(*(pod.close() for pod in pods.values()))
