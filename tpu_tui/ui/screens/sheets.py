@@ -121,7 +121,7 @@ class JobSheet(Dialog[None]):
         job = self._job
         for progress in job.tasks:
             yield from self._task_blocks(progress)
-        alerts = [f"{alert['text']}\n" for alert in job.alerts[-10:] if job.plan.action == "babysit"]
+        alerts = [f"{alert['text']}\n" for alert in job.alerts[-10:] if job.plan.watches]
         yield self.paint(Span("".join([*alerts, _tail(job)]).rstrip(), "muted")), "caption"
 
     def _task_blocks(self, progress: Progress) -> Iterator[tuple[Text, str]]:

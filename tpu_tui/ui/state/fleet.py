@@ -157,7 +157,7 @@ class FleetState:
         changes: dict[Key, JobTask] = {}
         watches: dict[Key, JobTask] = {}
         for job in reversed(jobs):
-            latest = watches if job.plan.action == "babysit" else changes
+            latest = watches if job.plan.watches else changes
             for progress in job.tasks:
                 latest |= dict.fromkeys(task_keys(job.plan, progress.task), JobTask(job, progress))
         self._latest_change = changes

@@ -32,7 +32,7 @@ class Toasts:
                 was = before.get(
                     (job.id, number), "running" if job.created > self._since else progress.status
                 )
-                quiet = job.plan.parent or job.plan.action == "babysit"  # those speak through alerts
+                quiet = job.plan.parent or job.plan.watches  # those speak through alerts
                 if was in UNFINISHED and progress.status in ("done", "cancelled") and not quiet:
                     title = f"{job.plan.action.capitalize()} {progress.task.ref.name}: {progress.status}."
                     yield f"{title}\n{progress.hint}".strip(), "information"
