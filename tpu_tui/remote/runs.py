@@ -1,6 +1,7 @@
 """Commands, and the state of detached runs."""
 
 import secrets
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -63,7 +64,20 @@ async def run_command(
 
 
 def worker_run(worker: int, report: dict[str, Any]) -> WorkerRun:
-    return WorkerRun(worker, report["state"], report.get("code"), report.get("silent"))
+    def by_our_clock(key: str) -> float | None:
+        return time.time() - max(0.0, report["now"] - report[key]) if report.get(key) else None
+
+    return WorkerRun(
+        worker,
+        report["state"],
+        report.get("code"),
+        report.get("silent"),
+        run=report["run"].partition("-")[2],
+        started=by_our_clock("started"),
+        ended=by_our_clock("ended"),
+        command=report.get("command", ""),
+        rebooted=report.get("rebooted", False),
+    )
 
 
 async def read_status(pod: Pod) -> RunStatus:

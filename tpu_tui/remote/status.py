@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tpu_tui.errors import BadInput
 
@@ -18,6 +18,12 @@ class WorkerRun:
     code: int | None = None
     silent: float | None = None  # seconds since its last output
     error: str = ""
+    run: str = ""  # the id that all workers of one start share
+    # By this machine's clock, so two readings differ by a little.
+    started: float | None = field(default=None, compare=False)
+    ended: float | None = field(default=None, compare=False)
+    command: str = ""
+    rebooted: bool = False  # the worker has booted since the run began, even if the run had ended by then
 
 
 @dataclass(frozen=True)

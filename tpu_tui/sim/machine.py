@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import sys
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,6 +36,7 @@ class Machine:
     def __init__(self, home: Path, programs: Path, hostname: str, shape: Shape) -> None:
         self.home, self.hostname, self.shape = home, hostname, shape
         self.has_run = False
+        self._boot_id = ""
         self._programs = programs
         self._devices = {str(home / "dev" / f"accel{chip}") for chip in range(shape.chips_per_worker)}
         self._holder: psutil.Process | None = None
@@ -44,6 +46,9 @@ class Machine:
             Path(device).touch()
         # A login reads this computer's /etc/profile, which may put its own Python first.
         (home / ".profile").write_text(f'PATH="$HOME/.local/bin":{shlex.quote(str(programs))}:"$PATH"\n')
+
+    def boot(self) -> None:
+        self._boot_id = str(uuid.uuid4())
 
     def environment(self, user: str) -> dict[str, str]:
         return {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | {
@@ -56,6 +61,7 @@ class Machine:
             "LANG": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",
             "PIP_REQUIRE_VIRTUALENV": "1",  # so the system's pip, called by its path, installs nothing
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",  # it would go online, even to install a local file
+            "TPU_TUI_BOOT_ID": self._boot_id,  # the kernel's is this computer's
             _MARKER: str(self.home),
         }
 

@@ -38,6 +38,7 @@ class Sshd:
             self.listener.update(server_host_keys=[self._host_key])
 
     async def start(self) -> None:
+        self.machine.boot()
         self.listener = await asyncssh.listen(
             LOOPBACK,
             0,

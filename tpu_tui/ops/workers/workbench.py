@@ -39,6 +39,14 @@ class Workbench:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    async def pod(self, tpu: Tpu, *, quietly: bool = False) -> Pod:
+        """The kept connections to its workers. `quietly` makes no key and asks for no passphrase."""
+        return await self._pods.of(tpu, quietly=quietly)
+
+    def patience(self, tpu: Tpu) -> float:
+        """How long a command should wait for SSH, which a new TPU may still be starting."""
+        return self._pods.patience(tpu)
+
     async def deploy(
         self,
         tpu: Tpu,

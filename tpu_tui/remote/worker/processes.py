@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import signal
+import stat
 import subprocess
 import time
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from . import login, state
 
@@ -84,6 +86,40 @@ def end(targets: Callable[[], set[int]], grace: float) -> bool:
         pause = min(pause * 2, 0.1)
         alive = targets()
     return not alive
+
+
+def chip_holders(patterns: Sequence[str]) -> dict[int, str]:
+    """The start time of each process that has a device open."""
+    home = glob.escape(os.path.expanduser("~"))
+    globs = (home + pattern[1:] if pattern.startswith("~/") else pattern for pattern in patterns)
+    devices = sorted({os.path.realpath(path) for pattern in globs for path in glob.glob(pattern)})
+    if not devices:
+        return {}
+    everyone = table()
+    if os.path.isdir(f"{PROC}/self/fd"):
+        pids = {pid for pid in everyone if _has_open(pid, devices)}
+        if not pids and os.geteuid() and stat.S_ISCHR(os.stat(devices[0]).st_mode):
+            pids = _hidden_holders(list(everyone), devices)
+    else:
+        pids = set(map(int, output("lsof", "-t", "--", *devices).split()))
+    return {pid: everyone[pid][1] for pid in pids if pid in everyone}
+
+
+def _has_open(pid: int, devices: list[str]) -> bool:
+    with suppress(OSError), os.scandir(f"{PROC}/{pid}/fd") as descriptors:
+        for descriptor in descriptors:
+            with suppress(OSError):
+                if os.readlink(descriptor.path) in devices:
+                    return True
+    return False
+
+
+def _hidden_holders(pids: list[int], devices: list[str]) -> set[int]:
+    """Only root sees the files of other users, and every login on a TPU VM may use sudo."""
+    folders = [f"{PROC}/{pid}/fd" for pid in pids]
+    listing = output("sudo", "-n", "find", *folders, "-type", "l", "-printf", "%h %l\\0")
+    links = (entry.partition(" ") for entry in listing.split("\0"))
+    return {int(folder.split("/")[-2]) for folder, _, target in links if target in devices}
 
 
 def _send(pids: set[int], number: signal.Signals) -> None:

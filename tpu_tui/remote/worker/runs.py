@@ -7,7 +7,7 @@ import select
 import shutil
 import time
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from . import login, processes, state, supervisor
 from .wire import Problem
@@ -17,7 +17,9 @@ CHUNK = 1 << 18
 _NO_RUN: dict[str, Any] = {"run": "", "state": "none", "size": 0}
 
 
-def start(run_id: str, grace: float, login_age: float = 0, **launch: Any) -> str | None:
+def start(
+    run_id: str, grace: float, login_age: float = 0, devices: Sequence[str] = (), **launch: Any
+) -> str | None:
     """Start a run, once however often it is asked for."""
     if login.changed_within(login_age):
         return login.STALE
@@ -34,13 +36,15 @@ def start(run_id: str, grace: float, login_age: float = 0, **launch: Any) -> str
         shutil.rmtree(draft, ignore_errors=True)
         os.mkdir(draft)
         open(f"{draft}/log", "x").close()
+        began = {"started": time.time(), "command": launch["command"], "boot": _boot_id()}
+        state.write(f"{draft}/start.json", began)
         state.reserve(f"{draft}/end.json")
         os.mkfifo(f"{draft}/orders")
         orders = os.open(f"{draft}/orders", os.O_RDWR)
         try:
             folder = state.path("runs", f"{int(names[-1][:8]) + 1 if names else 1:08d}-{run_id}")
             os.rename(draft, folder)
-            supervisor.detach(folder, orders, lock, launch, grace)
+            supervisor.detach(folder, orders, lock, launch, grace, devices)
         finally:
             os.close(orders)
     return None
@@ -112,10 +116,34 @@ def _order(name: str, order: bytes = b"") -> bool:
 
 
 def _describe(name: str) -> dict[str, Any]:
+    """Its times are by the worker's clock, which reads `now`."""
     alive = _order(name)
+    began = state.read(state.path("runs", name, "start.json"))  # 0.1.0 wrote none
     end = state.read(state.path("runs", name, "end.json")) or {"state": "running" if alive else "lost"}
-    try:
+    now = time.time()
+    report = {**began, **end, "ended": end.get("at"), "run": name, "now": now, "size": 0}
+    with suppress(FileNotFoundError):
         log = os.stat(state.path("runs", name, "log"))
-    except FileNotFoundError:
-        return {**end, "run": name, "size": 0}
-    return {**end, "run": name, "size": log.st_size, "silent": max(0, time.time() - log.st_mtime)}
+        report.update(size=log.st_size, silent=max(0, now - log.st_mtime))
+    if began:
+        report["rebooted"] = began["boot"] != _boot_id()
+    else:
+        report["rebooted"] = not alive and report.get("silent", 0) > _uptime()
+    return report
+
+
+def _boot_id() -> str:
+    """A container shares its host's, so its environment may give it one of its own."""
+    return os.environ.get("TPU_TUI_BOOT_ID") or _kernel_fact("sys/kernel/random/boot_id")
+
+
+def _uptime() -> float:
+    return float(_kernel_fact("uptime") or "inf")
+
+
+def _kernel_fact(path: str) -> str:
+    try:
+        with open(f"{processes.PROC}/{path}") as file:
+            return file.read().split()[0]
+    except OSError:
+        return ""

@@ -7,15 +7,19 @@ import select
 import sys
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, Callable, Sequence
 
 from . import processes, state
 
 PR_SET_CHILD_SUBREAPER = 36
 SHUTDOWN_CODES = (129, 137, 143)  # HUP, KILL and TERM
+LAUNCHER_SECONDS = 60  # a command that ends this soon has only launched what it leaves behind
+LATE_CHIPS_SECONDS = 300  # what a longer command leaves behind may take this long to open the chips
 
 
-def detach(folder: str, orders: int, lock: int, launch: dict[str, Any], grace: float) -> None:
+def detach(
+    folder: str, orders: int, lock: int, launch: dict[str, Any], grace: float, devices: Sequence[str] = ()
+) -> None:
     """Fork a supervisor that inherits the open `orders` FIFO and nothing else of ours."""
     if child := os.fork():
         os.waitpid(child, 0)
@@ -27,7 +31,7 @@ def detach(folder: str, orders: int, lock: int, launch: dict[str, Any], grace: f
             quiet = os.open(os.devnull, os.O_RDWR)
             for descriptor in range(3):
                 os.dup2(quiet, descriptor)
-            _supervise(folder, orders, launch, grace)
+            _supervise(folder, orders, launch, grace, devices)
     finally:
         os._exit(0)
 
@@ -36,7 +40,9 @@ def record_end(folder: str, outcome: str, code: int | None = None) -> None:
     state.write(os.path.join(folder, "end.json"), {"state": outcome, "code": code, "at": time.time()})
 
 
-def _supervise(folder: str, orders: int, launch: dict[str, Any], grace: float) -> None:
+def _supervise(
+    folder: str, orders: int, launch: dict[str, Any], grace: float, devices: Sequence[str]
+) -> None:
     with open(os.path.join(folder, "log"), "ab") as log:
         _adopt_orphans()
         try:
@@ -46,26 +52,85 @@ def _supervise(folder: str, orders: int, launch: dict[str, Any], grace: float) -
             os.write(log.fileno(), f"{error}\n".encode(errors="replace"))
             record_end(folder, "failed", 127)
             return
-    members = processes.family(os.getpid())
-    code = None
-    # Stay while anything that the run started is alive, so that it can still be stopped.
-    while code is None or members():
-        ordered = select.select([orders], [], [], 0.1 if code is None else 2)[0]
-        exited = _reap(process.pid)
-        if code is None and exited is not None:
-            code = exited
-            if code in SHUTDOWN_CODES:
-                # A preempted VM signals every process. Dying here marks the run as lost, not as over.
-                time.sleep(1)
-            record_end(folder, "failed" if code else "finished", code)
-        if ordered:
-            outcome = os.read(orders, 4096).split()[0].decode()
-            while not processes.end(members, grace):
-                _reap(process.pid)
-            _reap(process.pid)
-            if code is None:
-                record_end(folder, outcome)
+    run = _Run(folder, orders, process.pid, devices)
+    try:
+        run.watch()
+    except _Ordered as order:
+        run.stop(str(order), grace)
+
+
+class _Ordered(Exception):
+    """The order to stop, with the outcome to record."""
+
+
+class _Run:
+    def __init__(self, folder: str, orders: int, leader: int, devices: Sequence[str]) -> None:
+        self._folder, self._orders, self._leader, self._devices = folder, orders, leader, devices
+        self._members = processes.family(os.getpid())
+        self._end_file = os.path.join(folder, "end.json")
+        self._code: int | None = None
+
+    def watch(self) -> None:
+        """Stays while anything that the run started is alive, so that it can still be stopped."""
+        began = time.monotonic()
+        while self._code is None:
+            self._pause(0.1)
+        if self._code in SHUTDOWN_CODES:
+            # A preempted VM signals every process. Dying here marks the run as lost, not as over.
+            time.sleep(1)
+        if self._code:
+            record_end(self._folder, "failed", self._code)
+        elif time.monotonic() - began < LAUNCHER_SECONDS:
+            self._wait_while(self._members)
+            record_end(self._folder, "finished", 0)
+        else:
+            self._finish_once_chips_are_free()
+        self._wait_while(self._members)
+
+    def stop(self, outcome: str, grace: float) -> None:
+        over = self._code is not None and not self._members()  # by itself, just before the order
+        while not processes.end(self._members, grace):
+            _reap(self._leader)
+        _reap(self._leader)
+        if os.path.exists(self._end_file):
             return
+        if over or self._code:
+            record_end(self._folder, "failed" if self._code else "finished", self._code)
+        else:
+            record_end(self._folder, outcome)
+
+    def _finish_once_chips_are_free(self) -> None:
+        deadline = time.monotonic() + LATE_CHIPS_SECONDS
+        self._wait_for_holders()
+        record_end(self._folder, "finished", 0)
+        while self._members() and time.monotonic() < deadline:
+            self._pause(2)
+            if self._holders():
+                os.replace(self._end_file, f"{self._end_file}.draft")  # its space stays set aside
+                self._wait_for_holders()
+                record_end(self._folder, "finished", 0)
+
+    def _wait_for_holders(self) -> None:
+        while holders := self._holders():
+            self._wait_while(lambda: holders & self._members())
+
+    def _holders(self) -> set[int]:
+        members = self._members()
+        return members.intersection(processes.chip_holders(self._devices)) if members else set()
+
+    def _wait_while(self, alive: Callable[[], set[int]]) -> None:
+        pause = 0.05
+        while alive():
+            self._pause(pause)
+            pause = min(pause * 1.5, 2)
+
+    def _pause(self, seconds: float) -> None:
+        ordered = select.select([self._orders], [], [], seconds)[0]
+        exited = _reap(self._leader)
+        if self._code is None:
+            self._code = exited
+        if ordered:
+            raise _Ordered(os.read(self._orders, 4096).split()[0].decode())
 
 
 def _reap(leader: int) -> int | None:
