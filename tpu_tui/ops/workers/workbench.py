@@ -71,14 +71,14 @@ class Workbench:
         on_progress: OnProgress | None = None,
     ) -> DeployResult:
         """Deploy the code as it was last deployed to this zone and name."""
-        self._session.require_writable()
+        self.require_changeable(tpu)
         return await Deployer(self._settings, self._pods, log, on_progress).from_snapshot(tpu, recipe_name)
 
     async def run(
         self, tpu: Tpu, command: str, workers: str = "all", *, log: LogBuffer
     ) -> dict[int, int | None]:
         """Each worker's exit code, or None if it was not reached or the connection was lost."""
-        self._session.require_writable()
+        self.require_changeable(tpu)
         if not command.strip():
             raise BadInput("There is no command to run.", "Give one, such as: hostname")
         pod = await self._pods.of(tpu)
@@ -120,7 +120,7 @@ class Workbench:
         return await hosts.free(await self._pods.of(tpu), holders)
 
     async def shell_argv(self, tpu: Tpu, worker: int) -> list[str]:
-        self._session.require_writable()
+        self.require_changeable(tpu)
         pod = await self._pods.of(tpu)
         [number] = parse_workers(str(worker), len(pod.links))
         opened = await pod.links[number].connect(self._pods.patience(tpu))
@@ -156,7 +156,13 @@ class Workbench:
 
     async def guard(self, tpu: Tpu, *, force: bool = False) -> None:
         """Raises unless this TPU may be disturbed."""
+        tpu.require_unmanaged()
         await asyncio.to_thread(self._session.guard, tpu.ref, force=force)
+
+    def require_changeable(self, tpu: Tpu) -> None:
+        """For work that disturbs no run, and so needs no reservation."""
+        self._session.require_writable()
+        tpu.require_unmanaged()
 
     async def _read(self, tpu: Tpu, log: LogBuffer, workers: str, until: Until) -> RunStatus:
         while True:

@@ -25,12 +25,12 @@ def start(
         return login.STALE
     login.variables()  # read now, or the supervisor would adopt whatever an rc file leaves running
     with state.locked("runs") as lock:
-        names = _names()
-        if any(name.endswith(f"-{run_id}") for name in names):
+        kept = names()
+        if any(name.endswith(f"-{run_id}") for name in kept):
             return None
-        if names and _order(names[-1]):
+        if kept and _order(kept[-1]):
             raise Problem("another run has just started here")
-        for name in names[: 1 - KEPT_RUNS]:
+        for name in kept[: 1 - KEPT_RUNS]:
             shutil.rmtree(state.path("runs", name), ignore_errors=True)
         draft = state.path("runs", ".draft")
         shutil.rmtree(draft, ignore_errors=True)
@@ -42,7 +42,7 @@ def start(
         os.mkfifo(f"{draft}/orders")
         orders = os.open(f"{draft}/orders", os.O_RDWR)
         try:
-            folder = state.path("runs", f"{int(names[-1][:8]) + 1 if names else 1:08d}-{run_id}")
+            folder = state.path("runs", f"{int(kept[-1][:8]) + 1 if kept else 1:08d}-{run_id}")
             os.rename(draft, folder)
             supervisor.detach(folder, orders, lock, launch, grace, devices)
         finally:
@@ -52,23 +52,23 @@ def start(
 
 def stop(outcome: str, grace: float) -> bool:
     """End the latest run and all that it started. True if anything was alive."""
-    if not (names := _names()):
+    if not (kept := names()):
         return False
-    name = names[-1]
+    name = kept[-1]
     was_alive = _order(name, f"{outcome}\n".encode())
     deadline = time.monotonic() + grace + processes.KILL_SECONDS + 5
     while _order(name):
         if time.monotonic() > deadline:
             raise Problem("some of the run's processes will not end, even with KILL")
         time.sleep(0.01)
-    if outcome == "killed" and _describe(name)["state"] in ("lost", "replaced"):
+    if outcome == "killed" and describe(name)["state"] in ("lost", "replaced"):
         supervisor.record_end(state.path("runs", name), outcome)
     return was_alive
 
 
 def status() -> dict[str, Any]:
-    names = _names()
-    return _describe(names[-1]) if names else _NO_RUN
+    kept = names()
+    return describe(kept[-1]) if kept else _NO_RUN
 
 
 def read_log(emit: Callable[[bytes], None], run: str, offset: int, seen: str, wait: float) -> dict[str, Any]:
@@ -78,26 +78,26 @@ def read_log(emit: Callable[[bytes], None], run: str, offset: int, seen: str, wa
     """
     deadline = time.monotonic() + wait
     while True:
-        names = _names()
-        if names and run not in names:
-            run, offset, seen = names[-1], 0, ""
+        kept = names()
+        if kept and run not in kept:
+            run, offset, seen = kept[-1], 0, ""
         # The state is read before the log, so a run that is reported as over has no output to come.
-        report = _describe(run) if names else _NO_RUN
+        report = describe(run) if kept else _NO_RUN
         data = b""
         if report["size"] > offset:
             with open(state.path("runs", run, "log"), "rb") as log:
                 log.seek(offset)
                 data = log.read(CHUNK)
             emit(data)
-        if not data and names and run != names[-1] and report["state"] == seen:
-            run, offset, seen = names[names.index(run) + 1], 0, ""
+        if not data and kept and run != kept[-1] and report["state"] == seen:
+            run, offset, seen = kept[kept.index(run) + 1], 0, ""
         elif data or report["state"] != seen or time.monotonic() >= deadline:
-            return {**report, "offset": offset + len(data), "latest": not names or run == names[-1]}
+            return {**report, "offset": offset + len(data), "latest": not kept or run == kept[-1]}
         elif select.select([0], [], [], 0.05)[0]:
             raise EOFError
 
 
-def _names() -> list[str]:
+def names() -> list[str]:
     try:
         return sorted(name for name in os.listdir(state.path("runs")) if name[:8].isdigit())
     except FileNotFoundError:
@@ -115,7 +115,7 @@ def _order(name: str, order: bytes = b"") -> bool:
     return True
 
 
-def _describe(name: str) -> dict[str, Any]:
+def describe(name: str) -> dict[str, Any]:
     """Its times are by the worker's clock, which reads `now`."""
     alive = _order(name)
     began = state.read(state.path("runs", name, "start.json"))  # 0.1.0 wrote none
