@@ -16,7 +16,7 @@ from tpu_tui.gcloud_config import anchor_path_variables
 
 SECTIONS = {
     "The app": ("app",),
-    "Looking": ("fleet",),
+    "Looking": ("fleet", "status", "quota"),
     "Changing": ("create", "lifecycle", "jobs"),
     "Workers": ("workbench",),
     "Scripts": ("sidecar",),

@@ -1,8 +1,27 @@
-"""The filter language of `/` and `list --filter`: every word must hold."""
+"""The filter language of `/` and `--filter`, in which every word must hold, and the orders of rows."""
 
-from collections.abc import Callable
+import operator
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+from tpu_tui.errors import BadInput
 from tpu_tui.model import Tpu
+from tpu_tui.text import natural_key, parse_duration, suggestion
+
+
+class Use(NamedTuple):
+    """What the app and `status` know about a TPU beyond its listing. Unknown is None."""
+
+    run: str | None = None
+    stalled: bool = False
+    duty: float | None = None
+    idle_seconds: float | None = None
+    watched: bool = False
+    cost_per_hour: float | None = None
+
+
+UseOf = Callable[[Tpu], Use]
 
 _FIELDS: dict[str, Callable[[Tpu], str]] = {
     "name": lambda tpu: tpu.name,
@@ -16,13 +35,102 @@ _FIELDS: dict[str, Callable[[Tpu], str]] = {
 }
 # These match from the start, or else `health:healthy` would find the unhealthy.
 _BY_PREFIX = ("state", "health", "zone", "scheduling", "kind")
+_FLAGS: dict[str, Callable[[Use], bool]] = {
+    "idle": lambda use: use.idle_seconds is not None,
+    "stalled": lambda use: use.stalled,
+    "watched": lambda use: use.watched,
+}
+_AMOUNTS: dict[str, Callable[[Use], float | None]] = {
+    "duty": lambda use: use.duty,
+    "idle": lambda use: use.idle_seconds,
+    "cost": lambda use: use.cost_per_hour,
+}
+_COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_RUN_ORDER = ("failed", "lost", "running", "killed", "replaced", "finished")
+SORT_KEYS = (*_FIELDS, "age", "run", *_AMOUNTS)
 
 
-def matcher(query: str) -> Callable[[Tpu], bool]:
-    """Any text is a query, since the live filter sees every half-typed one."""
+def matcher(query: str, use_of: UseOf | None = None) -> Callable[[Tpu], bool]:
+    """Any text is a query, since the live filter sees every half-typed one.
+
+    With `use_of`, words such as `idle` and `run:failed` also find TPUs by their use.
+    """
     words = [word for word in query.lower().split() if word.lstrip("!")]
-    tests = [(word.startswith("!"), _test(word.lstrip("!"))) for word in words]
+    tests = [(word.startswith("!"), _either_test(word.lstrip("!"), use_of)) for word in words]
     return lambda tpu: all(test(tpu) != negated for negated, test in tests)
+
+
+def depends_on_use(query: str) -> bool:
+    """Whether a new sample can change what the query finds."""
+    return without_use(query).split() != query.split()
+
+
+def without_use(query: str) -> str:
+    """The words that the listing alone decides. A TPU that they rule out need not be sampled."""
+    return " ".join(word for word in query.split() if not _use_test(word.lower().lstrip("!")))
+
+
+def sorted_by(order: str, tpus: Iterable[Tpu], use_of: UseOf) -> list[Tpu]:
+    """By one of SORT_KEYS, reversed by a leading `-` or `~`. Unknown values come last either way."""
+    key, backwards = sort_order(order)
+    by_name = sorted(tpus, key=lambda tpu: (natural_key(tpu.name), tpu.zone))
+    values = [(_sort_value(key, tpu, use_of), tpu) for tpu in by_name]
+    known = sorted((pair for pair in values if pair[0] is not None), key=lambda p: p[0], reverse=backwards)
+    return [tpu for _, tpu in known] + [tpu for value, tpu in values if value is None]
+
+
+def sort_order(order: str) -> tuple[str, bool]:
+    """The key, and whether it is reversed."""
+    spelled = order.strip().lower()
+    key = spelled.lstrip("-~")
+    key = {"cost_per_hour": "cost", "idle_seconds": "idle", "accelerator_type": "type"}.get(key, key)
+    if key not in SORT_KEYS:
+        hint = f"{suggestion(key, SORT_KEYS)}The keys are: {', '.join(SORT_KEYS)}."
+        raise BadInput(f"Cannot sort by {order!r}.", hint)
+    return key, spelled.startswith(("-", "~"))
+
+
+def _sort_value(key: str, tpu: Tpu, use_of: UseOf) -> Any:
+    if key in _FIELDS:
+        return natural_key(_FIELDS[key](tpu))
+    if key == "age":
+        return None if tpu.created is None else -tpu.created
+    if key == "run":
+        run = use_of(tpu).run
+        return _RUN_ORDER.index(run) if run in _RUN_ORDER else None
+    return _AMOUNTS[key](use_of(tpu))
+
+
+def _either_test(word: str, use_of: UseOf | None) -> Callable[[Tpu], bool]:
+    """A word that is about use still finds the names and labels that spell it."""
+    by_listing, by_use = _test(word), _use_test(word)
+    if use_of is None or by_use is None:
+        return by_listing
+    return lambda tpu: by_use(use_of(tpu)) or by_listing(tpu)
+
+
+def _use_test(word: str) -> Callable[[Use], bool] | None:
+    if flag := _FLAGS.get(word.removeprefix("is:")):
+        return flag
+    if word.startswith("run:"):
+        choices = tuple(filter(None, word.removeprefix("run:").split(","))) or ("",)
+        return lambda use: any(state.startswith(choices) for state in _run_words(use))
+    if found := re.fullmatch(r"(duty|idle|cost)([<>]=?)\$?([0-9][0-9.dhms]*)%?", word):
+        amount, holds = _AMOUNTS[found[1]], _COMPARISONS[found[2]]
+        try:
+            limit = parse_duration(found[3]) if found[1] == "idle" else float(found[3])
+        except (BadInput, ValueError):
+            return None
+        return lambda use: (value := amount(use)) is not None and holds(value, limit)
+    return None
+
+
+def _run_words(use: Use) -> tuple[str, ...]:
+    if use.run == "lost":
+        return "lost", "failed"
+    if use.stalled:
+        return "running", "stalled"
+    return (use.run,) if use.run else ()
 
 
 def _test(word: str) -> Callable[[Tpu], bool]:

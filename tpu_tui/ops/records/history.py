@@ -45,7 +45,7 @@ def record(settings: Settings, event: str, ref: Ref, message: str, *, when: floa
 def record_noticed(settings: Settings, event: Event, since: float) -> bool:
     """Records what the app saw, unless someone has reported it since it could have happened. Never raises."""
     with suppress(OSError, TpuTuiError), _locked(settings):
-        if not any(_alike(event, other) and other.time >= since for other in _stored(settings)):
+        if not any(_alike(event, other) and other.time >= since for other in _stored(settings, event.name)):
             _append(settings, event)
             return True
     return False
@@ -111,14 +111,15 @@ def _append(settings: Settings, event: Event) -> None:
         os.close(descriptor)
 
 
-def _stored(settings: Settings) -> Iterator[Event]:
+def _stored(settings: Settings, mentioning: str = "") -> Iterator[Event]:
+    word = json.dumps(mentioning).encode() if mentioning else b""
     # The newer file first: if it becomes the older one in between, lines repeat, but none is missed.
     contents = []
     for name in ("events.jsonl", "older.jsonl"):
         with suppress(FileNotFoundError):
             contents.append(folder(settings).joinpath(name).read_bytes())
     for line in dict.fromkeys(b"\n".join(reversed(contents)).splitlines()):
-        if event := _decoded(line):
+        if word in line and (event := _decoded(line)):
             yield event
 
 

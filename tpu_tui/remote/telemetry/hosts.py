@@ -22,7 +22,7 @@ async def inspect(pod: Pod) -> list[WorkerChips]:
             cpus=host["cpus"],
             memory=Usage(*host["memory"]) if host["memory"] else None,
             disk=Usage(*host["disk"]),
-            holders=_holders(link, host["holders"]),
+            holders=holders_of(link, host["holders"]),
         )
         try:
             connection = (await link.connect()).connection
@@ -48,7 +48,7 @@ async def free(pod: Pod, holders: Iterable[Holder]) -> list[Freed]:
             grace=GRACE_SECONDS,
         )
         return Freed(
-            link.number, tuple(reply["ended"]), _holders(link, reply["remaining"]), reply["unlocked"]
+            link.number, tuple(reply["ended"]), holders_of(link, reply["remaining"]), reply["unlocked"]
         )
 
     freed, errors = await pod.each(on)
@@ -56,7 +56,7 @@ async def free(pod: Pod, holders: Iterable[Holder]) -> list[Freed]:
     return [freed[number] for number in sorted(freed)]
 
 
-def _holders(link: Link, listed: list[dict[str, Any]]) -> tuple[Holder, ...]:
+def holders_of(link: Link, listed: list[dict[str, Any]]) -> tuple[Holder, ...]:
     return tuple(
         Holder(link.number, item["pid"], item["started"], one_line(item["user"]), one_line(item["command"]))
         for item in listed

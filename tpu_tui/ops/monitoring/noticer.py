@@ -1,0 +1,158 @@
+"""What an open app sees happen, turned into history. Every call here blocks on the disk."""
+
+import time
+from collections.abc import Callable
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.fleet.snapshot import Snapshot
+from tpu_tui.model import Phase, Ref, Tpu
+from tpu_tui.ops.records import history
+from tpu_tui.ops.records.history import Event
+from tpu_tui.remote.failures import name_workers
+from tpu_tui.remote.telemetry.activity import FAILED_STATES, Activity
+from tpu_tui.settings import Settings
+from tpu_tui.text import short_duration
+
+_OLDEST_NEWS = 7 * 86400
+_SLACK = 60.0  # between Google's clock and ours
+_RUN_EVENTS = {"finished": "run_finished", "failed": "run_failed", "lost": "run_failed", "killed": "run_killed"}
+
+_Row = tuple[str, Ref]  # a kind and a place
+
+
+class Noticer:
+    def __init__(self, settings: Settings, known: Snapshot, has_job: Callable[[Tpu], bool]) -> None:
+        """`known` is the cached listing. A job reports its own work, so `has_job` hides creates and deletes."""
+        self._settings, self._has_job = settings, has_job
+        self._rows = {_row(tpu): tpu for tpu in (*known.nodes, *known.queued)}
+        self._last = known
+        self._seen_at = known.time  # None until there has been a listing to compare with
+        self._missing: dict[_Row, float] = {}  # when each was last known to exist
+        self._down: dict[Ref, float] = {}  # when each was found preempted
+        self._runs_told: dict[Ref, tuple[str, str]] = {}
+
+    def listed(self, snapshot: Snapshot) -> list[Event]:
+        """Give it each poll's result. Returns the events that no one had recorded before."""
+        last, self._last = self._last, snapshot
+        if not snapshot.live or snapshot.time is None or (last.live and snapshot.time == last.time):
+            return []
+        events: list[Event | None] = []
+        same = last.live and snapshot.nodes is last.nodes and snapshot.queued is last.queued
+        if not same or self._missing:
+            rows = {_row(tpu): tpu for tpu in (*snapshot.nodes, *snapshot.queued)}
+            before, self._rows = self._rows, dict(rows)
+            for row, tpu in before.items():
+                if row not in rows:
+                    events.append(self._absent(tpu, snapshot))
+            for row, tpu in rows.items():
+                self._missing.pop(row, None)
+                old = before.get(row)
+                if not last.live or old is None or (old.id, old.state) != (tpu.id, tpu.state):
+                    events += self._changed(old, tpu)
+        self._seen_at = snapshot.time
+        return [event for event in events if event]
+
+    def has_news(self, tpu: Tpu, activity: Activity) -> bool:
+        """Whether `sampled` has anything to do. This one does not block."""
+        if activity.run not in _RUN_EVENTS or activity.ended is None:
+            return False
+        # A preemption's notice also ends a run, so an end counts only once it has settled.
+        settled = self._settings.settle_time <= activity.sampled - activity.ended < _OLDEST_NEWS
+        return settled and self._runs_told.get(tpu.ref) != (activity.run_id, activity.run)
+
+    def sampled(self, tpu: Tpu, activity: Activity) -> list[Event]:
+        """A run's end is dated by its worker, so one in the night is recorded with its own time."""
+        if not self.has_news(tpu, activity) or activity.run is None or activity.ended is None:
+            return []
+        self._runs_told[tpu.ref] = (activity.run_id, activity.run)
+        since = min(activity.started or activity.ended, activity.ended - 1)
+        message = _run_end(tpu, activity)
+        event = self._tell(_RUN_EVENTS[activity.run], tpu.ref, message, since, activity.ended)
+        return [event] if event else []
+
+    def _absent(self, tpu: Tpu, snapshot: Snapshot) -> Event | None:
+        row = _row(tpu)
+        if row not in self._missing or snapshot.is_stale(tpu):  # one read is not the truth
+            self._missing.setdefault(row, self._seen_at or 0.0)
+            self._rows[row] = tpu
+            return None
+        since = self._missing.pop(row)
+        if self._has_job(tpu) or tpu.queued_resource:  # a request tells what became of its nodes
+            return None
+        if tpu.expired:
+            return self._tell("expired", tpu.ref, f"{tpu.name} has run its time, and is gone.", since)
+        if tpu.interruptible and tpu.phase is Phase.READY and not tpu.is_request:
+            if any(each.ref == tpu.ref and each.event == "deleted" for each in self._since(since)):
+                return None
+            self._down[tpu.ref] = time.time()
+            message = f"{tpu.name} vanished: it was preempted, or deleted from elsewhere."
+            return self._tell("preempted", tpu.ref, message, since)
+        return self._tell("deleted", _shown(tpu), f"{_shown(tpu).name} is gone.", since)
+
+    def _changed(self, old: Tpu | None, tpu: Tpu) -> list[Event | None]:
+        ref, born = _shown(tpu), (tpu.created or self._seen_at or 0.0) - _SLACK
+        if tpu.preempted:
+            self._down.setdefault(ref, time.time())
+            return [self._tell("preempted", ref, f"{ref.name} is {tpu.state}.", born + _SLACK)]
+        if self._has_job(tpu):
+            self._down.pop(ref, None)
+            return []
+        if ref in self._down:
+            if not tpu.ready:
+                return []
+            return [self._tell("recovered", ref, f"{ref.name} is back.", self._down.pop(ref))]
+        if self._seen_at is None:
+            return []
+        if old is None or old.id != tpu.id:
+            if tpu.queued_resource or born + 2 * _SLACK < self._seen_at:  # it was only out of sight
+                return []
+            message = f"{ref.name} was {'requested' if tpu.is_request else 'created'}: {tpu.accelerator_type}."
+            return [self._tell("created", ref, message, born, tpu.created)]
+        if event := _transition(old, tpu):
+            message = f"{ref.name} is {tpu.state}. {tpu.detail}".strip()
+            return [self._tell(event, ref, message, self._seen_at)]
+        return []
+
+    def _since(self, moment: float) -> list[Event]:
+        try:
+            return history.read(self._settings, moment)
+        except TpuTuiError:
+            return []
+
+    def _tell(self, what: str, ref: Ref, message: str, since: float, when: float | None = None) -> Event | None:
+        event = Event(when or time.time(), ref.zone, ref.name, what, message, noticed=True)
+        return event if history.record_noticed(self._settings, event, since) else None
+
+
+def _row(tpu: Tpu) -> _Row:
+    return tpu.kind, tpu.ref
+
+
+def _shown(tpu: Tpu) -> Ref:
+    """A request for one TPU goes by that TPU's name, so that the two tell one story."""
+    return Ref(tpu.zone, tpu.node_names[0]) if len(tpu.node_names) == 1 else tpu.ref
+
+
+def _transition(old: Tpu, new: Tpu) -> str:
+    if old.phase is new.phase:
+        return ""
+    if new.dead:
+        if new.ended_by_user:
+            return "deleted"
+        return "expired" if new.expired else "failed"
+    if new.phase is Phase.STOPPED:
+        return "stopped"
+    return "started" if old.phase is Phase.STOPPED and new.phase in (Phase.COMING, Phase.READY) else ""
+
+
+def _run_end(tpu: Tpu, activity: Activity) -> str:
+    words = {"finished": "finished", "failed": "failed", "lost": "was lost", "killed": "was killed"}
+    text = f"The run on {tpu.name} {words[str(activity.run)]}"
+    failed = [run for run in activity.status.workers if run.state in FAILED_STATES]
+    if failed and len(activity.status.workers) > 1:
+        text += f" on {name_workers(run.worker for run in failed)}"
+    if code := next((run.code for run in failed if run.code), None):
+        text += f" with code {code}"
+    if activity.started and activity.ended:
+        text += f" after {short_duration(activity.ended - activity.started)}"
+    return f"{text}: {activity.last_line}" if failed and activity.last_line else f"{text}."

@@ -1,0 +1,99 @@
+"""Sampling TPUs over SSH, within bounds. It loads the SSH library, so it is imported only when needed."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Ref, Tpu
+from tpu_tui.ops.monitoring.idleness import IdleMemory
+from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.connections import Connections
+from tpu_tui.remote.deploys.store import latest_recipe
+from tpu_tui.remote.ssh.hostkeys import Pins
+from tpu_tui.remote.telemetry.activity import Activity
+from tpu_tui.remote.telemetry.curves import DEFAULT_NAMES
+from tpu_tui.remote.telemetry.sampling import take_sample
+from tpu_tui.text import one_line
+
+MAX_WORKERS_AT_ONCE = 64
+_SAVE_SECONDS = 120
+
+
+class Probe(NamedTuple):
+    activity: Activity
+    reached: bool = False
+
+
+class _Refusal(NamedTuple):
+    activity: Activity
+    logins: list[int | None]  # see `_logins`
+
+
+class Prober:
+    def __init__(self, session: Session) -> None:
+        self._settings = session.settings
+        self._connections = Connections(session, None)
+        self._memory = IdleMemory(session.settings)
+        self._slots = asyncio.Semaphore(MAX_WORKERS_AT_ONCE)
+        self._refusals: dict[tuple[Ref, str], _Refusal] = {}
+        self._plot_workers: dict[Ref, int] = {}
+        self._saved_at = -float("inf")
+
+    async def probe(self, tpu: Tpu, *, keep: bool = False, curves: bool = False) -> Probe:
+        """Never raises for the TPU's sake: the reason is in `error`."""
+        refusal = self._refusals.get((tpu.ref, tpu.id))
+        if refusal and refusal.logins == self._logins(tpu):
+            return Probe(refusal.activity)
+        try:
+            pod = await self._connections.of(tpu, quietly=True)
+            plot = await asyncio.to_thread(self._plot_names, tpu) if curves else ()
+            worker = self._plot_workers.get(tpu.ref, 0)
+            sample = await take_sample(pod, self._slots, keep=keep, plot=plot, plot_worker=worker)
+        except TpuTuiError as error:
+            return Probe(Activity(time.time(), error=one_line(str(error))))
+        finally:
+            if not keep:
+                await self.hang_up(tpu)
+        activity = replace(sample.activity, idle_since=self._memory.idle_since(tpu, sample))
+        if plot and not activity.curves:  # often only one worker prints, and it need not be the first
+            self._plot_workers[tpu.ref] = sample.talkative
+        if sample.refused:
+            unknown = Activity(activity.sampled, error=activity.error)
+            self._refusals[tpu.ref, tpu.id] = _Refusal(unknown, self._logins(tpu))
+        return Probe(activity, sample.reached)
+
+    def forget_refusal(self, tpu: Tpu) -> None:
+        self._refusals.pop((tpu.ref, tpu.id), None)
+
+    async def hang_up(self, tpu: Tpu) -> None:
+        await self._connections.drop(tpu)
+
+    async def save_now_and_then(self) -> None:
+        if self._memory.unsaved and time.monotonic() - self._saved_at > _SAVE_SECONDS:
+            self._saved_at = time.monotonic()
+            await asyncio.to_thread(self._memory.save)
+
+    async def close(self) -> None:
+        await self._connections.close()
+        if self._memory.unsaved:
+            await asyncio.to_thread(self._memory.save)
+
+    def _logins(self, tpu: Tpu) -> list[int | None]:
+        """When each worker's pin was written. Only a login writes one, so a change means that a key works."""
+        pins, times = Pins(self._settings, tpu), []
+        for worker in tpu.workers:
+            written = None
+            with suppress(OSError):
+                written = pins.path(worker.number).stat().st_mtime_ns
+            times.append(written)
+        return times
+
+    def _plot_names(self, tpu: Tpu) -> Sequence[str]:
+        recipe = None
+        with suppress(TpuTuiError, OSError):
+            recipe = latest_recipe(self._settings, tpu.ref)
+        return getattr(recipe, "plot", None) or DEFAULT_NAMES

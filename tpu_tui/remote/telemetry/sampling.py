@@ -1,0 +1,194 @@
+"""One look at all the workers of a TPU. It adds no key, and leaves nothing behind."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.remote.failures import LoginRefused
+from tpu_tui.remote.logs.lines import clean, plain
+from tpu_tui.remote.runs import worker_run
+from tpu_tui.remote.ssh.pod import Link, Pod
+from tpu_tui.remote.status import RunStatus, WorkerRun
+from tpu_tui.remote.telemetry.activity import FAILED_STATES, Activity, pod_state
+from tpu_tui.remote.telemetry.curves import curves
+from tpu_tui.remote.telemetry.hosts import holders_of
+from tpu_tui.remote.telemetry.metrics import read_chips
+from tpu_tui.remote.telemetry.readings import IDLE_DUTY, WorkerChips, diagnose
+from tpu_tui.text import one_line
+
+WORKER_SECONDS = 15.0
+KEPT_LINES = 20
+
+
+@dataclass(frozen=True)
+class Sample:
+    activity: Activity  # with no `idle_since`, which takes earlier samples to tell
+    idle: bool | None = None
+    held: bool = False  # some process has the chips open
+    booted: float = 0.0
+    touched: float = 0.0  # the latest trace of a program taking the chips
+    last_end: float | None = None  # when the last worker's run ended
+    refused: bool = False
+    reached: bool = False
+    talkative: int = 0  # the worker with the longest log
+
+
+@dataclass(frozen=True)
+class _Reading:
+    run: WorkerRun
+    chips: WorkerChips
+    run_id: str = ""
+    command: str = ""
+    started: float | None = None
+    ended: float | None = None
+    booted: float = 0.0
+    touched: float = 0.0
+    size: int = 0
+    tail: str = ""
+    excerpt: Sequence[str] = ()
+
+
+async def take_sample(
+    pod: Pod, slots: asyncio.Semaphore, *, keep: bool, plot: Sequence[str] = (), plot_worker: int = 0
+) -> Sample:
+    """A worker takes one of `slots` while it is read. Unless `keep`, its connection is then closed."""
+    first_duty: asyncio.Future[float | None] = asyncio.get_running_loop().create_future()
+
+    async def on(link: Link) -> _Reading:
+        reading = None
+        async with slots:
+            try:
+                async with asyncio.timeout(WORKER_SECONDS):
+                    reading = await _read(pod, link, plot if link.number == plot_worker else (), first_duty)
+                return reading
+            except TimeoutError as error:
+                raise TpuTuiError(f"The worker did not answer in {WORKER_SECONDS:.0f} seconds.") from error
+            except (KeyError, TypeError, ValueError) as error:
+                raise TpuTuiError("The worker's reply could not be read.") from error
+            finally:
+                if link is pod.links[0] and not first_duty.done():
+                    first_duty.set_result(reading.chips.duty if reading else None)
+                if not keep or reading is None:
+                    await link.close()
+
+    readings, errors = await pod.each(on)
+    for number, error in errors.items():
+        run = WorkerRun(number, "unknown", error=error.message)
+        readings[number] = _Reading(run, WorkerChips(number, error=error.message))
+    sample = _combined([readings[number] for number in sorted(readings)], plot)
+    refusals = [error for error in errors.values() if isinstance(error, LoginRefused)]
+    if refusals:
+        sample = replace(sample, activity=replace(sample.activity, error=one_line(str(refusals[0]))))
+    return replace(sample, refused=bool(refusals), reached=len(errors) < len(readings))
+
+
+async def _read(
+    pod: Pod, link: Link, plot: Sequence[str], first_duty: "asyncio.Future[float | None]"
+) -> _Reading:
+    settings = pod.settings
+    connection = (await link.connect(quietly=True)).connection
+
+    async def chips() -> WorkerChips:
+        # Metrics cost far more than the rest. While the first worker is busy, the pod is not idle.
+        if link is not pod.links[0] and (await asyncio.shield(first_duty) or 0) >= IDLE_DUTY:
+            return WorkerChips(link.number)
+        try:
+            return WorkerChips(link.number, await read_chips(connection, settings.metrics_port))
+        except TpuTuiError as error:
+            return WorkerChips(link.number, error=error.message)
+
+    metrics = asyncio.ensure_future(chips())
+    try:
+        reply = await link.ask(
+            "sample", devices=settings.worker_devices, lockfile=settings.libtpu_lockfile, plot=list(plot)
+        )
+        skew = time.time() - reply["now"]
+        found = replace(await metrics, holders=holders_of(link, reply["holders"]))
+    finally:
+        metrics.cancel()
+    return _reading(link.number, reply, found, skew)
+
+
+def _reading(number: int, reply: dict[str, Any], chips: WorkerChips, skew: float) -> _Reading:
+    def here(moment: float | None) -> float | None:
+        return None if moment is None else moment + skew
+
+    report = reply["run"]
+    ended = here(report.get("ended") or report.get("at"))
+    if report["state"] == "lost":  # it recorded no end, so its last output has to stand for that
+        ended = time.time() - report.get("silent", 0)
+    return _Reading(
+        worker_run(number, report),
+        chips,
+        run_id=one_line(report["run"].partition("-")[2]),
+        command=one_line(report.get("command") or ""),
+        started=here(report.get("started")),
+        ended=ended,
+        booted=reply["booted"] + skew,
+        touched=here(reply["touched"]) or 0.0,
+        size=report["size"],
+        tail=reply["tail"],
+        excerpt=reply["excerpt"],
+    )
+
+
+def _combined(readings: list[_Reading], plot: Sequence[str]) -> Sample:
+    status = RunStatus(tuple(reading.run for reading in readings))
+    workers = [reading.chips for reading in readings]
+    failures = [reading for reading in readings if reading.run.state in FAILED_STATES]
+    ends = [reading.ended for reading in readings if reading.ended is not None]
+    if failures:
+        shown = min(failures, key=lambda reading: reading.ended or 0)
+        ended = shown.ended
+    else:
+        shown = max(readings, key=lambda reading: (bool(reading.tail.strip()), bool(reading.run_id)))
+        ended = None if pod_state(status) == "running" else max(ends, default=None)
+    lines = _last_lines(shown.tail)
+    verdict = diagnose(workers, status)
+    duty = _duty(workers)
+    activity = Activity(
+        sampled=time.time(),
+        status=status,
+        run_id=shown.run_id,
+        command=shown.command,
+        started=shown.started,
+        ended=ended,
+        lines=lines,
+        last_line=plain(lines[-1]).strip() if lines else None,
+        worker=shown.run.worker,
+        curves=curves([line for reading in readings for line in reading.excerpt], plot),
+        duty=duty,
+        stalled=verdict == "stalled",
+        error=next((worker.error for worker in workers if worker.error), ""),
+    )
+    in_use = status.counts["running"] or (duty or 0) >= IDLE_DUTY
+    return Sample(
+        activity,
+        idle=True if verdict == "idle" else False if in_use else None,
+        held=any(worker.holders or worker.chips for worker in workers),
+        booted=max(reading.booted for reading in readings),
+        touched=max(reading.touched for reading in readings),
+        last_end=max(ends, default=None),
+        talkative=max(readings, key=lambda reading: reading.size).run.worker,
+    )
+
+
+def _duty(workers: list[WorkerChips]) -> float | None:
+    """Chips that nothing holds count as 0. Held ones that were not read count as those that were."""
+    measured = [worker.duty for worker in workers if worker.duty is not None]
+    if not measured:
+        return 0.0 if all(worker.idle for worker in workers) else None
+    reached = [worker for worker in workers if worker.duty is not None or not worker.error]
+    unheld = [worker for worker in reached if worker.duty is None and worker.idle]
+    if not any(worker.holders for worker in workers):  # then holders cannot be seen, and prove nothing
+        unheld = []
+    return fmean(measured) * (len(reached) - len(unheld)) / len(reached)
+
+
+def _last_lines(tail: str) -> tuple[str, ...]:
+    cleaned = (clean(line) for line in tail.encode(errors="replace").split(b"\n")[-2 * KEPT_LINES :])
+    return tuple(line for line in cleaned if plain(line).strip())[-KEPT_LINES:]
