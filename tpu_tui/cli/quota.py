@@ -77,7 +77,9 @@ def _print(format: str, records: list[Json], columns: tuple[str, ...]) -> None:
     if format == "text":
         for record in records:
             if record["metric"]:
-                record |= {key: "unlimited" for key in ("limit", "region_limit", "left") if record[key] is None}
+                record |= {
+                    key: "unlimited" for key in ("limit", "region_limit", "left") if record[key] is None
+                }
     emit(format, records, columns)
     if format == "text":
         say(f"\n{_CAVEAT}")

@@ -27,7 +27,9 @@ _REASONS_TOLD = 3
 
 @command("status")
 @click.argument("tpus", nargs=-1, metavar="[TPU]...")
-@click.option("--filter", "query", default="", metavar="Q", help="As for list; also 'run:failed' or 'idle>1h'.")
+@click.option(
+    "--filter", "query", default="", metavar="Q", help="As for list; also 'run:failed' or 'idle>1h'."
+)
 @click.option("--sort", default="name", metavar="KEY", help="Such as run, idle or cost; -cost reverses.")
 @format_option
 def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, format: str) -> None:

@@ -15,7 +15,12 @@ from tpu_tui.text import short_duration
 
 _OLDEST_NEWS = 7 * 86400
 _SLACK = 60.0  # between Google's clock and ours
-_RUN_EVENTS = {"finished": "run_finished", "failed": "run_failed", "lost": "run_failed", "killed": "run_killed"}
+_RUN_EVENTS = {
+    "finished": "run_finished",
+    "failed": "run_failed",
+    "lost": "run_failed",
+    "killed": "run_killed",
+}
 
 _Row = tuple[str, Ref]  # a kind and a place
 
@@ -106,7 +111,9 @@ class Noticer:
         if old is None or old.id != tpu.id:
             if tpu.queued_resource or born + 2 * _SLACK < self._seen_at:  # it was only out of sight
                 return []
-            message = f"{ref.name} was {'requested' if tpu.is_request else 'created'}: {tpu.accelerator_type}."
+            message = (
+                f"{ref.name} was {'requested' if tpu.is_request else 'created'}: {tpu.accelerator_type}."
+            )
             return [self._tell("created", ref, message, born, tpu.created)]
         if event := _transition(old, tpu):
             message = f"{ref.name} is {tpu.state}. {tpu.detail}".strip()
@@ -119,7 +126,9 @@ class Noticer:
         except TpuTuiError:
             return []
 
-    def _tell(self, what: str, ref: Ref, message: str, since: float, when: float | None = None) -> Event | None:
+    def _tell(
+        self, what: str, ref: Ref, message: str, since: float, when: float | None = None
+    ) -> Event | None:
         event = Event(when or time.time(), ref.zone, ref.name, what, message, noticed=True)
         return event if history.record_noticed(self._settings, event, since) else None
 
