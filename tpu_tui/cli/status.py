@@ -28,7 +28,7 @@ _REASONS_TOLD = 3
 @command("status")
 @click.argument("tpus", nargs=-1, metavar="[TPU]...")
 @click.option(
-    "--filter", "query", default="", metavar="Q", help="As for list; also 'run:failed' or 'idle>1h'."
+    "--filter", "query", default="", metavar="Q", help="As for list; also run:failed, idle, cost>10."
 )
 @click.option("--sort", default="name", metavar="KEY", help="Such as run, idle or cost; -cost reverses.")
 @format_option

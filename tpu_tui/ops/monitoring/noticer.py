@@ -15,6 +15,7 @@ from tpu_tui.text import short_duration
 
 _OLDEST_NEWS = 7 * 86400
 _SLACK = 60.0  # between Google's clock and ours
+_LAG = 15.0  # by which a listing can trail what a job has reported
 _RUN_EVENTS = {
     "finished": "run_finished",
     "failed": "run_failed",
@@ -27,7 +28,7 @@ _Row = tuple[str, Ref]  # a kind and a place
 
 class Noticer:
     def __init__(self, settings: Settings, known: Snapshot, has_job: Callable[[Tpu], bool]) -> None:
-        """`known` is the cached listing. A job reports its own work, so `has_job` hides creates and deletes."""
+        """`known` is the cached listing. What a job is working on, it reports itself."""
         self._settings, self._has_job = settings, has_job
         self._rows = {_row(tpu): tpu for tpu in (*known.nodes, *known.queued)}
         self._last = known
@@ -78,7 +79,7 @@ class Noticer:
     def _absent(self, tpu: Tpu, snapshot: Snapshot) -> Event | None:
         row = _row(tpu)
         if row not in self._missing or snapshot.is_stale(tpu):  # one read is not the truth
-            self._missing.setdefault(row, self._seen_at or 0.0)
+            self._missing.setdefault(row, (self._seen_at or 0.0) - _LAG)
             self._rows[row] = tpu
             return None
         since = self._missing.pop(row)
@@ -105,7 +106,7 @@ class Noticer:
         if ref in self._down:
             if not tpu.ready:
                 return []
-            return [self._tell("recovered", ref, f"{ref.name} is back.", self._down.pop(ref))]
+            return [self._tell("recovered", ref, f"{ref.name} is back.", self._down.pop(ref) - _LAG)]
         if self._seen_at is None:
             return []
         if old is None or old.id != tpu.id:
@@ -117,7 +118,7 @@ class Noticer:
             return [self._tell("created", ref, message, born, tpu.created)]
         if event := _transition(old, tpu):
             message = f"{ref.name} is {tpu.state}. {tpu.detail}".strip()
-            return [self._tell(event, ref, message, self._seen_at)]
+            return [self._tell(event, ref, message, self._seen_at - _LAG)]
         return []
 
     def _since(self, moment: float) -> list[Event]:

@@ -41,10 +41,6 @@ class Sample:
 class _Reading:
     run: WorkerRun
     chips: WorkerChips
-    run_id: str = ""
-    command: str = ""
-    started: float | None = None
-    ended: float | None = None
     booted: float = 0.0
     touched: float = 0.0
     size: int = 0
@@ -106,31 +102,22 @@ async def _read(
         reply = await link.ask(
             "sample", devices=settings.worker_devices, lockfile=settings.libtpu_lockfile, plot=list(plot)
         )
-        skew = time.time() - reply["now"]
-        found = replace(await metrics, holders=holders_of(link, reply["holders"]))
+        reading = _reading(link, reply)
+        return replace(reading, chips=replace(await metrics, holders=reading.chips.holders))
     finally:
         metrics.cancel()
-    return _reading(link.number, reply, found, skew)
 
 
-def _reading(number: int, reply: dict[str, Any], chips: WorkerChips, skew: float) -> _Reading:
-    def here(moment: float | None) -> float | None:
-        return None if moment is None else moment + skew
-
-    report = reply["run"]
-    ended = here(report.get("ended") or report.get("at"))
-    if report["state"] == "lost":  # it recorded no end, so its last output has to stand for that
-        ended = time.time() - report.get("silent", 0)
+def _reading(link: Link, reply: dict[str, Any]) -> _Reading:
+    run, skew = worker_run(link.number, reply["run"]), time.time() - reply["now"]
+    if run.state == "lost":  # it recorded no end, so its last output has to stand for that
+        run = replace(run, ended=time.time() - (run.silent or 0))
     return _Reading(
-        worker_run(number, report),
-        chips,
-        run_id=one_line(report["run"].partition("-")[2]),
-        command=one_line(report.get("command") or ""),
-        started=here(report.get("started")),
-        ended=ended,
+        run,
+        WorkerChips(link.number, holders=holders_of(link, reply["holders"])),
         booted=reply["booted"] + skew,
-        touched=here(reply["touched"]) or 0.0,
-        size=report["size"],
+        touched=reply["touched"] + skew if reply["touched"] else 0.0,
+        size=reply["run"]["size"],
         tail=reply["tail"],
         excerpt=reply["excerpt"],
     )
@@ -140,12 +127,12 @@ def _combined(readings: list[_Reading], plot: Sequence[str]) -> Sample:
     status = RunStatus(tuple(reading.run for reading in readings))
     workers = [reading.chips for reading in readings]
     failures = [reading for reading in readings if reading.run.state in FAILED_STATES]
-    ends = [reading.ended for reading in readings if reading.ended is not None]
+    ends = [reading.run.ended for reading in readings if reading.run.ended is not None]
     if failures:
-        shown = min(failures, key=lambda reading: reading.ended or 0)
-        ended = shown.ended
+        shown = min(failures, key=lambda reading: reading.run.ended or 0)
+        ended = shown.run.ended
     else:
-        shown = max(readings, key=lambda reading: (bool(reading.tail.strip()), bool(reading.run_id)))
+        shown = max(readings, key=lambda reading: (bool(reading.tail.strip()), bool(reading.run.run)))
         ended = None if pod_state(status) == "running" else max(ends, default=None)
     lines = _last_lines(shown.tail)
     verdict = diagnose(workers, status)
@@ -153,9 +140,9 @@ def _combined(readings: list[_Reading], plot: Sequence[str]) -> Sample:
     activity = Activity(
         sampled=time.time(),
         status=status,
-        run_id=shown.run_id,
-        command=shown.command,
-        started=shown.started,
+        run_id=shown.run.run,
+        command=one_line(shown.run.command),
+        started=shown.run.started,
         ended=ended,
         lines=lines,
         last_line=plain(lines[-1]).strip() if lines else None,

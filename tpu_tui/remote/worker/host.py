@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import pwd
 import re
 import shutil
-import stat
 import time
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -17,6 +15,7 @@ from . import processes, runs, state
 TAIL_BYTES = 4096
 _WINDOWS, _WINDOW_BYTES = 120, 8192
 _EXCERPT_LINES, _EXCERPT_WIDTH = 240, 400
+_hidden_holders = processes._hidden_holders  # where 0.1.0 had it
 
 
 def inspect(devices: list[str]) -> dict[str, Any]:
@@ -26,7 +25,7 @@ def inspect(devices: list[str]) -> dict[str, Any]:
         "cpus": os.cpu_count(),
         "memory": _memory(),
         "disk": [disk.used, disk.used + disk.free],
-        "holders": _described(_holders(devices)),
+        "holders": _described(processes.chip_holders(devices)),
     }
 
 
@@ -47,7 +46,7 @@ def sample(devices: list[str], lockfile: str, plot: list[str]) -> dict[str, Any]
         "run": run,
         "tail": tail,
         "excerpt": excerpt,
-        "holders": _described(_holders(devices)),
+        "holders": _described(processes.chip_holders(devices)),
         "touched": touched,
     }
 
@@ -55,13 +54,15 @@ def sample(devices: list[str], lockfile: str, plot: list[str]) -> dict[str, Any]
 def free(devices: list[str], holders: list[Any], lockfile: str, grace: float) -> dict[str, Any]:
     """End the listed processes if they still hold a chip, then remove the lock file if nothing does."""
     listed = {(pid, started) for pid, started in holders}
-    doomed = {pid: started for pid, started in _holders(devices).items() if (pid, started) in listed}
+    doomed = {
+        pid: started for pid, started in processes.chip_holders(devices).items() if (pid, started) in listed
+    }
 
     def alive() -> set[int]:
         return {pid for pid, (_, started) in processes.table().items() if doomed.get(pid) == started}
 
     processes.end(alive, grace)
-    remaining, lock = _holders(devices), state.at_home(lockfile)
+    remaining, lock = processes.chip_holders(devices), state.at_home(lockfile)
     stale = not remaining and os.path.isfile(lock)
     if stale:
         try:
@@ -111,40 +112,6 @@ def _around(line: bytes, names: list[str]) -> str:
     mentions = re.finditer("|".join(map(re.escape, names)), text, re.IGNORECASE)
     near = [text[max(0, found.start() - 20) : found.end() + 60] for found in mentions]
     return " ... ".join(near[:10])
-
-
-def _holders(patterns: list[str]) -> dict[int, str]:
-    """The start time of each process that has a device open."""
-    home = glob.escape(os.path.expanduser("~"))
-    globs = (home + pattern[1:] if pattern.startswith("~/") else pattern for pattern in patterns)
-    devices = sorted({os.path.realpath(path) for pattern in globs for path in glob.glob(pattern)})
-    if not devices:
-        return {}
-    everyone = processes.table()
-    if os.path.isdir(f"{processes.PROC}/self/fd"):
-        pids = {pid for pid in everyone if _has_open(pid, devices)}
-        if not pids and os.geteuid() and stat.S_ISCHR(os.stat(devices[0]).st_mode):
-            pids = _hidden_holders(list(everyone), devices)
-    else:
-        pids = set(map(int, processes.output("lsof", "-t", "--", *devices).split()))
-    return {pid: everyone[pid][1] for pid in pids if pid in everyone}
-
-
-def _has_open(pid: int, devices: list[str]) -> bool:
-    with suppress(OSError), os.scandir(f"{processes.PROC}/{pid}/fd") as descriptors:
-        for descriptor in descriptors:
-            with suppress(OSError):
-                if os.readlink(descriptor.path) in devices:
-                    return True
-    return False
-
-
-def _hidden_holders(pids: list[int], devices: list[str]) -> set[int]:
-    """Only root sees the files of other users, and every login on a TPU VM may use sudo."""
-    folders = [f"{processes.PROC}/{pid}/fd" for pid in pids]
-    listing = processes.output("sudo", "-n", "find", *folders, "-type", "l", "-printf", "%h %l\\0")
-    links = (entry.partition(" ") for entry in listing.split("\0"))
-    return {int(folder.split("/")[-2]) for folder, _, target in links if target in devices}
 
 
 def _described(holders: dict[int, str]) -> list[dict[str, Any]]:
