@@ -1,13 +1,12 @@
 """When a log's bytes were written. The run writes its log unaided, and its supervisor keeps this beside it.
 
-The file is a row of marks, each saying that the log had grown to a size by a time. The first has size 0.
+The file is a row of marks, each saying that the log had grown to a size by a time.
 """
 
 from __future__ import annotations
 
 import os
 import struct
-import time
 from bisect import bisect_right
 from contextlib import suppress
 
@@ -22,7 +21,7 @@ class Recorder:
         self._log, self._path = os.path.join(folder, "log"), os.path.join(folder, FILE)
         self._size = 0
         with suppress(OSError):
-            append(self._path, [(0, time.time())])
+            append(self._path, [])
 
     def look(self) -> None:
         with suppress(OSError):
@@ -53,15 +52,6 @@ def covering(path: str, start: int, end: int, otherwise: float) -> list[tuple[in
                 return [*marks, (end, at)]
             marks.append((size, at))
     return [*marks, (end, otherwise)]
-
-
-def first(path: str) -> float | None:
-    """When the run began; None for a run that has no times."""
-    try:
-        with open(path, "rb") as file:
-            return float(MARK.unpack(file.read(MARK.size))[1])
-    except (FileNotFoundError, struct.error):
-        return None
 
 
 class _Sizes:
