@@ -22,6 +22,23 @@ def path(*parts: str) -> str:
     return os.path.join(at_home(FOLDER), *parts)
 
 
+def boot_id() -> str:
+    """A container shares its host's, so its environment may give it one of its own."""
+    return os.environ.get("TPU_TUI_BOOT_ID") or _kernel_fact("sys/kernel/random/boot_id")
+
+
+def uptime() -> float:
+    return float(_kernel_fact("uptime") or "inf")
+
+
+def _kernel_fact(name: str) -> str:
+    try:
+        with open(f"/proc/{name}") as file:
+            return file.read().split()[0]
+    except OSError:
+        return ""
+
+
 @contextmanager
 def locked(area: str) -> Iterator[int]:
     """Create a part of the folder, and keep other agents out of it."""
