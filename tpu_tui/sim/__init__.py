@@ -1,4 +1,4 @@
-"""A Cloud TPU API and SSH workers on loopback, behind the demo and the tests."""
+"""A Cloud TPU API, Compute Engine and SSH workers on loopback, behind the demo and the tests."""
 
 from tpu_tui.sim.records import Event, Request
 from tpu_tui.sim.simulator import Simulator

@@ -7,8 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from email.message import Message
 
-from tpu_tui.sim import control, node_calls, odd_replies, queued_calls, routes
+from tpu_tui.sim import control, node_calls, odd_replies, queued_calls, quotas, routes
 from tpu_tui.sim.cloud import Cloud
+from tpu_tui.sim.compute import errors as compute_errors
+from tpu_tui.sim.compute.api import ComputeApi
+from tpu_tui.sim.compute.console import Console
+from tpu_tui.sim.compute.verbs import VERBS as COMPUTE_VERBS
 from tpu_tui.sim.errors import ApiError, TokenRefused, invalid, not_found
 from tpu_tui.sim.faults import ODD, error_for
 from tpu_tui.sim.identity import Identity
@@ -37,6 +41,9 @@ class Api(Reads):
         self.latency = 0.0
         self.wildcard = True
         self.api_disabled_in: set[str] = set()  # projects; a call counts against its quota project
+        self.compute = Console(cloud)
+        self._compute_api = ComputeApi(self.compute, self)
+        self._quotas = quotas.Quotas()
         self._lock = cloud.clock.lock
         self._identity = Identity()
         self._misshapen = itertools.cycle(odd_replies.MISSHAPEN)
@@ -48,11 +55,14 @@ class Api(Reads):
             request = replace(request, account=self._identity.account_of(request))
             if request.verb == "operation" and (operation := self._cloud.operations.get(request.name or "")):
                 request = replace(request, name=operation.target_name)
+            if request.verb == "compute_operation" and request.name in self.compute.operations:
+                request = replace(request, name=self.compute.operations[request.name].target_name)
             self.requests.append(request)
             del self.requests[:-_KEPT_REQUESTS]
         if hook := self.on_request:
             hook(request, "before")
         time.sleep(self.latency)
+        self._compute_api.linger(request)
         with self._lock:
             # A stranger cannot use up a fault.
             fault = self._cloud.faults.take(request, in_operation=False) if request.account else None
@@ -81,10 +91,13 @@ class Api(Reads):
             if request.verb == "token" and fault == "unauthenticated":
                 raise TokenRefused("invalid_grant", "Token has been expired or revoked.")
             if fault and fault not in ODD:
-                raise error_for(fault, project or self._cloud.project, request.zone, request.verb)
+                raise _refusal(fault, request, project or self._cloud.project)
             if request.verb != "token":
                 self._admit(request, project)
-            answer = self._answer(request, fault)
+            if request.verb in COMPUTE_VERBS:
+                answer: Json | str = self._compute_api.answer(request, project, fault)
+            else:
+                answer = self._answer(request, fault)
         except TokenRefused as refusal:
             return Reply(400, json.dumps(refusal.body))
         except ApiError as error:
@@ -93,13 +106,15 @@ class Api(Reads):
 
     def _admit(self, request: Request, project: str | None) -> None:
         def refusal(fault: str, about: str | None = project) -> ApiError:
-            return error_for(fault, about or self._cloud.project, request.zone, request.verb)
+            return _refusal(fault, request, about or self._cloud.project)
 
         authorization = request.headers.get("Authorization", "")
         if not self._identity.accepts(authorization):
             raise refusal("unauthenticated")
         if not self._identity.has_scope(authorization, request.verb):
             raise refusal("insufficient_scopes")
+        if request.verb in COMPUTE_VERBS:
+            return  # it has zones and projects of its own
         quota_project = request.headers.get("X-Goog-User-Project", project)
         if request.path.startswith(("/v1/", "/v2")) and quota_project in self.api_disabled_in:
             raise refusal("api_disabled", quota_project)
@@ -121,7 +136,7 @@ class Api(Reads):
                 pass
             case verb if verb in _CHANGES:
                 begun = _CHANGES[verb](cloud, request, zone, name)
-                begun.stuck = fault == "stuck"
+                begun.stuck, begun.alpha = fault == "stuck", request.alpha
                 return self._operation(begun)
             case "operation" if operation := cloud.operations.get(request.path.rpartition("/")[2]):
                 operation.stuck |= fault == "stuck"
@@ -139,6 +154,8 @@ class Api(Reads):
                 return self._catalog(request, zone, name)
             case "project":
                 return self._project()
+            case "quota_limits":
+                return self._quotas.page(request, cloud.zones)
             case "oslogin" if request.method == "GET":
                 return self._identity.login_profile(name)
             case "oslogin":
@@ -148,5 +165,14 @@ class Api(Reads):
             case "impersonate":
                 return self._identity.impersonate(name, body)
             case "control":
-                return control.obey(cloud, request.path.rpartition("/")[2], body)
+                return control.obey(self.compute, request.path.rpartition("/")[2], body)
         raise not_found(request.path.removeprefix("/v2/").partition(":")[0])
+
+
+def _refusal(fault: str, request: Request, project: str) -> ApiError:
+    """Each service has its own words."""
+    if request.verb in COMPUTE_VERBS or request.verb == "project":
+        return compute_errors.ordered(fault, project, request.zone)
+    if request.verb == "quota_limits" and (error := quotas.refusal(fault, project)):
+        return error
+    return error_for(fault, project, request.zone, request.verb)

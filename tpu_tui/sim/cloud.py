@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 from tpu_tui.sim.catalog import DEFAULT_ZONES, FAMILIES
 from tpu_tui.sim.clock import Clock
+from tpu_tui.sim.compute.resources import Resource as ComputeResource
 from tpu_tui.sim.errors import ApiError, not_found
 from tpu_tui.sim.faults import Faults, error_for
 from tpu_tui.sim.records import PROJECT_NUMBER, Event, Json, Request, timestamp
 from tpu_tui.sim.resources import Node, Operation, Queued, Resource
-from tpu_tui.sim.specs import node_specs_by_name, with_server_defaults
+from tpu_tui.sim.specs import node_specs_by_name, scheduling_of, with_server_defaults
 
 if TYPE_CHECKING:
     from tpu_tui.sim.workers import Workers
@@ -31,6 +32,7 @@ class Cloud:
         self.operations: dict[str, Operation] = {}
         self.events: list[Event] = []
         self.workers: Workers | None = None
+        self.in_compute: dict[str, ComputeResource] = {}  # by path
 
     def location(self, zone: str, *, by_number: bool = False) -> str:
         return f"projects/{PROJECT_NUMBER if by_number else self.project}/locations/{zone}"
@@ -44,6 +46,10 @@ class Cloud:
         if (zone, name) not in self.queued:
             raise not_found(f"{self.location(zone)}/queuedResources/{name}")
         return self.queued[zone, name]
+
+    def disk_type(self, path: str) -> str | None:
+        disk = self.in_compute.get(path)
+        return str(disk.data["type"]).rpartition("/")[2] if disk else None
 
     def earlier(self, collection: str) -> dict[tuple[str, str], Resource]:
         """The nodes or queuedResources, each as it was before its latest change."""
@@ -77,9 +83,7 @@ class Cloud:
         return queued
 
     def add_nodes_of(self, queued: Queued) -> list[Node]:
-        tier = {"spot": True} if "spot" in queued.data else {}
-        if "reservationName" in queued.data or queued.data.get("guaranteed", {}).get("reserved"):
-            tier = {"reserved": True}
+        tier = scheduling_of(queued.data)
         return [
             self.add_node(
                 queued.zone,

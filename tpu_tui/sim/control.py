@@ -6,8 +6,8 @@ from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 from urllib.parse import urlsplit
 
-from tpu_tui.sim import incidents
-from tpu_tui.sim.cloud import Cloud
+from tpu_tui.sim import by_name
+from tpu_tui.sim.compute.engine import Engine
 from tpu_tui.sim.environment import SECRET_VARIABLE, URL_VARIABLE
 from tpu_tui.sim.errors import ApiError, invalid
 from tpu_tui.sim.records import LOOPBACK, Json
@@ -23,20 +23,20 @@ class OrderRefused(Exception):
     """The simulator has no such TPU, or not in a state for that."""
 
 
-def obey(cloud: Cloud, action: str, order: Json) -> Json:
+def obey(engine: Engine, action: str, order: Json) -> Json:
     zone, _, name = str(order.get("tpu", "")).rpartition("/")
     try:
-        tpu = incidents.target(cloud, name, zone or None)
+        tpu = by_name.target(engine, name, zone or None)
     except KeyError:
         raise ApiError("NOT_FOUND", f"The simulator has no TPU named {order.get('tpu')}.") from None
     except ValueError:
         raise invalid(f"{name} exists in several zones, so name it as ZONE/{name}.") from None
-    if not any(node.state == "READY" for node in incidents.nodes_in(cloud, tpu)):
+    if not by_name.is_running(engine, tpu):
         raise ApiError("FAILED_PRECONDITION", f"{name} is {tpu.state}, not running.")
     if action == "reboot":
-        incidents.reboot(cloud, tpu)
+        by_name.reboot(engine, tpu)
     else:
-        incidents.preempt(cloud, tpu, "PREEMPTED", graceful=bool(order.get("graceful")))
+        by_name.preempt(engine, tpu, "PREEMPTED", graceful=bool(order.get("graceful")))
     return {"tpu": f"{tpu.zone}/{tpu.name}"}
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tpu_tui.sim.compute import verbs as compute
 from tpu_tui.sim.errors import ApiError
 from tpu_tui.sim.records import Request
 from tpu_tui.sim.refusals import IN_OPERATION, OF_CREATES, refusals
@@ -10,7 +11,8 @@ _CREATES = ("create", "create_queued")
 _CHANGES = (*_CREATES, "delete", "start", "stop", "patch", "delete_queued")
 _READS = ("list", "get", "guest_attributes", "list_queued", "get_queued", "operation", "catalog")
 _API_CALLS = (*_CHANGES, *_READS, "project", "oslogin")
-VERBS = (*_API_CALLS, "token", "impersonate")
+VERBS = (*_API_CALLS, "token", "impersonate", "quota_limits", *compute.VERBS)
+EVERY_COMPUTE_VERB = "compute"
 
 # The faults that are no refusal, with the verbs that each waits for if its order names none.
 # On another verb, it is used up and changes nothing.
@@ -26,6 +28,12 @@ ODD = {
     "stale": ("get", "get_queued", "list", "list_queued", "operation"),  # as before the latest change
     "other_resource": ("get", "get_queued"),
     "stuck": (*_CHANGES, "operation"),  # the change takes effect; its operation never reports done
+}
+
+_ODD_IN_COMPUTE = {
+    "stale": (*compute.GETS, *compute.LISTS, "compute_operation"),
+    "other_resource": compute.GETS,
+    "stuck": (*compute.CHANGES, "compute_operation"),
 }
 
 
@@ -57,10 +65,19 @@ class Faults:
         if in_operation and fault in ODD:
             raise ValueError(f"{fault} cannot be an operation's error")
         in_operation = in_operation or fault in IN_OPERATION
-        if verb is not None and verb not in (_CHANGES if in_operation else VERBS):
+        if verb in (*compute.CREATES, EVERY_COMPUTE_VERB) and fault in OF_CREATES:
+            in_operation = True  # there, even a lack of quota shows only afterwards
+        verbs: tuple[str, ...]
+        if verb is None:  # the Cloud TPU API's, which is polled side by side with Compute Engine
+            verbs = _CREATES if fault in OF_CREATES else ODD.get(fault, _API_CALLS)
+        elif verb == EVERY_COMPUTE_VERB:
+            every = (*compute.VERBS, "project")
+            verbs = compute.CREATES if fault in OF_CREATES else _ODD_IN_COMPUTE.get(fault, every)
+        elif verb in ((*_CHANGES, *compute.CHANGES) if in_operation else VERBS):
+            verbs = (verb,)
+        else:
             raise ValueError(f"{fault} cannot strike the verb {verb!r}")
-        natural = _CREATES if fault in OF_CREATES else ODD.get(fault, _API_CALLS)
-        self.orders.append(_Order(fault, (verb,) if verb else natural, name, zone, times, in_operation))
+        self.orders.append(_Order(fault, verbs, name, zone, times, in_operation))
 
     def take(self, request: Request, *, in_operation: bool) -> str | None:
         """Use up the oldest order that fits."""

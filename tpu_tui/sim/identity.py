@@ -104,6 +104,8 @@ class Identity:
         """The keys that admit `user`, given the node's and the project's metadata."""
         if (project | node).get("enable-oslogin", "").lower() == "true":  # metadata keys are then ignored
             return list(self._os_login_keys.get(user, ()))
+        if node.get("block-project-ssh-keys", "").lower() == "true":
+            project = {}
         lines = f"{node.get('ssh-keys', '')}\n{project.get('ssh-keys', '')}".splitlines()
         return [line.removeprefix(f"{user}:") for line in lines if line.startswith(f"{user}:")]
 

@@ -3,17 +3,12 @@
 from tpu_tui.sim.clock import Transition
 from tpu_tui.sim.cloud import Cloud
 from tpu_tui.sim.faults import error_for
-from tpu_tui.sim.lookup import find, require_node
 from tpu_tui.sim.queued_calls import suspend
+from tpu_tui.sim.records import timestamp
 from tpu_tui.sim.resources import Node, Queued
 
 _NOTICE_SECONDS = 10
 _REBOOT_SECONDS = 6
-
-
-def target(cloud: Cloud, name: str, zone: str | None) -> Node | Queued:
-    """The node of that name or, failing that, the queued resource."""
-    return find(cloud.nodes, name, zone) or find(cloud.queued, name, zone) or require_node(cloud, name, zone)
 
 
 def nodes_in(cloud: Cloud, tpu: Node | Queued) -> list[Node]:
@@ -36,6 +31,18 @@ def reboot(cloud: Cloud, tpu: Node | Queued) -> None:
         raise ValueError(f"{tpu.name} is {tpu.state}, and only a running TPU can reboot")
     for node in ready:
         cloud.clock.advance(_restart(cloud, node))
+
+
+def end_flex_start(cloud: Cloud, tpu: Node | Queued) -> None:
+    """It looks just like a preemption, but that the nodes' time is up."""
+    queued = tpu.owner if isinstance(tpu, Node) else tpu
+    if queued is None or queued.data.get("provisioningModel") != "FLEX_START":
+        raise ValueError(f"{tpu.name} is no flex-start")
+    for node in cloud.nodes_of(queued):
+        node.update(
+            {"schedulingConfig": node.data["schedulingConfig"] | {"terminationTimestamp": timestamp()}}
+        )
+    cloud.clock.advance(suspend(cloud, queued, "SERVICE"))
 
 
 def vanish(cloud: Cloud, node: Node) -> None:

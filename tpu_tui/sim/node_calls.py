@@ -6,6 +6,7 @@ from collections.abc import Callable
 from tpu_tui.sim import schema, specs
 from tpu_tui.sim.clock import Transition
 from tpu_tui.sim.cloud import Cloud
+from tpu_tui.sim.compute.machines import disk_objection
 from tpu_tui.sim.errors import ApiError, already_exists, invalid
 from tpu_tui.sim.faults import error_for
 from tpu_tui.sim.queued_calls import suspend
@@ -17,10 +18,12 @@ _MUTABLE = ("description", "tags", "labels", "metadata", "dataDisks", "networkCo
 
 
 def create(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
-    schema.check(request.body, schema.NODE, "node")
+    schema.check(request.body, schema.NODE, "node", request.alpha)
     spec = schema.stored(request.body, schema.NODE)
     specs.check_name(name)
     specs.check_node(spec, zone, cloud.zones[zone])
+    if spec.get("schedulingConfig", {}).get("provisioningModel") == "FLEX_START":
+        raise invalid("Flex-start is available only through a queued resource.")
     if (zone, name) in cloud.nodes:
         raise already_exists(cloud.nodes[zone, name].path)
     node = cloud.add_node(zone, name, spec)
@@ -75,10 +78,15 @@ def patch(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
             raise invalid(f"The field {path!r} in update_mask cannot be updated.")
         field, _, inner = path.partition(".")
         value = {inner: body.get(field, {}).get(inner)} if inner else body.get(field)
-        schema.check({field: value}, schema.NODE, "node")
+        schema.check({field: value}, schema.NODE, "node", request.alpha)
         value = node.data.get(field, {}) | value if inner else value
         changes[field] = schema.stored({field: value}, schema.NODE).get(field)
+    if objection := specs.label_objection(changes.get("labels") or {}):
+        raise invalid(objection)
+    _check_disks(cloud, node, changes.get("dataDisks") or [])
     _require_idle(cloud, node)
+    if node.state in ("CREATING", "DELETING"):  # a request's nodes have no operation of their own
+        raise error_for("busy", cloud.project, zone)
 
     def finish() -> None:
         node.update(changes)
@@ -86,6 +94,26 @@ def patch(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
 
     error = cloud.ordered_failure(request)[1]
     return _change(cloud, node, "patch", None if error else finish, error)
+
+
+def _check_disks(cloud: Cloud, node: Node, disks: list[Json]) -> None:
+    """A disk that the simulator has not been told of is taken to exist, and to be of a fitting type."""
+    seen = set()
+    for disk in disks:
+        source, mode = disk.get("sourceDisk", ""), disk.get("mode", "READ_WRITE")
+        path = re.fullmatch(r"projects/[^/]+/zones/([^/]+)/disks/([^/]+)", source)
+        if path is None:
+            raise invalid(f"The source disk {source!r} must be projects/PROJECT/zones/ZONE/disks/NAME.")
+        if path[1] != node.zone:
+            raise invalid(f"The disk {source} is not in the node's zone, {node.zone}.")
+        if source in seen:
+            raise invalid(f"The disk {source} is attached twice.")
+        seen.add(source)
+        if mode == "READ_WRITE" and node.shape.workers > 1:
+            raise invalid("A disk can be attached to a multi-host node only in READ_ONLY mode.")
+        disk_type = cloud.disk_type(source)
+        if disk_type and (objection := disk_objection(node.shape.family.name, disk_type, mode)):
+            raise invalid(objection)
 
 
 def _require_idle(cloud: Cloud, node: Node) -> None:

@@ -12,7 +12,15 @@ PORTAL = Reply(
     '<body><h1>Sign in to continue</h1><form action="/login"></form></body></html>',
     content_type="text/html; charset=UTF-8",
 )
-_LISTS = ("nodes", "queuedResources", "locations", "acceleratorTypes", "runtimeVersions", "guestAttributes")
+_LISTS: tuple[str, ...] = (
+    "nodes",
+    "queuedResources",
+    "locations",
+    "acceleratorTypes",
+    "runtimeVersions",
+    "guestAttributes",
+)
+_LISTS += ("items", "managedInstances", "metrics")
 _SHAPES: tuple[object, ...] = (
     [],
     {},

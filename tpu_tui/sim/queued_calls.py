@@ -15,7 +15,7 @@ _SUSPENDING_AT_LEAST = 0.3  # seconds at any pace, so that a client that polls d
 
 
 def create(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
-    schema.check(request.body, schema.QUEUED, "queued_resource")
+    schema.check(request.body, schema.QUEUED, "queued_resource", request.alpha)
     spec = schema.stored(request.body, schema.QUEUED)
     specs.check_name(name)
     parents = [cloud.location(zone), cloud.location(zone, by_number=True)]

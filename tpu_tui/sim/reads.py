@@ -1,5 +1,6 @@
 """Answers the calls that change nothing."""
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping
 
@@ -29,6 +30,10 @@ class Reads:
         self.publish_host_keys = True
         self.project_metadata: dict[str, str] = {}
         self._cloud = cloud
+
+    @property
+    def project_fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(self.project_metadata).encode()).hexdigest()[:12]
 
     def _resources(self, collection: str, stale: bool) -> Mapping[tuple[str, str], Resource]:
         if stale:
@@ -84,7 +89,9 @@ class Reads:
 
     def _project(self) -> Json:
         items = [{"key": key, "value": value} for key, value in self.project_metadata.items()]
-        metadata = {"kind": "compute#metadata"} | ({"items": items} if items else {})
+        metadata = merged(
+            {"kind": "compute#metadata", "fingerprint": self.project_fingerprint}, {"items": items or None}
+        )
         return {"kind": "compute#project", "name": self._cloud.project, "commonInstanceMetadata": metadata}
 
     def _page(
@@ -155,7 +162,7 @@ class Reads:
 
 def _view(request: Request) -> tuple[bool, bool]:
     """Whether enums go out as numbers, and whether alpha-only fields show."""
-    return "enum-encoding=int" in request.query.get("$alt", ""), request.path.startswith("/v2alpha1/")
+    return "enum-encoding=int" in request.query.get("$alt", ""), request.alpha
 
 
 def _without_metadata(node: Json) -> Json:

@@ -22,6 +22,10 @@ class Request:
     headers: Message = field(repr=False)  # looked up in any letter case
     account: str | None = None  # who made it; None if its credentials were not accepted
 
+    @property
+    def alpha(self) -> bool:
+        return self.path.startswith("/v2alpha1/")
+
 
 class Reply(NamedTuple):
     status: int

@@ -3,7 +3,7 @@
 import copy
 import json
 import uuid
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 from tpu_tui.sim import schema
 from tpu_tui.sim.catalog import FAMILIES, Shape, shape_of
@@ -15,6 +15,18 @@ _ON_THE_WAY = (
     *("CREATING", "STARTING", "STOPPING", "RESTARTING", "DELETING"),
     *("ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING", "SUSPENDING"),
 )
+
+
+class Host(Protocol):
+    """What has SSH workers: a node, or an instance of Compute Engine."""
+
+    id: str
+    shape: Shape
+
+    @property
+    def metadata(self) -> dict[str, str]: ...
+
+    def hostname(self, worker: int) -> str: ...
 
 
 class Resource:
@@ -88,6 +100,10 @@ class Node(Resource):
         scheduling = self.data.get("schedulingConfig", {})
         return bool(scheduling.get("spot") or scheduling.get("preemptible"))
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        return dict(self.data.get("metadata", {}))
+
     def hostname(self, worker: int) -> str:
         return f"t1v-n-{uuid.uuid5(uuid.NAMESPACE_OID, self.id).hex[:8]}-w-{worker}"
 
@@ -122,13 +138,14 @@ class Operation:
         }
         self.running = self.data  # how it reads until it has ended
         self.stuck = False  # it reads so for ever
+        self.alpha = False  # it was begun through v2alpha1
 
     def succeed(self, result: Resource | None = None) -> None:
         if result is None:
             self._end(response={"@type": f"{_TYPES}.protobuf.Empty"})
         else:
-            kind = {"@type": f"{_TYPES}.cloud.tpu.v2.{result.message_name}"}
-            self._end(response=kind | json.loads(result.encoded()))
+            kind = {"@type": f"{_TYPES}.cloud.tpu.{'v2alpha1' if self.alpha else 'v2'}.{result.message_name}"}
+            self._end(response=kind | json.loads(result.encoded(alpha=self.alpha)))
 
     def fail(self, error: ApiError) -> None:
         self._end(error=error.in_operation())

@@ -5,35 +5,41 @@ import re
 from email.message import Message
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from tpu_tui.sim.compute import verbs as compute
 from tpu_tui.sim.records import Json, Request
 
 _PROJECT = "projects/(?P<project>[^/]+)"
-_ZONE = f"{_PROJECT}/locations/(?P<zone>[^/]+)"
+_ZONE = f"/v2(alpha1)?/{_PROJECT}/locations/(?P<zone>[^/]+)"
 _NAME = "(?P<name>[^/:]+)"
 _ROUTES = [
     (verb, re.compile(pattern))
     for verb, pattern in (
-        ("list", f"GET /v2(alpha1)?/{_ZONE}/nodes"),
-        ("get", f"GET /v2(alpha1)?/{_ZONE}/nodes/{_NAME}"),
-        ("create", f"POST /v2/{_ZONE}/nodes"),
-        ("delete", f"DELETE /v2/{_ZONE}/nodes/{_NAME}"),
-        ("patch", f"PATCH /v2/{_ZONE}/nodes/{_NAME}"),
-        ("start", f"POST /v2/{_ZONE}/nodes/{_NAME}:start"),
-        ("stop", f"POST /v2/{_ZONE}/nodes/{_NAME}:stop"),
-        ("guest_attributes", f"POST /v2/{_ZONE}/nodes/{_NAME}:getGuestAttributes"),
-        ("list_queued", f"GET /v2(alpha1)?/{_ZONE}/queuedResources"),
-        ("get_queued", f"GET /v2(alpha1)?/{_ZONE}/queuedResources/{_NAME}"),
-        ("create_queued", f"POST /v2/{_ZONE}/queuedResources"),
-        ("delete_queued", f"DELETE /v2/{_ZONE}/queuedResources/{_NAME}"),
-        ("operation", f"GET /v2/{_ZONE}/operations/{_NAME}"),
+        ("list", f"GET {_ZONE}/nodes"),
+        ("get", f"GET {_ZONE}/nodes/{_NAME}"),
+        ("create", f"POST {_ZONE}/nodes"),
+        ("delete", f"DELETE {_ZONE}/nodes/{_NAME}"),
+        ("patch", f"PATCH {_ZONE}/nodes/{_NAME}"),
+        ("start", f"POST {_ZONE}/nodes/{_NAME}:start"),
+        ("stop", f"POST {_ZONE}/nodes/{_NAME}:stop"),
+        ("guest_attributes", f"POST {_ZONE}/nodes/{_NAME}:getGuestAttributes"),
+        ("list_queued", f"GET {_ZONE}/queuedResources"),
+        ("get_queued", f"GET {_ZONE}/queuedResources/{_NAME}"),
+        ("create_queued", f"POST {_ZONE}/queuedResources"),
+        ("delete_queued", f"DELETE {_ZONE}/queuedResources/{_NAME}"),
+        ("operation", f"GET {_ZONE}/operations/{_NAME}"),
         ("catalog", f"GET /v[12]/{_PROJECT}/locations"),
-        ("catalog", f"GET /v2/{_ZONE}/(acceleratorTypes|runtimeVersions)(/{_NAME})?"),
+        ("catalog", f"GET {_ZONE}/(acceleratorTypes|runtimeVersions)(/{_NAME})?"),
         ("project", f"GET /compute/v1/{_PROJECT}"),
         ("oslogin", f"GET /oslogin/v1/users/{_NAME}/loginProfile"),
         ("oslogin", f"POST /oslogin/v1/users/{_NAME}:importSshPublicKey"),
         ("impersonate", f"POST /iamcredentials/v1/projects/-/serviceAccounts/{_NAME}:generateAccessToken"),
         ("control", "POST /simulator/(preempt|reboot)"),
         ("token", "POST /token"),
+        (
+            "quota_limits",
+            f"GET /serviceusage/v1beta1/{_PROJECT}/services/tpu.googleapis.com/consumerQuotaMetrics",
+        ),
+        *compute.ROUTES,
     )
 ]
 
@@ -49,9 +55,10 @@ def parse(method: str, target: str, headers: Message, payload: bytes) -> tuple[R
             break
     name = parts.get("name") or query.get("nodeId") or query.get("queuedResourceId")
     body = dict(parse_qsl(payload.decode(errors="replace"))) if verb == "token" else _json_object(payload)
-    return Request(verb, method, url.path, query, body, name, parts.get("zone"), headers), parts.get(
-        "project"
-    )
+    if verb in compute.VERBS and verb.startswith("create_"):
+        name = str((body or {}).get("name"))
+    request = Request(verb, method, url.path, query, body, name, parts.get("zone"), headers)
+    return request, parts.get("project")
 
 
 def _json_object(payload: bytes) -> Json | None:

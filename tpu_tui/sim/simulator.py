@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from tpu_tui.sim import incidents, seeding
+from tpu_tui.sim import by_name, incidents, seeding
 from tpu_tui.sim.api import Api
 from tpu_tui.sim.catalog import FAMILIES
 from tpu_tui.sim.cloud import Cloud
@@ -19,9 +19,10 @@ from tpu_tui.sim.identity import CLOUD_PLATFORM, OWNER, write_service_account
 from tpu_tui.sim.key_files import write_private
 from tpu_tui.sim.lookup import find, require_node
 from tpu_tui.sim.records import LOOPBACK, Json, merged
-from tpu_tui.sim.resources import Node
+from tpu_tui.sim.resources import Host
 
 if TYPE_CHECKING:
+    from tpu_tui.sim.sshd import Sshd
     from tpu_tui.sim.workers import Workers
 
 DEFAULT_ZONE = "us-central2-b"
@@ -143,17 +144,27 @@ class Simulator(Api):
     def preempt(
         self, name: str, zone: str | None = None, outcome: str = "PREEMPTED", graceful: bool = False
     ) -> None:
-        """`name` is a node's or a queued resource's; `outcome` is PREEMPTED, TERMINATED or "gone".
+        """`outcome` is PREEMPTED, TERMINATED or "gone". In Compute Engine, the first follows a VM's settings.
 
         If it is graceful, the workers' processes get SIGTERM, and the node stays READY for a moment.
         """
         with self._lock:
-            incidents.preempt(self._cloud, incidents.target(self._cloud, name, zone), outcome, graceful)
+            by_name.preempt(self.compute, by_name.target(self.compute, name, zone), outcome, graceful)
 
     def reboot(self, name: str, zone: str | None = None) -> None:
         """RESTARTING, then READY with the same id and disks. The workers' processes are killed."""
         with self._lock:
-            incidents.reboot(self._cloud, incidents.target(self._cloud, name, zone))
+            by_name.reboot(self.compute, by_name.target(self.compute, name, zone))
+
+    def end_flex_start(self, name: str, zone: str | None = None) -> None:
+        """Its time is up: the VMs are deleted, and a request is left SUSPENDED, or a slice FAILED."""
+        with self._lock:
+            by_name.end_flex_start(self.compute, by_name.target(self.compute, name, zone))
+
+    def set_quota(self, metric: str, limit: int, place: str | None = None) -> None:
+        """What Service Usage reports for "tpu-v6e" or the like in a zone or a region, else for any zone."""
+        with self._lock:
+            self._quotas.set(metric, limit, place)
 
     def offer(self, zone: str, *families: str) -> None:
         """Open a zone, with just these accelerator families, such as "v4"."""
@@ -172,7 +183,10 @@ class Simulator(Api):
         times: int | None = 1,
         in_operation: bool = False,
     ) -> None:
-        """Make the next `times` calls that fit fail; with None, all until `clear_faults`."""
+        """Make the next `times` calls that fit fail; with None, all until `clear_faults`.
+
+        With no verb it spares Compute Engine, and with the verb "compute" it strikes only that.
+        """
         with self._lock:
             self._cloud.faults.add(fault, verb, name, zone, times, in_operation)
 
@@ -182,7 +196,7 @@ class Simulator(Api):
 
     @contextmanager
     def hold(self, verb: str) -> Iterator[None]:
-        """Keep operations of this verb unfinished; "queue" keeps queued resources waiting.
+        """Keep operations of this verb unfinished; "queue" keeps requests, slices and flex-starts waiting.
 
         "suspending", "preempt" and "reboot" keep those from reaching their last state.
         """
@@ -230,7 +244,7 @@ class Simulator(Api):
 
     def worker_home(self, name: str, worker: int, zone: str | None = None) -> Path:
         with self._lock:
-            return self._workers.of(require_node(self._cloud, name, zone))[worker].machine.home
+            return self._sshd(name, worker, zone).machine.home
 
     def drop_connections(self) -> None:
         """Cut every SSH connection. What the workers are running goes on."""
@@ -240,7 +254,7 @@ class Simulator(Api):
     def rotate_host_key(self, name: str, worker: int, zone: str | None = None, publish: bool = True) -> None:
         """Without `publish`, guest attributes keep the old key, as if an impostor answered."""
         with self._lock:
-            self._workers.of(require_node(self._cloud, name, zone))[worker].rotate_host_key(publish)
+            self._sshd(name, worker, zone).rotate_host_key(publish)
 
     @property
     def _workers(self) -> "Workers":
@@ -248,5 +262,9 @@ class Simulator(Api):
             raise RuntimeError("this simulator was started without ssh=True")
         return self._cloud.workers
 
-    def _public_keys(self, node: Node, user: str) -> list[str]:
-        return self._identity.public_keys(user, node.data.get("metadata", {}), self.project_metadata)
+    def _sshd(self, name: str, worker: int, zone: str | None) -> "Sshd":
+        host, index = by_name.worker(self.compute, name, zone, worker)
+        return self._workers.of(host)[index]
+
+    def _public_keys(self, host: Host, user: str) -> list[str]:
+        return self._identity.public_keys(user, host.metadata, self.project_metadata)

@@ -1,4 +1,4 @@
-"""The workers of every node, on one event loop. Callers hold the cloud's lock; the loop never takes it."""
+"""The SSH workers, on one event loop. Callers hold the cloud's lock; the loop never takes it."""
 
 import asyncio
 import resource
@@ -11,17 +11,17 @@ from pathlib import Path
 import asyncssh
 
 from tpu_tui.sim.machine import Machine, end_processes, install_python, terminate_processes
-from tpu_tui.sim.resources import Node
+from tpu_tui.sim.resources import Host
 from tpu_tui.sim.sshd import Sshd
 
 _OPEN_FILES = 4096
 
 
 class Workers:
-    def __init__(self, root: Path, public_keys: Callable[[Node, str], list[str]]) -> None:
+    def __init__(self, root: Path, public_keys: Callable[[Host, str], list[str]]) -> None:
         self._root = root
         self._public_keys = public_keys
-        self._servers: dict[Node, list[Sshd]] = {}
+        self._servers: dict[Host, list[Sshd]] = {}
         key, key_file = asyncssh.generate_private_key("ssh-ed25519"), root / "throwaway_key"
         key_file.touch(0o600)
         key.write_private_key(key_file)
@@ -39,37 +39,37 @@ class Workers:
         self._thread = threading.Thread(target=self._loop.run_forever, name="sim-ssh", daemon=True)
         self._thread.start()
 
-    def of(self, node: Node) -> list[Sshd]:
-        """The node's workers, whose homes and host keys last as long as it does."""
-        if node not in self._servers:
-            self._servers[node] = [
+    def of(self, host: Host) -> list[Sshd]:
+        """The host's workers, whose homes and host keys last as long as it does."""
+        if host not in self._servers:
+            self._servers[host] = [
                 Sshd(
                     Machine(
-                        self._homes(node) / str(index), self._root / "bin", node.hostname(index), node.shape
+                        self._homes(host) / str(index), self._root / "bin", host.hostname(index), host.shape
                     ),
-                    lambda user: [self._throwaway, *self._public_keys(node, user)],
+                    lambda user: [self._throwaway, *self._public_keys(host, user)],
                 )
-                for index in range(node.shape.workers)
+                for index in range(host.shape.workers)
             ]
-        return self._servers[node]
+        return self._servers[host]
 
-    def ports(self, node: Node) -> list[int]:
-        return [server.port for server in self._servers.get(node, ())]
+    def ports(self, host: Host) -> list[int]:
+        return [server.port for server in self._servers.get(host, ())]
 
-    def power(self, node: Node, *, on: bool) -> None:
+    def power(self, host: Host, *, on: bool) -> None:
         if on:
-            self._on_loop(server.start() for server in self.of(node) if not server.listener)
+            self._on_loop(server.start() for server in self.of(host) if not server.listener)
         else:
-            self._stop([server for server in self._servers.get(node, ()) if server.listener])
+            self._stop([server for server in self._servers.get(host, ()) if server.listener])
 
-    def terminate(self, node: Node) -> None:
+    def terminate(self, host: Host) -> None:
         """The notice of a preemption: every process gets SIGTERM, and SSH stays up."""
-        terminate_processes([server.machine for server in self._servers.get(node, ())])
+        terminate_processes([server.machine for server in self._servers.get(host, ())])
 
-    def discard(self, node: Node) -> None:
-        self.power(node, on=False)
-        self._servers.pop(node, None)
-        shutil.rmtree(self._homes(node), ignore_errors=True)
+    def discard(self, host: Host) -> None:
+        self.power(host, on=False)
+        self._servers.pop(host, None)
+        shutil.rmtree(self._homes(host), ignore_errors=True)
 
     def drop_connections(self) -> None:
         self._on_loop(server.drop_connections() for server in self._all())
@@ -84,8 +84,8 @@ class Workers:
     def _all(self) -> list[Sshd]:
         return [server for servers in self._servers.values() for server in servers]
 
-    def _homes(self, node: Node) -> Path:
-        return self._root / "workers" / node.id
+    def _homes(self, host: Host) -> Path:
+        return self._root / "workers" / host.id
 
     def _stop(self, servers: list[Sshd]) -> None:
         """Connections go first: a lost VM reports no exit status."""

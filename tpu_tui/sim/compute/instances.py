@@ -1,0 +1,98 @@
+"""An instance's arrival and departure, whoever asks for them."""
+
+from tpu_tui.sim.compute import disks
+from tpu_tui.sim.compute.bodies import seconds
+from tpu_tui.sim.compute.engine import Engine
+from tpu_tui.sim.compute.resources import (
+    LINKS,
+    Instance,
+    Resource,
+    fingerprint,
+    last_part,
+    local_time,
+    metadata_block,
+    metadata_values,
+    region_of,
+)
+from tpu_tui.sim.records import LOOPBACK, PROJECT_NUMBER, Json, merged
+
+_DEFAULT_ACCOUNT = f"{PROJECT_NUMBER}-compute@developer.gserviceaccount.com"
+
+
+def add(engine: Engine, zone: str, body: Json, status: str) -> Instance:
+    path = f"{engine.root}/zones/{zone}/instances/{body['name']}"
+    engine.require_free(path)
+    prepared = disks.prepare(engine, zone, body["name"], body)
+    instance = engine.add(Instance(path, _with_server_defaults(engine, zone, body) | {"status": status}))
+    disks.attach(engine, instance, body["disks"], prepared)
+    return instance
+
+
+def run(engine: Engine, instance: Instance) -> None:
+    """It has capacity at last, so a limited run's time starts now."""
+    if duration := seconds(instance.data["scheduling"].get("maxRunDuration")):
+        ends = {"terminationTimestamp": local_time(seconds=duration)}
+        instance.update({"resourceStatus": {"scheduling": ends}})
+    engine.set_status(instance, "RUNNING")
+
+
+def remove(engine: Engine, instance: Instance, spared: list[Resource] | None = None) -> None:
+    if not engine.exists(instance):
+        return
+    disks.release(engine, instance, spared)
+    engine.remove(instance)
+    if instance.group:
+        instance.group.members.remove(instance)
+    if engine.cloud.workers and instance.is_tpu:
+        engine.cloud.workers.discard(instance)
+
+
+def _with_server_defaults(engine: Engine, zone: str, body: Json) -> Json:
+    scheduling = body.get("scheduling", {})
+    spot = scheduling.get("provisioningModel") == "SPOT"
+    defaults = {"onHostMaintenance": "MIGRATE", "provisioningModel": "STANDARD"}
+    scheduling = defaults | {"automaticRestart": not spot, "preemptible": spot} | scheduling
+    if duration := seconds(scheduling.get("maxRunDuration")):
+        scheduling["maxRunDuration"] = {"seconds": str(duration), "nanos": 0}
+    accounts = [
+        account | {"email": _DEFAULT_ACCOUNT} if account.get("email") == "default" else account
+        for account in body.get("serviceAccounts", ())
+    ]
+    interfaces = [_interface(engine, zone, *each) for each in enumerate(body["networkInterfaces"])]
+    return merged(
+        {"canIpForward": False, "deletionProtection": False} | body,
+        {
+            "machineType": f"{LINKS}{engine.root}/zones/{zone}/machineTypes/{last_part(body['machineType'])}",
+            "scheduling": scheduling,
+            "serviceAccounts": accounts or None,
+            "networkInterfaces": interfaces,
+            "metadata": metadata_block(metadata_values(body.get("metadata", {}))),
+            "tags": body.get("tags", {}) | {"fingerprint": fingerprint()},
+            "labels": body.get("labels") or None,
+            "labelFingerprint": fingerprint(),
+            "fingerprint": fingerprint(),
+            "cpuPlatform": "AMD Genoa",
+            "startRestricted": False,
+            "satisfiesPzi": False,
+            "resourceStatus": {"scheduling": {}},
+            "params": None,  # never returned
+        },
+    )
+
+
+def _interface(engine: Engine, zone: str, index: int, given: Json) -> Json:
+    network = given.get("network", "global/networks/default")
+    subnetwork = given.get("subnetwork", f"regions/{region_of(zone)}/subnetworks/{last_part(network)}")
+    defaults = {"kind": "compute#accessConfig", "type": "ONE_TO_ONE_NAT", "networkTier": "PREMIUM"}
+    access = [defaults | each | {"natIP": LOOPBACK} for each in given.get("accessConfigs", ())]
+    return merged(
+        {"kind": "compute#networkInterface", "stackType": "IPV4_ONLY"} | given,
+        {
+            "name": f"nic{index}",
+            "network": LINKS + engine.path_of(network),
+            "subnetwork": LINKS + engine.path_of(subnetwork),
+            "networkIP": LOOPBACK,
+            "accessConfigs": access or None,
+            "fingerprint": fingerprint(),
+        },
+    )
