@@ -71,8 +71,9 @@ class User:
 
     async def _settle(self):
         """Until the messages that a key led to have been handled."""
-        quiet = 0
+        quiet, deadline = 0, time.monotonic() + 60
         while quiet < 2 and not self.app._exit:
+            assert time.monotonic() < deadline, f"the screen never came to rest:\n{self.screen}"
             screen = self.app.screen
             await self.pilot.pause(0)
             busy = any(node.message_queue_size for node in (self.app, screen, *screen.walk_children()))

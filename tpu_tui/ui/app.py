@@ -15,7 +15,7 @@ class TpuApp(GuardedApp):
     TITLE = "tpu-tui"
     CSS_PATH = "app.tcss"
     ENABLE_COMMAND_PALETTE = False  # the action table opens our own, from the main screen only
-    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (110, "broad")]  # noqa: RUF012
+    HORIZONTAL_BREAKPOINTS = [(0, "tiny"), (24, "narrow"), (110, "broad")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "short"), (30, "tall")]  # noqa: RUF012
 
     def __init__(
