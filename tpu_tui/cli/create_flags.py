@@ -8,6 +8,7 @@ import click
 
 from tpu_tui.cli.common import Callback, say
 from tpu_tui.errors import BadInput
+from tpu_tui.model import FLEX_START
 from tpu_tui.ops.planning.create_fields import FIELDS, CreateField, CreateOptions
 from tpu_tui.ops.planning.create_options import normalized, preset
 from tpu_tui.settings import Settings
@@ -29,8 +30,6 @@ _REFUSED = {
     "--autocheckpoint-enabled": _WITH_ALPHA,
     "--image": _WITH_ALPHA,
     "--workload-type": _WITH_ALPHA,
-    "--max-run-duration": "It belongs to flex-start. Create this one with: gcloud alpha compute tpus",
-    "--reservation": "Use --reserved for any reservation, or name one with: gcloud alpha compute tpus",
     "--network-config": "For one network, use --network, --subnetwork and --internal-ips.",
     "--account": _IN_GCLOUD.format("account"),
     "--impersonate-service-account": _IN_GCLOUD.format("auth/impersonate_service_account"),
@@ -82,14 +81,14 @@ def _switched_off(options: CreateOptions, settings: Settings, flags: Mapping[str
     off: dict[str, Any] = {
         key: False for key, field in FIELDS.items() if flags.get(_argument(field)) is False
     }
+    scheduling = normalized(options).scheduling or settings.scheduling
+    if flags.get(scheduling) is False or ("flex_start" in off and scheduling == FLEX_START):
+        options = options.overlaid(CreateOptions(scheduling="on-demand"))
     options = replace(options, **off)
     if "queued" in off and options.queueing_flags:
         raise BadInput(
             f"--no-queued and {options.queueing_flags[0]} cannot be combined.", "Keep one of them."
         )
-    scheduling = normalized(options).scheduling or settings.scheduling
-    if flags.get(scheduling) is False:
-        return options.overlaid(CreateOptions(scheduling="on-demand"))
     return options
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
+from tpu_tui.model import Api
+
 Deadline = datetime | timedelta  # a moment, or a time counted from the request
 
 
@@ -56,3 +58,8 @@ class Blueprint:
     secure_boot: bool = False
     boot_disk_key: str = ""
     queueing: Queueing | None = None  # None asks for the TPU at once
+    api: Api = "tpu"
+    max_run_duration: timedelta | None = None  # of a flex-start
+    reservation: str = ""  # a name or a full path; without it, "reserved" takes any reservation
+    reservation_bound: bool = False  # it ends when its reservation does
+    boot_disk_gb: int = 0  # 0 for the usual size

@@ -30,6 +30,7 @@ class Change:
     ref: Ref
     body: Json = field(default_factory=dict)
     force: bool = False
+    token: str = field(default="", compare=False)  # the same for every resend of one request
 
     def gcloud(self, project: str) -> Gcloud:
         group = "tpu-vm" if self.kind == "node" else "queued-resources"

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from tpu_tui.cloud.shapes import Shape, parse
 from tpu_tui.cloud.tpu_api import replies
-from tpu_tui.cloud.tpu_api.client import Cloud
+from tpu_tui.cloud.tpu_api.calls import Calls
 from tpu_tui.errors import CloudError, Failure, TpuTuiError
 from tpu_tui.model import Json, Tpu, WorkerIdentity
 
@@ -15,7 +15,7 @@ _BUSY_ATTEMPTS = 10
 
 
 class SshAccess:
-    def __init__(self, cloud: Cloud) -> None:
+    def __init__(self, cloud: Calls) -> None:
         self._cloud = cloud
 
     def identities(self, tpu: Tpu) -> list[WorkerIdentity]:

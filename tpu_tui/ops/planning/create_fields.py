@@ -5,19 +5,32 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
-from tpu_tui.model import split_type
+from tpu_tui.model import FLEX_START, split_type
 from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption, parse_list, parse_map
 
 T = TypeVar("T")
 
 # Ways to say one thing. Saying it in one way overrides a preset that says it in another.
 _ALTERNATIVES = (
-    (("scheduling",), ("provisioning_model",), ("best_effort",)),
+    (("scheduling",), ("provisioning_model",), ("best_effort",), ("flex_start",)),
     (("node_id",), ("node_count", "node_prefix")),
     (("valid_until_duration",), ("valid_until_time",)),
     (("valid_after_duration",), ("valid_after_time",)),
-    (("reservation_host_project",), ("reservation_host_folder",), ("reservation_host_organization",)),
+    (
+        ("reservation",),
+        ("reservation_host_project",),
+        ("reservation_host_folder",),
+        ("reservation_host_organization",),
+    ),
 )
+# What goes with one scheduling, and so gives way when another is chosen over a preset.
+_OF_SCHEDULING = ("scheduling", "provisioning_model", "flex_start", "max_run_duration", "reservation")
+PROVISIONING_MODELS = {
+    "standard": "on-demand",
+    "spot": "spot",
+    "flex-start": FLEX_START,
+    "reservation-bound": "reserved",
+}
 
 
 class CreateField(NamedTuple):
@@ -148,8 +161,20 @@ class CreateOptions:
     )
     queue_count: int = _row(0, "Queues of each network interface.", "N", ("NIC queues", ""))
     type: str = _row("", "A family such as v6e, with --topology, in place of --accelerator-type.", "FAMILY")
-    provisioning_model: str = _row("", "standard is --on-demand, and spot is --spot.", "MODEL")
+    provisioning_model: str = _row("", "standard, spot, flex-start or reservation-bound.", "MODEL")
     best_effort: bool = _row(False, "The older name for --queued --spot.", queues=True)
+    flex_start: bool = _row(False, "Wait for capacity, then run undisturbed for up to 7 days.")
+    max_run_duration: str = _row(
+        "", "With --flex-start: how long it runs.", "4h", ("Run for", "4h; for flex-start")
+    )
+    reservation: str = _row("", "Use this reservation.", "NAME", ("Reservation", "its name or full path"))
+    boot_disk_size: str = _row("", "The size of each boot disk.", "200GB", ("Boot disk size", "200GB"))
+    api: str = _row(
+        "",
+        "tpu or compute. By default tpu, unless only Compute Engine has the type.",
+        "API",
+        ("API", "tpu or compute"),
+    )
 
     def given(self) -> dict[str, Any]:
         return {each.name: value for each in fields(self) if (value := getattr(self, each.name))}
@@ -167,8 +192,21 @@ class CreateOptions:
             unused = [way for way in ways if not given.keys() & way]
             if len(unused) < len(ways):
                 kept = {key: value for key, value in kept.items() if not any(key in way for way in unused)}
+        if (chosen := top._scheduling_named) and chosen != self._scheduling_named:
+            kept = {key: value for key, value in kept.items() if key not in _OF_SCHEDULING}
         maps = {key: getattr(self, key) | value for key, value in given.items() if isinstance(value, dict)}
         return CreateOptions(**kept | given | maps)
+
+    @property
+    def _scheduling_named(self) -> str:
+        if self.flex_start:
+            return FLEX_START
+        if self.reservation:
+            return "reserved"
+        if self.best_effort:
+            return "spot"
+        model = self.provisioning_model.strip().lower().replace("_", "-")
+        return self.scheduling or PROVISIONING_MODELS.get(model, "")
 
     @property
     def queueing_flags(self) -> list[str]:

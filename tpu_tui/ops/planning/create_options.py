@@ -8,19 +8,36 @@ from collections.abc import Mapping
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from tpu_tui.cloud.blueprint import Blueprint, DataDisk, Queueing
-from tpu_tui.cloud.sources import blueprint_of, specs_of
-from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.cloud.source import Spec
+from tpu_tui.cloud.sources import blueprint_of, specs_of, usual_api
 from tpu_tui.errors import BadInput
 from tpu_tui.fleet.select import full_zones
-from tpu_tui.model import FAMILIES, INTERRUPTIBLE, SCHEDULINGS, chip_count, counts_cores, split_type
+from tpu_tui.model import (
+    FAMILIES,
+    FLEX_START,
+    INTERRUPTIBLE,
+    SCHEDULINGS,
+    Api,
+    chip_count,
+    counts_cores,
+    split_type,
+)
 from tpu_tui.ops.catalog import usual_runtime
 from tpu_tui.ops.planning.create_fields import FIELDS
 from tpu_tui.ops.planning.create_fields import CreateOptions as CreateOptions
-from tpu_tui.ops.planning.create_queueing import at_most_one, checked_name, queueing_of, reservation_host
+from tpu_tui.ops.planning.create_queueing import at_most_one, checked_name, queueing_of
+from tpu_tui.ops.planning.create_scheduling import (
+    is_reservation_bound,
+    require_schedulable,
+    reservation_of,
+    run_duration,
+    scheduling_of,
+)
 from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption as BadCreateOption
+from tpu_tui.ops.planning.gcloud_syntax import parse_gigabytes
 from tpu_tui.ops.planning.gcloud_syntax import parse_list as parse_list
 from tpu_tui.ops.planning.gcloud_syntax import parse_map as parse_map
 from tpu_tui.settings import Settings
@@ -28,7 +45,7 @@ from tpu_tui.storage import config_file
 from tpu_tui.text import suggestion
 from tpu_tui.tomlfile import checked_table, one_of
 
-_ANY_CASE = ("zone", "accelerator_type", "topology", "version", "scheduling")
+_ANY_CASE = ("zone", "accelerator_type", "topology", "version", "scheduling", "api")
 _MAX_METADATA_FILE = 256 * 1024  # Compute Engine's limit for one value
 _LARGEST_SIZE = 32768  # well above the largest slice sold, v5p-12288
 _MOST_NIC_QUEUES = 128
@@ -73,12 +90,16 @@ def build_blueprint(name: str, asked: CreateOptions, settings: Settings) -> tupl
     if not 0 <= options.queue_count <= _MOST_NIC_QUEUES:
         message = f"{options.queue_count} is not a number of network queues."
         raise BadCreateOption("queue_count", message, f"Give 1 to {_MOST_NIC_QUEUES}.")
+    api = _api(options, accelerator)
+    require_schedulable(accelerator, scheduling, api)
+    if api == "tpu" and scheduling == FLEX_START:  # only a queued resource can ask for it there
+        options = replace(options, queued=True)
     blueprint = Blueprint(
         name=name,
         zones=zones,
         accelerator_type=accelerator,
         topology=_topology(accelerator, options.topology),
-        runtime_version=options.version or default_runtime(accelerator, settings),
+        runtime_version=options.version or (default_runtime(accelerator, settings) if api == "tpu" else ""),
         scheduling=scheduling,
         network=options.network or "default",
         subnetwork=options.subnetwork,
@@ -95,6 +116,11 @@ def build_blueprint(name: str, asked: CreateOptions, settings: Settings) -> tupl
         secure_boot=options.shielded_secure_boot,
         boot_disk_key=_boot_disk_key(options.boot_disk),
         queueing=queueing_of(options, scheduling),
+        api=api,
+        max_run_duration=run_duration(options, scheduling),
+        reservation=reservation_of(options, zones),
+        reservation_bound=is_reservation_bound(options),
+        boot_disk_gb=_boot_disk_gb(options.boot_disk_size),
     )
     return blueprint, notes
 
@@ -123,6 +149,11 @@ def preset_of(blueprint: Blueprint) -> CreateOptions:
         description=blueprint.description,
         shielded_secure_boot=blueprint.secure_boot,
         boot_disk=f"kms-key={blueprint.boot_disk_key}" if blueprint.boot_disk_key else "",
+        api="" if blueprint.api == usual_api(blueprint.accelerator_type) else blueprint.api,
+        max_run_duration=_written(blueprint.max_run_duration) if blueprint.max_run_duration else "",
+        reservation=blueprint.reservation,
+        provisioning_model="reservation-bound" if blueprint.reservation_bound else "",
+        boot_disk_size=f"{blueprint.boot_disk_gb}GB" if blueprint.boot_disk_gb else "",
         **(_queue_options(blueprint.queueing) if blueprint.queueing else {}),
     )
 
@@ -143,10 +174,11 @@ def normalized(options: CreateOptions) -> CreateOptions:
     return replace(
         options,
         accelerator_type=accelerator,
-        scheduling=_scheduling(options),
+        scheduling=scheduling_of(options),
         queued=options.queued or bool(options.queueing_flags),
         type="",
-        provisioning_model="",
+        provisioning_model="reservation-bound" if is_reservation_bound(options) else "",
+        flex_start=False,
         best_effort=False,
     )
 
@@ -169,40 +201,32 @@ def _queue_options(queueing: Queueing) -> dict[str, Any]:
         ("min_duration", queueing.min_duration),
     ):
         if isinstance(value, timedelta):
-            options[key] = f"{value.total_seconds():.15g}s"
+            options[key] = _written(value)
     return options
 
 
-def _scheduling(options: CreateOptions) -> str:
-    """Empty if the scheduling setting is to decide."""
-    said = {}
-    if options.scheduling:
-        scheduling = one_of(options.scheduling, SCHEDULINGS, "scheduling")
-        said[scheduling] = f"--{scheduling}"
-    if options.best_effort:
-        said["spot"] = "--best-effort"
-    if host := reservation_host(options):
-        said["reserved"] = f"--reservation-host-{host.kind}"
-    model = _provisioning_model(options.provisioning_model)
-    if model == "spot":
-        said["spot"] = "--provisioning-model=spot"
-    if model == "standard" and "reserved" not in said:
-        said["on-demand"] = "--provisioning-model=standard"
-    if len(said) > 1:
-        first, second, *_ = said.values()
-        raise BadCreateOption("scheduling", f"{first} and {second} cannot be combined.", "Keep one of them.")
-    never_preempted = options.guaranteed or options.min_duration
-    return next(iter(said), "on-demand" if never_preempted else "")
+def _written(duration: timedelta) -> str:
+    return f"{duration.total_seconds():.15g}s"
 
 
-def _provisioning_model(text: str) -> str:
+def _api(options: CreateOptions, accelerator: str) -> Api:
+    usual = usual_api(accelerator)
+    if not options.api:
+        return usual
+    if one_of(options.api, get_args(Api), "--api") == "compute":
+        return "compute"
+    if usual != "tpu":
+        raise BadCreateOption("api", f"Only Compute Engine has {accelerator}.", "Leave --api out.")
+    return "tpu"
+
+
+def _boot_disk_gb(text: str) -> int:
     if not text:
-        return ""
-    model = one_of(text, ("standard", "spot", "flex-start", "reservation-bound"), "--provisioning-model")
-    if model not in ("standard", "spot"):
-        hint = "Use standard or spot, or create this one with: gcloud alpha compute tpus"
-        raise BadCreateOption("scheduling", f"tpu-tui cannot ask for --provisioning-model={model}.", hint)
-    return model
+        return 0
+    size = parse_gigabytes(text, "boot_disk_size")
+    if not 10 <= size <= 65536:
+        raise BadCreateOption("boot_disk_size", f"A boot disk cannot be {text}.", "Give 10GB to 64TB.")
+    return size
 
 
 def _type_of_family(options: CreateOptions) -> str:

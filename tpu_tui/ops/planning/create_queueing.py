@@ -4,6 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta
 
 from tpu_tui.cloud.blueprint import Deadline, Queueing, ReservationHost
+from tpu_tui.model import FLEX_START
 from tpu_tui.ops.planning.create_fields import FIELDS, CreateOptions
 from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption, parse_moment, parse_span
 
@@ -39,10 +40,9 @@ def queueing_of(options: CreateOptions, scheduling: str) -> Queueing | None:
     if scheduling == "preemptible":
         raise BadCreateOption("scheduling", "A queued resource cannot be preemptible.", "Use --spot.")
     guaranteed = options.guaranteed or bool(options.min_duration)
-    if guaranteed and scheduling == "spot":
-        raise BadCreateOption(
-            "guaranteed", "--guaranteed and --spot cannot be combined.", "Keep one of them."
-        )
+    if guaranteed and scheduling in ("spot", FLEX_START):
+        message = f"--guaranteed and --{scheduling} cannot be combined."
+        raise BadCreateOption("guaranteed", message, "Keep one of them.")
     after, until = _window(options)
     return Queueing(
         slices=max(1, options.node_count),
@@ -65,6 +65,7 @@ def reservation_host(options: CreateOptions) -> ReservationHost | None:
     }
     if not (key := at_most_one(options, *hosts)):
         return None
+    at_most_one(options, key, "reservation")
     host = hosts[key]
     if not re.fullmatch(r"[\w.:-]+", host.id):
         raise BadCreateOption(key, f"{host.id!r} is not a {host.kind}'s id.", "Give the id or number alone.")

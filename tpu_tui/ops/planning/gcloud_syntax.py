@@ -1,4 +1,4 @@
-"""Values as gcloud lets people write them: lists, maps, durations and times."""
+"""Values as gcloud lets people write them: lists, maps, durations, times and sizes."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -58,6 +58,14 @@ def parse_moment(text: str, key: str) -> datetime:
     except (ValueError, OverflowError) as error:
         hint = "Write it like 2030-01-31T09:00:00Z. Without the Z it is local time."
         raise BadCreateOption(key, f"{text!r} is not a time.", hint) from error
+
+
+def parse_gigabytes(text: str, key: str) -> int:
+    """A size such as `200`, `200GB` or `1TB`. As in gcloud, a terabyte is 1024 of them."""
+    match = re.fullmatch(r"([0-9]{1,9}) ?(?:([GT])(?:I?B)?)?", text.strip().upper())
+    if not match:
+        raise BadCreateOption(key, f"{text!r} is not a disk size.", "Write it like 200GB or 1TB.")
+    return int(match[1]) * (1024 if match[2] == "T" else 1)
 
 
 def _seconds(text: str) -> float:

@@ -1,18 +1,17 @@
 """A frozen plan has three readers: the dialog shows it, --dry-run prints it, the runner runs it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, assert_never
+from typing import Literal, assert_never
 
 from tpu_tui import codec
+from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.source import Spec
+from tpu_tui.cloud.sources import gcloud_lines
 from tpu_tui.cloud.tpu_api.changes import Change, Gcloud
-from tpu_tui.cloud.tpu_api.specs import Spec
 from tpu_tui.errors import Refused
 from tpu_tui.model import Key, Kind, Ref, Requester, Scope, is_request, tpu_variables
 from tpu_tui.settings import Endpoints
 from tpu_tui.text import exact_duration, plural, shell_comment, shell_line
-
-if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Reading
 
 
 @dataclass(frozen=True)
@@ -23,11 +22,11 @@ class Target:
     ref: Ref
     id: str
 
-    def is_shown_by(self, found: "Reading | None") -> bool:
+    def is_shown_by(self, found: Reading | None) -> bool:
         return found is not None and found.tpu.id == self.id
 
 
-def require_same(target: Target, found: "Reading") -> None:
+def require_same(target: Target, found: Reading) -> None:
     if not target.is_shown_by(found):
         message = f"{target.ref} is no longer the TPU that was planned for: another has taken its name."
         raise Refused(message, "It was not touched. Look at it with: tpu-tui list")
@@ -62,11 +61,13 @@ class Delete:
     final: bool = False  # the user wants it gone, so babysitting ends
     force: bool = False  # a queued resource that has nodes, or may get them, needs this
     only_if_unhealthy: bool = False
+    also: tuple[str, ...] = codec.added(())  # the paths of what goes with it, or is set aside first
     activity = "deleting"
 
     @property
     def change(self) -> Change:
-        return Change("delete", self.target.kind, self.target.ref, force=self.force)
+        body = {"also": list(self.also)} if self.also else {}
+        return Change("delete", self.target.kind, self.target.ref, body, force=self.force)
 
     @property
     def title(self) -> str:
@@ -112,6 +113,7 @@ class Power:
 class WaitReady:
     nodes: tuple[Ref, ...]
     queue: str = ""  # a queued resource that may not have been given these nodes yet
+    kind: Kind = codec.added("node")
     activity = "waiting"
     title = "Wait until it is ready"
 
@@ -317,11 +319,20 @@ class Plan:
         if isinstance(step, RunCommand):
             variables = (f"{name}={value}" for name, value in tpu_variables(self.project, step.tpu).items())
             return shell_line(["env", *variables, "sh", "-c", step.command])
-        choices = [shell_line(call.argv) for call in self._calls(step)]
-        return "{ " + " ||\n".join(choices) + "; }" if len(choices) > 1 else "".join(choices)
+        choices = [
+            [shell_line(call.argv) for call in gcloud_lines(change, self.project)]
+            for change in changes_of(step)
+        ]
+        if len(choices) > 1:
+            return _grouped([_grouped(lines, "&&") for lines in choices], "||")
+        return " &&\n".join(line for lines in choices for line in lines)
 
     def _calls(self, step: Step) -> list[Gcloud]:
-        return [change.gcloud(self.project) for change in changes_of(step)]
+        return [call for change in changes_of(step) for call in gcloud_lines(change, self.project)]
+
+
+def _grouped(commands: list[str], operator: str) -> str:
+    return "{ " + f" {operator}\n".join(commands) + "; }" if len(commands) > 1 else commands[0]
 
 
 def own_command(verb: str, ref: Ref, project: str) -> str:

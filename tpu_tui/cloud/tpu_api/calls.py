@@ -1,0 +1,234 @@
+"""The Cloud TPU API's calls. Each blocks, has a timeout, and fails with a CloudError.
+
+A reply of the wrong shape, or about something other than what was asked for, is an outage.
+"""
+
+import itertools
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from tpu_tui.cloud import failures
+from tpu_tui.cloud.http import Http
+from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.shapes import WrongShape, parse, snake_case
+from tpu_tui.cloud.tpu_api import convert, replies
+from tpu_tui.cloud.tpu_api.changes import Change
+from tpu_tui.errors import CloudError, Failure, TpuTuiError
+from tpu_tui.loading import bulk_import
+from tpu_tui.model import Json, Kind, Ref, Tpu, WorkerIdentity
+from tpu_tui.settings import Settings
+from tpu_tui.text import natural_key, printable
+
+if TYPE_CHECKING:
+    from tpu_tui.cloud.tpu_api.library import Library
+
+_COLLECTIONS = {"node": "nodes", "queued_resource": "queuedResources"}
+_PAGE_SIZE = 500
+_MOST_FRUITLESS_PAGES = 100
+_POLLS_PER_LOOK = 5
+_NAME = re.compile(r"projects/([^/]+)/locations/([^/]+)/([^/]+)/([^/]+)")
+_IMPORTING = threading.Lock()  # two threads that import one package at once can each see half of it
+
+
+class Calls:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.project = settings.require_project()
+        self.http = Http(settings)
+        self._library: Library | None = None
+
+    def account(self) -> str:
+        """The email of whoever is logged in, where that is known."""
+        return self.http.account()
+
+    def listing(self, kind: Kind, zone: str) -> tuple[list[Tpu], list[str]]:
+        """What is in a zone, or in all of them (`-`), and the zones that did not answer."""
+        library, collection = self._loaded_library(), _COLLECTIONS[kind]
+        request = {"parent": self._location(zone), "page_size": _PAGE_SIZE}
+        with self.http.translating():
+            entries, unreachable = _every_page(
+                lambda token: library.page(kind, request | {"page_token": token}), collection
+            )
+            for entry in entries:
+                self._require_name(entry.name, zone, collection)
+            return [convert.from_message(kind, entry, self.project) for entry in entries], unreachable
+
+    def zones(self) -> list[str]:
+        return sorted(self._names(f"projects/{self.project}", "locations"))
+
+    def accelerator_types(self, zone: str) -> list[str]:
+        return sorted(self._names(self._location(zone), "acceleratorTypes"), key=natural_key)
+
+    def runtime_versions(self, zone: str) -> list[str]:
+        return sorted(self._names(self._location(zone), "runtimeVersions"), key=natural_key)
+
+    def read(self, kind: Kind, ref: Ref) -> Reading | None:
+        """None means that the API confirmed there is no such resource, never that the read failed."""
+        try:
+            return self._read("v2", kind, ref)
+        except CloudError as error:
+            if error.kind is Failure.NOT_FOUND:
+                return None
+            raise
+
+    def node(self, ref: Ref) -> Reading | None:
+        return self.read("node", ref)
+
+    def queued(self, ref: Ref) -> Reading | None:
+        return self.read("queued_resource", ref)
+
+    def alpha_view(self, kind: Kind, ref: Ref) -> Json:
+        """The resource as v2alpha1 shows it, with the settings that v2 hides."""
+        return self._read("v2alpha1", kind, ref).raw
+
+    def identities(self, tpu: Tpu) -> list[WorkerIdentity]:
+        """Each worker's host name and keys. The reply identifies workers by position alone."""
+        body = {"workerIds": [str(worker.number) for worker in tpu.workers]}
+        reply = self.call("POST", f"{self.node_path(tpu.ref)}:getGuestAttributes", body=body)
+        with self.http.translating():
+            entries = parse(reply, replies.GUEST_ATTRIBUTES, may_be_empty=True).guest_attributes
+        if len(entries) != len(tpu.workers):
+            return [WorkerIdentity()] * len(tpu.workers)
+        return [_identity(entry.query_value.items) for entry in entries]
+
+    def send(self, change: Change) -> Json:
+        """Start a change, and return its operation."""
+        path = self._path(change.kind, change.ref)
+        if change.verb == "create":
+            id_parameter = "nodeId" if change.kind == "node" else "queuedResourceId"
+            reply = self.call("POST", path.rpartition("/")[0], {id_parameter: change.ref.name}, change.body)
+        elif change.verb == "delete":
+            reply = self.call("DELETE", path, {"force": "true"} if change.force else None)
+        else:
+            reply = self.call("POST", f"{path}:{change.verb}", body={})
+        collection = _COLLECTIONS[change.kind]
+        with self.http.translating():
+            target = self._parse_operation(reply).metadata.target
+            if f"/{collection}/" in target:  # the field is optional, and its form is not promised
+                self._require_name(
+                    target[target.find("projects/") :], change.ref.zone, collection, change.ref.name
+                )
+        return reply
+
+    def operation(self, name: str) -> Json:
+        reply = self.call("GET", name)
+        with self.http.translating():
+            if _last_part(self._parse_operation(reply).name) != _last_part(name):
+                raise WrongShape("it is about another operation")
+        return reply
+
+    def wait(self, operation: Json, shows: Callable[[], bool] = lambda: False) -> None:
+        """Block until an operation has ended, and raise its error. Jobs have their own, durable, wait.
+
+        `shows` says whether the resource itself shows the change, which is as good as the operation's end.
+        """
+        with self.http.translating():
+            name = self._parse_operation(operation).name
+        deadline = time.monotonic() + self.settings.wait_timeout
+        polls = itertools.count(1)
+        while not operation.get("done"):
+            time.sleep(min(1.0, self.settings.poll_interval))
+            last_look = time.monotonic() > deadline  # decided first, so that a look follows any pause
+            try:
+                if (last_look or next(polls) % _POLLS_PER_LOOK == 0) and shows():
+                    return
+                operation = self.operation(name)
+            except CloudError as error:
+                if last_look or not (error.passing or error.kind is Failure.NOT_FOUND):
+                    raise
+            if last_look and not operation.get("done"):
+                raise TpuTuiError("Google has not finished the change.", "Try again in a few minutes.")
+        if "error" in operation:
+            raise failures.from_operation(operation["error"], self.project, creating=False)
+
+    def call(
+        self, method: str, path: str, params: Mapping[str, str] | None = None, body: Json | None = None
+    ) -> Json:
+        return self.http.request(method, f"{self.settings.endpoints.tpu}v2/{path}", params, body)
+
+    def node_path(self, ref: Ref) -> str:
+        return self._path("node", ref)
+
+    def _location(self, zone: str) -> str:
+        return f"projects/{self.project}/locations/{quote(zone, safe='')}"
+
+    def _path(self, kind: Kind, ref: Ref) -> str:
+        return f"{self._location(ref.zone)}/{_COLLECTIONS[kind]}/{quote(ref.name, safe='')}"
+
+    def _read(self, version: str, kind: Kind, ref: Ref) -> Reading:
+        raw = self.http.request("GET", f"{self.settings.endpoints.tpu}{version}/{self._path(kind, ref)}")
+        with self.http.translating():
+            resource = parse(raw, replies.RESOURCES[kind])
+            self._require_name(resource.name, ref.zone, _COLLECTIONS[kind], ref.name)
+            return Reading(convert.from_message(kind, resource, self.project), raw)
+
+    def _names(self, parent: str, collection: str) -> list[str]:
+        def fetch(token: str) -> Any:
+            params = {"pageSize": str(_PAGE_SIZE)} | ({"pageToken": token} if token else {})
+            reply = self.call("GET", f"{parent}/{collection}", params)
+            return parse(reply, replies.page(collection), may_be_empty=True)
+
+        with self.http.translating():
+            entries, unreachable = _every_page(fetch, collection)
+            if unreachable and not entries:
+                raise WrongShape(f"Google could not reach {unreachable[0]}")
+            if not all(_last_part(entry.name) for entry in entries):
+                raise WrongShape("an entry has no name")
+        return [_last_part(entry.name) for entry in entries]
+
+    def _parse_operation(self, reply: Json) -> Any:
+        operation = parse(reply, replies.OPERATION)
+        self._require_name(operation.name, "-", "operations")
+        if operation.HasField("error") and not (operation.error.code or operation.error.message):
+            raise WrongShape("its error is empty")
+        return operation
+
+    def _require_name(self, path: str, zone: str, collection: str, name: str | None = None) -> None:
+        found = _NAME.fullmatch(path)
+        if not found or found[3] != collection:
+            raise WrongShape(f"it does not name one of the {collection}")
+        # A project has an id and a number, and we know only one of them.
+        same_project = found[1] == self.project or found[1].isdigit() != self.project.isdigit()
+        if not (same_project and zone in ("-", found[2]) and name in (None, found[4])):
+            raise WrongShape("it is about something else")
+
+    def _loaded_library(self) -> "Library":
+        with _IMPORTING:
+            if self._library is None:
+                with bulk_import():
+                    from tpu_tui.cloud.tpu_api.library import Library
+                self._library = Library(self.http, self.settings.endpoints.tpu)
+            return self._library
+
+
+def _every_page(fetch: Callable[[str], Any], collection: str) -> tuple[list[Any], list[str]]:
+    """The entries of all pages, and the zones that did not answer. `fetch` takes a page token."""
+    entries: dict[str, Any] = {}
+    unreachable: list[str] = []
+    tokens: set[str] = set()
+    token, fruitless = "", 0
+    while True:
+        page, known = fetch(token), len(entries)
+        entries.update((entry.name, entry) for entry in getattr(page, snake_case(collection)))
+        unreachable += map(_last_part, page.unreachable)
+        token = page.next_page_token
+        if not token:
+            return list(entries.values()), unreachable
+        fruitless = 0 if len(entries) > known else fruitless + 1
+        if token in tokens or fruitless > _MOST_FRUITLESS_PAGES:
+            raise WrongShape("its pages never end")
+        tokens.add(token)
+
+
+def _identity(attributes: list[Any]) -> WorkerIdentity:
+    values = {(each.namespace, each.key): printable(each.value) for each in attributes}
+    keys = tuple(f"{key} {value}" for (space, key), value in values.items() if space == "hostkeys")
+    return WorkerIdentity(values.get(("deviceInfo", "hostname"), ""), keys)
+
+
+def _last_part(path: str) -> str:
+    return printable(path.rpartition("/")[2])
