@@ -41,6 +41,10 @@ def prices_text(prices: Prices) -> str:
     )
 
 
+def merged_prices(old: Prices, new: Prices) -> Prices:
+    return {family: {**old.get(family, {}), **new.get(family, {})} for family in (*old, *new)}
+
+
 def _flattened(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for family, value in table.items():
         if isinstance(value, dict):

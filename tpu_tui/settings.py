@@ -188,6 +188,11 @@ def store_setting(keys: tuple[str, ...], value: Any) -> None:
         raise TpuTuiError(f"Cannot write {path}: {error.strerror}.", hint) from error
 
 
+def stored_setting(key: str) -> Any:
+    """What config.toml says, whatever overrides it; None if it says nothing."""
+    return _read_file(config_file()).get(key)
+
+
 def setting_name(key: str) -> str:
     return known_key(key, KEYS, "Settings")
 

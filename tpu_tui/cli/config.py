@@ -9,8 +9,8 @@ from tpu_tui.cli.common import command, emit, format_option, global_options, ope
 from tpu_tui.fleet.select import full_zones
 from tpu_tui.ops.doctor import examine
 from tpu_tui.ops.session import Session
-from tpu_tui.own_prices import prices_text
-from tpu_tui.settings import KEYS, load_settings, parse_value, setting_name, store_setting
+from tpu_tui.own_prices import merged_prices, parse_prices, prices_text
+from tpu_tui.settings import KEYS, load_settings, parse_value, setting_name, store_setting, stored_setting
 from tpu_tui.storage import config_file
 from tpu_tui.text import printable
 
@@ -43,7 +43,10 @@ def get(session: Session, key: str) -> None:
 @key_argument
 @click.argument("value")
 def set_(key: str, value: str) -> None:
-    """Store a setting. Write a list with commas."""
+    """Store a setting. Write a list with commas. A key such as prices.v6e.spot sets one price."""
+    if key.lower().startswith("prices."):
+        one = parse_prices(f"{key.partition('.')[2]}={value}", "config set")
+        key, value = "prices", prices_text(merged_prices(stored_setting("prices") or {}, one))
     key = setting_name(key)
     parsed = parse_value(key, value, "config set")
     if key == "zones":

@@ -83,6 +83,7 @@ class Sampler:
         on_bug: Callable[[Exception], None],
     ) -> None:
         self._session, self._settings = session, session.settings
+        self._tunnelled = needs_tunnel(session.settings)
         self._on_sample, self._on_bug = on_sample, on_bug
         self._prober: asyncio.Future[Prober] | None = None
         self._rows: dict[_Key, _Row] = {}
@@ -105,7 +106,7 @@ class Sampler:
             return ""
         if not self._settings.sample_use:
             return "Not sampled: the sample_use setting is off."
-        if needs_tunnel(self._settings) and _key(tpu) not in self._asked:
+        if self._tunnelled and _key(tpu) not in self._asked:
             return "Not sampled until you open its log or chips, since that takes an IAP tunnel."
         activity = self.activity(tpu)
         return activity.error if activity else ""
@@ -142,6 +143,7 @@ class Sampler:
             else:
                 row = _Row(tpu)
             self._rows[_key(tpu)] = row
+        self._retry &= self._rows.keys()
         for gone in before.values():
             if gone.task:
                 gone.task.cancel()
@@ -165,12 +167,13 @@ class Sampler:
             lacks_curves = at_cursor and not row.plotted and bool(row.activity and row.activity.run)
             if lacks_curves or self._is_due(key, row, pause, now):
                 self._start(key, row, keep=key in keepers, curves=True, rationed=row.activity is not None)
-        if self._allowance > 0:
-            far = [item for item in self._rows.items() if self._is_due(*item, OUT_OF_VIEW_PAUSE, now)]
-            for key, row in sorted(far, key=lambda item: item[1].tried)[:_AT_ONCE_IN_APP]:
-                # Half of the room is left for the rows that the user turns to.
-                if key not in near and len(self._tasks) < _AT_ONCE_IN_APP // 2:
-                    self._start(key, row, keep=False, curves=False, rationed=True)
+        room = _AT_ONCE_IN_APP // 2 - len(self._tasks)  # the rest is left for rows that the user turns to
+        if room > 0 and (self._allowance > 0 or self._retry):
+            far = [(key, row) for key, row in self._rows.items() if key not in near and not row.task]
+            due = [(key, row) for key, row in far if self._is_due(key, row, OUT_OF_VIEW_PAUSE, now)]
+            due.sort(key=lambda item: (item[0] not in self._retry, item[1].tried))
+            for key, row in due[:room]:
+                self._start(key, row, keep=False, curves=False, rationed=True)
 
     def _near(self) -> dict[_Key, _Row]:
         """The rows in view, the cursor's first."""
@@ -178,13 +181,13 @@ class Sampler:
         return {key: self._rows[key] for key in keys if key in self._rows}
 
     def _is_due(self, key: _Key, row: _Row, pause: float, now: float) -> bool:
+        if self._tunnelled and key not in self._asked:
+            return False
         backed_off = min(pause * 2 ** min(row.misses, 10), LONGEST_PAUSE)
         return key in self._retry or now - row.tried >= backed_off * self._settings.refresh_interval
 
     def _start(self, key: _Key, row: _Row, *, keep: bool, curves: bool, rationed: bool) -> None:
         if row.task or len(self._tasks) >= _AT_ONCE_IN_APP:
-            return
-        if needs_tunnel(self._settings) and key not in self._asked:
             return
         retry = key in self._retry
         if rationed and not (keep or retry):

@@ -22,6 +22,7 @@ from tpu_tui.text import one_line
 
 WORKER_SECONDS = 15.0
 KEPT_LINES = 20
+_FIRST_WORKER_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,10 @@ async def _read(
 
     async def chips() -> WorkerChips:
         # Metrics cost far more than the rest. While the first worker is busy, the pod is not idle.
-        if link is not pod.links[0] and (await asyncio.shield(first_duty) or 0) >= IDLE_DUTY:
-            return WorkerChips(link.number)
+        if link is not pod.links[0]:
+            await asyncio.wait([first_duty], timeout=_FIRST_WORKER_SECONDS)
+            if first_duty.done() and (first_duty.result() or 0) >= IDLE_DUTY:
+                return WorkerChips(link.number)
         try:
             return WorkerChips(link.number, await read_chips(connection, settings.metrics_port))
         except TpuTuiError as error:

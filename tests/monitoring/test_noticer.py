@@ -1,0 +1,101 @@
+"""What an open app records."""
+
+import time
+from dataclasses import replace
+
+import pytest
+
+from tests.support.helpers import until
+from tpu_tui.fleet.snapshot import Snapshot
+from tpu_tui.model import Ref, Tpu
+from tpu_tui.ops.monitoring.noticer import Noticer
+from tpu_tui.ops.records import history
+from tpu_tui.ops.session import Session
+from tpu_tui.remote.status import RunStatus, WorkerRun
+from tpu_tui.remote.telemetry.activity import Activity
+from tpu_tui.settings import load_settings
+
+SPOT = {"schedulingConfig": {"spot": True}}
+
+
+class TwoApps:
+    def __init__(self, jobs=()):
+        self.session = Session(load_settings())
+        settings = self.session.settings
+        self.noticers = [Noticer(settings, Snapshot(), lambda tpu: tpu.name in jobs) for _ in range(2)]
+        self.look()
+
+    def look(self, times=1):
+        for _ in range(times):
+            snapshot = self.session.fleet()
+            for noticer in self.noticers:
+                noticer.listed(snapshot)
+        return [(event.name, event.event) for event in history.read(self.session.settings)]
+
+
+def test_two_apps_tell_a_tpus_life_once(sim):
+    sim.add_node("old")
+    apps = TwoApps()
+    sim.add_node("pod", **SPOT)
+    apps.look()
+    sim.preempt("pod")
+    until(lambda: len(apps.look()) == 2)
+    sim.remove_node("pod")
+    sim.add_node("pod", **SPOT)
+    sim.update_node("old", state="STOPPED")
+    apps.look()
+    sim.remove_node("old")
+    assert apps.look(3) == [
+        ("pod", "created"),
+        ("pod", "preempted"),
+        ("old", "stopped"),
+        ("pod", "recovered"),
+        ("old", "deleted"),
+    ]
+
+
+def test_a_spot_node_that_vanishes_was_preempted_unless_we_deleted_it(sim):
+    for name in ("taken", "deleted", "rebuilt"):
+        sim.add_node(name, **SPOT)
+    apps = TwoApps(jobs=["rebuilt"])
+    for name in ("taken", "deleted", "rebuilt"):
+        sim.remove_node(name)
+    history.record(apps.session.settings, "deleted", Ref("us-central2-b", "deleted"), "")
+    assert apps.look() == [("deleted", "deleted")]
+    assert apps.look(2) == [("deleted", "deleted"), ("taken", "preempted")]
+
+
+def test_an_unwatched_queued_resource_is_preempted_once(sim):
+    sim.add_queued("slice", state="ACTIVE", spot={})
+    apps = TwoApps()
+    sim.preempt("slice")
+    until(lambda: apps.look() and sim.queued("slice")["state"]["state"] == "SUSPENDED")
+    assert apps.look(3) == [("slice", "preempted")]
+
+
+def test_one_listing_without_it_or_a_failed_zone_is_no_delete(sim):
+    sim.add_node("pod")
+    session = Session(load_settings())
+    whole = session.fleet()
+    noticer = Noticer(session.settings, whole, lambda tpu: False)
+    failed = {("node", "us-central2-b"): None}
+    looks = [Snapshot(), whole, Snapshot(failures=failed), Snapshot(failures=failed), whole]
+    for step, snapshot in enumerate(looks, 1):
+        assert noticer.listed(replace(snapshot, time=whole.time + step, live=True)) == []
+
+
+@pytest.mark.parametrize("job_saw_it", [False, True])
+def test_a_runs_end_is_dated_by_the_worker_and_must_settle(job_saw_it):
+    settings, tpu, now = load_settings(project="lab"), Tpu("lab", "us-central2-b", "pod"), time.time()
+    status = RunStatus((WorkerRun(0, "running"), WorkerRun(1, "failed", 3)))
+    ended = Activity(now, status, "r1", started=now - 9000, ended=now - 1800, last_line="OOM")
+    if job_saw_it:
+        history.record(settings, "run_failed", tpu.ref, "the job's", when=now - 1700)
+    for _app in range(2):
+        noticer = Noticer(settings, Snapshot(), lambda tpu: False)
+        assert not noticer.has_news(tpu, replace(ended, ended=now - 5))
+        noticer.sampled(tpu, ended)
+        assert not noticer.has_news(tpu, ended)
+    [event] = history.read(settings)
+    ours = (now - 1800, "The run on pod failed on worker 1 with code 3 after 2h: OOM")
+    assert (event.time, event.message) == ((now - 1700, "the job's") if job_saw_it else ours)

@@ -1,0 +1,114 @@
+"""Values in log lines, idle times, and words about use in a filter."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tpu_tui.errors import BadInput
+from tpu_tui.fleet.query import Use, depends_on_use, matcher, sorted_by
+from tpu_tui.model import Tpu
+from tpu_tui.ops.monitoring.idleness import Seen, after
+from tpu_tui.remote.telemetry.activity import Activity
+from tpu_tui.remote.telemetry.curves import value_in
+from tpu_tui.remote.telemetry.sampling import Sample
+
+FORMS = [
+    "loss {}",
+    "loss={}",
+    '"loss": {}',
+    "Loss: {}",
+    "'loss': '{}'",
+    "train/loss = {}",
+    "loss \x1b[36m{}\x1b[0m",
+]
+
+
+@given(
+    st.floats(),
+    st.sampled_from(["{!r}", "{:.4f}", "{:.2e}", "{:E}"]),
+    st.sampled_from([*FORMS, "loss: tensor({}, grad_fn=<Nll>)"]),
+    st.sampled_from(["", "step 10 ", "{", "val_loss 9 ", "eval loss 9, ", "loss_scale=8 "]),
+    st.sampled_from(["", ",", "}", ".", "  lr 1e-3", " val_loss=9"]),
+)
+def test_a_printed_value_reads_back(value, spelling, form, before, rest):
+    printed = spelling.format(value)
+    found = value_in(before + form.format(printed) + rest, "loss")
+    assert math.isnan(found) if math.isnan(value) else found == float(printed)
+
+
+@given(st.text() | st.text("los 0123456789.e-=:naif("), st.text(min_size=1, max_size=5))
+def test_any_line_and_name_give_a_number_or_nothing(line, name):
+    assert all(isinstance(value_in(line, each), float | None) for each in (name, "loss"))
+
+
+@pytest.mark.parametrize(
+    "line", ["val_loss 2", "glossy 2", "loss info", "loss 2x", "loss2", "loss.py 12", "loss 1.2.3", "loss:"]
+)
+def test_other_words_are_no_loss(line):
+    assert value_in(line, "loss") is None
+
+
+@pytest.mark.parametrize(
+    ("before", "facts", "since"),
+    [
+        (Seen(), {}, 1000),
+        (Seen(), {"last_end": 100}, 100),
+        (Seen(), {"last_end": 100, "booted": 400}, 400),
+        (Seen(), {"last_end": 100, "touched": 500}, 1000),
+        (Seen(), {"last_end": 100, "held": True}, 1000),
+        (Seen(600, 600), {"last_end": 100}, 1000),
+        (Seen(700, 600, 700), {"last_end": 100}, 700),
+        (Seen(700, 0, 700), {"last_end": 900}, 900),
+        (Seen(700, 0, 700), {"touched": 900}, 1000),
+        (Seen(700, 0, 700), {"idle": False}, None),
+    ],
+)
+def test_idle_time_never_spans_a_sign_of_use(before, facts, since):
+    assert after(before, Sample(Activity(1000), **{"idle": True} | facts)).idle_since == since
+
+
+USES = {
+    "crashed": Use("failed", duty=0, idle_seconds=7200, cost_per_hour=12),
+    "busy": Use("running", duty=90, watched=True, cost_per_hour=100),
+    "hung": Use("running", stalled=True, duty=0, cost_per_hour=0),
+    "idle-1": Use(),
+}
+TPUS = [Tpu("lab", "us-central2-b", name, labels={"run": "b"} if name == "idle-1" else {}) for name in USES]
+
+
+def use_of(tpu):
+    return USES[tpu.name]
+
+
+@pytest.mark.parametrize(
+    ("query", "names", "by_listing"),
+    [
+        ("run:failed", "crashed", ""),
+        ("run:fail,stalled", "crashed hung", ""),
+        ("idle", "crashed idle-1", "idle-1"),
+        ("is:idle", "crashed", ""),
+        ("run:b", "idle-1", "idle-1"),
+        ("!watched run:running", "hung", ""),
+        ("idle>1h duty<5", "crashed", ""),
+        ("cost>=$12 zone:us", "crashed busy", ""),
+    ],
+)
+def test_words_about_use_add_to_what_the_listing_finds(query, names, by_listing):
+    assert [tpu.name for tpu in filter(matcher(query, use_of), TPUS)] == names.split()
+    assert [tpu.name for tpu in filter(matcher(query), TPUS)] == by_listing.split()
+    assert depends_on_use(query) and not depends_on_use("state:ready team=ml")
+
+
+@given(st.lists(st.sampled_from([*"!<>=:,$.1h ", "idle", "cost", "run", "is"])).map("".join))
+def test_any_half_typed_query_and_its_negation_split_the_fleet(query):
+    word = "".join(query.split()).lstrip("!") or "idle"
+    assert all(matcher(word, use_of)(tpu) != matcher(f"!{word}", use_of)(tpu) for tpu in TPUS)
+
+
+def test_unknown_sorts_last_both_ways():
+    assert [tpu.name for tpu in sorted_by("cost", TPUS, use_of)] == ["hung", "crashed", "busy", "idle-1"]
+    assert [tpu.name for tpu in sorted_by("-cost", TPUS, use_of)] == ["busy", "crashed", "hung", "idle-1"]
+    with pytest.raises(BadInput, match="Did you mean cost"):
+        sorted_by("cots", TPUS, use_of)
