@@ -66,7 +66,7 @@ def test_a_spot_node_that_vanishes_was_preempted_unless_we_deleted_it(sim):
 
 
 def test_an_unwatched_queued_resource_is_preempted_once(sim):
-    sim.add_queued("slice", state="ACTIVE", spot={})
+    sim.add_queued("slice", spot=True)
     apps = TwoApps()
     sim.preempt("slice")
     until(lambda: apps.look() and sim.queued("slice")["state"]["state"] == "SUSPENDED")

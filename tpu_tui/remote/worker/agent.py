@@ -18,6 +18,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "stop": runs.stop,
     "status": runs.status,
     "inspect": host.inspect,
+    "sample": host.sample,
     "free": host.free,
 }
 _TAKING_BYTES: dict[str, Callable[..., Any]] = {"sync": files.sync, "place": files.place}
