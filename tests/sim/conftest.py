@@ -1,6 +1,7 @@
 import pytest
 import requests
 
+from tests.sim.compute_client import ComputeClient
 from tests.support.helpers import until
 
 
@@ -36,3 +37,8 @@ class Client:
 @pytest.fixture
 def api(sim):
     return Client(sim)
+
+
+@pytest.fixture
+def gce(sim):
+    return ComputeClient(sim)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tpu_tui.sim.compute.resources import local_time
 from tpu_tui.sim.records import timestamp
 from tpu_tui.sim.simulator import Simulator
 
@@ -67,3 +68,19 @@ def populate(sim: Simulator) -> None:
     queued("diffusion-xl", "us-west4-a", "v5litepod-16", 31, "vision", spot=True)
     queued("long-context", "us-east1-d", "v6e-32", 2.6, "pretrain", state="WAITING_FOR_RESOURCES")
     queued("reward-model", "us-central2-b", "v4-16", 24 * 3, "posttrain", spot=True, state="SUSPENDED")
+    _populate_compute_engine(sim)
+
+
+def _populate_compute_engine(sim: Simulator) -> None:
+    compute = sim.compute
+    compute.add_slice("xl-pretrain", "us-central1-c", "tpu7x-32", labels={"team": "pretrain"})
+    compute.update_group("xl-pretrain", creationTimestamp=local_time(hours=-9.5))
+    compute.add_gke(
+        "yolo-serving", "us-west4-a", "v5litepod-4", cluster="inference", labels={"team": "vision"}
+    )
+    compute.add_instance("zero-shot", "us-east1-d", "v6e-4", model="FLEX_START", labels={"team": "evals"})
+    ends = {"terminationTimestamp": local_time(hours=3.5)}
+    compute.update_instance("zero-shot", resourceStatus={"scheduling": ends})
+    for name, hours in (("xl-pretrain", 9.5), ("yolo-serving", 24 * 12), ("zero-shot", 0.5)):
+        started = local_time(hours=-hours)
+        compute.update_instance(name, creationTimestamp=started, lastStartTimestamp=started)

@@ -52,7 +52,7 @@ class ComputeApi:
             path = request.path.removeprefix("/compute/v1/")
         else:
             self._admit(request, project, path)
-        if fault == "missing":
+        if fault == "missing" or request.verb == "compute_unknown":
             raise errors.not_found(path)
         try:
             mask = queries.parse_mask(request.query.get("fields", ""))

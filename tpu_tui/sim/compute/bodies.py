@@ -88,11 +88,7 @@ def _check_properties(body: Json, where: str) -> None:
     for disk in body["disks"]:
         _refuse(disk, ["index", "licenses"], f"{where}.disks")
     for interface in body["networkInterfaces"]:
-        _refuse(interface, ["fingerprint", "networkIP"], f"{where}.networkInterfaces")
-        for access in interface.get("accessConfigs", ()):
-            if "natIP" in access:
-                why = "The specified external IP address was not found: it must be a static address."
-                raise invalid(f"{where}.networkInterfaces.accessConfigs.natIP", access["natIP"], why)
+        _refuse(interface, ["fingerprint"], f"{where}.networkInterfaces")
     if not body["disks"][0].get("boot"):
         raise invalid(f"{where}.disks[0].boot", False, "The first disk must be a boot disk.")
     check_labels(body.get("labels", {}))

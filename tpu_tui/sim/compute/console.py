@@ -5,7 +5,7 @@ from typing import Any
 
 from tpu_tui.sim.compute import disks, groups, incidents, machines, seeding
 from tpu_tui.sim.compute.engine import Engine
-from tpu_tui.sim.compute.resources import Group, Instance
+from tpu_tui.sim.compute.resources import Group, Instance, Resource, region_of
 from tpu_tui.sim.records import Json
 
 DEFAULT_ZONE = "us-east1-d"
@@ -91,6 +91,14 @@ class Console(Engine):
         with self.clock.lock:
             seeding.open_zone(self, zone)
             return copy.deepcopy(self.add(disks.new_disk(self, zone, name, type, size_gb)).data)
+
+    def add_address(self, name: str, zone: str = DEFAULT_ZONE, type: str = "EXTERNAL") -> Json:
+        """A static address in the zone's region. It is a loopback address on which no worker listens."""
+        with self.clock.lock:
+            address = f"127.0.1.{len(self.static_addresses(zone)) + 1}"
+            path = f"{self.root}/regions/{region_of(zone)}/addresses/{name}"
+            fields = {"address": address, "addressType": type, "status": "RESERVED"}
+            return copy.deepcopy(self.add(Resource(path, fields)).data)
 
     def add_image(self, name: str, family: str | None = None, project: str | None = None) -> Json:
         """It becomes the newest of its family."""

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from tpu_tui.sim.cloud import Cloud
 from tpu_tui.sim.compute import errors, machines
-from tpu_tui.sim.compute.resources import Group, Instance, Operation, Resource, local_time
+from tpu_tui.sim.compute.resources import Group, Instance, Operation, Resource, local_time, region_of
 from tpu_tui.sim.errors import ApiError
 from tpu_tui.sim.records import Event, Json, Request, merged
 
@@ -74,6 +74,10 @@ class Engine:
             if resource.state not in ("STOPPING", "DEACTIVATING") or resource.earlier is None:
                 resource.earlier = resource.data
             self.departed[resource.path] = resource
+
+    def static_addresses(self, zone: str) -> list[str]:
+        prefix = f"{self.root}/regions/{region_of(zone)}/addresses/"
+        return [each.data["address"] for each in self.resources.values() if each.path.startswith(prefix)]
 
     def publish_image(self, name: str, family: str | None, project: str) -> Resource:
         fields = merged({"status": "READY", "diskSizeGb": "10"}, {"family": family})

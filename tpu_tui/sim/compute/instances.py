@@ -1,6 +1,6 @@
 """An instance's arrival and departure, whoever asks for them."""
 
-from tpu_tui.sim.compute import disks
+from tpu_tui.sim.compute import disks, errors
 from tpu_tui.sim.compute.bodies import seconds
 from tpu_tui.sim.compute.engine import Engine
 from tpu_tui.sim.compute.resources import (
@@ -84,15 +84,25 @@ def _interface(engine: Engine, zone: str, index: int, given: Json) -> Json:
     network = given.get("network", "global/networks/default")
     subnetwork = given.get("subnetwork", f"regions/{region_of(zone)}/subnetworks/{last_part(network)}")
     defaults = {"kind": "compute#accessConfig", "type": "ONE_TO_ONE_NAT", "networkTier": "PREMIUM"}
-    access = [defaults | each | {"natIP": LOOPBACK} for each in given.get("accessConfigs", ())]
+    access = [
+        defaults | each | {"natIP": _address(engine, zone, each, "natIP")}
+        for each in given.get("accessConfigs", ())
+    ]
     return merged(
         {"kind": "compute#networkInterface", "stackType": "IPV4_ONLY"} | given,
         {
             "name": f"nic{index}",
             "network": LINKS + engine.path_of(network),
             "subnetwork": LINKS + engine.path_of(subnetwork),
-            "networkIP": LOOPBACK,
+            "networkIP": _address(engine, zone, given, "networkIP"),
             "accessConfigs": access or None,
             "fingerprint": fingerprint(),
         },
     )
+
+
+def _address(engine: Engine, zone: str, given: Json, field: str) -> str:
+    if field in given and given[field] not in engine.static_addresses(zone):
+        why = "The specified IP address was not found: it must be a static address in the region."
+        raise errors.invalid(f"resource.networkInterfaces.{field}", given[field], why)
+    return str(given.get(field, LOOPBACK))

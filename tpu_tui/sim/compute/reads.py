@@ -12,7 +12,7 @@ from tpu_tui.sim.compute.resources import (
     last_part,
     region_of,
 )
-from tpu_tui.sim.records import Json, Request, merged
+from tpu_tui.sim.records import LOOPBACK, Json, Request, merged
 
 _PARTIAL_BY_DEFAULT_SINCE = "2026-09-01"
 
@@ -39,7 +39,7 @@ def shown(engine: Engine, resource: Resource) -> Json:
     if not isinstance(resource, Instance):
         return data
     if resource.state in ("PENDING", "TERMINATED", "STOPPED", "SUSPENDED"):
-        interfaces = [_without_external_address(each) for each in data.get("networkInterfaces", ())]
+        interfaces = [_without_ephemeral_address(each) for each in data.get("networkInterfaces", ())]
         return data | {"networkInterfaces": interfaces}
     if engine.cloud.workers and (ports := engine.cloud.workers.ports(resource)):
         items = [*data["metadata"].get("items", ()), {"key": PORT_KEY, "value": str(ports[0])}]
@@ -189,6 +189,9 @@ def _instance_group(group: Group) -> Json:
     }
 
 
-def _without_external_address(interface: Json) -> Json:
-    access = [merged(each, {"natIP": None}) for each in interface.get("accessConfigs", ())]
+def _without_ephemeral_address(interface: Json) -> Json:
+    access = [
+        merged(each, {"natIP": None}) if each.get("natIP") == LOOPBACK else each
+        for each in interface.get("accessConfigs", ())
+    ]
     return merged(interface, {"accessConfigs": access or None})

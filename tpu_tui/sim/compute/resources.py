@@ -15,7 +15,7 @@ LINKS = "https://www.googleapis.com/compute/v1/"
 PORT_KEY = "ssh-port"  # an instance has no field for it, so reads show it as metadata
 _PACIFIC = timezone(timedelta(hours=-8))
 _ON_THE_WAY = ("PENDING", "PROVISIONING", "STAGING", "STOPPING", "ACTIVATING", "DEACTIVATING")
-_KINDS = {"resourcePolicies": "resourcePolicy"}
+_KINDS = {"resourcePolicies": "resourcePolicy", "addresses": "address"}
 
 
 def local_time(**offset: float) -> str:

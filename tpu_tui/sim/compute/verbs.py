@@ -26,6 +26,7 @@ ROUTES = (
     *_collection("template", "templates", f"{_ROOT}/(global|regions/[^/]+)", "instanceTemplates"),
     *_collection("policy", "policies", _REGIONAL, "resourcePolicies"),
     *_collection("disk", "disks", _ZONAL, "disks"),
+    ("list_addresses", f"GET {_REGIONAL}/addresses"),
     ("set_labels", f"POST {_INSTANCE}/setLabels"),
     ("set_metadata", f"POST {_INSTANCE}/setMetadata"),
     ("set_deletion_protection", f"POST {_INSTANCE}/setDeletionProtection"),
@@ -48,10 +49,11 @@ ROUTES = (
     ("compute_catalog", f"GET {_ZONAL}/machineTypes(/{_NAME})?"),
     ("compute_catalog", f"GET {_PLACED}/(autoscalers|instanceGroups)"),
     ("get_image", f"GET {_ROOT}/(global/images(/family)?|zones/[^/]+/imageFamilyViews)/{_NAME}"),
+    ("compute_unknown", f"[A-Z]+ {_ROOT}/.*"),
 )
 VERBS = tuple(dict.fromkeys(verb for verb, _ in ROUTES))
 GETS = tuple(verb for verb in VERBS if verb.startswith("get_"))
 LISTS = tuple(verb for verb in VERBS if verb.startswith("list_"))
 CREATES = ("create_instance", "create_group", "resize_group")  # the calls that ask for capacity
-_OTHER_READS = ("instance_attributes", "compute_operation", "compute_catalog")
+_OTHER_READS = ("instance_attributes", "compute_operation", "compute_catalog", "compute_unknown")
 CHANGES = tuple(verb for verb in VERBS if verb not in (*GETS, *LISTS, *_OTHER_READS))
