@@ -1,12 +1,13 @@
 """Reading a detached run's output by byte offset, so that a dropped link loses and repeats nothing."""
 
 import asyncio
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tpu_tui.clock import awake
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.remote.failures import ConnectionLost, Unreachable, combined
 from tpu_tui.remote.logs.buffer import LogBuffer
+from tpu_tui.remote.logs.pieces import WHOLE, Extent, Piece, Position
 from tpu_tui.remote.runs import worker_run
 from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import RunStatus, WorkerRun
@@ -16,7 +17,45 @@ Until = Literal["caught_up", "ended", "forever"]
 WAIT_SECONDS = 20
 # Output gathers for this long between reads, which keeps a chatty pod cheap to follow.
 GATHER_SECONDS = 0.1
+STRAGGLER_SECONDS = 3
 _STREAM = "run"
+
+
+class KeptLog(NamedTuple):
+    """A run whose log a worker holds."""
+
+    run: str
+    size: int
+    age: float
+
+
+async def list_logs(link: Link) -> list[KeptLog]:
+    """Oldest first."""
+    return [KeptLog(each["run"], each["size"], each["age"]) for each in await link.ask("list_logs")]
+
+
+async def fetch(link: Link, position: Position, wait: float = 0, extent: Extent = WHOLE) -> Piece:
+    """The piece that follows `position`. Output counts only once its offset has arrived too."""
+    chunks: list[bytes] = []
+    tail = None if extent.lines is None else [extent.lines, extent.size]
+    report: dict[str, Any] = await link.call(
+        "read_log", on_output=chunks.append, wait=wait, tail=tail, **position._asdict()
+    )
+    data = b"".join(chunks)
+    return Piece(
+        report["run"],
+        report["offset"] - len(data),
+        data,
+        [(size, at) for size, at in report["marks"]],
+        report["size"],
+        report["state"],
+        report.get("code"),
+        report.get("at"),
+        report.get("age", 0),
+        report.get("timed", False),
+        report["latest"],
+        report=report,
+    )
 
 
 class Follower:
@@ -91,7 +130,7 @@ class Follower:
         if report["offset"] >= report["size"] and report["state"] != seen:
             seen = report["state"]
             self._announce(worker, report)
-        log.positions[worker] = (report["run"], report["offset"], seen)
+        log.positions[worker] = Position(report["run"], report["offset"], seen)
         return report
 
     def _announce(self, worker: int, report: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from typing import IO
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.logs import lines
 from tpu_tui.remote.logs.drawing import Drawing
+from tpu_tui.remote.logs.pieces import Position
 from tpu_tui.remote.logs.view import Line, LogView, Window
 from tpu_tui.storage import cache_dir, private_dir
 from tpu_tui.text import printable
@@ -52,26 +53,30 @@ class LogBuffer:
         self.changes = 0  # grows whenever there is something new to draw
         self.first_failure: FirstFailure | None = None
         # How far each worker's run has been read, so that following again repeats nothing.
-        self.positions: dict[int, tuple[str, int, str]] = {}
+        self.positions: dict[int, Position] = {}
+        self.opened_late: set[int] = set()  # the workers whose earlier lines were not read
         self._on_lines, self._on_drawing = on_lines, on_drawing
         self._drawings: dict[tuple[int, str], Drawing] = defaultdict(Drawing)
+        self._written: dict[tuple[int, str], float] = {}
         self._last_words: dict[int, tuple[int, str]] = {}
         self._in_traceback: int | None = None
         self._file: IO[bytes] | None = None
         self._file_problem = "" if keep_file else "it was not kept"
 
-    def feed(self, worker: int, chunk: bytes, stream: str = "") -> None:
-        """Take output. Each `stream` of a worker has its own unfinished lines."""
+    def feed(self, worker: int, chunk: bytes, stream: str = "", at: float = 0) -> None:
+        """Take output written `at` a time. Each `stream` of a worker has its own unfinished lines."""
         self.changes += 1
+        self._written[worker, stream] = at
         if texts := self._drawings[worker, stream].feed(chunk):
-            self._take(worker, texts)
+            self._take(worker, texts, at)
         self._drawn()
 
     def finish(self, worker: int, stream: str = "") -> None:
         """The stream has ended, so its unfinished lines are final."""
         self.changes += 1
+        at = self._written.pop((worker, stream), 0)
         if texts := self._drawings.pop((worker, stream), Drawing()).rows:
-            self._take(worker, texts)
+            self._take(worker, texts, at)
         self._drawn()
 
     def note(self, text: str, worker: int | None = None) -> None:
@@ -125,13 +130,17 @@ class LogBuffer:
                 self._file.close()
 
     def _rows(self, streams: list[tuple[int, str]]) -> list[Line]:
-        return [Line(key[0], text) for key in sorted(streams) for text in self._drawings[key].rows]
+        return [
+            Line(key[0], text, at=self._written[key])
+            for key in sorted(streams)
+            for text in self._drawings[key].rows
+        ]
 
     def _drawn(self) -> None:
         if self._on_drawing:
             self._on_drawing()
 
-    def _take(self, worker: int, texts: list[str]) -> None:
+    def _take(self, worker: int, texts: list[str], at: float) -> None:
         start = self.window.end
         for index in reversed(range(len(texts))):
             if words := lines.plain(texts[index]).strip():
@@ -139,7 +148,7 @@ class LogBuffer:
                 break
         if not self.first_failure or self._in_traceback == worker:
             self._spot_traceback(worker, texts, start)
-        self._append([Line(worker, text) for text in texts])
+        self._append([Line(worker, text, False, at) for text in texts])
 
     def _spot_traceback(self, worker: int, texts: list[str], start: int) -> None:
         """A crashed JAX process can hang for minutes before it exits, so do not wait for the code."""

@@ -16,6 +16,7 @@ class Line(NamedTuple):
     worker: int | None  # None for a note about the whole pod
     text: str  # colour codes and tabs are its only control characters
     note: bool = False  # written by us, not by the worker
+    at: float = 0  # when the worker wrote it, by its own clock; 0 if that is not known
 
 
 class Row(NamedTuple):

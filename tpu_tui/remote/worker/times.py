@@ -12,6 +12,7 @@ from contextlib import suppress
 
 FILE = "times-1"  # the number is the format's
 MARK = struct.Struct(">Qd")
+TICK_SECONDS = 0.1  # how often a log is looked at, which is how fine its times are
 
 
 class Recorder:
@@ -42,8 +43,8 @@ def append(path: str, marks: list[tuple[int, float]]) -> None:
 
 
 def covering(path: str, start: int, end: int, otherwise: float) -> list[tuple[int, float]]:
-    """The marks for the bytes from `start` to `end`, the last one at `end`. Unmarked bytes get `otherwise`."""
-    marks = []
+    """The marks for the bytes from `start` to `end`, the last at `end`. Unmarked bytes get `otherwise`."""
+    marks: list[tuple[int, float]] = []
     with suppress(FileNotFoundError), open(path, "rb") as file:
         file.seek(bisect_right(_Sizes(file.fileno()), start) * MARK.size)
         while len(record := file.read(MARK.size)) == MARK.size:
