@@ -39,37 +39,37 @@ class Workers:
         self._thread = threading.Thread(target=self._loop.run_forever, name="sim-ssh", daemon=True)
         self._thread.start()
 
-    def of(self, host: Host) -> list[Sshd]:
-        """The host's workers, whose homes and host keys last as long as it does."""
-        if host not in self._servers:
-            self._servers[host] = [
+    def of(self, node: Host) -> list[Sshd]:
+        """The node's workers, whose homes and node keys last as long as it does."""
+        if node not in self._servers:
+            self._servers[node] = [
                 Sshd(
                     Machine(
-                        self._homes(host) / str(index), self._root / "bin", host.hostname(index), host.shape
+                        self._homes(node) / str(index), self._root / "bin", node.hostname(index), node.shape
                     ),
-                    lambda user: [self._throwaway, *self._public_keys(host, user)],
+                    lambda user: [self._throwaway, *self._public_keys(node, user)],
                 )
-                for index in range(host.shape.workers)
+                for index in range(node.shape.workers)
             ]
-        return self._servers[host]
+        return self._servers[node]
 
-    def ports(self, host: Host) -> list[int]:
-        return [server.port for server in self._servers.get(host, ())]
+    def ports(self, node: Host) -> list[int]:
+        return [server.port for server in self._servers.get(node, ())]
 
-    def power(self, host: Host, *, on: bool) -> None:
+    def power(self, node: Host, *, on: bool) -> None:
         if on:
-            self._on_loop(server.start() for server in self.of(host) if not server.listener)
+            self._on_loop(server.start() for server in self.of(node) if not server.listener)
         else:
-            self._stop([server for server in self._servers.get(host, ()) if server.listener])
+            self._stop([server for server in self._servers.get(node, ()) if server.listener])
 
-    def terminate(self, host: Host) -> None:
+    def terminate(self, node: Host) -> None:
         """The notice of a preemption: every process gets SIGTERM, and SSH stays up."""
-        terminate_processes([server.machine for server in self._servers.get(host, ())])
+        terminate_processes([server.machine for server in self._servers.get(node, ())])
 
-    def discard(self, host: Host) -> None:
-        self.power(host, on=False)
-        self._servers.pop(host, None)
-        shutil.rmtree(self._homes(host), ignore_errors=True)
+    def discard(self, node: Host) -> None:
+        self.power(node, on=False)
+        self._servers.pop(node, None)
+        shutil.rmtree(self._homes(node), ignore_errors=True)
 
     def drop_connections(self) -> None:
         self._on_loop(server.drop_connections() for server in self._all())
@@ -84,8 +84,8 @@ class Workers:
     def _all(self) -> list[Sshd]:
         return [server for servers in self._servers.values() for server in servers]
 
-    def _homes(self, host: Host) -> Path:
-        return self._root / "workers" / host.id
+    def _homes(self, node: Host) -> Path:
+        return self._root / "workers" / node.id
 
     def _stop(self, servers: list[Sshd]) -> None:
         """Connections go first: a lost VM reports no exit status."""
