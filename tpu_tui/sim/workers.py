@@ -40,7 +40,7 @@ class Workers:
         self._thread.start()
 
     def of(self, node: Host) -> list[Sshd]:
-        """The node's workers, whose homes and node keys last as long as it does."""
+        """The node's workers, whose homes and host keys last as long as it does."""
         if node not in self._servers:
             self._servers[node] = [
                 Sshd(
