@@ -11,7 +11,7 @@ from tpu_tui.storage import config_file, write_atomic
 
 
 def tpu(type="v4-8", zone="us-central2-b", state="READY", **fields):
-    return Tpu("lab", zone, "pod", state=state, accelerator_type=type, **fields)
+    return Tpu("lab", zone, "pod", id="1", state=state, accelerator_type=type, **fields)
 
 
 def settings_from(text):

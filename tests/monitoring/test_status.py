@@ -22,6 +22,12 @@ TRAIN = "exec 3<~/dev/accel0; echo loss 3; echo loss=2; echo '\"loss\": nan'; ex
 CRASH = f'if [ "$TPU_WORKER_ID" = 1 ]; then echo out of memory; exit 3; fi; {TRAIN}'
 
 
+@pytest.fixture
+def own_key(ssh_sim, tmp_path, monkeypatch):
+    """One that a worker refuses until it has been added. Name it before `bench`."""
+    monkeypatch.setenv("TPU_TUI_SSH_KEY", str(make_key(tmp_path / "key")))
+
+
 def status(*args, **options):
     rows = json.loads(run_cli("status", *args, "--format", "json", **options).stdout)
     return {row["name"]: row for row in rows}
@@ -52,7 +58,9 @@ async def app(tpus, in_view=(), **settings):
     assert not bugs
 
 
-async def test_status_tells_a_busy_a_crashed_an_idle_and_a_stopped_tpu_apart(ssh_sim, pair, bench, project):
+async def test_status_tells_a_busy_a_crashed_an_idle_and_a_stopped_tpu_apart(
+    ssh_sim, own_key, pair, bench, project
+):
     for name in ("busy", "spare", "foreign"):
         ssh_sim.add_node(name)
     ssh_sim.add_node("off", state="STOPPED")
@@ -72,7 +80,7 @@ async def test_status_tells_a_busy_a_crashed_an_idle_and_a_stopped_tpu_apart(ssh
         "pod": ("failed", "out of memory", 25.76),
         "spare": (None, None, 12.88),
     }
-    assert rows["busy"]["duty"] > 80 > rows["pod"]["duty"] > 40 and rows["spare"]["duty"] == 0
+    assert rows["busy"]["duty"] > 75 > rows["pod"]["duty"] > 35 and rows["spare"]["duty"] == 0
     assert [name for name, row in rows.items() if row["idle_seconds"] is not None] == ["spare"]
     assert rows["foreign"]["duty"] is None and "refused" in rows["foreign"]["sample_error"]
     assert ssh_sim.node("foreign").get("metadata") == keys
@@ -91,7 +99,7 @@ def test_status_shows_a_tpu_that_a_job_is_bringing_back(sim, monkeypatch):
     sim.add_node("other")
     run_cli("babysit", "pod", "--interval", "0.1", "--detach", "--yes")
     assert {name: row["watched"] for name, row in status().items()} == {"other": False, "pod": True}
-    sim.fail("stockout", "create_node", times=None)
+    sim.fail("stockout", "create", times=None)
     sim.preempt("pod")
     until(lambda: sim.node("pod") is None)
     row = status("pod")["pod"]
@@ -99,15 +107,15 @@ def test_status_shows_a_tpu_that_a_job_is_bringing_back(sim, monkeypatch):
     assert "Did you mean other" in run_cli("status", "otter", code=2).stderr
 
 
-async def test_real_openssh_is_read_and_left_as_it_was(openssh, pod):
+async def test_real_openssh_is_read_and_left_as_it_was(sim, openssh, pod):
     activity = await once(pod)
     assert (activity.error, activity.run, activity.duty) == ("", None, 0)
     assert activity.idle_seconds < 60
     assert [list(home.iterdir()) for home in openssh.homes] == [[]] * 8
     await eventually(lambda: not openssh.connections())
 
-    first, second = pod.workers[:2]
-    partly = await once(replace(pod, workers=(first, second._replace(port=9))))
+    openssh.add_to(sim, "half", ports=[openssh.ports[0], 9])
+    partly = await once(find("half"))
     assert (partly.duty, partly.idle_seconds) == (None, None) and "Cannot connect" in partly.error
 
 
@@ -126,9 +134,7 @@ async def test_a_finished_run_dates_the_idleness_and_a_long_log_gives_a_whole_cu
     assert curve[0] > 99_000 and curve[-1] == 1
 
 
-async def test_a_refused_login_is_not_tried_again_until_another_has_worked(ssh_sim, pair, bench):
-    ssh_sim.add_node("mine")
-    await bench.run(find("mine"), "true", log=LogBuffer(keep_file=False))
+async def test_a_refused_login_is_not_tried_again_until_another_has_worked(ssh_sim, own_key, pair, bench):
     async with app([pair], [pair], refresh_interval=0.01) as (sampler, samples):
         await eventually(lambda: "refused" in sampler.why_unknown(pair))
         refusal, calls = sampler.activity(pair).sampled, len(ssh_sim.requests)

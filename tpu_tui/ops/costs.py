@@ -98,12 +98,12 @@ def price(settings: Settings, accelerator_type: str, scheduling: str, zone: str)
 
 def cost(settings: Settings, tpu: Tpu) -> Price | None:
     """What it is billed now: nothing unless it is READY. None if unknown."""
-    if tpu.is_request or tpu.phase not in (Phase.READY, Phase.UNKNOWN):
-        return Price(0.0)
-    found = price(settings, tpu.accelerator_type, tpu.scheduling, tpu.zone)
-    if tpu.phase is Phase.UNKNOWN and found and found.per_hour:
+    if tpu.phase is Phase.READY and not tpu.is_request:
+        return price(settings, tpu.accelerator_type, tpu.scheduling, tpu.zone)
+    exists = tpu.id and not tpu.is_request  # a row can also stand for a TPU that a job has yet to make
+    if exists and tpu.phase is Phase.UNKNOWN and tpu.zone not in settings.free_zones:
         return None
-    return found
+    return Price(0.0)
 
 
 def burn_rate(settings: Settings, tpus: Iterable[Tpu]) -> BurnRate:
