@@ -1,7 +1,7 @@
 """Commands that run things on workers and show their output."""
 
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import click
@@ -11,9 +11,10 @@ from tpu_tui.cli.deploy import deploy
 from tpu_tui.cli.ssh_flags import gcloud_ssh_flags
 from tpu_tui.cli.worker_access import find_group, finish, on_each, ssh, ssh_config
 from tpu_tui.cli.worker_chips import chips, free
-from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.errors import BadInput
 from tpu_tui.fleet.select import is_glob
-from tpu_tui.model import Tpu
+from tpu_tui.loading import bulk_import
+from tpu_tui.model import Group, Tpu
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.failures import name_workers
 from tpu_tui.text import shell_comment
@@ -76,9 +77,28 @@ def run(
 @worker_option
 @click.option("--search", default="", metavar="TEXT", help="Only lines that contain this, in any case.")
 @click.option("--fold", is_flag=True, help="Print once, after x32, a line that 32 workers print.")
-def logs(session: Session, tpu: str, follow: bool, worker: str, search: str, fold: bool) -> None:
-    """Print the detached run's output, from all workers."""
-    from tpu_tui.cli.worker_output import conclude, folding_log, printing_log
+@click.option("--tail", type=click.IntRange(0), metavar="N", help="Start at each worker's last N lines.")
+@click.option("--previous", is_flag=True, help="The run before the latest.")
+@click.option("--timestamps", is_flag=True, help="Put before each line when it was written, in UTC.")
+def logs(
+    session: Session,
+    tpu: str,
+    follow: bool,
+    worker: str,
+    search: str,
+    fold: bool,
+    tail: int | None = None,
+    previous: bool = False,
+    timestamps: bool = False,
+) -> None:
+    """Print the detached run's output, from all workers.
+
+    If the TPU is gone or out of reach, it prints the copy that launch or babysit brought home.
+    """
+    with bulk_import():
+        from tpu_tui.cli.worker_output import conclude, folding_log, printing_log
+        from tpu_tui.ops.workers.past_logs import RunLogs, find_logged
+        from tpu_tui.remote.logs.pieces import Extent
 
     if fold and follow:
         raise BadInput(
@@ -87,18 +107,19 @@ def logs(session: Session, tpu: str, follow: bool, worker: str, search: str, fol
         )
 
     async def read(bench: "Workbench", member: Tpu) -> bool:
-        label = group.label(member)
-        with folding_log(search, label) if fold else nullcontext(printing_log("", search, label)) as log:
-            if follow:
-                status = await bench.follow(member, log, workers=worker, forever=False)
+        label, runs = group.label(member), RunLogs(session, bench, member, worker)
+        with ExitStack() as stack:
+            if fold:
+                log = stack.enter_context(folding_log(search, label, timestamps))
             else:
-                status = await bench.logs(member, log, workers=worker)
-        if not status.summary:
-            name = label or member.name
-            raise TpuTuiError(f"{name} has had no run.", f"Start one: tpu-tui deploy {name} --run CMD")
+                log = printing_log("", search, label, timestamps)
+            if previous:
+                status = await runs.previous(log, Extent(tail))
+            else:
+                status = await runs.latest(log, Extent(tail), follow=follow)
         return conclude(status, log, label)
 
-    group = find_group(session, tpu)
+    group = Group(tuple(find_logged(session, tpu)))
     outcomes = on_each(session, group, read)
     finish(outcomes, failed=follow and not all(outcomes.results.values()))
 

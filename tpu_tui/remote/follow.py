@@ -1,13 +1,15 @@
 """Reading a detached run's output by byte offset, so that a dropped link loses and repeats nothing."""
 
 import asyncio
+import time
 from typing import Any, Literal, NamedTuple
 
 from tpu_tui.clock import awake
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.remote.failures import ConnectionLost, Unreachable, combined
+from tpu_tui.remote.logs import merge
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.logs.pieces import WHOLE, Extent, Piece, Position
+from tpu_tui.remote.logs.pieces import WHOLE, Extent, Piece, Position, run_id
 from tpu_tui.remote.runs import worker_run
 from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import RunStatus, WorkerRun
@@ -17,8 +19,8 @@ Until = Literal["caught_up", "ended", "forever"]
 WAIT_SECONDS = 20
 # Output gathers for this long between reads, which keeps a chatty pod cheap to follow.
 GATHER_SECONDS = 0.1
+# When a live log has been held up for this long by workers that do not answer, it goes on without them.
 STRAGGLER_SECONDS = 3
-_STREAM = "run"
 
 
 class KeptLog(NamedTuple):
@@ -59,9 +61,11 @@ async def fetch(link: Link, position: Position, wait: float = 0, extent: Extent 
 
 
 class Follower:
-    def __init__(self, pod: Pod, log: LogBuffer, until: Until) -> None:
+    def __init__(self, pod: Pod, log: LogBuffer, until: Until, extent: Extent = WHOLE) -> None:
         self.detached: set[int] = set()  # the workers that cannot be reached just now
-        self._pod, self._log, self._until = pod, log, until
+        self._pod, self._log, self._until, self._extent = pod, log, until, extent
+        self._arrived = asyncio.Event()
+        self._merged = asyncio.Condition()
 
     async def follow(self, numbers: list[int]) -> RunStatus:
         async def on(link: Link) -> WorkerRun:
@@ -69,21 +73,60 @@ class Follower:
                 return await self._follow(link)
             except TpuTuiError as error:
                 self.detached.add(link.number)
+                await self._drain(link.number)
                 if self._until == "forever":  # the other workers may never end, so say it now
                     self._log.note(error.message, link.number)
                 raise
 
-        runs, errors = await self._pod.each(on, numbers)
+        self._merger = merge.Merger(self._log, self._pod.tpu.name, numbers)
+        merging = asyncio.ensure_future(self._merge())
+        reading = asyncio.ensure_future(self._pod.each(on, numbers))
+        try:
+            await asyncio.wait([merging, reading], return_when=asyncio.FIRST_COMPLETED)
+            if merging.done():  # only by an error, such as a closed pipe
+                merging.result()
+            runs, errors = reading.result()
+        finally:
+            merging.cancel()
+            reading.cancel()
+            await asyncio.gather(merging, reading, return_exceptions=True)
         if errors:
             raise combined(f"Cannot read the log on {self._pod.tpu.name}", errors)
         return RunStatus(tuple(runs.values()))
 
     async def _follow(self, link: Link) -> WorkerRun:
-        failing_since, pause, wait = None, 0.05, 0
+        worker, wait, goal = link.number, 0, None
+        while True:
+            async with self._merged:
+                await self._merged.wait_for(lambda: self._merger.wants(worker))
+            asked = self._merger.position(worker)
+            piece = await self._read(link, asked, wait)
+            if self._until == "caught_up" and (piece.latest or self._extent.run_id):
+                goal = piece.size if goal is None else goal  # or a fast writer would never be caught up with
+            if goal is None:
+                more = not (piece.last and (piece.latest or self._extent.run_id))
+            else:
+                more = piece.end < goal
+            needed = self._merger.add(worker, asked, piece, more=more)
+            self._arrived.set()
+            if more or not needed:
+                wait = 0
+            elif self._until == "caught_up" or (self._until == "ended" and piece.state != "running"):
+                await self._drain(worker)
+                if self._merger.position(worker) == piece.after(asked):  # else another reader overtook us
+                    merge.finish(self._log, worker)
+                    return worker_run(worker, piece.report)
+                wait = 0
+            else:
+                wait = WAIT_SECONDS
+                await asyncio.sleep(GATHER_SECONDS)
+
+    async def _read(self, link: Link, position: Position, wait: float) -> Piece:
+        """Tries for as long as `until` allows."""
+        failing_since, pause = None, 0.05
         while True:
             try:
-                await link.connect()
-                report = await self._read(link, wait)
+                piece = await self._read_once(link, position, wait)
             except (Unreachable, ConnectionLost, CloudError) as error:
                 failing_since = awake() if failing_since is None else failing_since
                 patience = {"caught_up": 0, "ended": self._pod.settings.ssh_wait}.get(self._until)
@@ -91,6 +134,7 @@ class Follower:
                     raise
                 if not isinstance(error, ConnectionLost) and link.number not in self.detached:
                     self.detached.add(link.number)
+                    self._excuse(link.number)
                     self._log.note(f"{error.message} Trying again.", link.number)
                 await asyncio.sleep(pause)
                 pause, wait = min(pause * 2, 5), 0
@@ -98,54 +142,49 @@ class Follower:
             if link.number in self.detached:
                 self.detached.remove(link.number)
                 self._log.note("reconnected", link.number)
-            failing_since, pause = None, 0.05
-            if report["offset"] < report["size"] or not report["latest"]:
-                continue
-            if self._until == "caught_up":
-                self._log.finish(link.number, _STREAM)
-            if self._until == "caught_up" or (self._until == "ended" and report["state"] != "running"):
-                return worker_run(link.number, report)
-            wait = WAIT_SECONDS
-            await asyncio.sleep(GATHER_SECONDS)
+            return piece
 
-    async def _read(self, link: Link, wait: float) -> dict[str, Any]:
-        log, worker = self._log, link.number
-        position = log.positions.get(worker)
-        run, offset, seen = position or ("", 0, "")
-        chunks: list[bytes] = []
-        report: dict[str, Any] = await link.call(
-            "read_log", on_output=chunks.append, run=run, offset=offset, seen=seen, wait=wait
-        )
-        if log.positions.get(worker) != position:  # another follower of this log got there first
-            return report | {"latest": False}
-        if report["run"] != run:
-            seen = ""
-            log.finish(worker, _STREAM)
-            run_id = _run_id(report["run"])
-            if run_id and all(_run_id(other) != run_id for other, _, _ in log.positions.values()):
-                log.begin(f"Run {run_id} on {self._pod.tpu.name}")
-        # Output counts only once its offset has arrived too.
-        for chunk in chunks:
-            log.feed(worker, chunk, _STREAM)
-        if report["offset"] >= report["size"] and report["state"] != seen:
-            seen = report["state"]
-            self._announce(worker, report)
-        log.positions[worker] = Position(report["run"], report["offset"], seen)
-        return report
+    async def _read_once(self, link: Link, position: Position, wait: float) -> Piece:
+        await link.connect()
+        if position.run:
+            return await fetch(link, position, wait)
+        if wanted := self._extent.run_id:
+            kept = [each.run for each in await list_logs(link) if run_id(each.run) == wanted]
+            if not kept:
+                return Piece("", 0, b"", [], 0, "none", report={"state": "none"})
+            position = Position(kept[0])
+        # A run that begins while we watch is read whole.
+        return await fetch(link, position, wait, WHOLE if position.seen else self._extent)
 
-    def _announce(self, worker: int, report: dict[str, Any]) -> None:
-        state = report["state"]
-        if state in ("running", "none"):
-            return
-        self._log.finish(worker, _STREAM)
-        if state == "failed":
-            self._log.fail(worker, f"exited with code {report['code']}", report["at"])
-        elif state == "lost":
-            self._log.fail(worker, "the run was lost, with no exit code")
-        else:
-            self._log.note("stopped by a deploy" if state == "replaced" else state, worker)
+    async def _merge(self) -> None:
+        while True:
+            try:
+                holding = self._until != "caught_up" and self._merger.awaited
+                async with asyncio.timeout(STRAGGLER_SECONDS if holding else None):
+                    await self._arrived.wait()
+            except TimeoutError:
+                if self._merger.holds_any:
+                    for worker in self._merger.awaited:
+                        self._merger.excuse(worker)
+            self._arrived.clear()
+            turn_ends = time.monotonic() + merge.TURN_SECONDS
+            while self._merger.deliver():
+                if time.monotonic() > turn_ends:
+                    await self._wake_readers()
+                    turn_ends = time.monotonic() + merge.TURN_SECONDS
+            await self._wake_readers()
 
+    async def _wake_readers(self) -> None:
+        async with self._merged:
+            self._merged.notify_all()
+        await asyncio.sleep(0)
 
-def _run_id(folder: str) -> str:
-    """The part that all workers share."""
-    return folder.partition("-")[2]
+    def _excuse(self, worker: int) -> None:
+        self._merger.excuse(worker)
+        self._arrived.set()
+
+    async def _drain(self, worker: int) -> None:
+        """Wait until all that the worker has brought is in the log."""
+        self._excuse(worker)
+        async with self._merged:
+            await self._merged.wait_for(lambda: not self._merger.holds(worker))

@@ -3,20 +3,20 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Self
 
-from tpu_tui.errors import BadInput, CloudError, TpuTuiError
+from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.connections import Connections
 from tpu_tui.ops.workers.deployer import Deployer, OnProgress
+from tpu_tui.ops.workers.log_reading import read_log
 from tpu_tui.remote import runs
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.failures import combined
-from tpu_tui.remote.follow import Follower, Until
 from tpu_tui.remote.logs.buffer import LogBuffer
+from tpu_tui.remote.logs.pieces import WHOLE, Extent
 from tpu_tui.remote.ssh import openssh
 from tpu_tui.remote.ssh.keys import AskPassphrase
 from tpu_tui.remote.ssh.pod import Link, Pod
@@ -86,17 +86,19 @@ class Workbench:
         return await runs.run_command(pod, command, numbers, log, self._pods.patience(tpu))
 
     async def follow(
-        self, tpu: Tpu, log: LogBuffer, *, workers: str = "all", forever: bool = True
+        self, tpu: Tpu, log: LogBuffer, *, workers: str = "all", forever: bool = True, extent: Extent = WHOLE
     ) -> RunStatus:
         """Stream the run's output, from where `log` left off, until the run ends.
 
         With `forever` it goes on to later runs, on the same TPU or one recreated under its name.
         """
-        return await self._read(tpu, log, workers, "forever" if forever else "ended")
+        return await read_log(self._pods, tpu, log, workers, "forever" if forever else "ended", extent)
 
-    async def logs(self, tpu: Tpu, log: LogBuffer, *, workers: str = "all") -> RunStatus:
+    async def logs(
+        self, tpu: Tpu, log: LogBuffer, *, workers: str = "all", extent: Extent = WHOLE
+    ) -> RunStatus:
         """The run's output so far."""
-        return await self._read(tpu, log, workers, "caught_up")
+        return await read_log(self._pods, tpu, log, workers, "caught_up", extent)
 
     async def status(self, tpu: Tpu) -> RunStatus:
         """Fit for polling: it adds no key, asks nothing, and reports a failure as "unknown"."""
@@ -163,39 +165,3 @@ class Workbench:
         """For work that disturbs no run, and so needs no reservation."""
         self._session.require_writable()
         tpu.require_unmanaged()
-
-    async def _read(self, tpu: Tpu, log: LogBuffer, workers: str, until: Until) -> RunStatus:
-        while True:
-            pod = await self._pods.of(tpu)
-            follower = Follower(pod, log, until)
-            reading = asyncio.ensure_future(follower.follow(parse_workers(workers, len(pod.links))))
-            try:
-                successor = await self._successor(pod, follower, reading, until)
-            finally:
-                reading.cancel()
-                await asyncio.gather(reading, return_exceptions=True)
-            if successor is None:
-                return reading.result()
-            log.note(f"{tpu.name} is back")
-            tpu = successor
-
-    async def _successor(
-        self, pod: Pod, follower: Follower, reading: asyncio.Future[RunStatus], until: Until
-    ) -> Tpu | None:
-        """While workers are out of reach, watch for the TPU to return as another. None once reading ends."""
-        while True:
-            await asyncio.wait([reading], timeout=self._settings.poll_interval)
-            now: Tpu | None = pod.tpu
-            if follower.detached and until != "caught_up":
-                with suppress(CloudError):
-                    now = await self._pods.reread(pod.tpu)
-            moved = now is not None and (now.id, now.workers) != (pod.tpu.id, pod.tpu.workers)
-            if until == "forever" and now and moved and now.ready and now.workers:
-                return now
-            if reading.done():
-                return None
-            if until == "ended" and (now is None or now.id != pod.tpu.id or now.hopeless):
-                fate = "gone" if now is None else "a new TPU" if now.id != pod.tpu.id else now.state
-                raise TpuTuiError(
-                    f"{pod.tpu.name} is {fate}, so its run is lost.", "Deploy again once it is ready."
-                )

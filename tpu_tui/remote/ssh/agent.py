@@ -22,11 +22,13 @@ GREETING_SECONDS = 30
 _LOAD_ORDER = (
     "wire",
     "state",
+    "times",
     "login",
     "processes",
     "commands",
     "supervisor",
     "runs",
+    "logs",
     "files",
     "host",
     "agent",

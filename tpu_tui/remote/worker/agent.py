@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any, Callable
 
-from . import commands, files, host, runs, wire
+from . import commands, files, host, logs, runs, wire
 
 _PLAIN: dict[str, Callable[..., Any]] = {
     "survey": files.survey,
@@ -17,12 +17,13 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "start": runs.start,
     "stop": runs.stop,
     "status": runs.status,
+    "list_logs": logs.list_logs,
     "inspect": host.inspect,
     "sample": host.sample,
     "free": host.free,
 }
 _TAKING_BYTES: dict[str, Callable[..., Any]] = {"sync": files.sync, "place": files.place}
-_GIVING_BYTES: dict[str, Callable[..., Any]] = {"execute": commands.execute, "read_log": runs.read_log}
+_GIVING_BYTES: dict[str, Callable[..., Any]] = {"execute": commands.execute, "read_log": logs.read_log}
 
 
 def serve(idle_seconds: int) -> None:

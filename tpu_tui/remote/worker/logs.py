@@ -12,7 +12,6 @@ from . import runs, state, times
 
 CHUNK = 1 << 18
 _BLOCK = 1 << 16
-_NO_RUN: dict[str, Any] = {"run": "", "state": "none", "size": 0}
 
 
 def list_logs() -> list[dict[str, Any]]:
@@ -39,7 +38,7 @@ def read_log(
         if names and run not in names:
             run, offset, seen = names[-1], 0, ""
         # The state is read before the log, so a run that is reported as over has no output to come.
-        report = _describe(run) if names else _NO_RUN
+        report = _describe(run) if names else runs.NO_RUN
         data = b""
         if report["size"] > offset:
             with open(state.path("runs", run, "log"), "rb") as log:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
-import select
 import shutil
 import time
 from contextlib import suppress
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 from . import login, processes, state, supervisor
 from .wire import Problem
 
 KEPT_RUNS = 10
-CHUNK = 1 << 18
-_NO_RUN: dict[str, Any] = {"run": "", "state": "none", "size": 0}
+NO_RUN: dict[str, Any] = {"run": "", "state": "none", "size": 0}
 
 
 def start(
@@ -68,33 +66,7 @@ def stop(outcome: str, grace: float) -> bool:
 
 def status() -> dict[str, Any]:
     kept = names()
-    return describe(kept[-1]) if kept else _NO_RUN
-
-
-def read_log(emit: Callable[[bytes], None], run: str, offset: int, seen: str, wait: float) -> dict[str, Any]:
-    """Emit what follows `offset` in `run`, or go on to the next run once that one is read.
-
-    Waits up to `wait` seconds for output, or for a state other than `seen`.
-    """
-    deadline = time.monotonic() + wait
-    while True:
-        kept = names()
-        if kept and run not in kept:
-            run, offset, seen = kept[-1], 0, ""
-        # The state is read before the log, so a run that is reported as over has no output to come.
-        report = describe(run) if kept else _NO_RUN
-        data = b""
-        if report["size"] > offset:
-            with open(state.path("runs", run, "log"), "rb") as log:
-                log.seek(offset)
-                data = log.read(CHUNK)
-            emit(data)
-        if not data and kept and run != kept[-1] and report["state"] == seen:
-            run, offset, seen = kept[kept.index(run) + 1], 0, ""
-        elif data or report["state"] != seen or time.monotonic() >= deadline:
-            return {**report, "offset": offset + len(data), "latest": not kept or run == kept[-1]}
-        elif select.select([0], [], [], 0.05)[0]:
-            raise EOFError
+    return describe(kept[-1]) if kept else NO_RUN
 
 
 def names() -> list[str]:

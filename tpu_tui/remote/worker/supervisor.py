@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import sys
@@ -9,7 +10,7 @@ import time
 from contextlib import suppress
 from typing import Any, Callable, Sequence
 
-from . import processes, state
+from . import processes, state, times
 
 PR_SET_CHILD_SUBREAPER = 36
 SHUTDOWN_CODES = (129, 137, 143)  # HUP, KILL and TERM
@@ -43,6 +44,7 @@ def record_end(folder: str, outcome: str, code: int | None = None) -> None:
 def _supervise(
     folder: str, orders: int, launch: dict[str, Any], grace: float, devices: Sequence[str]
 ) -> None:
+    recorder = times.Recorder(folder)
     with open(os.path.join(folder, "log"), "ab") as log:
         _adopt_orphans()
         try:
@@ -52,7 +54,7 @@ def _supervise(
             os.write(log.fileno(), f"{error}\n".encode(errors="replace"))
             record_end(folder, "failed", 127)
             return
-    run = _Run(folder, orders, process.pid, devices)
+    run = _Run(folder, orders, process.pid, devices, recorder)
     try:
         run.watch()
     except _Ordered as order:
@@ -64,11 +66,14 @@ class _Ordered(Exception):
 
 
 class _Run:
-    def __init__(self, folder: str, orders: int, leader: int, devices: Sequence[str]) -> None:
+    def __init__(
+        self, folder: str, orders: int, leader: int, devices: Sequence[str], recorder: times.Recorder
+    ) -> None:
         self._folder, self._orders, self._leader, self._devices = folder, orders, leader, devices
         self._members = processes.family(os.getpid())
         self._end_file = os.path.join(folder, "end.json")
         self._code: int | None = None
+        self._recorder = recorder
 
     def watch(self) -> None:
         """Stays while anything that the run started is alive, so that it can still be stopped."""
@@ -125,7 +130,12 @@ class _Run:
             pause = min(pause * 1.5, 2)
 
     def _pause(self, seconds: float) -> None:
-        ordered = select.select([self._orders], [], [], seconds)[0]
+        ticks = math.ceil(seconds / times.TICK_SECONDS)
+        for _ in range(ticks):
+            ordered = select.select([self._orders], [], [], seconds / ticks)[0]
+            self._recorder.look()
+            if ordered:
+                break
         exited = _reap(self._leader)
         if self._code is None:
             self._code = exited
