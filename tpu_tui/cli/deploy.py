@@ -1,8 +1,9 @@
 """The command that puts code on workers and starts it."""
 
 import sys
-from collections.abc import Awaitable, Callable
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,16 +18,20 @@ from tpu_tui.cli.common import (
     tpus_argument,
     yes_option,
 )
+from tpu_tui.cli.deploy_flags import deploy_flags, recipe_from
 from tpu_tui.cli.worker_access import with_workbench
-from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.errors import TpuTuiError
 from tpu_tui.loading import bulk_import
-from tpu_tui.model import Tpu
+from tpu_tui.model import Group, Tpu
+from tpu_tui.ops.records.plan import own_command
 from tpu_tui.ops.session import Session
 from tpu_tui.text import plural
 
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
     from tpu_tui.remote.deploys.progress import DeployResult
+    from tpu_tui.remote.deploys.recipes import Recipe
+    from tpu_tui.remote.logs.buffer import LogBuffer
 
 _PHASE_WORDS = {
     "connect": "connecting",
@@ -40,12 +45,7 @@ _PHASE_WORDS = {
 
 @command("deploy")
 @tpus_argument
-@click.option("--recipe", "recipe_name", metavar="NAME", help="A recipe in tpu-tui.toml.")
-@click.option("--source", metavar="DIR", help="The local folder to send.")
-@click.option("--dest", metavar="DIR", help="Where it goes, under each worker's home.")
-@click.option("--setup", metavar="CMD", help="Runs on every worker before the run starts.")
-@click.option("--run", metavar="CMD", help="Runs detached on every worker.")
-@click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable for both; repeatable.")
+@deploy_flags
 @click.option("--follow", "-f", is_flag=True, help="Print the run's output until it ends.")
 @click.option("--retry-failed", is_flag=True, help="Skip workers that a failed deploy of this code set up.")
 @yes_option
@@ -64,44 +64,83 @@ def deploy(
     **overrides: Any,
 ) -> None:
     """Send code to every worker, set it up, and start a detached run."""
-    from tpu_tui.remote.deploys.recipes import choose_recipe, find_file, load_recipes
+    from tpu_tui.remote.deploys.recipes import find_file, load_recipes
 
-    if bad := [pair for pair in env if "=" not in pair]:
-        raise BadInput(f"--env {bad[0]} has no value.", "Write it as NAME=VALUE.")
-    recipe = choose_recipe(recipe_name, Path(overrides["source"]) if overrides["source"] else None)
-    recipe = recipe.override(**overrides, env=dict(pair.split("=", 1) for pair in env))
+    overridden = any(value not in (None, ()) for value in overrides.values())
+    recipe = recipe_from({"recipe_name": recipe_name, "env": env, **overrides})
     targets = _find_while_loading_ssh(session, tpus)
-
-    from tpu_tui.cli.worker_output import conclude, printing_log
-    from tpu_tui.ops.workers.deployer import failed_deploy
-
     if dry_run:
         from tpu_tui.remote.deploys.preview import preview
 
         click.echo(preview(session.settings, targets, recipe).script, nl=False)
         return
-    overridden = any(value is not None for value in overrides.values())
     flagged = overridden or any((recipe_name, env, follow, retry_failed, force, yes))
     if not flagged and sys.stdin.isatty() and not load_recipes(find_file()):
         _ask_before_ending_runs(session, targets)
 
-    async def to(bench: "Workbench", tpu: Tpu) -> bool:
-        log = printing_log(f"{tpu.name} " if len(targets) > 1 else "")
-        retry = failed_deploy(session.settings, tpu.ref) if retry_failed else None
-        result = await bench.deploy(
-            tpu, recipe, force=force, log=log, on_progress=_narrator(tpu), retry=retry
-        )
+    import asyncio
+
+    from tpu_tui.ops.workers.groups import starting_together
+
+    wishes = _Wishes(session, recipe, len(targets) > 1, follow, retry_failed, force)
+    groups = starting_together(targets)
+    codes = with_workbench(
+        session, lambda bench: asyncio.gather(*(wishes.deploy(bench, group) for group in groups))
+    )
+    sys.exit(max(codes))
+
+
+@dataclass(frozen=True)
+class _Wishes:
+    session: Session
+    recipe: "Recipe"
+    several: bool
+    follow: bool
+    retry_failed: bool
+    force: bool
+
+    async def deploy(self, bench: "Workbench", group: Group) -> int:
+        """The exit code. One group's failure does not stop the rest."""
+        import asyncio
+
+        from tpu_tui.cli.worker_output import printing_log
+        from tpu_tui.ops.workers.deployer import Part, failed_deploy
+
+        logs = [printing_log(f"{tpu.name} " if self.several else "") for tpu in group.members]
+        parts = []
+        for tpu, log in zip(group.members, logs, strict=True):
+            retry = failed_deploy(self.session.settings, tpu.ref).attempt if self.retry_failed else None
+            parts.append(Part(tpu, log, _narrator(tpu), retry))
+        try:
+            results = await bench.deploy_together(parts, self.recipe, force=self.force)
+        except TpuTuiError as error:
+            report(error)
+            return error.exit_code
+        return max(await asyncio.gather(*map(partial(self._conclude, bench), group.members, results, logs)))
+
+    async def _conclude(self, bench: "Workbench", tpu: Tpu, result: "DeployResult", log: "LogBuffer") -> int:
+        from tpu_tui.cli.worker_output import conclude
+        from tpu_tui.ops.workers.unwatched import was_watched
+
         if error := result.error:
             again = "To redo only what failed, run the same command with --retry-failed."
-            raise TpuTuiError(f"{tpu.name}: {error.message}", f"{error.hint}\n{again}".strip())
+            hint = f"{error.hint}\n{again}".strip() if result.failed else ""
+            report(TpuTuiError(f"{tpu.name}: {error.message}", hint))
+            return 1
         sent = plural(max(worker.sent for worker in result.workers), "file")
         removed = max(worker.removed for worker in result.workers)
         say(f"{tpu.name}: {result.summary} ({sent} sent, {removed} removed)")
-        if not (follow and result.started and result.tpu):
-            return True
-        return conclude(await bench.follow(result.tpu, log, forever=False), log)
-
-    _for_each(session, targets, to)
+        if result.started and was_watched(self.session, tpu):
+            babysit = own_command("babysit", tpu.ref, tpu.project)
+            say(f"{tpu.name}: this run is unwatched, as its babysitter has ended.")
+            say(f"To watch it again, run: {babysit} --deploy")
+        if not (self.follow and result.started and result.tpu):
+            return 0
+        try:
+            return 0 if conclude(await bench.follow(result.tpu, log, forever=False), log) else 1
+        except TpuTuiError as lost:
+            report(lost)
+            return lost.exit_code
 
 
 def _find_while_loading_ssh(session: Session, patterns: tuple[str, ...]) -> list[Tpu]:
@@ -131,21 +170,6 @@ def _ask_before_ending_runs(session: Session, tpus: list[Tpu]) -> None:
     if busy:
         say(f"There is no run command, so this deploy ends the run on {', '.join(busy)} and starts nothing.")
         confirm("Go ahead?", yes=False)
-
-
-def _for_each(session: Session, tpus: list[Tpu], work: Callable[["Workbench", Tpu], Awaitable[bool]]) -> None:
-    """All at once, and one failure does not stop the rest."""
-    import asyncio
-
-    async def exit_code(bench: "Workbench", tpu: Tpu) -> int:
-        try:
-            return 0 if await work(bench, tpu) else 1
-        except TpuTuiError as error:
-            report(error)
-            return error.exit_code
-
-    codes = with_workbench(session, lambda bench: asyncio.gather(*(exit_code(bench, tpu) for tpu in tpus)))
-    sys.exit(max(codes))
 
 
 def _narrator(tpu: Tpu) -> Callable[["DeployResult"], None]:

@@ -40,13 +40,18 @@ async def _on_current_login(link: Link, send: Callable[..., Awaitable[Any]]) -> 
 
 
 async def run_command(
-    pod: Pod, command: str, numbers: list[int], log: LogBuffer, patience: float
+    pod: Pod,
+    command: str,
+    numbers: list[int],
+    log: LogBuffer,
+    patience: float,
+    env: dict[str, str] | None = None,
 ) -> dict[int, int | None]:
     async def on(link: Link) -> int | None:
         try:
             await link.connect(patience)
             code = await execute(
-                link, log, command=command, folder="", env={}, defaults=pod.variables(link.number)
+                link, log, command=command, folder="", env=env or {}, defaults=pod.variables(link.number)
             )
         except TpuTuiError as error:
             log.fail(link.number, error.message)

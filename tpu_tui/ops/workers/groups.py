@@ -1,12 +1,12 @@
 """One piece of work on every TPU of a group, for the commands and for the app's marked rows."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.model import Group, Tpu
+from tpu_tui.model import Group, Ref, Tpu
 
 T = TypeVar("T")
 
@@ -51,6 +51,15 @@ async def each_member(group: Group, work: Callable[[Tpu], Awaitable[T]]) -> Outc
         {member: results[member] for member in group.members if member in results},
         {member: errors[member] for member in group.members if member in errors},
     )
+
+
+def starting_together(tpus: Iterable[Tpu]) -> list[Group]:
+    """The slices of one request are one job. Any other TPU stands alone."""
+    jobs: dict[tuple[bool, Ref], list[Tpu]] = {}
+    for tpu in tpus:
+        job = (bool(tpu.queued_resource), Ref(tpu.zone, tpu.queued_resource or tpu.name))
+        jobs.setdefault(job, []).append(tpu)
+    return [Group(tuple(members)) for members in jobs.values()]
 
 
 def about(group: Group, member: Tpu, error: TpuTuiError) -> TpuTuiError:

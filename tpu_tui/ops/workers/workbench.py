@@ -9,8 +9,10 @@ from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.connections import Connections
-from tpu_tui.ops.workers.deployer import Deployer, OnProgress
+from tpu_tui.ops.workers.deployer import Deployer, JointDeploy, OnProgress, Part
 from tpu_tui.ops.workers.log_reading import read_log
+from tpu_tui.ops.workers.preludes import with_prelude
+from tpu_tui.ops.workers.standby import Standby
 from tpu_tui.remote import runs
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe
@@ -32,6 +34,7 @@ class Workbench:
     def __init__(self, session: Session, *, ask_passphrase: AskPassphrase | None = None) -> None:
         self._session, self._settings = session, session.settings
         self._pods = Connections(session, ask_passphrase)
+        self._standby = Standby()
 
     async def __aenter__(self) -> Self:
         return self
@@ -59,8 +62,20 @@ class Workbench:
     ) -> DeployResult:
         """Raises if it cannot begin. What goes wrong on a worker is in the result."""
         await self.guard(tpu, force=force)
-        deployer = Deployer(self._settings, self._pods, log, on_progress)
+        deployer = Deployer(self._settings, self._pods, log, on_progress, self._standby)
         return await deployer.from_folder(tpu, recipe, retry.attempt if retry else None)
+
+    async def deploy_together(
+        self, parts: Sequence[Part], recipe: Recipe, *, force: bool = False
+    ) -> list[DeployResult]:
+        """One deploy to TPUs that work as one: all of them start, or none does."""
+        for part in parts:
+            await self.guard(part.tpu, force=force)
+        return await JointDeploy(self._settings, self._pods, parts).from_folder(recipe, self._standby)
+
+    def hand_over_deploys(self) -> None:
+        """Call it before quitting. A deploy that is cancelled from now on is finished by another process."""
+        self._standby.leaving = True
 
     async def redeploy(
         self,
@@ -74,6 +89,14 @@ class Workbench:
         self.require_changeable(tpu)
         return await Deployer(self._settings, self._pods, log, on_progress).from_snapshot(tpu, recipe_name)
 
+    async def redeploy_together(
+        self, parts: Sequence[Part], recipe_name: str | None = None, *, start_only: bool = False
+    ) -> list[DeployResult]:
+        for part in parts:
+            self.require_changeable(part.tpu)
+        joint = JointDeploy(self._settings, self._pods, parts)
+        return await joint.from_snapshots(recipe_name, start_only=start_only)
+
     async def run(
         self, tpu: Tpu, command: str, workers: str = "all", *, log: LogBuffer
     ) -> dict[int, int | None]:
@@ -83,7 +106,12 @@ class Workbench:
             raise BadInput("There is no command to run.", "Give one, such as: hostname")
         pod = await self._pods.of(tpu)
         numbers = parse_workers(workers, len(pod.links))
-        return await runs.run_command(pod, command, numbers, log, self._pods.patience(tpu))
+        try:
+            command, env = await asyncio.to_thread(with_prelude, self._settings, tpu.ref, command)
+        except TpuTuiError as error:
+            log.note(f"{error.message} This command gets no prelude.")
+            env = {}
+        return await runs.run_command(pod, command, numbers, log, self._pods.patience(tpu), env)
 
     async def follow(
         self, tpu: Tpu, log: LogBuffer, *, workers: str = "all", forever: bool = True, extent: Extent = WHOLE

@@ -2,11 +2,14 @@
 
 import os
 import secrets
+import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+
+from isal import isal_zlib
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.deploys.tree import unreadable
@@ -33,6 +36,17 @@ class Blobs:
         with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
             return [entry for entries in threads.map(keep_all, batches) for entry in entries]
 
+    def take(self, other: "Blobs", digests: set[str]) -> None:
+        """From another TPU's, with no second copy on a disk that has hard links."""
+        for name in digests - set(os.listdir(private_dir(self._folder))):
+            try:
+                os.link(other._folder / name, self._folder / name)
+            except FileNotFoundError as error:
+                raise _damaged() from error
+            except OSError:
+                draft = self._folder / f"draft-{secrets.token_hex(6)}"
+                os.replace(shutil.copyfile(other._folder / name, draft), self._folder / name)
+
     def pack(self, digests: Iterable[str]) -> "Pack":
         return Pack([f"{self._folder}/{name}" for name in digests])
 
@@ -55,7 +69,7 @@ class Blobs:
             raise
 
     def _write(self, pieces: Iterable[bytes]) -> str:
-        draft, packer = f"{self._folder}/draft-{secrets.token_hex(6)}", zlib.compressobj(1)
+        draft, packer = f"{self._folder}/draft-{secrets.token_hex(6)}", isal_zlib.compressobj(1)
         try:
             with open(draft, "wb") as file:
                 name = digest_of(pieces, lambda piece: file.write(packer.compress(piece)))

@@ -3,15 +3,17 @@
 import posixpath
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from tpu_tui.model import Tpu
 from tpu_tui.remote.deploys.recipes import SETUP_SCRIPT, Recipe
+from tpu_tui.remote.deploys.secrecy import MASK, masked
 from tpu_tui.remote.deploys.tree import Tree, select
 from tpu_tui.remote.deploys.tree_notes import every_note
 from tpu_tui.remote.ssh.routes import configuration_flags
 from tpu_tui.settings import Settings
-from tpu_tui.text import plural, shell_comment, shell_line
+from tpu_tui.text import one_line, plural, shell_comment, shell_line
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,36 @@ def size_words(size: float) -> str:
 def preview(settings: Settings, tpus: Iterable[Tpu], recipe: Recipe) -> Preview:
     """Reads the source folder and nothing else. Raises BadInput for a deploy that would be refused."""
     tree = select(recipe, settings)
+    recipe = _to_show(recipe)
     script = "set -e\n" + "\n".join("\n".join(_script(settings, tpu, recipe, tree)) + "\n" for tpu in tpus)
     return Preview(len(tree.sizes) + len(tree.extras), tree.size, script)
+
+
+def recipe_lines(settings: Settings, recipe: Recipe) -> list[str]:
+    """For a plan. It checks all that can be checked without a TPU, and raises BadInput."""
+    tree = select(recipe, settings)
+    recipe = _to_show(recipe)
+    amount = Preview(len(tree.sizes) + len(tree.extras), tree.size, "").summary
+    variables = [f"{name}={value}" for name, value in recipe.plain_env.items()]
+    variables += [f"{name}={MASK}" for name in _secret_names(recipe, tree)]
+    parts = {
+        "Source": f"{recipe.source} ({amount}), to ~/{recipe.folder}" if recipe.source else "",
+        "Files": amount if tree.extras and not recipe.source else "",
+        "Prelude": recipe.prelude,
+        "Setup": str(recipe.setup_script or recipe.setup),
+        "Run": recipe.run,
+        "Variables": " ".join(variables),
+    }
+    return [one_line(f"{label}: {text}") for label, text in parts.items() if text]
+
+
+def _secret_names(recipe: Recipe, tree: Tree) -> list[str]:
+    return [*recipe.secret_env, *tree.variables]
+
+
+def _to_show(recipe: Recipe) -> Recipe:
+    hide = partial(masked, secrets=recipe.secret_env.values())
+    return replace(recipe, prelude=hide(recipe.prelude), setup=hide(recipe.setup), run=hide(recipe.run))
 
 
 def gcloud_ssh(settings: Settings, tpu: Tpu, command: str, workers: str = "all") -> str:
@@ -67,8 +97,11 @@ def _script(settings: Settings, tpu: Tpu, recipe: Recipe, tree: Tree) -> list[st
             if file.after_setup == after_setup
         ]
 
+    def bash(command: str) -> str:
+        return f"bash -c {shlex.quote(recipe.after_prelude(command))}"
+
     folder = shlex.quote(f"./{recipe.folder}")
-    exports = "".join(f"export {name}={shlex.quote(value)} && " for name, value in recipe.env.items())
+    exports = "".join(f"export {name}={shlex.quote(value)} && " for name, value in recipe.plain_env.items())
     enter = f"cd {folder} && {exports}"
     lines = [
         shell_comment(
@@ -79,6 +112,8 @@ def _script(settings: Settings, tpu: Tpu, recipe: Recipe, tree: Tree) -> list[st
         *(shell_comment(f"Left out, as it looks like a credential: {path}") for path in tree.credentials),
         *map(shell_comment, every_note(tree)),
     ]
+    if names := _secret_names(recipe, tree):
+        lines.append(shell_comment(f"Secret, so not set by these commands: {', '.join(names)}"))
     if recipe.source:
         tar = shell_line(
             ["tar", "-czf", "-", "-C", str(recipe.source), "--exclude=__pycache__", *_roots(tree)]
@@ -86,10 +121,10 @@ def _script(settings: Settings, tpu: Tpu, recipe: Recipe, tree: Tree) -> list[st
         lines.append(send(tar, f"mkdir -p {folder} && tar -xzpf - -C {folder}"))
     lines += extras(after_setup=False)
     if recipe.setup_command:
-        lines.append(gcloud_ssh(settings, tpu, f"{enter}bash -c {shlex.quote(recipe.setup_command)}"))
+        lines.append(gcloud_ssh(settings, tpu, enter + bash(recipe.setup_command)))
     lines += extras(after_setup=True)
     if recipe.run:
-        detached = f"(nohup bash -c {shlex.quote(recipe.run)} >~/run.log 2>&1 </dev/null &)"
+        detached = f"(nohup {bash(recipe.run)} >~/run.log 2>&1 </dev/null &)"
         lines.append(gcloud_ssh(settings, tpu, enter + detached))
     return lines
 
@@ -102,15 +137,15 @@ def _receive(path: str) -> str:
 
 def _roots(tree: Tree) -> list[str]:
     """The fewest paths that cover the chosen files and no others."""
-    partial = {""}
+    incomplete = {""}
     for path in tree.left_out:
         if posixpath.basename(path) != "__pycache__":
             while path:
-                partial.add(path)
+                incomplete.add(path)
                 path = posixpath.dirname(path)
     roots = set()
     for path in tree.sizes:
         parts = path.split("/")
         ancestors = ("/".join(parts[:depth]) for depth in range(1, len(parts)))
-        roots.add(next((folder for folder in ancestors if folder not in partial), path))
+        roots.add(next((folder for folder in ancestors if folder not in incomplete), path))
     return [f"./{root}" for root in sorted(roots)]

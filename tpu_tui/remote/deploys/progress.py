@@ -3,14 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from tpu_tui.errors import TpuTuiError
+from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.remote.deploys.store import FailedDeploy
-from tpu_tui.remote.failures import combined, name_workers
+from tpu_tui.remote.failures import ConnectionLost, HostKeyChanged, Unreachable, combined, name_workers
 from tpu_tui.text import plural
 
 # "held" is a worker that did its part, and went no further because another failed.
 DeployPhase = Literal["connect", "sync", "stop", "setup", "files", "start", "done", "held"]
+_NO_CONTACT = (Unreachable, ConnectionLost, HostKeyChanged, CloudError)
 
 
 @dataclass
@@ -32,6 +33,8 @@ class DeployResult:
     waiting: str = ""  # what must happen before any worker is touched
     started: bool = False  # whether a run was started
     attempt: FailedDeploy | None = None
+    # The deploys to other slices that failed, and so kept this one from starting.
+    held_by: list["DeployResult"] = field(default_factory=list, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -45,7 +48,22 @@ class DeployResult:
     def error(self) -> TpuTuiError | None:
         """Every failure, with its workers."""
         errors = {worker.worker: worker.error for worker in self.workers if worker.error}
-        return combined("The deploy failed, so no run was started", errors) if errors else None
+        if errors:
+            return combined("The deploy failed, so no run was started", errors)
+        if self.held_by:
+            return TpuTuiError(f"No run was started, as the deploy to {self._holders} failed.")
+        return None
+
+    @property
+    def passing(self) -> bool:
+        """Whether it failed only for want of a connection, a login or a reply, so a repeat may succeed."""
+        workers = [worker for result in (self, *self.held_by) for worker in result.workers]
+        errors = [worker.error for worker in workers if worker.error]
+        return bool(errors) and all(isinstance(error, _NO_CONTACT) for error in errors)
+
+    @property
+    def _holders(self) -> str:
+        return ", ".join(result.tpu.name for result in self.held_by if result.tpu)
 
     @property
     def phase(self) -> DeployPhase:
@@ -57,6 +75,8 @@ class DeployResult:
     def summary(self) -> str:
         if self.failed:
             return f"{self.workers[self.failed[0]].phase} failed on {name_workers(self.failed)}"
+        if self.held_by:
+            return f"held back by {self._holders}"
         if self.ok:
             return f"{'running on' if self.started else 'deployed to'} {plural(len(self.workers), 'worker')}"
         if self.waiting or not self.workers:

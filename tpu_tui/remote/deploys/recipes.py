@@ -3,7 +3,8 @@
 import os
 import posixpath
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,23 +12,31 @@ from typing import Any, Self
 from tpu_tui import codec
 from tpu_tui.errors import BadInput
 from tpu_tui.model import Json
+from tpu_tui.remote.deploys.secrecy import looks_secret
 from tpu_tui.remote.worker.state import FOLDER
 from tpu_tui.text import suggestion
-from tpu_tui.tomlfile import checked_table, read_toml
+from tpu_tui.tomlfile import checked, checked_table, read_toml
 
 FILE_NAME = "tpu-tui.toml"
 DEFAULT = "default"
 SETUP_SCRIPT = f"{FOLDER}/setup-script"
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+ADDED_KEYS = ("env_file", "secrets", "prelude", "plot")  # 0.1.0 refuses a stored recipe that has one
+_PLAIN_COMMAND = re.compile(r"[\w ./=,:@%+~$*-]+")
 _TYPES: dict[str, Any] = {
     "source": str,
     "dest": str,
     "include": tuple[str, ...],
     "exclude": tuple[str, ...],
     "files": list,
-    "env": dict[str, str],
-    "setup": str,
+    "env": Any,
+    "env_file": Any,
+    "secrets": Any,
+    "prelude": Any,
+    "setup": Any,
     "setup_script": str,
     "run": str,
+    "plot": Any,
 }
 _FILE_TYPES = {"source": str, "dest": str, "after_setup": bool}
 
@@ -47,10 +56,14 @@ class Recipe:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     files: tuple[ExtraFile, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict, hash=False)
+    env: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
     setup: str = ""
     setup_script: Path | None = None
     run: str = ""
+    env_file: tuple[Path, ...] = ()
+    secrets: tuple[str, ...] = ()  # names, whose values come from `env`, this shell or an env file
+    prelude: str = ""
+    plot: tuple[str, ...] = ()  # the values to draw from the log
 
     @property
     def folder(self) -> str:
@@ -73,6 +86,24 @@ class Recipe:
     def setup_command(self) -> str:
         return f"~/{SETUP_SCRIPT}" if self.setup_script else self.setup
 
+    @property
+    def secret_env(self) -> dict[str, str]:
+        """The part of `env` that is never shown, and is stored only in a private file."""
+        return {
+            name: value
+            for name, value in self.env.items()
+            if name in self.secrets or looks_secret(name, value)
+        }
+
+    @property
+    def plain_env(self) -> dict[str, str]:
+        secret = self.secret_env
+        return {name: value for name, value in self.env.items() if name not in secret}
+
+    def after_prelude(self, command: str) -> str:
+        """The prelude may fail: before the first setup, there is no environment to activate."""
+        return f"eval {shlex.quote(self.prelude)}\n{command}" if self.prelude else command
+
     def remote_path(self, file: ExtraFile) -> str:
         """Absolute, or relative to the worker's home."""
         inside_home = file.dest.startswith("~/")
@@ -89,9 +120,15 @@ class Recipe:
         setup: str | None = None,
         run: str | None = None,
         env: Mapping[str, str] | None = None,
+        env_file: Sequence[str] = (),
+        secrets: Sequence[str] = (),
     ) -> Self:
         """The recipe with flags or a dialog's fields applied. None changes nothing."""
         recipe = replace(self, env=_variables({**self.env, **(env or {})}, "The environment"))
+        if env_file:
+            recipe = replace(recipe, env_file=(*self.env_file, *_locals(Path.cwd(), env_file)))
+        if secrets:
+            recipe = replace(recipe, secrets=_names([*self.secrets, *secrets], "The secrets"))
         if source is not None:
             recipe = replace(recipe, source=_local(Path.cwd(), str(source)))
         if dest is not None:
@@ -103,11 +140,15 @@ class Recipe:
         return recipe
 
     def to_json(self) -> Json:
-        return asdict(self) | {
+        """Without its `secret_env`."""
+        stored = asdict(self) | {
+            "env": self.plain_env,
+            "env_file": [str(path) for path in self.env_file],
             "source": str(self.source or ""),
             "setup_script": str(self.setup_script or ""),
             "files": [asdict(file) | {"source": str(file.source)} for file in self.files],
         }
+        return {key: value for key, value in stored.items() if value or key not in ADDED_KEYS}
 
     @classmethod
     def from_json(cls, stored: Json) -> "Recipe":
@@ -158,14 +199,20 @@ def choose_recipe(name: str | None = None, source: Path | None = None) -> Recipe
 
 def _recipe(name: str, table: Any, base: Path, where: str) -> Recipe:
     values = checked_table(table, _TYPES, where)
-    if values.get("setup") and values.get("setup_script"):
+    listed = {key: _one_or_more(values.get(key, []), f"{where}: {key}") for key in ("setup", *ADDED_KEYS)}
+    if listed["setup"] and values.get("setup_script"):
         raise BadInput(f"{where} has both setup and setup_script.", "Keep one; it can call the other.")
     values |= {
         "source": _local(base, values.get("source", ".")),
         "dest": values.get("dest", "").strip(),
         "setup_script": _local(base, values.get("setup_script", "")),
         "files": tuple(_extra_file(file, base, f"{where}: files") for file in values.get("files", ())),
-        "env": _variables(values.get("env", {}), f"{where}: env"),
+        "env": _variables(_env_table(values.get("env", {}), f"{where}: env"), f"{where}: env"),
+        "env_file": _locals(base, listed["env_file"]),
+        "secrets": _names(listed["secrets"], f"{where}: secrets"),
+        "prelude": "\n".join(listed["prelude"]),
+        "setup": _all_of(listed["setup"]),
+        "plot": tuple(name.strip() for name in listed["plot"]),
     }
     return Recipe(name, **values)
 
@@ -184,8 +231,44 @@ def _local(base: Path, written: str) -> Path | None:
     return Path(os.path.abspath(base / os.path.expanduser(written.strip()))) if written.strip() else None
 
 
+def _locals(base: Path, written: Sequence[str]) -> tuple[Path, ...]:
+    return tuple(filter(None, (_local(base, path) for path in written)))
+
+
+def _one_or_more(value: Any, where: str) -> list[str]:
+    items = [value] if isinstance(value, str) else checked(value, tuple[str, ...], where)
+    return [item for item in items if item.strip()]
+
+
+def _all_of(commands: list[str]) -> str:
+    """One command that runs these in one shell, and ends at the first to fail."""
+    if len(commands) == 1:
+        return commands[0]
+    return " && ".join(
+        command if _PLAIN_COMMAND.fullmatch(command) else f"eval {shlex.quote(command)}"
+        for command in commands
+    )
+
+
+def _env_table(table: Any, where: str) -> dict[str, str]:
+    """Checked here, since the usual complaint would quote the whole table, secrets and all."""
+    if isinstance(table, dict) and all(isinstance(value, str) for value in table.values()):
+        return table
+    names = [name for name in table if not isinstance(table[name], str)] if isinstance(table, dict) else []
+    problem = f"{where}: {names[0]} is not text in quotes." if names else f"{where} is not a table."
+    raise BadInput(problem, 'It must be a table of text, like { key = "value" }.')
+
+
 def _variables(env: dict[str, str], where: str) -> dict[str, str]:
-    for name in env:
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise BadInput(f"{where}: {name!r} cannot name a variable.", "Use letters, digits and _.")
+    _names(list(env), where)
     return env
+
+
+def _names(names: Sequence[str], where: str) -> tuple[str, ...]:
+    for name in names:
+        if "=" in name:
+            hint = "Give only its name, and export the value in this shell or put it in an env file."
+            raise BadInput(f"{where}: {name.partition('=')[0]} comes with a value.", hint)
+        if not VARIABLE_NAME.fullmatch(name):
+            raise BadInput(f"{where}: {name!r} cannot name a variable.", "Use letters, digits and _.")
+    return tuple(dict.fromkeys(names))

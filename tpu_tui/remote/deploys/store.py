@@ -7,21 +7,24 @@ import json
 import os
 import stat
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from tpu_tui import codec
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Json, Ref, Tpu
 from tpu_tui.remote.deploys.blobs import Blobs
-from tpu_tui.remote.deploys.recipes import SETUP_SCRIPT, Recipe
+from tpu_tui.remote.deploys.recipes import ADDED_KEYS, SETUP_SCRIPT, Recipe
+from tpu_tui.remote.deploys.secrecy import masked
 from tpu_tui.remote.deploys.tree import Tree
 from tpu_tui.remote.worker.files import digest
 from tpu_tui.settings import Settings
-from tpu_tui.storage import damaged, file_key, read_record, state_dir, write_record
+from tpu_tui.storage import damaged, file_key, state_dir, write_record
 
 FORMAT = 1
+FORMAT_WITH_ENVIRONMENT = 2  # only for a deploy that 0.1.0 would repeat without its prelude or its secrets
 _FOLDER = "deploys"
 Listing = dict[str, tuple[str, int]]  # path -> digest and mode
 
@@ -32,6 +35,19 @@ class StoredDeploy:
     files: Listing
     before_setup: Listing
     after_setup: Listing
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # from env files and the shell
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {**self.variables, **self.recipe.env}
+
+    @property
+    def shown_run(self) -> str:
+        return masked(self.recipe.run, self.recipe.secret_env.values())
+
+    @property
+    def digests(self) -> set[str]:
+        return {name for listing in self.listings.values() for name, _ in listing.values()}
 
     @property
     def listings(self) -> dict[str, Listing]:
@@ -39,7 +55,10 @@ class StoredDeploy:
 
     @property
     def fingerprint(self) -> str:
-        return digest(json.dumps([self.recipe.to_json(), self.listings], sort_keys=True).encode())
+        parts: list[object] = [self.recipe.to_json(), self.listings]
+        if secrets := {**self.variables, **self.recipe.secret_env}:
+            parts.append(secrets)
+        return digest(json.dumps(parts, sort_keys=True).encode())
 
 
 @dataclass(frozen=True)
@@ -60,6 +79,16 @@ class _Record:
     files: Listing
     before_setup: Listing
     after_setup: Listing
+    plot: tuple[str, ...] = ()  # beside the recipe, where 0.1.0 does not mind it
+    has_secrets: bool = False
+
+
+@dataclass(frozen=True)
+class _Secrets:
+    """What a record leaves out. It is in a file of the same name, in a private folder."""
+
+    env: Mapping[str, str]
+    variables: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -105,7 +134,7 @@ class DeployStore:
 
     def capture(self, recipe: Recipe, tree: Tree) -> StoredDeploy:
         files = self.blobs.keep([f"{recipe.source}/{path}" for path in tree.sizes])
-        snapshot = StoredDeploy(recipe, dict(zip(tree.sizes, files, strict=True)), {}, {})
+        snapshot = StoredDeploy(recipe, dict(zip(tree.sizes, files, strict=True)), {}, {}, tree.variables)
         extras = self.blobs.keep([os.path.realpath(file.source) for file in tree.extras.values()])
         for (path, file), (name, mode) in zip(tree.extras.items(), extras, strict=True):
             listing = snapshot.after_setup if file.after_setup else snapshot.before_setup
@@ -119,28 +148,35 @@ class DeployStore:
         return b"".join(pack.pieces()), pack.sizes
 
     def remember(self, snapshot: StoredDeploy) -> None:
-        record = {"at": time.time(), "recipe": snapshot.recipe.to_json(), **snapshot.listings}
-        write_record(self.folder / f"recipe-{file_key(snapshot.recipe.name)}.json", FORMAT, record)
+        _write(self.folder / f"recipe-{file_key(snapshot.recipe.name)}.json", snapshot)
         self._unfinished.unlink(missing_ok=True)
+        _secrets_file(self._unfinished).unlink(missing_ok=True)
         history = self.history()
         if not history.problems:  # a record that we cannot read may need any blob
-            listings = [listing for saved in history.deploys for listing in saved.listings.values()]
-            self.blobs.drop_all_but({name for listing in listings for name, _ in listing.values()})
+            self.blobs.drop_all_but({name for saved in history.deploys for name in saved.digests})
 
     def remember_failure(self, attempt: FailedDeploy) -> None:
         record = codec.encode(attempt)
         del record["type"]  # this format has no class names
         write_record(self._attempt, FORMAT, record)
 
-    def remember_unfinished(self, recipe: Recipe) -> None:
-        write_record(self._unfinished, FORMAT, recipe.to_json())
+    def remember_unfinished(self, recipe: Recipe, variables: Mapping[str, str] | None = None) -> None:
+        _write(self._unfinished, StoredDeploy(recipe, {}, {}, {}, variables or {}))
 
     def unfinished(self) -> Recipe | None:
         """The recipe of the latest deploy, if that failed or was cancelled."""
-        try:
-            return Recipe.from_json(read_record(self._unfinished, FORMAT))
-        except (OSError, TpuTuiError):
-            return None
+        deploy = self._unfinished_deploy()
+        return deploy.recipe if deploy else None
+
+    def latest(self) -> StoredDeploy | None:
+        """The last deploy, however it ended. One that failed or was cancelled lists no files."""
+        return self._unfinished_deploy() or self.last()
+
+    def _unfinished_deploy(self) -> StoredDeploy | None:
+        with suppress(OSError):
+            if isinstance(deploy := _read(self._unfinished)[1], StoredDeploy):
+                return deploy
+        return None
 
     def take_failure(self) -> FailedDeploy | None:
         """The last failure, which is then forgotten: the next deploy changes what it describes."""
@@ -155,16 +191,45 @@ class DeployStore:
             return None
 
 
+def _secrets_file(record: Path) -> Path:
+    return record.parent / "secrets" / record.name
+
+
+def _write(path: Path, deploy: StoredDeploy) -> None:
+    recipe = deploy.recipe.to_json()
+    record = {"at": time.time(), "recipe": recipe, **deploy.listings}
+    if plot := recipe.pop("plot", None):
+        record["plot"] = plot
+    secrets = _Secrets(deploy.recipe.secret_env, deploy.variables)
+    if secrets.env or secrets.variables:
+        write_record(_secrets_file(path), FORMAT, asdict(secrets))
+        write_record(path, FORMAT_WITH_ENVIRONMENT, record | {"has_secrets": True})
+    else:
+        write_record(path, FORMAT_WITH_ENVIRONMENT if recipe.keys() & ADDED_KEYS else FORMAT, record)
+        _secrets_file(path).unlink(missing_ok=True)
+
+
 def _read(path: Path) -> tuple[float, StoredDeploy | TpuTuiError]:
     """When a deploy was saved, and the deploy or why it cannot be read."""
     try:
-        record = codec.read(_Record, path, FORMAT)
+        record = codec.read(_Record, path, FORMAT_WITH_ENVIRONMENT)
         recipe = Recipe.from_json(record.recipe)
+        secrets = _read_secrets(path) if record.has_secrets else _Secrets({}, {})
     except (OSError, BadInput):
         return path.lstat().st_mtime, damaged(path)
     except TpuTuiError as error:
         return path.lstat().st_mtime, error
-    return record.at, StoredDeploy(recipe, record.files, record.before_setup, record.after_setup)
+    recipe = replace(recipe, env={**recipe.env, **secrets.env}, plot=record.plot)
+    listings = (record.files, record.before_setup, record.after_setup)
+    return record.at, StoredDeploy(recipe, *listings, secrets.variables)
+
+
+def _read_secrets(record: Path) -> _Secrets:
+    try:
+        return codec.read(_Secrets, _secrets_file(record), FORMAT)
+    except OSError as error:
+        message = f"Cannot read a deploy's secrets in {error.filename}: {error.strerror}."
+        raise TpuTuiError(message, "Deploy again from the folder.") from error
 
 
 def last_deploy(settings: Settings, ref: Ref, recipe_name: str | None = None) -> Recipe | None:
@@ -175,7 +240,8 @@ def last_deploy(settings: Settings, ref: Ref, recipe_name: str | None = None) ->
 
 def latest_recipe(settings: Settings, ref: Ref) -> Recipe | None:
     """The recipe of the last deploy to this TPU, however it ended."""
-    return DeployStore(settings, ref).unfinished() or last_deploy(settings, ref)
+    latest = DeployStore(settings, ref).latest()
+    return latest.recipe if latest else None
 
 
 def ever_deployed(settings: Settings, tpus: Iterable[Tpu]) -> list[Tpu]:

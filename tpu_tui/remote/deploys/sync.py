@@ -20,6 +20,7 @@ class Survey(NamedTuple):
 
     held: Listing
     drifted: set[str]
+    startup: dict[str, Any]  # how its startup script is doing, which comes with no round trip of its own
 
 
 class Synced(NamedTuple):
@@ -54,8 +55,11 @@ class Sync:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def connected(self, link: Link) -> None:
-        await self._surveys[link.number]
+    async def connected(self, link: Link) -> Survey:
+        return await self._surveys[link.number]
+
+    def survey_again(self, link: Link) -> None:
+        self._surveys[link.number] = asyncio.create_task(self._survey(link))
 
     async def folder(self, link: Link, wanted: Listing, on_sent: OnSent) -> Synced:
         dest = self._recipe.folder
@@ -63,7 +67,7 @@ class Sync:
             if dest:
                 await link.ask("sync", dest=dest, incoming=[], gone=[])
             return Synced()
-        held, drifted = await self._surveys[link.number]
+        held, drifted, _ = await self._surveys[link.number]
         changed = [path for path, entry in wanted.items() if path in drifted or held.get(path) != entry]
         unwanted = [path for path in held if path not in wanted]
         if not changed and not unwanted:
@@ -86,11 +90,12 @@ class Sync:
     async def _survey(self, link: Link) -> Survey:
         await link.connect(self._pod.settings.ssh_wait)
         if not self._recipe.source:
-            return Survey({}, set())
+            return Survey({}, set(), await link.ask("startup"))
         reply = await link.ask("survey", dest=self._recipe.folder, expected=self._expected)
-        if reply["files"] is None:
-            return Survey(self._previous, set(reply["drifted"]))
-        return Survey({path: tuple(entry) for path, entry in reply["files"].items()}, set(reply["drifted"]))
+        held = self._previous
+        if reply["files"] is not None:
+            held = {path: tuple(entry) for path, entry in reply["files"].items()}
+        return Survey(held, set(reply["drifted"]), reply["startup"])
 
     async def _upload(
         self, link: Link, call: str, files: Listing, paths: list[str], on_sent: OnSent, **arguments: Any

@@ -11,8 +11,10 @@ from pathlib import Path
 from tpu_tui.errors import BadInput
 from tpu_tui.remote.deploys import git
 from tpu_tui.remote.deploys.credentials import is_credential
+from tpu_tui.remote.deploys.environment import look_up
 from tpu_tui.remote.deploys.ignores import IgnoreRules, recipe_patterns
 from tpu_tui.remote.deploys.recipes import SETUP_SCRIPT, ExtraFile, Recipe
+from tpu_tui.remote.deploys.secrecy import masked
 from tpu_tui.settings import Settings
 from tpu_tui.text import printable
 
@@ -26,6 +28,7 @@ class Reason(Enum):
     EXCLUDED = "excluded by the recipe"
     NOT_INCLUDED = "not in the recipe's include"
     CREDENTIAL = "looks like a credential"
+    ENV_FILE = "an env file, whose variables are sent instead"
     BYTECODE = "in __pycache__"
     ENVIRONMENT = "in a virtual environment"
     SPECIAL = "not a file or a link"
@@ -44,15 +47,18 @@ class Tree:
     withheld: dict[str, Reason] = field(default_factory=dict)  # every path that git tracks and we do not send
     loose_links: dict[str, str] = field(default_factory=dict)  # with their targets, which are not sent
     warnings: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict, repr=False)  # from env files and this shell
 
 
 def select(recipe: Recipe, settings: Settings) -> Tree:
     """Raises BadInput for a deploy that must not start."""
     recipe.folder  # noqa: B018 (refuses a bad destination)
-    for command in (recipe.setup, recipe.run):
+    variables = look_up(recipe)
+    for command in (recipe.prelude, recipe.setup, recipe.run):
         if "\xa0" in command:  # pasted from a web page; the shell's complaint would look like nonsense
-            raise BadInput(f"The command {command!r} has a no-break space.", "Type a plain space there.")
-    tree = Tree(extras={recipe.remote_path(file): file for file in recipe.files})
+            message = f"The command {masked(command)!r} has a no-break space."
+            raise BadInput(message, "Type a plain space there.")
+    tree = Tree(extras={recipe.remote_path(file): file for file in recipe.files}, variables=variables)
     if recipe.setup_script:
         tree.extras[SETUP_SCRIPT] = ExtraFile(recipe.setup_script, f"~/{SETUP_SCRIPT}")
     try:
@@ -92,6 +98,11 @@ class _Walk:
         self._brought_back = [pattern[1:] for pattern in recipe.exclude if pattern.startswith("!")]
         wanted = [*recipe.include, *self._brought_back]
         self._named = {os.path.normpath(pattern.lstrip("/")) for pattern in wanted}
+        self._env_files = {
+            os.path.relpath(place, self._root)
+            for path in recipe.env_file
+            for place in (path.resolve(), path.parent.resolve() / path.name)
+        }
         self._listed: defaultdict[str, set[str]] = defaultdict(set)  # by folder, the names that git gave
         self._tracked: dict[str, Reason] = {}  # with the reason to give if it turns out not to be there
         self._refused: dict[str, Reason] = {}
@@ -102,7 +113,7 @@ class _Walk:
         while folders:
             folders += self._visit(*folders.pop())
         # A file that the recipe names exactly goes, whatever would have kept it back.
-        for path in sorted(self._named - self._tree.sizes.keys()):
+        for path in sorted(self._named - self._tree.sizes.keys() - self._env_files):
             if ".." not in path.split("/") and os.path.isfile(self._root / path):
                 self._add(path, os.lstat(self._root / path))
         if not self._tree.sizes:
@@ -181,6 +192,8 @@ class _Walk:
         is_folder = stat.S_ISDIR(status.st_mode)
         if posixpath.basename(path) == "__pycache__":
             return Reason.BYTECODE
+        if path in self._env_files:
+            return Reason.ENV_FILE
         excluded = None  # the recipe decides first, if it has an opinion
         if self._exclude:
             excluded = self._exclude.check_file(f"{path}/" if is_folder else path).include

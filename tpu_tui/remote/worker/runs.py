@@ -16,9 +16,14 @@ NO_RUN: dict[str, Any] = {"run": "", "state": "none", "size": 0}
 
 
 def start(
-    run_id: str, grace: float, login_age: float = 0, devices: Sequence[str] = (), **launch: Any
+    run_id: str,
+    grace: float,
+    login_age: float = 0,
+    devices: Sequence[str] = (),
+    shown: str = "",
+    **launch: Any,
 ) -> str | None:
-    """Start a run, once however often it is asked for."""
+    """Start a run, once however often it is asked for. `shown` is its command, as people may see it."""
     if login.changed_within(login_age):
         return login.STALE
     login.variables()  # read now, or the supervisor would adopt whatever an rc file leaves running
@@ -34,7 +39,7 @@ def start(
         shutil.rmtree(draft, ignore_errors=True)
         os.mkdir(draft)
         open(f"{draft}/log", "x").close()
-        began = {"started": time.time(), "command": launch["command"], "boot": _boot_id()}
+        began = {"started": time.time(), "command": shown or launch["command"], "boot": state.boot_id()}
         state.write(f"{draft}/start.json", began)
         state.reserve(f"{draft}/end.json")
         os.mkfifo(f"{draft}/orders")
@@ -98,24 +103,7 @@ def describe(name: str) -> dict[str, Any]:
         log = os.stat(state.path("runs", name, "log"))
         report.update(size=log.st_size, silent=max(0, now - log.st_mtime))
     if began:
-        report["rebooted"] = began["boot"] != _boot_id()
+        report["rebooted"] = began["boot"] != state.boot_id()
     else:
-        report["rebooted"] = not alive and report.get("silent", 0) > _uptime()
+        report["rebooted"] = not alive and report.get("silent", 0) > state.uptime()
     return report
-
-
-def _boot_id() -> str:
-    """A container shares its host's, so its environment may give it one of its own."""
-    return os.environ.get("TPU_TUI_BOOT_ID") or _kernel_fact("sys/kernel/random/boot_id")
-
-
-def _uptime() -> float:
-    return float(_kernel_fact("uptime") or "inf")
-
-
-def _kernel_fact(path: str) -> str:
-    try:
-        with open(f"{processes.PROC}/{path}") as file:
-            return file.read().split()[0]
-    except OSError:
-        return ""
