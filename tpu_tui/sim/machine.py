@@ -3,7 +3,9 @@
 import os
 import shlex
 import shutil
+import subprocess
 import sys
+import threading
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +32,19 @@ if [ ! -x "$own" ]; then
 fi
 exec "$own" -m pip "$@"
 """
+# They know one unit, google-startup-scripts.service. Its journal lies beside the worker's home.
+_JOURNALCTL = f"""\
+case "$*" in *google-startup-scripts*) cat "${_MARKER}.journal" ;; esac
+"""
+_SYSTEMCTL = f"""\
+state=activating
+grep -q '^Finished running' "${_MARKER}.journal" && state=inactive
+case "$*" in
+    show*google-startup-scripts*) printf 'LoadState=loaded\\nActiveState=%s\\nJob=\\n' $state ;;
+    is-active*google-startup-scripts*) echo $state; exit 3 ;;
+    *) echo "A simulated worker has no such unit or command: $*" >&2; exit 1 ;;
+esac
+"""
 
 
 class Machine:
@@ -47,8 +62,37 @@ class Machine:
         # A login reads this computer's /etc/profile, which may put its own Python first.
         (home / ".profile").write_text(f'PATH="$HOME/.local/bin":{shlex.quote(str(programs))}:"$PATH"\n')
 
-    def boot(self) -> None:
+    def boot(self, startup_script: str) -> None:
         self._boot_id = str(uuid.uuid4())
+        journal = Path(f"{self.home}.journal")
+        if not startup_script:
+            journal.write_text("No startup scripts to run.\nFinished running startup scripts.\n")
+            return
+        journal.write_text("Found startup-script in metadata.\n")
+        script = self.home / "tmp" / "startup-script"
+        script.parent.mkdir(exist_ok=True)
+        script.write_text(startup_script, errors="replace")
+        script.chmod(0o700)
+        self.has_run = True
+        wording = "2023" if self.hostname.endswith(tuple("13579")) else "2026"  # both are in use
+        runner = subprocess.Popen(
+            [
+                sys.executable,
+                "-I",
+                "-S",
+                Path(__file__).with_name("startup_runner.py"),
+                script,
+                journal,
+                wording,
+            ],
+            cwd=self.home,
+            env=self.environment("root"),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        threading.Thread(target=runner.wait, daemon=True).start()
 
     def environment(self, user: str) -> dict[str, str]:
         return {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | {
@@ -93,6 +137,7 @@ def install_python(programs: Path) -> None:
     """Scripts and not links, which would lose the interpreter's virtual environment."""
     programs.mkdir(exist_ok=True)
     variables = f"host={shlex.quote(sys.executable)} programs={shlex.quote(str(programs))}"
-    for name, body in {"python3": _PYTHON, "python": _PYTHON, "pip3": _PIP, "pip": _PIP}.items():
+    bodies = {"python3": _PYTHON, "python": _PYTHON, "pip3": _PIP, "pip": _PIP}
+    for name, body in (bodies | {"journalctl": _JOURNALCTL, "systemctl": _SYSTEMCTL}).items():
         (programs / name).write_text(f'#!/bin/sh\n{variables} own="$HOME/.local/bin/python3"\n{body}')
         (programs / name).chmod(0o755)

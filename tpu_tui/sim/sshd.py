@@ -21,8 +21,14 @@ def key_text(key: asyncssh.SSHKey) -> str:
 
 
 class Sshd:
-    def __init__(self, machine: Machine, public_keys: Callable[[str], list[str]]) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        public_keys: Callable[[str], list[str]],
+        startup_script: Callable[[], str] = str,
+    ) -> None:
         self.machine = machine
+        self._startup_script = startup_script
         self.public_keys = public_keys
         self.connections: set[asyncssh.SSHServerConnection] = set()
         self.listener: asyncssh.SSHAcceptor | None = None
@@ -38,7 +44,7 @@ class Sshd:
             self.listener.update(server_host_keys=[self._host_key])
 
     async def start(self) -> None:
-        self.machine.boot()
+        self.machine.boot(self._startup_script())
         self.listener = await asyncssh.listen(
             LOOPBACK,
             0,
