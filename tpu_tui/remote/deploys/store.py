@@ -21,7 +21,7 @@ from tpu_tui.remote.deploys.secrecy import masked
 from tpu_tui.remote.deploys.tree import Tree
 from tpu_tui.remote.worker.files import digest
 from tpu_tui.settings import Settings
-from tpu_tui.storage import damaged, file_key, state_dir, write_record
+from tpu_tui.storage import damaged, file_key, read_record, state_dir, write_record
 
 FORMAT = 1
 FORMAT_WITH_ENVIRONMENT = 2  # only for a deploy that 0.1.0 would repeat without its prelude or its secrets
@@ -212,9 +212,12 @@ def _write(path: Path, deploy: StoredDeploy) -> None:
 def _read(path: Path) -> tuple[float, StoredDeploy | TpuTuiError]:
     """When a deploy was saved, and the deploy or why it cannot be read."""
     try:
-        record = codec.read(_Record, path, FORMAT_WITH_ENVIRONMENT)
+        record = codec.decode(_Record, read_record(path, FORMAT_WITH_ENVIRONMENT))
         recipe = Recipe.from_json(record.recipe)
         secrets = _read_secrets(path) if record.has_secrets else _Secrets({}, {})
+    except codec.Misshapen:
+        message = f"{path} is damaged, or was written by a newer tpu-tui."
+        return path.lstat().st_mtime, TpuTuiError(message, "Upgrade tpu-tui, or move the file away.")
     except (OSError, BadInput):
         return path.lstat().st_mtime, damaged(path)
     except TpuTuiError as error:
