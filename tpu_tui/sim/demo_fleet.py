@@ -29,9 +29,7 @@ def populate(sim: Simulator) -> None:
         "pretrain",
         schedulingConfig=_SPOT,
         description="1.3B baseline on the new data mix",
-        metadata={
-            "startup-script": "#!/bin/bash\necho always > /sys/kernel/mm/transparent_hugepage/enabled\n"
-        },
+        metadata={"startup-script": "#!/bin/bash\nmkdir -p ~/checkpoints\n"},
     )
     node(f"{POOL}-0", "us-central2-b", "v4-8", 24 * 23, "infra")
     node(f"{POOL}-1", "us-central2-b", "v4-8", 24 * 9, "infra")

@@ -48,6 +48,7 @@ class Workers:
                         self._homes(node) / str(index), self._root / "bin", node.hostname(index), node.shape
                     ),
                     lambda user: [self._throwaway, *self._public_keys(node, user)],
+                    lambda: node.metadata.get("startup-script", ""),
                 )
                 for index in range(node.shape.workers)
             ]
