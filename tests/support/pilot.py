@@ -35,7 +35,11 @@ def take_bugs():
 
 class User:
     def __init__(self, app, pilot):
-        self.app, self.pilot, self.main = app, pilot, app.main
+        self.app, self.pilot = app, pilot
+
+    @property
+    def main(self):
+        return self.app.main
 
     @property
     def screen(self):

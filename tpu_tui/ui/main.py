@@ -1,18 +1,21 @@
 """The main screen: it lays out the panes, turns keys into actions, and is their `Host`."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from textual import events
 from textual.app import ComposeResult
+from textual.message import Message
 from textual.screen import Screen
 from textual.widgets import Input
 from textual.worker import Worker
 
 from tpu_tui.model import Tpu
+from tpu_tui.ops.session import Session
 from tpu_tui.text import printable
 from tpu_tui.ui.actions import ACTIONS, BY_KEY, BY_LABEL, PANES
+from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.boundary import Guarded, GuardedApp
 from tpu_tui.ui.flows.action import Action, perform
 from tpu_tui.ui.flows.lazy import lock_flows, tpu_flows, worker_flows
@@ -37,6 +40,13 @@ T = TypeVar("T")
 class MainScreen(Guarded, Screen[None]):
     AUTO_FOCUS = "#fleet"
 
+    class Switched(Message):
+        """The app is to replace this screen by one for another session."""
+
+        def __init__(self, state: FleetState, news: str) -> None:
+            super().__init__()
+            self.state, self.news = state, news
+
     def __init__(self, board: FleetState, badge: str) -> None:
         super().__init__()
         self.state = board
@@ -50,6 +60,7 @@ class MainScreen(Guarded, Screen[None]):
         self._header, self._notice, self._footer = Header(badge), Bar("notice"), Bar("footer")
         self._search = Input(id="search", compact=True, select_on_focus=False)
         self._update_pending = False
+        self._replaced = False
         self._unsaid: list[tuple[str, Severity]] | None = None  # a list while the terminal is lent
 
     # The names that 0.1.0 released
@@ -137,6 +148,8 @@ class MainScreen(Guarded, Screen[None]):
             self.focus_pane(event.widget.id)
 
     def perform(self, action: Action) -> None:
+        if self._replaced:  # a key that was typed ahead
+            return
         perform(self, action)
         self.call_next(asyncio.sleep, 0)  # a flow reads its targets before the next key can move the cursor
 
@@ -164,7 +177,7 @@ class MainScreen(Guarded, Screen[None]):
         cast(GuardedApp, self.app).report(error)
 
     async def ask(self, dialog: "Dialog[T]") -> T | None:
-        return await self.app.push_screen_wait(dialog)
+        return None if self._replaced else await self.app.push_screen_wait(dialog)
 
     async def ask_passphrase(self, prompt: str) -> str | None:
         from tpu_tui.ui.screens.dialogs import Prompt, entry
@@ -172,6 +185,8 @@ class MainScreen(Guarded, Screen[None]):
         return await self.ask(Prompt(prompt, {"Passphrase": entry(password=True)}, str))
 
     def say(self, text: str, severity: Severity = "information") -> None:
+        if self._replaced:
+            return
         if self._unsaid is not None:
             self._unsaid.append((text, severity))
             return
@@ -277,8 +292,17 @@ class MainScreen(Guarded, Screen[None]):
         self.app.push_screen(Palette())
 
     async def leave(self) -> None:
+        if await self._may_end("Quit"):
+            self.app.exit()
+
+    async def switch_to(self, open_session: Callable[[], Session], news: str = "") -> None:
+        state = await in_thread(lambda: FleetState(open_session, ()))
+        if await self._may_end("Switch") and not self._replaced:
+            self._replaced = True
+            self.post_message(self.Switched(state, news))
+
+    async def _may_end(self, verb: str) -> bool:
         from tpu_tui.ui.screens.dialogs import Question
 
         text = "A deploy is under way, and would stop half done. It is safe to repeat later."
-        if not self.worker_feeds.deploying or await self.ask(Question("Quit?", text, "Quit")):
-            self.app.exit()
+        return not self.worker_feeds.deploying or bool(await self.ask(Question(f"{verb}?", text, verb)))

@@ -1,10 +1,11 @@
 """What an action or its flow may ask of the screen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from tpu_tui.model import Tpu
 from tpu_tui.ops.records.journal import Job
+from tpu_tui.ops.session import Session
 from tpu_tui.reservations import Reservation
 from tpu_tui.ui.state.listener import Listener
 from tpu_tui.ui.state.workers import WorkerFeeds
@@ -45,6 +46,13 @@ class Host(Listener, Protocol):
 
     async def hand_over(self, argv: Sequence[str]) -> int | None:
         """Lend the terminal to a program while all else goes on. Its exit code; None if it cannot be lent."""
+
+    async def switch_to(self, open_session: Callable[[], Session], news: str = "") -> None:
+        """Replace this host by one for another session, which says `news`. It is a flow's last step.
+
+        Marks, dialogs, feeds and all spawned work end with the old host. If `open_session` raises,
+        or the user will not interrupt a deploy, nothing changes.
+        """
 
     def refresh_soon(self) -> None: ...
 

@@ -72,7 +72,7 @@ class FleetState:
                 self.session = self._open_session()
             self.read_only = self.session.read_only
             settings = self.session.settings
-            self._poller = self._poller or Poller(self.session.cloud, settings.zones, self.snapshot)
+            self._poller = self._poller or self.session.poller(known=self.snapshot)
         except TpuTuiError as error:
             self.problem = error
             return
