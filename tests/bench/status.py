@@ -15,8 +15,7 @@ from tests.support.openssh import OpenSsh
 from tpu_tui.sim import Simulator
 
 TPUS = 50
-# What one would ask by hand: the end of a log, and who holds the chips.
-BY_HAND = "tail -n 1 train.log; ls -l /proc/[0-9]*/fd 2>/dev/null | grep -c /dev/accel; true"
+BY_HAND = "tail -n 1 train.log; true"  # the least that one would ask; we start Python on each worker
 
 
 def status():

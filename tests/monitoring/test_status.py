@@ -137,9 +137,9 @@ async def test_a_finished_run_dates_the_idleness_and_a_long_log_gives_a_whole_cu
 async def test_a_refused_login_is_not_tried_again_until_another_has_worked(ssh_sim, own_key, pair, bench):
     async with app([pair], [pair], refresh_interval=0.01) as (sampler, samples):
         await eventually(lambda: "refused" in sampler.why_unknown(pair))
-        refusal, calls = sampler.activity(pair).sampled, len(ssh_sim.requests)
+        calls = len(ssh_sim.requests)  # every attempt asks the cloud which login to use
         await eventually(lambda: len(samples) > 4)
-        assert (sampler.activity(pair).sampled, len(ssh_sim.requests)) == (refusal, calls)
+        assert len(ssh_sim.requests) == calls and "refused" in sampler.why_unknown(pair)
         await bench.run(pair, "true", log=LogBuffer(keep_file=False))
         await eventually(lambda: sampler.activity(pair).idle_since)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Probe(NamedTuple):
 
 
 class _Refusal(NamedTuple):
-    activity: Activity
+    reasons: Mapping[int, str]  # by worker
     logins: list[int | None]  # see `_logins`
 
 
@@ -46,13 +46,14 @@ class Prober:
     async def probe(self, tpu: Tpu, *, keep: bool = False, curves: bool = False) -> Probe:
         """Never raises for the TPU's sake: the reason is in `error`."""
         refusal = self._refusals.get((tpu.ref, tpu.id))
-        if refusal and refusal.logins == self._logins(tpu):
-            return Probe(refusal.activity)
+        refused = refusal.reasons if refusal and refusal.logins == self._logins(tpu) else {}
         try:
             pod = await self._connections.of(tpu, quietly=True)
             plot = await asyncio.to_thread(self._plot_names, tpu) if curves else ()
             worker = self._plot_workers.get(tpu.ref, 0)
-            sample = await take_sample(pod, self._slots, keep=keep, plot=plot, plot_worker=worker)
+            sample = await take_sample(
+                pod, self._slots, keep=keep, refused=refused, plot=plot, plot_worker=worker
+            )
         except TpuTuiError as error:
             return Probe(Activity(time.time(), error=one_line(str(error))))
         finally:
@@ -62,8 +63,9 @@ class Prober:
         if plot and not activity.curves:  # often only one worker prints, and it need not be the first
             self._plot_workers[tpu.ref] = sample.talkative
         if sample.refused:
-            unknown = Activity(activity.sampled, error=activity.error)
-            self._refusals[tpu.ref, tpu.id] = _Refusal(unknown, self._logins(tpu))
+            self._refusals[tpu.ref, tpu.id] = _Refusal(sample.refused, self._logins(tpu))
+        else:
+            self.forget_refusal(tpu)
         return Probe(activity, sample.reached)
 
     def forget_refusal(self, tpu: Tpu) -> None:

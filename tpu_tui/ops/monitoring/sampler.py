@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -20,9 +21,11 @@ CURSOR_PAUSE, IN_VIEW_PAUSE, OUT_OF_VIEW_PAUSE, LONGEST_PAUSE = 2, 6, 60, 120
 MAX_KEPT_WORKERS = 128
 MAX_TPUS_AT_ONCE = 64
 COMMAND_SECONDS = 60.0
+_THREADS = 16
 # Connections that are not kept are rationed: this many at once, then five in each refresh interval.
 _BURST, _RATION = 64, 5
 _AT_ONCE_IN_APP = 16
+_ROWS_PER_REFRESH = 3  # so that a tall table costs no more CPU than a short one
 
 _Key = tuple[str, str, str]
 
@@ -39,10 +42,12 @@ def needs_tunnel(settings: Settings) -> bool:
 
 
 async def sample_once(session: Session, tpus: Sequence[Tpu]) -> dict[Tpu, Activity]:
-    """For a command. TPUs whose turn does not come within COMMAND_SECONDS are unknown."""
+    """For a command, on a loop of its own. TPUs that are not reached in COMMAND_SECONDS are unknown."""
     wanted = list(filter(can_sample, tpus))
     if not wanted:
         return {}
+    # Each TPU's host keys take a call, and the default pool has only a few threads on a small machine.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     prober, turns = _new_prober(session), asyncio.Semaphore(MAX_TPUS_AT_ONCE)
     late = Activity(time.time(), error=f"Not sampled within {COMMAND_SECONDS:.0f} seconds. Name fewer TPUs.")
     found = dict.fromkeys(wanted, late)
@@ -163,7 +168,11 @@ class Sampler:
                 row.task = self._spawn(self._hang_up(row))
         for key, row in near.items():
             at_cursor = self._cursor is not None and key == _key(self._cursor)
-            pause = CURSOR_PAUSE if at_cursor and key in keepers else IN_VIEW_PAUSE
+            pause = (
+                CURSOR_PAUSE
+                if at_cursor and key in keepers
+                else max(IN_VIEW_PAUSE, len(near) / _ROWS_PER_REFRESH)
+            )
             lacks_curves = at_cursor and not row.plotted and bool(row.activity and row.activity.run)
             if lacks_curves or self._is_due(key, row, pause, now):
                 self._start(key, row, keep=key in keepers, curves=True, rationed=row.activity is not None)

@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
-from tpu_tui.errors import TpuTuiError
+from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.remote.failures import LoginRefused
 from tpu_tui.remote.logs.lines import clean, plain
 from tpu_tui.remote.runs import worker_run
@@ -33,7 +33,7 @@ class Sample:
     booted: float = 0.0
     touched: float = 0.0  # the latest trace of a program taking the chips
     last_end: float | None = None  # when the last worker's run ended
-    refused: bool = False
+    refused: Mapping[int, str] = field(default_factory=dict)  # why, for each worker that refused the login
     reached: bool = False
     talkative: int = 0  # the worker with the longest log
 
@@ -50,15 +50,26 @@ class _Reading:
 
 
 async def take_sample(
-    pod: Pod, slots: asyncio.Semaphore, *, keep: bool, plot: Sequence[str] = (), plot_worker: int = 0
+    pod: Pod,
+    slots: asyncio.Semaphore,
+    *,
+    keep: bool,
+    refused: Mapping[int, str],
+    plot: Sequence[str],
+    plot_worker: int,
 ) -> Sample:
-    """A worker takes one of `slots` while it is read. Unless `keep`, its connection is then closed."""
+    """A worker takes one of `slots` while it is read. Unless `keep`, its connection is then closed.
+
+    Workers in `refused` are not tried.
+    """
     first_duty: asyncio.Future[float | None] = asyncio.get_running_loop().create_future()
 
     async def on(link: Link) -> _Reading:
         reading = None
         async with slots:
             try:
+                if link.number in refused:
+                    raise LoginRefused(refused[link.number])
                 async with asyncio.timeout(WORKER_SECONDS):
                     reading = await _read(pod, link, plot if link.number == plot_worker else (), first_duty)
                 return reading
@@ -73,14 +84,21 @@ async def take_sample(
                     await link.close()
 
     readings, errors = await pod.each(on)
+    refusals = {number: one_line(str(error)) for number, error in errors.items() if _is_refusal(error)}
     for number, error in errors.items():
-        run = WorkerRun(number, "unknown", error=error.message)
-        readings[number] = _Reading(run, WorkerChips(number, error=error.message))
+        reason = refusals.get(number, error.message)
+        readings[number] = _Reading(
+            WorkerRun(number, "unknown", error=reason), WorkerChips(number, error=reason)
+        )
     sample = _combined([readings[number] for number in sorted(readings)], plot)
-    refusals = [error for error in errors.values() if isinstance(error, LoginRefused)]
-    if refusals:
-        sample = replace(sample, activity=replace(sample.activity, error=one_line(str(refusals[0]))))
-    return replace(sample, refused=bool(refusals), reached=len(errors) < len(readings))
+    return replace(sample, refused=refusals, reached=len(errors) < len(readings))
+
+
+def _is_refusal(error: TpuTuiError) -> bool:
+    """After a refusal the cloud is asked which login to use, and the error can be that it will not say."""
+    if isinstance(error, CloudError) and error.passing:
+        return False
+    return isinstance(error, LoginRefused) or isinstance(error.__context__, LoginRefused)
 
 
 async def _read(
