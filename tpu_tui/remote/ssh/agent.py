@@ -29,6 +29,7 @@ _LOAD_ORDER = (
     "supervisor",
     "runs",
     "logs",
+    "startup",
     "files",
     "host",
     "agent",

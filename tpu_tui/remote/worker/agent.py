@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any, Callable
 
-from . import commands, files, host, logs, runs, wire
+from . import commands, files, host, logs, runs, startup, wire
 
 _PLAIN: dict[str, Callable[..., Any]] = {
     "survey": files.survey,
@@ -21,6 +21,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "inspect": host.inspect,
     "sample": host.sample,
     "free": host.free,
+    "startup": startup.status,
 }
 _TAKING_BYTES: dict[str, Callable[..., Any]] = {"sync": files.sync, "place": files.place}
 _GIVING_BYTES: dict[str, Callable[..., Any]] = {"execute": commands.execute, "read_log": logs.read_log}
