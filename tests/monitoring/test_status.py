@@ -134,6 +134,14 @@ async def test_a_finished_run_dates_the_idleness_and_a_long_log_gives_a_whole_cu
     assert curve[0] > 99_000 and curve[-1] == 1
 
 
+async def test_a_recipe_names_the_values_and_any_worker_may_print_them(pair, bench, project):
+    async with app([pair], [pair]) as (sampler, _):
+        await eventually(lambda: sampler.activity(pair))
+        run = 'if [ "$TPU_WORKER_ID" = 1 ]; then echo loss 2 acc=0.5; echo loss 1 acc=0.75; fi'
+        await bench.deploy(pair, Recipe(source=project, run=run, plot=("acc",)))
+        await eventually(lambda: sampler.activity(pair).curves == {"acc": (0.5, 0.75)}, timeout=30)
+
+
 async def test_a_refused_login_is_not_tried_again_until_another_has_worked(ssh_sim, own_key, pair, bench):
     async with app([pair], [pair], refresh_interval=0.01) as (sampler, samples):
         await eventually(lambda: "refused" in sampler.why_unknown(pair))

@@ -33,6 +33,12 @@ class _Refusal(NamedTuple):
     logins: list[int | None]  # see `_logins`
 
 
+class _Plot(NamedTuple):
+    names: Sequence[str] = ()
+    worker: int = 0
+    run_id: str | None = None  # the run that these were chosen for
+
+
 class Prober:
     def __init__(self, session: Session) -> None:
         self._settings = session.settings
@@ -40,7 +46,7 @@ class Prober:
         self._memory = IdleMemory(session.settings)
         self._slots = asyncio.Semaphore(MAX_WORKERS_AT_ONCE)
         self._refusals: dict[tuple[Ref, str], _Refusal] = {}
-        self._plot_workers: dict[Ref, int] = {}
+        self._plots: dict[Ref, _Plot] = {}
         self._saved_at = -float("inf")
 
     async def probe(self, tpu: Tpu, *, keep: bool = False, curves: bool = False) -> Probe:
@@ -49,10 +55,9 @@ class Prober:
         refused = refusal.reasons if refusal and refusal.logins == self._logins(tpu) else {}
         try:
             pod = await self._connections.of(tpu, quietly=True)
-            plot = await asyncio.to_thread(self._plot_names, tpu) if curves else ()
-            worker = self._plot_workers.get(tpu.ref, 0)
+            plot = await self._plot(tpu) if curves else _Plot()
             sample = await take_sample(
-                pod, self._slots, keep=keep, refused=refused, plot=plot, plot_worker=worker
+                pod, self._slots, keep=keep, refused=refused, plot=plot.names, plot_worker=plot.worker
             )
         except TpuTuiError as error:
             return Probe(Activity(time.time(), error=one_line(str(error))))
@@ -60,8 +65,12 @@ class Prober:
             if not keep:
                 await self.hang_up(tpu)
         activity = replace(sample.activity, idle_since=self._memory.idle_since(tpu, sample))
-        if plot and not activity.curves:  # often only one worker prints, and it need not be the first
-            self._plot_workers[tpu.ref] = sample.talkative
+        if curves and plot.run_id in (None, activity.run_id):
+            # Often only one worker prints, and it need not be the first.
+            worker = plot.worker if activity.curves else sample.talkative
+            self._plots[tpu.ref] = _Plot(plot.names, worker, activity.run_id)
+        elif curves:
+            self._plots.pop(tpu.ref, None)
         if sample.refused:
             self._refusals[tpu.ref, tpu.id] = _Refusal(sample.refused, self._logins(tpu))
         else:
@@ -94,8 +103,12 @@ class Prober:
             times.append(written)
         return times
 
+    async def _plot(self, tpu: Tpu) -> _Plot:
+        """Reading a deploy's record is slow, so it is read once for each run."""
+        return self._plots.get(tpu.ref) or _Plot(await asyncio.to_thread(self._plot_names, tpu))
+
     def _plot_names(self, tpu: Tpu) -> Sequence[str]:
         recipe = None
         with suppress(TpuTuiError, OSError):
             recipe = latest_recipe(self._settings, tpu.ref)
-        return getattr(recipe, "plot", None) or DEFAULT_NAMES
+        return recipe.plot if recipe and recipe.plot else DEFAULT_NAMES
