@@ -12,9 +12,15 @@ from typing import Any, Literal, NamedTuple, assert_never
 from tpu_tui.errors import Refused
 
 Json = dict[str, Any]
-Kind = Literal["node", "queued_resource"]
+Kind = Literal["node", "queued_resource", "instance", "slice"]
 Api = Literal["tpu", "compute"]
 
+KIND_WORDS = {
+    "node": "node",
+    "queued_resource": "queued resource",
+    "instance": "single host",
+    "slice": "slice",
+}
 FLEX_START = "flex-start"
 SCHEDULINGS = ("on-demand", "spot", "preemptible", "reserved", FLEX_START)
 INTERRUPTIBLE = ("spot", "preemptible")
@@ -24,7 +30,7 @@ FAMILIES = ("v2", "v3", "v4", "v5litepod", "v5p", "v6e", "tpu7x")
 def is_request(kind: Kind) -> bool:
     """Whether this kind asks for TPUs, which then have rows of their own, rather than being one."""
     match kind:
-        case "node":
+        case "node" | "instance" | "slice":
             return False
         case "queued_resource":
             return True
@@ -41,6 +47,8 @@ def api_of(kind: Kind) -> Api:
     match kind:
         case "node" | "queued_resource":
             return "tpu"
+        case "instance" | "slice":
+            return "compute"
         case _:
             assert_never(kind)
 
@@ -126,7 +134,7 @@ class WorkerIdentity(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Tpu:
-    """A node, or a queued resource, as one successful read showed it."""
+    """A TPU, or a request for some, as one successful read showed it."""
 
     project: str
     zone: str
@@ -228,6 +236,8 @@ class Tpu:
     @property
     def why_not_power(self) -> str:
         """Why it can be neither started nor stopped; empty if it can."""
+        if self.api == "compute":
+            return "Compute Engine cannot stop or start a TPU, only delete or recreate it"
         if self.interruptible:
             return f"{self.scheduling} TPUs cannot be restarted, only recreated"
         if self.is_request or self.queued_resource:
@@ -256,10 +266,10 @@ class Tpu:
     @property
     def worker_count(self) -> int:
         """The VMs that the API lists or, before there are any, those that the type implies."""
-        if self.workers:
-            return len(self.workers)
+        if self.workers or self.kind == "instance":
+            return len(self.workers) or 1
         family, size = split_type(self.accelerator_type)
-        one_host = family in ("v5litepod", "v6e") and size == 8
+        one_host = family in ("v5litepod", "v6e") and size == 8 and self.kind != "slice"
         return (1 if one_host else math.ceil(self.chips / 4)) * max(1, len(self.node_names))
 
 

@@ -1,18 +1,24 @@
 """Commands that only look: list, describe, zones, types, versions."""
 
+from typing import get_args
+
 import click
 
 from tpu_tui.cli.common import command, emit, format_option
+from tpu_tui.cloud.sources import usual_image
 from tpu_tui.errors import BadInput, Gone
 from tpu_tui.fleet import details
 from tpu_tui.fleet.query import matcher
 from tpu_tui.fleet.select import fits, full_zones
-from tpu_tui.model import Tpu, chip_count
+from tpu_tui.model import Api, Tpu, chip_count
 from tpu_tui.ops.catalog import usual_runtime
 from tpu_tui.ops.session import Session
 from tpu_tui.text import natural_key
 
 _COLUMNS = ("name", "zone", "type", "state", "health", "scheduling", "workers", "runtime", "age", "ip")
+_api_option = click.option(
+    "--api", type=click.Choice(get_args(Api)), default="tpu", help="The Cloud TPU API, or Compute Engine."
+)
 
 
 def print_fleet(
@@ -59,32 +65,36 @@ def describe(session: Session, tpu: str, format: str) -> None:
 
 
 @command("zones")
+@_api_option
 @format_option
-def zones(session: Session, format: str) -> None:
+def zones(session: Session, format: str, api: Api = "tpu") -> None:
     """List the zones that offer TPUs."""
-    emit(format, [{"zone": zone} for zone in session.cloud.zones()], ["zone"])
+    emit(format, [{"zone": zone} for zone in session.api(api).zones()], ["zone"])
 
 
 @command("types")
+@_api_option
 @format_option
-def types(session: Session, format: str) -> None:
+def types(session: Session, format: str, api: Api = "tpu") -> None:
     """List the accelerator types that a zone offers."""
+    usual = usual_image if api == "compute" else usual_runtime
     records = [
-        {"zone": zone, "accelerator_type": name, "chips": chip_count(name), "runtime": usual_runtime(name)}
+        {"zone": zone, "accelerator_type": name, "chips": chip_count(name), "runtime": usual(name)}
         for zone in _chosen_zones(session)
-        for name in session.cloud.accelerator_types(zone)
+        for name in session.api(api).accelerator_types(zone)
     ]
     emit(format, records, ["zone", "accelerator_type", "chips", "runtime"])
 
 
 @command("versions")
+@_api_option
 @format_option
-def versions(session: Session, format: str) -> None:
+def versions(session: Session, format: str, api: Api = "tpu") -> None:
     """List the runtime versions that a zone offers."""
     records = [
         {"zone": zone, "runtime_version": name}
         for zone in _chosen_zones(session)
-        for name in session.cloud.runtime_versions(zone)
+        for name in session.api(api).runtime_versions(zone)
     ]
     emit(format, records, ["zone", "runtime_version"])
 

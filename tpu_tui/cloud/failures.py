@@ -73,6 +73,20 @@ _BY_WORDS = (
         "Run: gcloud auth login. To use a VM's own account instead, give the VM the cloud-platform scope.",
     ),
 )
+# Compute Engine gives a reason, which says more than its status. Its rate limit is a 403.
+_BY_REASON = {
+    "ratelimitexceeded": Failure.RATE_LIMIT,
+    "userratelimitexceeded": Failure.RATE_LIMIT,
+    "resourceoperationrateexceeded": Failure.RATE_LIMIT,
+    "accessnotconfigured": Failure.API_DISABLED,
+    "conditionnotmet": Failure.BUSY,
+    "resourcenotready": Failure.BUSY,
+    "resourceinusebyanotherresource": Failure.WRONG_STATE,
+    "resourcealreadyexists": Failure.EXISTS,
+    "resourcenotfound": Failure.NOT_FOUND,
+    "operationcanceledbyuser": Failure.ABORTED,
+    "internalerror": Failure.OUTAGE,
+}
 # These end up in a command for the user to paste, so nothing but a plain name may match.
 _DISABLED_PROJECT = r"(?:'consumer': 'projects/|[?&]project=|in project )([a-z0-9][a-z0-9.:-]*[a-z0-9])"
 _DISABLED_SERVICE = r"(?:'service': '|/apis/api/)([a-z0-9.-]+\.googleapis\.com)"
@@ -108,6 +122,18 @@ def from_operation(error: Any, project: str, *, creating: bool) -> CloudError:
     return _explained(kind, error, project)
 
 
+def from_codes(code: str, message: str, status: int, project: str, *, creating: bool) -> CloudError:
+    """The failure in a Compute Engine operation, whose codes are words."""
+    error = {"message": message or code}
+    if code.startswith("ZONE_RESOURCE_POOL_EXHAUSTED") or (creating and code == "INTERNAL_ERROR"):
+        kind = Failure.STOCKOUT
+    elif code == "QUOTA_EXCEEDED":
+        kind = _quota_kind(_text(error))
+    else:
+        kind = _BY_REASON.get(code.replace("_", "").lower()) or _kind(status or 400, error)
+    return _explained(kind, error, project)
+
+
 def _is_status(error: Any) -> bool:
     if not isinstance(error, dict):
         return False
@@ -140,14 +166,28 @@ def _text(error: Json) -> str:
     return f"{error['message']} {error.get('details', '')}".lower()
 
 
+def _quota_kind(text: str) -> Failure:
+    return Failure.NO_QUOTA if re.search(r"limit:? 0(\.0)?\b(?!\.\d)", text) else Failure.QUOTA
+
+
+def _reason(error: Json) -> str:
+    causes = error.get("errors")
+    first = causes[0] if isinstance(causes, list) and causes else None
+    return str(first.get("reason")).lower() if isinstance(first, dict) else ""
+
+
 def _kind(status: int, error: Json) -> Failure:
-    text = _text(error)
+    text, reason = _text(error), _reason(error)
+    if status != 429 and reason in _BY_REASON:
+        return _BY_REASON[reason]
+    if reason == "quotaexceeded":
+        return _quota_kind(text)
     if status in (400, 429) and re.search("no more capacity|insufficient (reserved )?capacity", text):
         return Failure.STOCKOUT
     if status == 429:
         if "per minute" in text or "rate_limit_exceeded" in text or "quota" not in text:
             return Failure.RATE_LIMIT
-        return Failure.NO_QUOTA if re.search(r"limit:? 0\b(?!\.\d)", text) else Failure.QUOTA
+        return _quota_kind(text)
     if status == 403:
         if "service_disabled" in text or "before or it is disabled" in text:
             return Failure.API_DISABLED
@@ -159,4 +199,4 @@ def _kind(status: int, error: Json) -> Failure:
         return Failure.WRONG_STATE
     if status in (408, 499) or (status >= 500 and status != 501):
         return Failure.OUTAGE
-    return {401: Failure.LOGIN, 404: Failure.NOT_FOUND}.get(status, Failure.BAD_SPEC)
+    return {401: Failure.LOGIN, 404: Failure.NOT_FOUND, 412: Failure.BUSY}.get(status, Failure.BAD_SPEC)

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+from tpu_tui.cloud.compute.specs import ComputeSpec
+from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.tpu_api import specs as tpu_api
 from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.errors import CloudError
 from tpu_tui.model import Json, Kind, Ref, Tpu, WorkerIdentity
 from tpu_tui.settings import Settings
 
-if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Reading
-
-Spec = tpu_api.Spec
+# Everything needed to create a TPU. The two have the same methods, and their class names are stored.
+Spec = tpu_api.Spec | ComputeSpec
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,26 @@ class Access(Protocol):
     def authorize(self, tpu: Tpu, user: str, public_key: str, *, add: bool) -> str: ...
 
 
+class Lister(Protocol):
+    """An API that lists one kind at a time."""
+
+    settings: Settings
+
+    def listing(self, kind: Kind, zone: str) -> tuple[list[Tpu], list[str]]:
+        """What is in a zone, or in all of them (`-`), and the zones that did not answer."""
+
+    def zones(self) -> list[str]: ...
+
+
+class Surveyor(Protocol):
+    """An API whose kinds can only be told apart by listing them together."""
+
+    kinds: tuple[Kind, ...]
+
+    def survey(self) -> tuple[list[Tpu], set[str]]:
+        """Every TPU, and the zones and regions that did not answer."""
+
+
 class Source(Protocol):
     """Every call blocks, has a timeout, and fails with a CloudError.
 
@@ -50,23 +70,20 @@ class Source(Protocol):
     settings: Settings
     project: str
 
-    def listing(self, kind: Kind, zone: str) -> tuple[list[Tpu], list[str]]:
-        """What is in a zone, or in all of them (`-`), and the zones that did not answer."""
-
     def zones(self) -> list[str]: ...
 
     def accelerator_types(self, zone: str) -> list[str]: ...
 
     def runtime_versions(self, zone: str) -> list[str]: ...
 
-    def read(self, kind: Kind, ref: Ref) -> "Reading | None":
+    def read(self, kind: Kind, ref: Ref) -> Reading | None:
         """None means that the API said there is no such resource, never that the read failed."""
 
-    def members(self, resource: "Reading") -> list["Reading"]:
+    def members(self, resource: Reading) -> list[Reading]:
         """The TPU itself or, for a request, those that it owns now."""
 
     def capture(
-        self, resource: "Reading", members: Sequence["Reading"], asked: Spec | None, *, sure: bool
+        self, resource: Reading, members: Sequence[Reading], asked: Spec | None, *, sure: bool
     ) -> Spec:
         """The spec that would rebuild it. `asked` is what we created it from, if that is known.
 
@@ -81,7 +98,7 @@ class Source(Protocol):
     def can_delete(self, tpu: Tpu) -> bool:
         """Whether the API takes a delete in this state."""
 
-    def why_dead(self, resource: "Reading") -> CloudError:
+    def why_dead(self, resource: Reading) -> CloudError:
         """Why a resource died before it was ever ready."""
 
     def access(self) -> Access:
@@ -91,7 +108,7 @@ class Source(Protocol):
         """Whether something that the lists lack can be had all the same."""
         return False
 
-    def obstacle(self, resource: "Reading") -> CloudError | None:
+    def obstacle(self, resource: Reading) -> CloudError | None:
         """Why one that was asked for at once is waiting instead. A request is meant to wait."""
         return None
 

@@ -1,18 +1,24 @@
 """Which source each kind of resource comes from. A source loads only when it is first needed."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, assert_never
+from typing import TYPE_CHECKING, assert_never, get_args
 
 from tpu_tui.cloud.blueprint import Blueprint
+from tpu_tui.cloud.compute import bodies as compute_bodies
+from tpu_tui.cloud.compute import commands, machines, parts
+from tpu_tui.cloud.compute import describe as compute_describe
+from tpu_tui.cloud.compute.specs import ComputeSpec
 from tpu_tui.cloud.source import Particulars, Source, Spec
 from tpu_tui.cloud.tpu_api import bodies, describe
 from tpu_tui.cloud.tpu_api.changes import Change, Gcloud
+from tpu_tui.errors import CloudError, Failure
 from tpu_tui.loading import bulk_import
-from tpu_tui.model import Api, Json, Kind, split_type
-from tpu_tui.settings import Settings
+from tpu_tui.model import Api, Json, Kind, Tpu, api_of, split_type
+from tpu_tui.settings import Endpoints, Settings, is_loopback
 
 if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.source import TpuApi
+    from tpu_tui.cloud.compute.source import Compute
+    from tpu_tui.cloud.tpu_api.client import Cloud
 
 
 class Sources:
@@ -20,45 +26,78 @@ class Sources:
         self._settings = settings
 
     def of(self, kind: Kind) -> Source:
-        match kind:
-            case "node" | "queued_resource":
+        return self.named(api_of(kind))
+
+    def named(self, api: Api) -> Source:
+        match api:
+            case "tpu":
                 return self.tpu_api
+            case "compute":
+                return self.compute
             case _:
-                assert_never(kind)
+                assert_never(api)
+
+    @property
+    def compute_is_on(self) -> bool:
+        """Beside a TPU endpoint on this machine, Google's own Compute Engine is never what is meant."""
+        endpoints = self._settings.endpoints
+        return endpoints.compute != Endpoints().compute or not is_loopback(endpoints.tpu)
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return [kind for kind in get_args(Kind) if api_of(kind) == "tpu" or self.compute_is_on]
 
     @cached_property
-    def tpu_api(self) -> "TpuApi":
+    def tpu_api(self) -> "Cloud":
         self._settings.require_project()
         with bulk_import():
-            from tpu_tui.cloud.tpu_api.source import TpuApi
-        return TpuApi(self._settings)
+            from tpu_tui.cloud.tpu_api.client import Cloud
+        return Cloud(self._settings)
+
+    @cached_property
+    def compute(self) -> "Compute":
+        if not self.compute_is_on:
+            message = "Compute Engine is off, since the TPU endpoint is on this machine and its own is not."
+            raise CloudError(Failure.API_DISABLED, message, "Set CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE.")
+        http = self.tpu_api.http
+        from tpu_tui.cloud.compute.source import Compute
+
+        return Compute(self._settings, http)
 
 
 def specs_of(blueprint: Blueprint, project: str) -> list[Spec]:
     """A create request for each of its zones, made with no network and no slow import."""
-    return bodies.specs_of(blueprint, project)
+    match blueprint.api:
+        case "tpu":
+            return list(bodies.specs_of(blueprint, project))
+        case "compute":
+            return list(compute_bodies.specs_of(blueprint, project))
+        case _:
+            assert_never(blueprint.api)
+
+
+def blueprint_of(spec: Spec) -> Blueprint:
+    return compute_bodies.blueprint_of(spec) if isinstance(spec, ComputeSpec) else bodies.blueprint_of(spec)
 
 
 def usual_api(accelerator_type: str) -> Api:
     return "compute" if split_type(accelerator_type)[0] == "tpu7x" else "tpu"
 
 
+def usual_image(accelerator_type: str) -> str:
+    """Compute Engine's counterpart of a runtime version."""
+    return machines.require_family(accelerator_type).image
+
+
 def gcloud_lines(change: Change, project: str) -> list[Gcloud]:
     """The commands that, run in turn, make this change."""
-    return [change.gcloud(project)]
+    return commands.lines(change, project) if api_of(change.kind) == "compute" else [change.gcloud(project)]
 
 
-def blueprint_of(spec: Spec) -> Blueprint:
-    match spec.kind:
-        case "node" | "queued_resource":
-            return bodies.blueprint_of(spec)
-        case _:
-            assert_never(spec.kind)
+def paths_of_delete(tpu: Tpu, raw: Json) -> tuple[str, ...]:
+    """What `gcloud_lines` must be told of a delete, beyond a kind and a name."""
+    return parts.paths_of_delete(tpu.ref, raw) if tpu.api == "compute" else ()
 
 
 def particulars(kind: Kind, raw: Json) -> Particulars:
-    match kind:
-        case "node" | "queued_resource":
-            return describe.particulars(raw)
-        case _:
-            assert_never(kind)
+    return compute_describe.particulars(raw) if api_of(kind) == "compute" else describe.particulars(raw)

@@ -12,7 +12,7 @@ from tpu_tui.model import Tpu
 from tpu_tui.settings import Settings
 from tpu_tui.storage import cache_dir, file_key, write_atomic
 
-_FORMAT = 1
+_FORMAT = 2
 _FIELDS = [field.name for field in fields(Tpu)]
 
 

@@ -63,7 +63,10 @@ def sections(tpu: Tpu, raw: Json) -> list[Section]:
         "Asks for": ", ".join(tpu.node_names),
         "Labels": ", ".join(f"{key}={value}" for key, value in tpu.labels.items()),
     }
-    workers = [(str(w.number), f"{w.internal_ip}  {w.external_ip or 'no external IP'}") for w in tpu.workers]
+    workers = [
+        (str(w.number), f"{w.internal_ip}  {w.external_ip or 'no external IP'}  {w.name}".rstrip())
+        for w in tpu.workers
+    ]
     found: dict[str, Any] = {
         tpu.name: (overview | more.settings).items(),
         **more.sections,

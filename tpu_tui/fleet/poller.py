@@ -4,22 +4,33 @@ import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from tpu_tui.cloud.source import Source
+from tpu_tui.cloud.source import Lister, Surveyor
 from tpu_tui.errors import CloudError, Failure
-from tpu_tui.fleet.snapshot import ALL_ZONES, Snapshot
+from tpu_tui.fleet.snapshot import ALL_ZONES, Snapshot, unreachable
+from tpu_tui.fleet.survey import Survey
 from tpu_tui.model import Kind, Tpu
 
 _EMPTY_ZONE_SECONDS = 120  # asking every zone at every poll would exhaust the per-minute quota
 _MAX_BACKOFF_SECONDS = 60
 _PARALLEL_ZONES = 10
+_PATIENCE_SECONDS = 3
 _PROBED_ZONES = 4
 _WILDCARD_REFUSALS = (Failure.BAD_SPEC, Failure.NOT_FOUND, Failure.ZONE_UNAVAILABLE, Failure.PERMISSION)
 
 
 class Poller:
-    def __init__(self, cloud: Source, zones: Sequence[str] = (), known: Snapshot | None = None) -> None:
-        known = known or Snapshot()
+    def __init__(
+        self,
+        cloud: Lister,
+        zones: Sequence[str] = (),
+        known: Snapshot | None = None,
+        beside: Surveyor | None = None,
+    ) -> None:
         self._interval = cloud.settings.refresh_interval
+        # A table that is on screen does not wait long for the second API. A single listing does.
+        self._patience = None if known is None else _PATIENCE_SECONDS
+        known = known or Snapshot()
+        self._survey = Survey(beside, zones, known.nodes) if beside else None
         self._nodes = _Collection(cloud, "node", zones, known.nodes)
         self._queued = _Collection(cloud, "queued_resource", zones, known.queued)
         self._time = known.time
@@ -28,6 +39,8 @@ class Poller:
     def poll(self, also: Iterable[str] = ()) -> Snapshot:
         """`also` names zones where something is happening, to be read even if they were empty."""
         busy = set(also)
+        if self._survey:
+            self._survey.begin()
         with ThreadPoolExecutor(1) as pool:
             queued = pool.submit(self._queued.refresh, busy)
             answered = self._nodes.refresh(busy)
@@ -39,8 +52,19 @@ class Poller:
         }
         throttled = any(e.kind is Failure.RATE_LIMIT for e in failures.values())
         self._failed_polls = 0 if answered and not throttled else self._failed_polls + 1
+        tpus = self._nodes.tpus()
+        if survey := self._survey:
+            survey.end(self._patience)
+            if survey.answered and survey.tpus:
+                answered = True
+                if not tpus and all(error.kind is Failure.API_DISABLED for error in failures.values()):
+                    failures, self._failed_polls = {}, 0  # a project may well use only the second API
+            failures |= {
+                (kind, zone): error for kind in survey.kinds for zone, error in survey.errors.items()
+            }
+            tpus += survey.tpus
         self._time = time.time() if answered else self._time
-        return Snapshot(self._nodes.tpus(), self._queued.tpus(), failures, self._time, live=True)
+        return Snapshot(tpus, self._queued.tpus(), failures, self._time, live=True)
 
     @property
     def delay(self) -> float:
@@ -52,13 +76,13 @@ class Poller:
 class _Collection:
     """The nodes, or the queued resources, of every zone."""
 
-    def __init__(self, cloud: Source, kind: Kind, zones: Sequence[str], known: Iterable[Tpu]) -> None:
+    def __init__(self, cloud: Lister, kind: Kind, zones: Sequence[str], known: Iterable[Tpu]) -> None:
         self.kind = kind
         self.errors: dict[str, CloudError] = {}
         self._cloud = cloud
         self._chosen = list(zones)
         self._every_zone: list[str] = []  # filled once `locations/-` has been refused
-        self._rows = _by_zone(known)
+        self._rows = _by_zone(tpu for tpu in known if tpu.kind == kind)
         self._read_at: dict[str, float] = {}
 
     def tpus(self) -> tuple[Tpu, ...]:
@@ -81,7 +105,7 @@ class _Collection:
 
     def _read_at_once(self) -> bool:
         try:
-            found, unreachable = self._listing_at_once()
+            found, silent = self._listing_at_once()
         except CloudError as error:
             if error.kind not in _WILDCARD_REFUSALS:
                 raise
@@ -89,9 +113,9 @@ class _Collection:
             self._require_some_zone(zones, error)
             self._every_zone = zones
             return False
-        kept = [tpu for zone in unreachable for tpu in self._rows.get(zone, [])]
+        kept = [tpu for zone in silent for tpu in self._rows.get(zone, [])]
         self._rows = _by_zone({tpu.ref: tpu for tpu in (*kept, *found)}.values())
-        self.errors = {zone: _unreachable(zone) for zone in unreachable}
+        self.errors = {zone: unreachable(zone) for zone in silent}
         return True
 
     def _listing_at_once(self) -> tuple[list[Tpu], list[str]]:
@@ -125,10 +149,10 @@ class _Collection:
 
     def _read_zone(self, zone: str) -> list[Tpu] | CloudError:
         try:
-            found, unreachable = self._cloud.listing(self.kind, zone)
+            found, silent = self._cloud.listing(self.kind, zone)
         except CloudError as error:
             return error
-        return _unreachable(zone) if unreachable else found
+        return unreachable(zone) if silent else found
 
 
 def _by_zone(tpus: Iterable[Tpu]) -> dict[str, list[Tpu]]:
@@ -136,7 +160,3 @@ def _by_zone(tpus: Iterable[Tpu]) -> dict[str, list[Tpu]]:
     for tpu in tpus:
         rows.setdefault(tpu.zone, []).append(tpu)
     return rows
-
-
-def _unreachable(zone: str) -> CloudError:
-    return CloudError(Failure.OUTAGE, f"Google could not reach {zone}.", "Try again in a few minutes.")

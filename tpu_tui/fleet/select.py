@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from tpu_tui.errors import BadInput
 from tpu_tui.fleet.snapshot import Snapshot
-from tpu_tui.model import Tpu
+from tpu_tui.model import KIND_WORDS, Tpu
 from tpu_tui.text import natural_key, suggestion
 from tpu_tui.zones import full_zone as full_zone
 from tpu_tui.zones import full_zones as full_zones
@@ -56,8 +56,10 @@ def _select_one(snapshot: Snapshot, pattern: str) -> list[Tpu]:
         return slices  # a queued resource's name stands for all of its nodes
     found = exact or found
     if len(found) > 1 and len({tpu.ref for tpu in found}) == 1:
-        hint = "Choose its row in the app or, if the queued resource is dead, run: tpu-tui sweep"
-        raise BadInput(f"{found[0].ref} is both a node and a queued resource.", hint)
+        sweep = " or, if the queued resource is dead, run: tpu-tui sweep"
+        hint = f"Choose its row in the app{sweep if any(tpu.is_request for tpu in found) else '.'}"
+        kinds = " and a ".join(KIND_WORDS[tpu.kind] for tpu in found)
+        raise BadInput(f"{found[0].ref} is both a {kinds}.", hint)
     if len(found) > 1:
         names = ", ".join(str(tpu.ref) for tpu in found)
         raise BadInput(f"{pattern!r} fits several TPUs: {names}.", "Name one of them as ZONE/NAME.")

@@ -1,18 +1,22 @@
 """What is known about a project's TPUs at one moment, and what is not."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tpu_tui.errors import CloudError
-from tpu_tui.model import Kind, Tpu
+from tpu_tui.errors import CloudError, Failure
+from tpu_tui.model import Api, Kind, Tpu, api_of
 
 ALL_ZONES = "-"
 
 
+def unreachable(zone: str) -> CloudError:
+    return CloudError(Failure.OUTAGE, f"Google could not reach {zone}.", "Try again in a few minutes.")
+
+
 @dataclass(frozen=True)
 class Snapshot:
-    nodes: tuple[Tpu, ...] = ()
+    nodes: tuple[Tpu, ...] = ()  # every TPU that is no request, from either API
     queued: tuple[Tpu, ...] = ()
     failures: Mapping[tuple[Kind, str], CloudError] = field(default_factory=dict)  # by kind and zone
     time: float | None = None  # of the newest read of nodes that succeeded
@@ -21,13 +25,18 @@ class Snapshot:
     @cached_property
     def tpus(self) -> tuple[Tpu, ...]:
         """The rows. A queued resource has one of its own only while it has no node."""
-        owners = {(node.zone, node.queued_resource) for node in self.nodes}
+        owners = {(node.zone, node.queued_resource) for node in self.nodes if node.queued_resource}
         return self.nodes + tuple(queued for queued in self.queued if queued.ref not in owners)
 
     @property
     def errors(self) -> dict[str, CloudError]:
         """Why each zone, or `ALL_ZONES`, is unknown."""
-        return {zone: error for (_, zone), error in sorted(self.failures.items(), reverse=True)}
+        last_wins = sorted(self.failures, key=lambda key: key[0] == "node")
+        return {zone: self.failures[kind, zone] for kind, zone in last_wins}
+
+    def within(self, *apis: Api) -> "Snapshot":
+        """With only the failures of these APIs."""
+        return replace(self, failures={key: e for key, e in self.failures.items() if api_of(key[0]) in apis})
 
     def is_stale(self, tpu: Tpu) -> bool:
         return (

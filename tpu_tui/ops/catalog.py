@@ -5,18 +5,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 
-from tpu_tui.cloud.source import Source
-from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.cloud.source import Source, Spec
+from tpu_tui.cloud.sources import usual_api, usual_image
 from tpu_tui.errors import BadInput, CloudError
-from tpu_tui.model import split_type
+from tpu_tui.model import api_of, split_type
 from tpu_tui.text import suggestion
 
+_Choices = Callable[[str], list[str]]
 _PARALLEL_ZONES = 16
 _RUNTIMES = {"v5p": "v2-alpha-tpuv5", "v5litepod": "v2-alpha-tpuv5-lite", "v6e": "v2-alpha-tpuv6e"}
 
 
 def usual_runtime(accelerator_type: str) -> str:
     """The runtime that Google recommends for JAX and PyTorch on this type."""
+    if usual_api(accelerator_type) == "compute":
+        return usual_image(accelerator_type)
     return _RUNTIMES.get(split_type(accelerator_type)[0], "tpu-ubuntu2204-base")
 
 
@@ -33,15 +36,13 @@ class Catalog:
 
     def require_offered(self, spec: Spec) -> None:
         zone, wanted, runtime = spec.zone, spec.accelerator_type, spec.runtime_version
-        # A list that lacks it is asked for again, since one reply is not the truth.
-        if wanted not in self.types(zone) and wanted not in (types := self._cloud.accelerator_types(zone)):
+        where = f"--zone {zone}" + (" --api compute" if api_of(spec.kind) == "compute" else "")
+        if (types := self._lacking(zone, wanted, self.types, self._cloud.accelerator_types)) is not None:
             alike = [each for each in types if split_type(each)[0] == split_type(wanted)[0]]
-            hint = f"{suggestion(wanted, alike)}See the choices: tpu-tui types --zone {zone}"
+            hint = f"{suggestion(wanted, alike)}See the choices: tpu-tui types {where}"
             raise NotOffered(f"{zone} does not offer {wanted}.", hint)
-        if runtime not in self.versions(zone) and runtime not in (
-            known := self._cloud.runtime_versions(zone)
-        ):
-            hint = f"{suggestion(runtime, known)}See the choices: tpu-tui versions --zone {zone}"
+        if (known := self._lacking(zone, runtime, self.versions, self._cloud.runtime_versions)) is not None:
+            hint = f"{suggestion(runtime, known)}See the choices: tpu-tui versions {where}"
             raise BadInput(f"{zone} does not offer {runtime}.", hint)
 
     def zones_offering(self, accelerator_type: str) -> list[str]:
@@ -53,6 +54,13 @@ class Catalog:
         zones = _unless_refused(self.zones)
         with ThreadPoolExecutor(_PARALLEL_ZONES) as pool:
             return [zone for zone, found in zip(zones, pool.map(offers, zones), strict=True) if found]
+
+    def _lacking(self, zone: str, name: str, cached: _Choices, fresh: _Choices) -> list[str] | None:
+        """The choices, if `name` is not one. They are asked for again, since one reply is not the truth."""
+        if name in cached(zone) or self._cloud.offers_unlisted(zone, name):
+            return None
+        choices = fresh(zone)
+        return None if name in choices else choices
 
 
 def _unless_refused(ask: Callable[[], list[str]]) -> list[str]:

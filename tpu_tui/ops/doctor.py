@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tpu_tui.errors import TpuTuiError
+from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.ops.planning.create_options import preset
 from tpu_tui.ops.session import Session
 from tpu_tui.storage import config_file, state_dir
@@ -19,6 +19,10 @@ class Finding(NamedTuple):
     status: Literal["ok", "failed", "skipped"]
     detail: str
     fix: str = ""
+
+
+class _Optional(TpuTuiError):
+    """Something is unavailable that many users do without."""
 
 
 def examine(open_session: Callable[[], Session]) -> Iterator[Finding]:
@@ -33,6 +37,7 @@ def examine(open_session: Callable[[], Session]) -> Iterator[Finding]:
         ("project", _project, set()),
         ("credentials", _credentials, set()),
         ("API access", _api, {"project", "credentials"}),
+        ("Compute Engine", _compute, {"project", "credentials"}),
         ("SSH key", _ssh_key, set()),
         ("lock folder", _lock_folder, set[str]()),
     ):
@@ -41,6 +46,8 @@ def examine(open_session: Callable[[], Session]) -> Iterator[Finding]:
                 yield Finding(name, "skipped", f"Needs {missing} first.")
             else:
                 yield Finding(name, "ok", check(session))
+        except _Optional as lack:
+            yield Finding(name, "skipped", lack.message, lack.hint)
         except TpuTuiError as error:
             failed.add(name)
             yield Finding(name, "failed", error.message, error.hint)
@@ -82,10 +89,18 @@ def _credentials(session: Session) -> str:
 
 
 def _api(session: Session) -> str:
-    snapshot = session.fleet()
+    snapshot = session.fleet().within("tpu")
     if problem := snapshot.problem():
         raise problem
     return f"Listed {plural(len(snapshot.tpus), 'TPU')}."
+
+
+def _compute(session: Session) -> str:
+    try:
+        found, _ = session.compute.survey()
+    except CloudError as error:
+        raise _Optional(f"Its TPUs are not shown. {error.message}", error.hint) from error
+    return f"Listed {plural(len(found), 'TPU')} there."
 
 
 def _ssh_key(session: Session) -> str:

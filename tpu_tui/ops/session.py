@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 from tpu_tui.cloud import vm
-from tpu_tui.cloud.source import Source
+from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.source import Source, Surveyor
 from tpu_tui.cloud.sources import Sources
 from tpu_tui.errors import BadInput, CloudError, Refused, TpuTuiError
 from tpu_tui.fleet import cache
 from tpu_tui.fleet.poller import Poller
-from tpu_tui.fleet.select import NoSuchTpu, full_zones, is_glob, select, split_pattern
+from tpu_tui.fleet.select import NoSuchTpu, fits, full_zones, is_glob, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
-from tpu_tui.model import Key, Kind, Ref, Requester, Tpu
+from tpu_tui.model import Api, Key, Kind, Ref, Requester, Tpu, api_of
 from tpu_tui.ops.records.jobs import Jobs
 from tpu_tui.ops.records.saved_specs import SavedSpecs
 from tpu_tui.reservations import Pool, Reservations, current_requester
@@ -23,8 +24,7 @@ from tpu_tui.settings import Settings, load_settings
 from tpu_tui.storage import config_file
 
 if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Reading
-    from tpu_tui.cloud.tpu_api.source import TpuApi
+    from tpu_tui.cloud.tpu_api.client import Cloud
 
 _MOST_READ_BY_NAME = 4
 
@@ -39,16 +39,28 @@ class Session:
     def source(self, kind: Kind) -> Source:
         return self._sources.of(kind)
 
-    def read(self, kind: Kind, ref: Ref) -> "Reading | None":
+    def api(self, name: Api) -> Source:
+        return self._sources.named(name)
+
+    @property
+    def kinds(self) -> list[Kind]:
+        """Those of the APIs that are in reach."""
+        return self._sources.kinds
+
+    def read(self, kind: Kind, ref: Ref) -> Reading | None:
         return self.source(kind).read(kind, ref)
 
     def key(self, kind: Kind, ref: Ref) -> Key:
         return Key(self.settings.scope, kind, ref)
 
     @cached_property
-    def cloud(self) -> "TpuApi":
+    def cloud(self) -> "Cloud":
         """The Cloud TPU API, for what is about no resource in particular."""
         return self._sources.tpu_api
+
+    @property
+    def compute(self) -> Surveyor:
+        return self._sources.compute
 
     @cached_property
     def pool(self) -> Pool:
@@ -64,7 +76,8 @@ class Session:
 
     def poller(self, zones: Sequence[str] = (), known: Snapshot | None = None) -> Poller:
         """For every API. One that is given what is `known` is meant to be polled again and again."""
-        return Poller(self.cloud, zones or self.settings.zones, known)
+        beside = self.compute if self._sources.compute_is_on else None
+        return Poller(self.cloud, zones or self.settings.zones, known, beside)
 
     def fleet(self, zones: Sequence[str] = ()) -> Snapshot:
         """One fresh listing. It raises if nothing answered; else `errors` names the zones that did not."""
@@ -82,9 +95,9 @@ class Session:
         zones = [split_pattern(pattern)[0] for pattern in patterns]
         snapshot = self.fleet(sorted(set(zones)) if all(zones) else ())
         problem = snapshot.problem()
-        if problem and certain:
-            hint = f"Name each TPU as ZONE/NAME, or narrow the search with --zone. {problem.hint}"
-            raise Refused(f"Cannot be sure which TPU you mean. {problem.message}", hint)
+        if problem and certain and (doubt := self._doubt(snapshot, patterns)):
+            hint = f"Name each TPU as ZONE/NAME, or narrow the search with --zone. {doubt.hint}"
+            raise Refused(f"Cannot be sure which TPU you mean. {doubt.message}", hint)
         try:
             found = select(snapshot, patterns)
         except NoSuchTpu as error:
@@ -127,6 +140,12 @@ class Session:
         if not force:
             self.reservations.check(ref, requester or current_requester())
 
+    def _doubt(self, snapshot: Snapshot, patterns: Sequence[str]) -> CloudError | None:
+        """One API's trouble holds up work on the other's TPUs only if it was last seen with a match."""
+        rows = (*snapshot.tpus, *cache.recall(self.settings).tpus)
+        apis = {tpu.api for tpu in rows if any(fits(tpu, pattern) for pattern in patterns)}
+        return snapshot.within(*apis).problem() if apis else snapshot.problem()
+
     def _read_by_name(self, patterns: Sequence[str]) -> list[Tpu]:
         """TPUs given as ZONE/NAME, with no listing. Empty whenever a listing could say something else."""
         refs = list(dict.fromkeys(Ref(*split_pattern(pattern)) for pattern in patterns))
@@ -134,12 +153,18 @@ class Session:
             return []
         if not all(ref.zone and ref.name.strip(".") and not is_glob(ref.name) for ref in refs):
             return []
-        sources = {kind: self.source(kind) for kind in get_args(Kind)}
-        try:
-            with ThreadPoolExecutor(len(refs) * len(sources)) as pool:
-                reads = [pool.submit(sources[kind].read, kind, ref) for ref in refs for kind in sources]
-                found = [reading.tpu for read in reads if (reading := read.result())]
-        except CloudError:
+        sources = {kind: self.source(kind) for kind in self.kinds}
+        with ThreadPoolExecutor(len(refs) * len(sources)) as pool:
+            reads = [(kind, pool.submit(sources[kind].read, kind, ref)) for ref in refs for kind in sources]
+        found, troubled = [], set()
+        for kind, read in reads:
+            try:
+                if reading := read.result():
+                    found.append(reading.tpu)
+            except CloudError:
+                troubled.add(api_of(kind))
+        known = cache.recall(self.settings).tpus if troubled else ()
+        if any(tpu.api in troubled and tpu.ref in refs for tpu in (*found, *known)):
             return []
         requests = tuple(tpu for tpu in found if tpu.is_request)
         rows = Snapshot(tuple(tpu for tpu in found if not tpu.is_request), requests).tpus

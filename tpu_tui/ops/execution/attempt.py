@@ -5,23 +5,20 @@ its zone: there, the name being taken makes a second request harmless.
 """
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from tpu_tui.cloud.failures import failure
-from tpu_tui.cloud.source import Operation
-from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.source import Operation, Spec
 from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
-from tpu_tui.model import Kind, Phase, Ref, Tpu, is_request
+from tpu_tui.model import FLEX_START, Kind, Phase, Ref, Tpu, is_request
 from tpu_tui.ops.execution.context import Work
-from tpu_tui.ops.execution.delete import delete
+from tpu_tui.ops.execution.delete import delete, tidy
 from tpu_tui.ops.records.facts import Attempt, Created
 from tpu_tui.ops.records.plan import Delete, Target
 from tpu_tui.ops.records.saved_specs import asked_specs
-
-if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Reading
 
 _CLOCK_SKEW = 300  # seconds that this machine's clock may differ from Google's
 
@@ -30,13 +27,17 @@ class Vanished(CloudError):
     """A create succeeded, and its TPU is nowhere to be seen. Its attempt stays open."""
 
 
-def attempt(work: Work, spec: Spec) -> CloudError | None:
-    """None once the TPU exists; else the reason why it does not."""
+class DeletedBySomeone(CloudError):
+    """No other zone, and no later try, is what that person wants."""
+
+
+def attempt(work: Work, spec: Spec, *, may_wait: bool = True) -> CloudError | None:
+    """None once the TPU exists; else why not. Without `may_wait`, another zone comes before a wait."""
     try:
         error = None if work.progress.created else _get_accepted(work, spec)
-        return error or _settle(work, spec)
+        return error or _settle(work, spec, may_wait)
     except CloudError as refusal:
-        if refusal.passing or work.progress.attempt:
+        if refusal.passing or work.progress.attempt or isinstance(refusal, DeletedBySomeone):
             raise
         return refusal  # of a read, before anything was sent to this zone
 
@@ -66,11 +67,11 @@ def _get_accepted(work: Work, spec: Spec) -> CloudError | None:
     return None
 
 
-def _look(work: Work, spec: Spec, ended: Operation, sent_just_now: bool) -> "Reading | None":
+def _look(work: Work, spec: Spec, ended: Operation, sent_just_now: bool) -> Reading | None:
     """Once a create is accepted we expect our TPU; before that, ours or none."""
     accepted = bool(work.progress.attempt and work.progress.attempt.operation)
 
-    def expected(found: "Reading | None") -> bool:
+    def expected(found: Reading | None) -> bool:
         return _is_ours(work, spec, found, ended, sent_just_now) if found else not accepted
 
     return work.confirm(spec.kind, spec.ref, expected)
@@ -81,8 +82,10 @@ def _send(work: Work, spec: Spec) -> CloudError | None:
     earlier = work.progress.attempt
     now = time.time()
     mine = replace(earlier, last=now, operation="") if earlier else Attempt(spec.zone, now, now)
+    # The journal alone gives the token, so it is the same after a lost reply and after a kill.
+    change = replace(spec.change, token=f"{work.job.id} {mine.first} {mine.id}")
     try:
-        operation = work.send(spec.change, attempt=mine)
+        operation = work.send(change, attempt=mine)
     except CloudError as error:
         if error.kind is Failure.OUTAGE:  # it may have arrived, at any time until now
             work.record(attempt=replace(mine, last=time.time()))
@@ -99,16 +102,20 @@ def _send(work: Work, spec: Spec) -> CloudError | None:
     return None
 
 
-def wait_for_capacity(work: Work, kind: Kind, ref: Ref) -> "Reading | None":
+def wait_for_capacity(
+    work: Work, kind: Kind, ref: Ref, enough: Callable[[Reading], bool] = lambda found: False
+) -> Reading | None:
     """The resource once it has capacity or has failed for want of it. Time in a queue has no deadline."""
     created = work.progress.created
 
-    def expected(found: "Reading | None") -> bool:
+    def expected(found: Reading | None) -> bool:
         return found is not None and (created is None or found.tpu.id == created.id)
 
     deadline = work.polls(f"{ref.name} to be created")
     while (found := work.confirm(kind, ref, expected)) and _unsettled(found.tpu):
         if found.tpu.phase is Phase.QUEUED:
+            if enough(found):
+                break
             work.note("in the queue", since=found.tpu.created)
             work.pause(work.settings.poll_interval)
             deadline = work.polls(f"{ref.name} to be created")
@@ -118,16 +125,39 @@ def wait_for_capacity(work: Work, kind: Kind, ref: Ref) -> "Reading | None":
     return found
 
 
-def _settle(work: Work, spec: Spec) -> CloudError | None:
-    found, created = wait_for_capacity(work, spec.kind, spec.ref), work.progress.created
+def _settle(work: Work, spec: Spec, may_wait: bool) -> CloudError | None:
+    source = work.session.source(spec.kind)
+    obstacle: CloudError | None = None
+
+    def is_blocked(waiting: Reading) -> bool:
+        nonlocal obstacle
+        said = work.patiently(lambda: source.obstacle(waiting))
+        worth_waiting = said is None or said.passing or (may_wait and said.kind is Failure.STOCKOUT)
+        obstacle = None if worth_waiting else said
+        return obstacle is not None
+
+    found, created = wait_for_capacity(work, spec.kind, spec.ref, is_blocked), work.progress.created
     assert created is not None
     if found is None:
-        return _missing(work, spec, created.id)
+        return _wait_ran_out(work, spec) or _missing(work, spec, created.id)
     if found.tpu.id != created.id:
         raise _name_taken(spec)
     if found.tpu.state == "DELETING":
         raise _deleted_by_someone(work, spec)
-    return give_up_attempt(work, work.session.source(spec.kind).why_dead(found)) if found.tpu.dead else None
+    if obstacle:  # left there, it could start billing at any time
+        give_up_attempt(work, obstacle)
+        clear_failed_attempt(work, spec)
+        return _settle(work, spec, may_wait) if work.progress.created else obstacle
+    return give_up_attempt(work, source.why_dead(found)) if found.tpu.dead else None
+
+
+def _wait_ran_out(work: Work, spec: Spec) -> CloudError | None:
+    """A flex-start VM that gets no capacity vanishes, and only its operation says why."""
+    sent = work.progress.attempt
+    if spec.scheduling != FLEX_START or not (sent and sent.operation):
+        return None
+    error = work.wait_for(sent.operation, spec.change, lambda found: True).error
+    return error and give_up_attempt(work, error)
 
 
 def clear_failed_attempt(work: Work, spec: Spec) -> None:
@@ -138,24 +168,29 @@ def clear_failed_attempt(work: Work, spec: Spec) -> None:
         found = work.confirm(spec.kind, spec.ref, bool, 2)
         if found is None or not _is_ours(work, spec, found, Operation()):
             break
-        if found.tpu.dead:
-            delete(work, Delete(Target(spec.kind, spec.ref, found.tpu.id), only_if_dead=True))
+        if found.tpu.dead or _is_stuck(work, found):
+            delete(work, Delete(Target(spec.kind, spec.ref, found.tpu.id), only_if_dead=found.tpu.dead))
             break
         if found.tpu.phase in (Phase.READY, Phase.QUEUED):  # what is there outranks what was said of it
             work.record(attempt=replace(work.progress.attempt, failed=False))
             _record_created(work, spec, found)
             return
+    tidy(work, spec.kind, spec.ref)
     work.record(attempt=None)
 
 
-def _record_created(work: Work, spec: Spec, found: "Reading") -> None:
-    if is_request(spec.kind):
+def _is_stuck(work: Work, found: Reading) -> bool:
+    return work.patiently(lambda: work.session.source(found.tpu.kind).obstacle(found)) is not None
+
+
+def _record_created(work: Work, spec: Spec, found: Reading) -> None:
+    if is_request(spec.kind) or spec.scheduling == FLEX_START:
         with suppress(TpuTuiError):  # it only fills gaps in what the API shows later
             asked_specs(work.settings).save(spec, found.tpu.id)
     work.record(created=Created(spec.zone, found.tpu.id))
 
 
-def _past_creating(found: "Reading | None") -> bool:
+def _past_creating(found: Reading | None) -> bool:
     return found is None or found.tpu.phase is not Phase.COMING
 
 
@@ -164,11 +199,11 @@ def _unsettled(tpu: Tpu) -> bool:
     return tpu.being_created or tpu.state == "SUSPENDING"
 
 
-def _was_deleted(work: Work, found: "Reading") -> bool:
+def _was_deleted(work: Work, found: Reading) -> bool:
     return work.progress.deleting is not None and work.progress.deleting.id == found.tpu.id
 
 
-def _is_ours(work: Work, spec: Spec, found: "Reading", ended: Operation, sent_just_now: bool = False) -> bool:
+def _is_ours(work: Work, spec: Spec, found: Reading, ended: Operation, sent_just_now: bool = False) -> bool:
     sent = work.progress.attempt
     if sent is None or _was_deleted(work, found):
         return False
@@ -189,10 +224,10 @@ def give_up_attempt(work: Work, error: CloudError) -> CloudError:
 
 
 def _missing(work: Work, spec: Spec, created_id: str) -> CloudError:
-    """Google takes away only spot nodes. Anything else that has gone was deleted by someone."""
+    """Google takes away only spot nodes and VMs. Anything else that has gone was deleted by someone."""
     sent = work.progress.attempt
     assert sent is not None
-    can_be_taken = spec.interruptible and not is_request(spec.kind)
+    can_be_taken = spec.interruptible and spec.kind in ("node", "instance")
     if not can_be_taken and not work.confirm(spec.kind, spec.ref, bool):
         raise _deleted_by_someone(work, spec)
     work.record(attempt=replace(sent, operation="", id=created_id or None), created=None)
@@ -200,9 +235,11 @@ def _missing(work: Work, spec: Spec, created_id: str) -> CloudError:
     return Vanished(error.kind, error.message, error.hint)
 
 
-def _deleted_by_someone(work: Work, spec: Spec) -> Refused:
+def _deleted_by_someone(work: Work, spec: Spec) -> CloudError:
+    tidy(work, spec.kind, spec.ref)
     work.record(attempt=None, created=None)
-    return Refused(f"{spec.ref} was created, and someone has deleted it since.", "Create it again.")
+    message = f"{spec.ref} was created, and someone has deleted it since."
+    return DeletedBySomeone(Failure.ABORTED, message, "Create it again.")
 
 
 def _name_taken(spec: Spec) -> Refused:

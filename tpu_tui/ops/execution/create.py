@@ -3,10 +3,11 @@
 import random
 import time
 
-from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import CloudError, Failure, Refused
 from tpu_tui.ops.execution.attempt import Vanished, attempt, clear_failed_attempt, give_up_attempt
 from tpu_tui.ops.execution.context import Work
+from tpu_tui.ops.execution.delete import tidy
 from tpu_tui.ops.records.plan import Create
 
 _QUOTA_PATIENCE = 5  # quota is not cured by a quick retry, so wait this many intervals
@@ -27,8 +28,11 @@ def create(work: Work, step: Create) -> None:
                 clear_failed_attempt(work, by_zone[earlier.zone])
             spec = by_zone[work.progress.created.zone if work.progress.created else zone]
             work.note(f"creating in {spec.zone}" if spec is not step.specs[0] else "")
-            if (error := _try_zone(work, spec)) is None:
+            last_chance = len(zones) == 1 or (zone == round_[-1] and not step.retry)
+            if (error := _try_zone(work, spec, may_wait=last_chance)) is None:
                 return
+            if work.progress.attempt:
+                tidy(work, spec.kind, spec.ref)
             if error.kind in _EVERYWHERE:
                 raise error
             reasons[zone] = error
@@ -44,10 +48,10 @@ def create(work: Work, step: Create) -> None:
         round_ = list(zones)
 
 
-def _try_zone(work: Work, spec: Spec) -> CloudError | None:
+def _try_zone(work: Work, spec: Spec, *, may_wait: bool) -> CloudError | None:
     """None once the TPU exists; else why it surely does not."""
     resends = _RESENDS
-    while (error := attempt(work, spec)) and resends and _worth_resending(work, error):
+    while (error := attempt(work, spec, may_wait=may_wait)) and resends and _worth_resending(work, error):
         if error.passing:
             work.back_off(error)
         else:
@@ -65,7 +69,7 @@ def _worth_resending(work: Work, error: CloudError) -> bool:
     # Only this zone can show that a TPU which has gone missing is really gone: by accepting its name again.
     if error.passing or isinstance(error, Vanished) or error.kind is Failure.NOT_FOUND:
         return True
-    if error.kind in (*_SHORTAGES, Failure.ABORTED, Failure.WRONG_STATE):
+    if error.kind in (*_SHORTAGES, Failure.NO_QUOTA, Failure.ABORTED, Failure.WRONG_STATE):
         return False
     # Giving up now would leave a TPU deleted, and a refusal may be only the delete's wake.
     return bool(work.progress.deleting or work.job.plan.parent)

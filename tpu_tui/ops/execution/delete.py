@@ -1,15 +1,15 @@
 """The steps that end a TPU: save its spec, then delete it once."""
 
-from typing import TYPE_CHECKING
+import secrets
+from dataclasses import replace
 
+from tpu_tui.cloud.reading import Reading
 from tpu_tui.errors import CloudError, Failure, Refused
+from tpu_tui.model import Kind, Ref
 from tpu_tui.ops.execution.context import LOOKS, Work
 from tpu_tui.ops.records.facts import Deleting
 from tpu_tui.ops.records.plan import Delete, Save, require_same
 from tpu_tui.ops.records.saved_specs import capture, is_dead
-
-if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Reading
 
 
 def save(work: Work, step: Save) -> None:
@@ -18,7 +18,8 @@ def save(work: Work, step: Save) -> None:
     found = work.confirm(target.kind, target.ref, target.is_shown_by, 2 if sent else LOOKS)
     if found and not sent:
         require_same(target, found)
-    intact = found if found and target.is_shown_by(found) and found.tpu.state != "DELETING" else None
+    going = ("DELETING", "STOPPING") if sent else ("DELETING",)  # a VM is stopped on its way out
+    intact = found if found and target.is_shown_by(found) and found.tpu.state not in going else None
     if intact and (nodes := work.members(intact)):
         spec = work.patiently(lambda: capture(work.session.source(target.kind), intact, nodes))
         if step.must_be_unchanged and not spec.same_as(step.spec):
@@ -30,14 +31,17 @@ def save(work: Work, step: Save) -> None:
 
 
 def delete(work: Work, step: Delete) -> None:
-    target = step.target
+    target, token = step.target, secrets.token_hex()
     for _ in work.polls(f"{target.ref.name} to be deleted"):
+        if work.progress.deleting and work.progress.deleting.operation:
+            token = secrets.token_hex()  # that request was answered, so another would be a new one
         sent = _follow_up(work, step)
         finished = sent is not None and sent.finished
         # Until Google has said that it is deleted, one read that says so may be wrong.
         found = work.confirm(target.kind, target.ref, target.is_shown_by, 1 if finished else LOOKS)
         if found is None or (sent and not target.is_shown_by(found)):
             _end_other_jobs(work, step)
+            tidy(work, target.kind, target.ref, must=step.final)
             return
         require_same(target, found)
         if finished or found.tpu.state == "DELETING":
@@ -45,8 +49,20 @@ def delete(work: Work, step: Delete) -> None:
         if not work.session.source(target.kind).can_delete(found.tpu):
             work.note(f"waiting while {found.tpu.state}")
             continue
+        found.tpu.require_deletable()
         _require_condition(work, step, found)
-        _send(work, step, sent)
+        _send(work, step, sent, token)
+
+
+def tidy(work: Work, kind: Kind, ref: Ref, *, must: bool = False) -> None:
+    """Remove what we made for a TPU that is not there. It costs nothing, so it holds up no create."""
+    try:
+        if not work.session.read_only:
+            work.patiently(lambda: work.session.source(kind).tidy(kind, ref))
+    except CloudError as error:
+        if must:
+            message = f"{ref} is deleted, but not all that was made for it. {error.message}"
+            raise CloudError(error.kind, message, error.hint) from error
 
 
 def _follow_up(work: Work, step: Delete) -> Deleting | None:
@@ -62,8 +78,8 @@ def _follow_up(work: Work, step: Delete) -> Deleting | None:
     return work.progress.deleting
 
 
-def _require_condition(work: Work, step: Delete, found: "Reading") -> None:
-    def objection(reading: "Reading | None") -> str:
+def _require_condition(work: Work, step: Delete, found: Reading) -> None:
+    def objection(reading: Reading | None) -> str:
         if reading is None or not step.target.is_shown_by(reading):
             return f"{step.target.ref} has just changed."
         nodes = work.members(reading)
@@ -82,10 +98,11 @@ def _require_condition(work: Work, step: Delete, found: "Reading") -> None:
             raise Refused(first, "It was not deleted.")
 
 
-def _send(work: Work, step: Delete, earlier: Deleting | None) -> None:
+def _send(work: Work, step: Delete, earlier: Deleting | None, token: str) -> None:
     work.note("")
+    change = replace(step.change, token=token)
     try:
-        operation = work.send(step.change, step.protected, deleting=Deleting(step.target.id))
+        operation = work.send(change, step.protected, deleting=Deleting(step.target.id))
     except CloudError as error:
         if error.kind is not Failure.OUTAGE and not earlier:
             work.record(deleting=None)  # a plain refusal: nothing happened
@@ -98,7 +115,7 @@ def _send(work: Work, step: Delete, earlier: Deleting | None) -> None:
 
 
 def _is_going(work: Work, step: Delete) -> bool:
-    def going(found: "Reading | None") -> bool:
+    def going(found: Reading | None) -> bool:
         return found is None or found.tpu.state == "DELETING"
 
     return going(work.confirm(step.target.kind, step.target.ref, going))

@@ -1,22 +1,18 @@
 """The steps that start or stop a TPU, and that wait until it is ready."""
 
-from typing import TYPE_CHECKING
-
+from tpu_tui.cloud.reading import Reading
 from tpu_tui.errors import CloudError, Failure, Gone, Refused, TpuTuiError
-from tpu_tui.model import Ref, Tpu
+from tpu_tui.model import Kind, Ref, Tpu, api_of, member_kind
 from tpu_tui.ops.execution.attempt import wait_for_capacity
 from tpu_tui.ops.execution.context import Work
-from tpu_tui.ops.records.plan import Power, WaitReady, require_same
-
-if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Reading
+from tpu_tui.ops.records.plan import Power, Task, WaitReady, require_same, specs_of
 
 
 def power(work: Work, step: Power) -> None:
     target, ref = step.target, step.target.ref
     start, passing, goal = ("STOPPED", "STARTING", "READY") if step.on else ("READY", "STOPPING", "STOPPED")
 
-    def in_state(found: "Reading | None", *states: str) -> bool:
+    def in_state(found: Reading | None, *states: str) -> bool:
         return found is not None and target.is_shown_by(found) and found.tpu.state in states
 
     for _ in work.polls(f"{ref.name} to be {goal}"):
@@ -48,6 +44,10 @@ def wait_ready(work: Work, step: WaitReady) -> None:
     if step.queue:
         wait_for_capacity(work, "queued_resource", Ref(step.nodes[0].zone, step.queue))
     for planned in step.nodes:
+        if (
+            api_of(step.kind) == "compute" and not work.progress.created
+        ):  # one that was already there may wait by itself
+            wait_for_capacity(work, step.kind, planned)
         for _ in work.polls(f"{planned.name} to be ready"):
             tpu = living(work, planned)
             if tpu.ready:
@@ -59,11 +59,18 @@ def living(work: Work, planned: Ref) -> Tpu:
     """The TPU of this name, in the zone where the task has put it. It raises if that has no hope."""
     ref, deleted = Ref(work.progress.place.zone, planned.name), work.progress.deleting
 
-    def hopeful(found: "Reading | None") -> bool:
+    def hopeful(found: Reading | None) -> bool:
         return found is not None and not found.tpu.hopeless and not (deleted and deleted.id == found.tpu.id)
 
-    if (found := work.confirm("node", ref, hopeful)) is None:
+    if (found := work.confirm(_kind_of(work.progress.task), ref, hopeful)) is None:
         raise Gone(ref)
     if found.tpu.hopeless:
         raise TpuTuiError(f"{ref} is {found.tpu.state}, and will not become ready.", "Recreate it.")
     return found.tpu
+
+
+def _kind_of(task: Task) -> Kind:
+    """Of the TPUs that a task brings up or waits for."""
+    waited = [step.kind for step in task.steps if isinstance(step, WaitReady)]
+    specified = [member_kind(spec.kind) for step in task.steps for spec in specs_of(step)]
+    return next(iter((*waited, *specified)), "node")

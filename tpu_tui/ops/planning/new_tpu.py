@@ -5,9 +5,10 @@ import random
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.cloud.source import Spec
+from tpu_tui.cloud.sources import gcloud_lines
 from tpu_tui.errors import BadInput, CloudError, Failure, Refused, TpuTuiError
-from tpu_tui.model import Phase, Ref, Tpu, is_request
+from tpu_tui.model import Phase, Ref, Tpu, api_of, is_request, member_kind
 from tpu_tui.ops.catalog import NotOffered
 from tpu_tui.ops.planning.create_options import CreateOptions, build_specs, create_options_of
 from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
@@ -91,31 +92,42 @@ def _where_offered(planner: Planner, specs: Sequence[Spec]) -> tuple[list[Spec],
         lines = "".join(f"\n  {zone}: {error.message}" for zone, error in reasons.items())
         last.message = f"No zone can create it.{lines}"
     unoffered = all(isinstance(error, NotOffered) for error in reasons.values())
-    if unoffered and (elsewhere := planner.catalog.zones_offering(wanted)):
+    if unoffered and (elsewhere := planner.catalog_of(api_of(specs[0].kind)).zones_offering(wanted)):
         last.hint = f"These zones offer {wanted}: {', '.join(elsewhere)}."
     raise last
 
 
 def _require_offered(planner: Planner, spec: Spec) -> None:
     try:
-        planner.catalog.require_offered(spec)
+        planner.require_offered(spec)
     except CloudError:  # one refusal must not cost the user a zone
-        planner.catalog.require_offered(spec)
+        planner.require_offered(spec)
 
 
 def _holder_of_name(planner: Planner, spec: Spec) -> Tpu | None:
-    found = planner.session.read(spec.kind, spec.ref)
-    if is_request(spec.kind):
-        for name in spec.node_names:
-            found = found or planner.session.read("node", Ref(spec.zone, name))
-    return found.tpu if found else None
+    """Locks and deploys go by zone and name, so a TPU of any kind holds its name against the others."""
+    session, own = planner.session, member_kind(spec.kind)
+    if is_request(spec.kind) and (found := session.read(spec.kind, spec.ref)):
+        return found.tpu
+    others = [kind for kind in session.kinds if kind != own and not is_request(kind)]
+    for kind, name in itertools.product((own, *others), spec.node_names):
+        try:
+            if found := session.read(kind, Ref(spec.zone, name)):
+                return found.tpu
+        except CloudError:
+            if api_of(kind) == api_of(own):
+                raise
+    return None
+
+
+def waiting_for(holder: Tpu) -> WaitReady:
+    nodes = tuple(Ref(holder.zone, name) for name in holder.node_names or (holder.name,))
+    return WaitReady(nodes, holder.name if holder.is_request else "", member_kind(holder.kind))
 
 
 def _accepted(holder: Tpu) -> Task:
-    nodes = tuple(Ref(holder.zone, name) for name in holder.node_names or (holder.name,))
-    summary = f"{holder.accelerator_type} · {holder.scheduling} · {holder.state}"
-    wait = WaitReady(nodes, holder.name if holder.is_request else "")
-    return Task(holder.ref, summary, (wait,), nodes, ("It already exists, and is accepted as it is.",))
+    wait, summary = waiting_for(holder), f"{holder.accelerator_type} · {holder.scheduling} · {holder.state}"
+    return Task(holder.ref, summary, (wait,), wait.nodes, ("It already exists, and is accepted as it is.",))
 
 
 def save_preset(session: Session, name: str, tpu: Tpu) -> str:
@@ -128,5 +140,6 @@ def save_preset(session: Session, name: str, tpu: Tpu) -> str:
         raise BadInput("A preset needs a name.", "Give one, such as big-spot.")
     spec = Planner(session).subject([tpu], whole=False).spec
     store_setting(("presets", name), create_options_of(spec).given())
-    left_out = ", ".join((*spec.unsupported, *spec.change.gcloud(tpu.project).inexpressible))
+    no_flag = [field for line in gcloud_lines(spec.change, tpu.project) for field in line.inexpressible]
+    left_out = ", ".join((*spec.unsupported, *no_flag))
     return f"Saved preset {name}." + (f" It leaves out: {left_out}." if left_out else "")

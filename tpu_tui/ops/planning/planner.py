@@ -4,14 +4,15 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import CloudError, Refused, Reserved, TpuTuiError
 from tpu_tui.fleet.select import select
 from tpu_tui.fleet.snapshot import Snapshot
-from tpu_tui.model import Ref, Requester, Tpu, is_request
+from tpu_tui.model import Api, Ref, Requester, Tpu, api_of, is_request, member_kind
 from tpu_tui.ops.catalog import Catalog
+from tpu_tui.ops.costs import bill_note
 from tpu_tui.ops.planning.subject import Subject, by_owner, read_subject
 from tpu_tui.ops.records.plan import (
     Check,
@@ -21,6 +22,7 @@ from tpu_tui.ops.records.plan import (
     Power,
     Redeploy,
     RunCommand,
+    RunPolicy,
     Save,
     Skipped,
     Step,
@@ -35,10 +37,13 @@ from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.session import Session
 from tpu_tui.reservations import current_requester
 
-if TYPE_CHECKING:
-    pass
-
 T = TypeVar("T")
+_RENEWED = {
+    "node": "IP addresses and their range, host keys",
+    "queued_resource": "IP addresses and their range, host keys",
+    "instance": "IP addresses that are not static, host keys",
+    "slice": "its VMs' names, IP addresses and host keys; it gets a template and policy of its own",
+}
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,15 @@ class Planner:
         self.options = options or Options()
         self.requester = requester or current_requester()
         self.catalog = Catalog(session.cloud)
+        self._catalogs: dict[Api, Catalog] = {"tpu": self.catalog}
+
+    def catalog_of(self, api: Api) -> Catalog:
+        if api not in self._catalogs:
+            self._catalogs[api] = Catalog(self.session.api(api))
+        return self._catalogs[api]
+
+    def require_offered(self, spec: Spec) -> None:
+        self.catalog_of(api_of(spec.kind)).require_offered(spec)
 
     def delete(self, tpus: Sequence[Tpu], action: str = "delete") -> Plan:
         def task(rows: list[Tpu]) -> Task:
@@ -100,8 +114,8 @@ class Planner:
                 raise _Needless
             old = subject.spec
             new = old.with_runtime(self.options.version) if self.options.version else old
-            self.catalog.require_offered(new)
-            overrides = self._unsupported(old)
+            self.require_offered(new)
+            overrides = self._unsupported(new)
             specs = self.with_fallbacks(new)
             steps = (
                 Check(new),
@@ -110,7 +124,7 @@ class Planner:
                 *self.bring_up(specs),
             )
             changed = "" if new == old else f"runtime {old.runtime_version} → {new.runtime_version}; "
-            notes = [f"Will differ: {changed}IP addresses and their range, host keys. All else is kept."]
+            notes = [f"Will differ: {changed}{_RENEWED[old.kind]}. All else is kept."]
             if action == "reimage":
                 notes.insert(0, "TPU VMs have no reimage call: this deletes it and creates it afresh.")
             if not subject.dead:
@@ -124,14 +138,17 @@ class Planner:
     def power(self, tpus: Sequence[Tpu], *, on: bool) -> Plan:
         def task(rows: list[Tpu]) -> Task:
             tpu = rows[0]
+            tpu.require_unmanaged()
             if reason := tpu.why_not_power:
                 raise Refused(f"Cannot {'start' if on else 'stop'} {tpu.name}: {reason}.")
             power = Power(Target(tpu.kind, tpu.ref, tpu.id), on)
+            bill = (bill_note(self.session.settings, tpu.accelerator_type, tpu.scheduling, tpu.zone),)
             return Task(
                 tpu.ref,
                 f"{tpu.accelerator_type} · {tpu.scheduling} · {tpu.state}",
                 (power, WaitReady((tpu.ref,))) if on else (power,),
                 (tpu.ref,),
+                bill if on else (),
                 losses=() if on else ("Whatever is running, and its capacity. The boot disk stays.",),
                 undo=own_command("stop" if on else "start", tpu.ref, tpu.project),
             )
@@ -143,29 +160,37 @@ class Planner:
             self.require_absent(spec, "It was not deleted, or another TPU has its name. See: tpu-tui list")
             if self.options.version:  # as it was, it is worth trying even if no longer listed
                 spec = spec.with_runtime(self.options.version)
-                self.catalog.require_offered(spec)
+                self.require_offered(spec)
             notes = ("It gets its saved settings and a fresh boot disk.",)
             steps, claims = self.bring_up([spec]), claims_of([spec])
             return Task(spec.ref, summary_of(spec), steps, claims, notes, overrides=self._unsupported(spec))
 
         return self.plan("restore", [(each.spec.ref, each.spec) for each in saved], task)
 
-    def babysit(self, tpus: Sequence[Tpu], interval: float | None = None) -> Plan:
+    def babysit(
+        self, tpus: Sequence[Tpu], interval: float | None = None, policy: RunPolicy | None = None
+    ) -> Plan:
         every = interval or self.session.settings.babysit_interval
 
         def task(rows: list[Tpu]) -> Task:
             subject = self.subject(rows)
             if lost := "; ".join(subject.spec.unsupported):
                 raise Refused(f"A recovery would lose: {lost}.", "Recreate it with --drop-unsupported first.")
-            self.catalog.require_offered(subject.spec)
+            subject.resource.tpu.require_deletable()
+            self.require_offered(subject.spec)
             notes = [f"After each recovery, runs here: {command}" for command in self.options.commands]
             if self.options.deploy is not None:
                 for name in subject.spec.node_names:
                     self._require_deployed(Ref(subject.spec.zone, name))
                 notes.append("After each recovery, deploys the code as last deployed and restarts the run.")
-            cap = self.session.settings.max_recoveries_per_day
-            notes.append(f"Stands down if you delete it, or after {cap} recoveries in a day.")
-            watch = Watch(subject.target, subject.spec, every, self.options.commands, self.options.deploy)
+            watch = Watch(
+                subject.target,
+                subject.spec,
+                every,
+                self.options.commands,
+                self.options.deploy,
+                policy or RunPolicy(),
+            )
             return self._task(subject, (watch,), tuple(notes))
 
         return self.plan("babysit", by_owner(tpus), task)
@@ -175,7 +200,7 @@ class Planner:
         nodes = tuple(Ref(specs[0].zone, name) for name in specs[0].node_names)
         return (
             Create(tuple(specs), options.retry, options.retry_randomness),
-            WaitReady(nodes),
+            WaitReady(nodes, kind=member_kind(specs[0].kind)),
             *(RunCommand(command, node) for node in nodes for command in options.commands),
             *(Redeploy(node, options.deploy) for node in nodes if options.deploy is not None),
         )
@@ -199,7 +224,7 @@ class Planner:
         def attempt(item: tuple[Ref, T]) -> Task | TpuTuiError | None:
             try:
                 task = self._guarded(_confirmed(build, item[1]))
-                return self._unless_busy(task, watching=action == "babysit")
+                return self._unless_busy(task, watching=action in ("babysit", "launch"))
             except _Needless:
                 return None
             except TpuTuiError as error:
@@ -215,8 +240,18 @@ class Planner:
 
     def assemble(self, action: str, tasks: tuple[Task, ...], skipped: tuple[Skipped, ...] = ()) -> Plan:
         settings = self.session.settings
-        where = (settings.project, settings.endpoints)
+        where, tasks = (settings.project, settings.endpoints), tuple(map(self._priced, tasks))
         return Plan(action, *where, self.requester, tasks, skipped, settings.configuration, _working_folder())
+
+    def _priced(self, task: Task) -> Task:
+        specs = [spec for step in task.steps if isinstance(step, Create) for spec in step.specs]
+        bills = [
+            bill_note(
+                self.session.settings, spec.accelerator_type, spec.scheduling, spec.zone, len(spec.node_names)
+            )
+            for spec in specs
+        ]
+        return replace(task, notes=tuple(dict.fromkeys((*task.notes, *bills))))
 
     def _unless_busy(self, task: Task, *, watching: bool) -> Task:
         for job, progress in self.session.jobs.unfinished(task.claims, watching=watching):
@@ -246,13 +281,13 @@ class Planner:
         for step in task.steps:
             if isinstance(step, Delete | Power):
                 endangered = task.endangered(step.change)
-                held = {ref: message for ref in endangered if (message := self._overridden(ref))}
+                held = {ref: message for ref in endangered if (message := self.overridden(ref))}
                 step = replace(step, protected=tuple(ref for ref in endangered if ref not in held))
                 overrides += held.values()
             steps.append(step)
         return replace(task, steps=tuple(steps), overrides=tuple(overrides))
 
-    def _overridden(self, ref: Ref) -> str:
+    def overridden(self, ref: Ref) -> str:
         """The reservation that --force overrides, if there is one. Without --force it is an error."""
         try:
             self.session.reservations.check(ref, self.requester)
@@ -270,13 +305,14 @@ class Planner:
         if any(held.covers(ref) for held in locks for ref in subject.spec.refs):
             raise Refused("It is locked.")
         watchers = self.session.jobs.about(self.session.key(request.kind, request.ref))
-        if any(job.plan.action == "babysit" for job, _ in watchers):
+        if any(job.plan.watches for job, _ in watchers):
             raise Refused("It is being babysat.")
 
     def _unsupported(self, spec: Spec) -> tuple[str, ...]:
         if not spec.unsupported:
             return ()
-        message = f"The v2 API cannot carry these settings of {spec.name}: {'; '.join(spec.unsupported)}."
+        who = "The v2 API" if api_of(spec.kind) == "tpu" else "A new TPU"
+        message = f"{who} cannot carry these settings of {spec.name}: {'; '.join(spec.unsupported)}."
         if not self.options.drop_unsupported:
             raise Refused(message, "Add --drop-unsupported to go on without them.")
         return (message,)

@@ -2,23 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.source import Spec
+from tpu_tui.cloud.sources import paths_of_delete
 from tpu_tui.errors import Gone, Refused
-from tpu_tui.model import Ref, Tpu
+from tpu_tui.model import Kind, Phase, Ref, Tpu
 from tpu_tui.ops.records.plan import Delete, Target, require_same
 from tpu_tui.ops.records.saved_specs import capture, is_dead, live_nodes
 from tpu_tui.ops.session import Session
 
-if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Reading
-
 
 @dataclass(frozen=True)
 class Subject:
-    resource: "Reading"
-    nodes: list["Reading"]
+    resource: Reading
+    nodes: list[Reading]
     spec: Spec
 
     @property
@@ -35,12 +33,13 @@ class Subject:
         return self.nodes[0].tpu if len(self.nodes) == 1 else self.resource.tpu
 
     def deletion(self, protected: tuple[Ref, ...] = (), *, final: bool = False) -> Delete:
+        self.resource.tpu.require_deletable()
         force = self.resource.tpu.is_request and not self.resource.tpu.dead
-        return Delete(self.target, self.dead, protected, final, force)
+        return Delete(self.target, self.dead, protected, final, force, also=paths_of_delete(*self.resource))
 
     @property
     def losses(self) -> tuple[str, ...]:
-        if self.dead or not self.nodes:
+        if self.dead or not self.nodes or self.resource.tpu.phase is Phase.QUEUED:
             return () if self.dead else ("Its place in the queue.",)
         return ("The boot disks, and whatever is running. Attached data disks stay.",)
 
@@ -53,6 +52,7 @@ def read_subject(session: Session, rows: list[Tpu], *, whole: bool) -> Subject:
     resource = owner or source.read(first.kind, first.ref)
     if resource is None:
         raise Gone(first.ref)
+    resource.tpu.require_unmanaged()
     nodes = live_nodes(source, resource)
     current = {(reading.tpu.kind, reading.tpu.name): reading for reading in (resource, *nodes)}
     for row in rows:
@@ -69,14 +69,14 @@ def read_subject(session: Session, rows: list[Tpu], *, whole: bool) -> Subject:
 
 
 def by_owner(tpus: Sequence[Tpu]) -> list[tuple[Ref, list[Tpu]]]:
-    groups: dict[tuple[bool, Ref], list[Tpu]] = {}
+    groups: dict[tuple[Kind, Ref], list[Tpu]] = {}
     for tpu in tpus:
-        queued = tpu.is_request or bool(tpu.queued_resource)
-        groups.setdefault((queued, Ref(tpu.zone, tpu.queued_resource or tpu.name)), []).append(tpu)
+        kind = "queued_resource" if tpu.queued_resource else tpu.kind
+        groups.setdefault((kind, Ref(tpu.zone, tpu.queued_resource or tpu.name)), []).append(tpu)
     return [(rows[0].ref, rows) for rows in groups.values()]
 
 
-def _owner(session: Session, row: Tpu) -> "Reading | None":
+def _owner(session: Session, row: Tpu) -> Reading | None:
     """Its absence is confirmed, or a slice would be planned for as a node that stands alone."""
     if not row.queued_resource:
         return None

@@ -5,22 +5,19 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 from tpu_tui import codec
-from tpu_tui.cloud.source import Source
-from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.source import Source, Spec
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.fleet.select import NoSuchTpu, fits, select
 from tpu_tui.fleet.snapshot import Snapshot
-from tpu_tui.model import Kind, Ref, Tpu, is_request
+from tpu_tui.model import Kind, Ref, Tpu, api_of, is_request
 from tpu_tui.settings import Settings
 from tpu_tui.storage import damaged, file_key, state_dir, unreadable_file, write_record
 
-if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Reading
-
-FORMAT = 1
+FORMAT = 2  # the first with Compute Engine's kinds; the others are still written as 1
 
 
 @dataclass(frozen=True)
@@ -56,9 +53,10 @@ class SavedSpecs:
         """Returns only once the spec is synced to disk."""
         shared, own = self._paths(spec.ref, spec.kind)
         first_come = not own.exists() and (not shared.exists() or self._holds(shared, spec.kind))
-        path = shared if first_come else own
+        released = api_of(spec.kind) == "tpu"
+        path = shared if first_come and released else own
         try:
-            write_record(path, FORMAT, codec.encode(Saved(spec, resource_id, time.time())))
+            write_record(path, 1 if released else FORMAT, codec.encode(Saved(spec, resource_id, time.time())))
         except OSError as error:
             message = f"Could not save the settings of {spec.name} to {path}: {error.strerror}."
             raise TpuTuiError(message, "Nothing was deleted. Free some space, and try again.") from error
@@ -147,17 +145,17 @@ def _read_all(paths: Iterable[Path]) -> tuple[list[Saved], list[TpuTuiError]]:
     return sorted(found, key=lambda saved: -saved.time), errors
 
 
-def live_nodes(cloud: Source, resource: "Reading") -> list["Reading"]:
+def live_nodes(cloud: Source, resource: Reading) -> list[Reading]:
     """The node itself, or those that a queued resource owns now."""
     return cloud.members(resource)
 
 
-def is_dead(resource: "Reading", nodes: list["Reading"]) -> bool:
+def is_dead(resource: Reading, nodes: list[Reading]) -> bool:
     """One living slice keeps a queued resource alive."""
     return resource.tpu.dead or (bool(nodes) and all(node.tpu.dead for node in nodes))
 
 
-def capture(cloud: Source, resource: "Reading", nodes: list["Reading"], *, sure: bool = False) -> Spec:
+def capture(cloud: Source, resource: Reading, nodes: list[Reading], *, sure: bool = False) -> Spec:
     """A setting that cannot be read is listed as a possible loss or, with `sure`, raised."""
     if not nodes and (earlier := SavedSpecs(cloud.settings).of(resource.tpu)):
         return earlier  # it still has the edits that were made to the nodes

@@ -40,7 +40,10 @@ def this_vm() -> ThisVm | None:
     # The VM lives in a project of Google's; only `tpu-env` names the user's.
     text = vm.metadata("instance/attributes/tpu-env") or ""
     env = {key: one_line(value) for key, value in re.findall(r"^(\w+): *'?([^'\n]*)", text, re.MULTILINE)}
-    if not (name := env.get("NODE_ID") or ask("attributes/instance-id")):
+    name = env.get("NODE_ID") or ask("attributes/instance-id")
+    if not name and env:  # in Compute Engine, a slice has its group's name and a single host its own
+        name = ask("attributes/created-by").rpartition("/")[2] or ask("name")
+    if not name:
         return None
     return ThisVm(
         name=name,
@@ -94,7 +97,7 @@ def cluster(session: Session, patterns: Sequence[str], warn: Say) -> list[Launch
                     internal_ip=worker.internal_ip or None,
                     external_ip=worker.external_ip or None,
                     port=worker.port or None,
-                    hostname=identity.hostname or None,
+                    hostname=identity.hostname or worker.name or None,
                     accelerator_type=tpu.accelerator_type,
                     zone=tpu.zone,
                     runtime_version=tpu.runtime_version,

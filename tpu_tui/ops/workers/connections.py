@@ -35,6 +35,8 @@ class _LazyAccess:
         return self._access().account_user()
 
     def authorize(self, tpu: Tpu, user: str, public_key: str, *, add: bool) -> str:
+        if add:
+            tpu.require_unmanaged()
         return self._access().authorize(tpu, user, public_key, add=add)
 
 
@@ -129,5 +131,6 @@ def _refuse_hopeless(tpu: Tpu) -> None:
     if tpu.legacy:
         raise Refused(f"{tpu.name} is a TPU Node, which has no VM to log in to.", "Create a TPU VM.")
     if tpu.hopeless:
-        verb = "recreate" if tpu.dead else "start" if tpu.state == "STOPPED" else "describe"
+        can_start = tpu.state == "STOPPED" and not tpu.why_not_power
+        verb = "recreate" if tpu.dead else "start" if can_start else "describe"
         raise Refused(f"{tpu.name} is {tpu.state}.", f"Run: tpu-tui {verb} {tpu.name}")

@@ -21,14 +21,17 @@ class Pin:
 class Pins:
     def __init__(self, settings: Settings, tpu: Tpu) -> None:
         self._node_id = tpu.id
+        # A slice's group can be emptied and filled again, so a VM with an id of its own goes by that.
+        self._vm_ids = {worker.number: worker.id for worker in tpu.workers if worker.id}
         key = file_key(settings.endpoints.tpu, tpu.project, tpu.zone, tpu.id, tpu.name)
         self._folder = state_dir() / "hostkeys" / key
 
     def path(self, worker: int) -> Path:
-        return self._folder / f"{worker}.json"
+        return self._folder / f"{self._vm_ids.get(worker, worker)}.json"
 
     def alias(self, worker: int) -> str:
-        return f"tpu.{self._node_id}-{worker}"
+        vm_id = self._vm_ids.get(worker)
+        return f"compute.{vm_id}" if vm_id else f"tpu.{self._node_id}-{worker}"
 
     def get(self, worker: int) -> Pin | None:
         try:

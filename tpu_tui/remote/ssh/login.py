@@ -23,6 +23,7 @@ from tpu_tui.storage import damaged
 # A key that was just added takes a while to reach the workers.
 KEY_ARRIVAL_SECONDS = 60
 _REREAD_SECONDS = 3
+_NO_KEY_ADDED = "No key is added in read-only mode or in the background. A deploy or a shell adds it."
 _PLAIN_USER = re.compile(r"\w[\w.@-]*", re.ASCII)
 
 
@@ -69,16 +70,16 @@ class WorkerLogin:
         user = self._user or self.settings.ssh_user or (pin and pin.user) or await self._usual_user()
         try:
             return await self._verified(worker, user, pin, began)
-        except LoginRefused:
+        except LoginRefused as refusal:
             add = not (quietly or self.settings.read_only)
             await self._authorize(add, began)
+            if not add and self._user == user and not self.awaiting_key:
+                raise LoginRefused(refusal.message, _NO_KEY_ADDED) from refusal
         try:
             return await self._verified(worker, self._user, pin, began)
         except LoginRefused as error:
             hint = "Check the ssh_user and ssh_key settings, and that the worker's disk is not full."
-            if not add:
-                hint = "No key is added in read-only mode or in the background. A deploy or a shell adds it."
-            raise LoginRefused(error.message, hint) from error
+            raise LoginRefused(error.message, hint if add else _NO_KEY_ADDED) from error
 
     async def locate(self, worker: Worker, since: float) -> Worker:
         """The worker as the cloud lists it now. One read serves the pod, and a namesake is not followed."""

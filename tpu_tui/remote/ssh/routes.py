@@ -36,6 +36,7 @@ def route_to(settings: Settings, tpu: Tpu, worker: Worker, hostname: str) -> Rou
             f"{tpu.name} has no {'external ' if kind == 'external' else ''}IP address.",
             "Set ssh_route to internal, iap or proxy: tpu-tui config set ssh_route iap",
         )
+    hostname = worker.name or hostname
     fields = {
         "name": tpu.name,
         "zone": tpu.zone,

@@ -1,0 +1,1 @@
+"""TPUs in Compute Engine: single hosts, and slices, which are managed instance groups."""

@@ -1,0 +1,62 @@
+"""Changing a VM's labels or metadata. Each write replaces the whole set, and carries its fingerprint."""
+
+import time
+from collections.abc import Callable
+
+from tpu_tui.cloud.compute import replies, vms
+from tpu_tui.cloud.compute.client import Client
+from tpu_tui.cloud.compute.links import instance_path
+from tpu_tui.errors import CloudError, Failure, Gone
+from tpu_tui.model import Json, Ref, Tpu, Worker
+
+Edit = Callable[[dict[str, str]], dict[str, str]]
+_TRIES = 10
+
+
+def read_vm(client: Client, tpu: Tpu, worker: Worker) -> Json:
+    """This very VM, and not a later one with its name."""
+    for _look in range(2):  # one read is not the truth
+        vm = client.surely(instance_path(Ref(tpu.zone, worker.name)), replies.INSTANCE)
+        if vm and str(vm.get("id")) == worker.id:
+            return vm
+    raise Gone(tpu.ref)
+
+
+def edit_metadata(client: Client, tpu: Tpu, worker: Worker, edit: Edit) -> None:
+    def request(vm: Json) -> Json | None:
+        old = vms.metadata_of(vm)
+        fingerprint = vm.get("metadata", {}).get("fingerprint", "")
+        return None if edit(old) == old else {"fingerprint": fingerprint, **vms.as_items(edit(old))}
+
+    _write(client, tpu, worker, "setMetadata", request)
+
+
+def edit_labels(client: Client, tpu: Tpu, worker: Worker, edit: Edit) -> None:
+    def request(vm: Json) -> Json | None:
+        old = vm.get("labels", {})
+        return (
+            None
+            if edit(old) == old
+            else {"labelFingerprint": vm.get("labelFingerprint", ""), "labels": edit(old)}
+        )
+
+    _write(client, tpu, worker, "setLabels", request)
+
+
+def _write(
+    client: Client, tpu: Tpu, worker: Worker, method: str, request: Callable[[Json], Json | None]
+) -> None:
+    """`request` gives None for a VM that needs no change."""
+    tpu.require_unmanaged()
+    path = f"{instance_path(Ref(tpu.zone, worker.name))}/{method}"
+    for tries in range(1, _TRIES + 1):
+        if (body := request(read_vm(client, tpu, worker))) is None:
+            return
+        try:
+            operation = client.send("POST", path, body=body)
+            client.finish(operation, lambda: request(read_vm(client, tpu, worker)) is None)
+            return
+        except CloudError as error:
+            if error.kind is not Failure.BUSY or tries == _TRIES:  # busy: someone else wrote in between
+                raise
+        time.sleep(min(1.0, client.settings.poll_interval))

@@ -1,0 +1,110 @@
+"""Compute Engine as a `Source`."""
+
+from collections.abc import Sequence
+
+from tpu_tui.cloud.compute import capture, machines, replies, rows
+from tpu_tui.cloud.compute.client import Client
+from tpu_tui.cloud.compute.links import last, scope_of
+from tpu_tui.cloud.compute.reader import PREEMPTION, Reader
+from tpu_tui.cloud.compute.specs import ComputeSpec
+from tpu_tui.cloud.compute.ssh_access import SshAccess
+from tpu_tui.cloud.compute.writer import Writer
+from tpu_tui.cloud.failures import failure
+from tpu_tui.cloud.http import Http
+from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.source import Access, Operation, Source, Spec
+from tpu_tui.cloud.tpu_api.changes import Change
+from tpu_tui.errors import CloudError, Failure, Refused
+from tpu_tui.model import Kind, Phase, Ref, Tpu, split_type
+from tpu_tui.settings import Settings
+from tpu_tui.text import natural_key
+
+
+class Compute(Source):
+    kinds: tuple[Kind, ...] = ("instance", "slice")
+
+    def __init__(self, settings: Settings, http: Http) -> None:
+        self.settings = settings
+        self.project = settings.require_project()
+        self._client = Client(settings, http)
+        self._reader = Reader(self._client)
+        self._writer = Writer(self._client, self._reader)
+
+    def survey(self) -> tuple[list[Tpu], set[str]]:
+        return self._reader.survey()
+
+    def zones(self) -> list[str]:
+        offered, _ = self._client.everywhere("machineTypes", "name,selfLink", machines.NAME_FILTER)
+        usable = [each for each in offered if machines.types_made_of({str(each.get("name"))})]
+        return sorted({last(scope_of(str(each.get("selfLink")))) for each in usable})
+
+    def accelerator_types(self, zone: str) -> list[str]:
+        offered = self._client.items(
+            f"zones/{zone}/machineTypes", {"fields": "kind,nextPageToken,items/name"}
+        )
+        return sorted(machines.types_made_of({str(each.get("name")) for each in offered}), key=natural_key)
+
+    def runtime_versions(self, zone: str) -> list[str]:
+        return sorted({family.image for family in machines.FAMILIES.values()})
+
+    def offers_unlisted(self, zone: str, type_or_runtime: str) -> bool:
+        family, size = split_type(type_or_runtime)
+        if size and family in machines.FAMILIES:  # a slice of an unusual shape is made of the usual machines
+            return any(split_type(each)[0] == family for each in self.accelerator_types(zone))
+        return self._client.surely(machines.image_path(type_or_runtime), replies.NAMED) is not None
+
+    def read(self, kind: Kind, ref: Ref) -> Reading | None:
+        return self._reader.slice(ref) if kind == "slice" else self._reader.instance(ref)
+
+    def members(self, resource: Reading) -> list[Reading]:
+        return [resource]
+
+    def capture(
+        self, resource: Reading, members: Sequence[Reading], asked: Spec | None, *, sure: bool
+    ) -> Spec:
+        if resource.tpu.kind == "slice":
+            return capture.of_slice(self._client, resource, sure=sure)
+        own = asked if isinstance(asked, ComputeSpec) else None
+        return capture.of_instance(self._client, resource, own, sure=sure)
+
+    def begin(self, change: Change) -> str:
+        if change.verb == "create":
+            return self._writer.create(change)
+        if change.verb != "delete":
+            raise Refused(f"Compute Engine cannot {change.verb} a TPU.")
+        if (found := self.read(change.kind, change.ref)) is None:
+            raise failure(Failure.NOT_FOUND, str(change.ref), self.project)
+        return self._writer.delete(found, change.token)
+
+    def poll(self, operation: str, *, creating: bool) -> Operation:
+        return self._client.poll(operation, creating=creating)
+
+    def can_delete(self, tpu: Tpu) -> bool:
+        return True
+
+    def why_dead(self, resource: Reading) -> CloudError:
+        tpu = resource.tpu
+        detail = f"{tpu.name} was {tpu.state} as soon as it was created."
+        return failure(Failure.STOCKOUT, detail, self.project)
+
+    def obstacle(self, resource: Reading) -> CloudError | None:
+        if resource.tpu.kind != "slice" or resource.tpu.phase is not Phase.QUEUED:
+            return None
+        errors = self._client.checked({"errors": rows.waiting_errors(resource.raw)}, replies.ERRORS).errors
+        errors = errors or self._reader.logged_errors(resource.raw)  # a lack of quota shows only there
+        return self._client.failure(errors, creating=True) if errors else None
+
+    def tidy(self, kind: Kind, ref: Ref) -> None:
+        if kind == "slice":
+            self._writer.tidy(ref)
+
+    def was_preempted(self, tpu: Tpu) -> bool | None:
+        if tpu.kind == "slice":  # Google takes its VMs, and never its group
+            return False
+        types = {each.get("operationType") for each in self._reader.operations(tpu.zone, "targetId", tpu.id)}
+        if "delete" in types:
+            return False
+        return True if PREEMPTION in types else None
+
+    def access(self) -> Access:
+        return SshAccess(self._client)

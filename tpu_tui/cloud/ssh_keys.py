@@ -1,0 +1,78 @@
+"""The ways in for an SSH key that both APIs share: `ssh-keys` in metadata, and OS Login."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+from tpu_tui.cloud.http import Http
+from tpu_tui.cloud.shapes import Shape, parse
+from tpu_tui.cloud.tpu_api import replies
+from tpu_tui.errors import CloudError, TpuTuiError
+from tpu_tui.model import Json
+from tpu_tui.settings import Settings
+
+
+class Logins:
+    def __init__(self, settings: Settings, http: Http) -> None:
+        self._settings, self._http = settings, http
+
+    def account_user(self) -> str:
+        return re.sub(r"[^a-z0-9]", "_", self._account().partition("@")[0].lower())[:32]
+
+    def project_metadata(self) -> dict[str, str]:
+        url = f"{self._settings.endpoints.compute}projects/{self._settings.project}"
+        try:
+            project = self._ask(replies.PROJECT, "GET", url)
+        except CloudError as error:
+            if error.passing:
+                raise
+            return {}  # the TPU roles do not include reading the project
+        return {item.key: item.value for item in project.common_instance_metadata.items}
+
+    def through_os_login(self, user: str, public_key: str, *, add: bool, region: str = "") -> str:
+        params = {"projectId": self._settings.project}
+        url = f"{self._settings.endpoints.oslogin}v1/users/{quote(self._account(), safe='@')}"
+        profile = self._ask(replies.LOGIN_PROFILE, "GET", f"{url}/loginProfile", params)
+        keys = [entry.key.split()[:2] for entry in profile.ssh_public_keys.values()]
+        if add and not (public_key.split()[:2] in keys and profile.posix_accounts):
+            params |= {"regions": region} if region else {}
+            body = {"key": public_key}
+            profile = self._ask(
+                replies.IMPORTED_KEY, "POST", f"{url}:importSshPublicKey", params, body
+            ).login_profile
+        accounts = sorted(profile.posix_accounts, key=lambda account: not account.primary)
+        names = [account.username for account in accounts if account.username]
+        return user if user in names or not names else str(names[0])
+
+    def _ask(
+        self, shape: Shape, method: str, url: str, params: Json | None = None, body: Json | None = None
+    ) -> Any:
+        with self._http.translating():
+            return parse(self._http.request(method, url, params, body), shape)
+
+    def _account(self) -> str:
+        if not (account := self._http.account()):
+            raise TpuTuiError(
+                "Logging in to this TPU needs your account's address, which these credentials do not give.",
+                "Run: gcloud config set account YOUR_EMAIL",
+            )
+        return account
+
+
+def is_on(metadata: Mapping[str, str], key: str) -> bool:
+    return str(metadata.get(key)).strip().lower() == "true"
+
+
+def admits(metadata: Mapping[str, str], user: str, public_key: str) -> bool:
+    wanted = f"{user}:{public_key}".split()[:2]
+    # The console adds keys that expire within minutes, so those do not count.
+    lines = [line for line in metadata.get("ssh-keys", "").splitlines() if "expireOn" not in line]
+    return any(line.split()[:2] == wanted for line in lines)
+
+
+def with_key(metadata: dict[str, str], user: str, public_key: str) -> dict[str, str]:
+    if admits(metadata, user, public_key):
+        return metadata
+    keys = f"{metadata.get('ssh-keys', '').rstrip()}\n{user}:{public_key} {user}".lstrip("\n")
+    return metadata | {"ssh-keys": keys}
