@@ -54,7 +54,10 @@ class LogBuffer:
         self.first_failure: FirstFailure | None = None
         # How far each worker's run has been read, so that following again repeats nothing.
         self.positions: dict[int, Position] = {}
-        self.opened_late: set[int] = set()  # the workers whose earlier lines were not read
+        self.opened_late: set[int] = set()  # the workers whose earlier lines of this run were not read
+        self.whole_from = 0  # from this line on, none of the run's is missing
+        self.run_start: int | None = None  # the number of the run's first line
+        self.begun = 0  # how many deploys, runs and commands have been
         self._on_lines, self._on_drawing = on_lines, on_drawing
         self._drawings: dict[tuple[int, str], Drawing] = defaultdict(Drawing)
         self._written: dict[tuple[int, str], float] = {}
@@ -62,6 +65,11 @@ class LogBuffer:
         self._in_traceback: int | None = None
         self._file: IO[bytes] | None = None
         self._file_problem = "" if keep_file else "it was not kept"
+
+    @property
+    def has_older(self) -> bool:
+        """Whether the run has lines that are not in the window."""
+        return bool(self.opened_late) or (self.run_start is not None and self.run_start < self.window.first)
 
     def feed(self, worker: int, chunk: bytes, stream: str = "", at: float = 0) -> None:
         """Take output written `at` a time. Each `stream` of a worker has its own unfinished lines."""
@@ -88,6 +96,7 @@ class LogBuffer:
         """Mark a new deploy or run; earlier failures no longer matter."""
         self.first_failure = self._in_traceback = None
         self._last_words.clear()
+        self.begun += 1
         self.note(title)
 
     def fail(self, worker: int, reason: str, at: float | None = None) -> None:

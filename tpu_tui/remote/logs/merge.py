@@ -124,6 +124,8 @@ class Merger:
         finish(self._log, worker)
         begun = {run_id(position.run) for position in self._log.positions.values()}
         if run and run_id(run) not in begun:
+            self._log.run_start = self._log.window.end
+            self._log.opened_late.clear()
             self._log.begin(f"Run {run_id(run)} on {self._tpu_name}")
 
     def _pass_over(self, worker: int, piece: Piece) -> None:
@@ -132,6 +134,7 @@ class Merger:
             self._log.note(f"… {piece.dropped:,} bytes dropped here, to stay within max_log_mb", worker)
         else:
             self._log.opened_late.add(worker)
+            self._log.whole_from = self._log.window.end
 
     def _announce(self, worker: int, piece: Piece) -> None:
         if piece.state in ("running", "none", "unknown"):

@@ -96,6 +96,18 @@ class LogView:
         """The first row at or after a line; `end` if there is none."""
         return self.first + bisect_left(self._numbers, number)
 
+    def find_like(self, line: Line, from_end: int) -> int:
+        """The row that best matches a line of another log of the same run, about `from_end` from its end."""
+        alike = [index for index, each in enumerate(self._lines) if each[:3] == line[:3]]
+        if not alike and line.at:
+            alike = [index for index, each in enumerate(self._lines) if each.at]
+        expected = max(0, len(self) - from_end)
+
+        def distance(index: int) -> tuple[float, int]:
+            return round(abs(self._lines[index].at - line.at)), abs(index - expected)
+
+        return self.first + min(alike, key=distance, default=expected)
+
     def update(self) -> None:
         """Catch up with the window, at a cost that follows the new lines only."""
         self._drop(self.row_at(self._window.first) - self.first)

@@ -1,7 +1,10 @@
 """The pane for the run's log."""
 
-from tpu_tui.model import Phase, Tpu
-from tpu_tui.ui.flows.action import Action
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tpu_tui.model import Phase, Ref, Tpu
+from tpu_tui.ui.flows.action import Action, nothing_viewed
 from tpu_tui.ui.flows.host import Host
 from tpu_tui.ui.flows.lazy import worker_flows
 from tpu_tui.ui.panes.pane import Pane, not_ready
@@ -10,7 +13,21 @@ from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.state.workers import Feed
 from tpu_tui.ui.widgets.log import LogPane
 
+if TYPE_CHECKING:
+    from tpu_tui.ui.flows.logs import LogFlows
+
 _PAN_COLUMNS = 16
+
+
+def _flows(host: Host) -> "LogFlows":
+    """They load the dialogs, which the first frame does not need."""
+    from tpu_tui.ui.flows.logs import LogFlows
+
+    return LogFlows(host, host.viewed)
+
+
+def _nothing_older(host: Host) -> str:
+    return _no_log(host) or ("" if host.logs.buffer and host.logs.buffer.has_older else "it is all loaded")
 
 
 def _no_log(host: Host) -> str:
@@ -39,15 +56,36 @@ class LogsPane(Pane):
         Action(title, ("left",), "pan left", "Scroll left", lambda host: host.logs.pan(-_PAN_COLUMNS)),
         Action(title, ("e",), "failure", "Go to the first failure", lambda host: host.logs.show_failure(),
                why_not=_no_failure, footer=7),
-        Action(title, ("ctrl+s",), "save", "Save the whole log", lambda host: worker_flows(host).save_log(),
+        Action(title, ("ctrl+s",), "save", "Save the whole log", lambda host: _flows(host).save(),
                why_not=_no_log, footer=8),
+        Action(title, ("m",), "load more", "Load older lines, as scrolling up does",
+               lambda host: _flows(host).load_older(), why_not=_nothing_older, footer=9),
+        Action(title, ("t",), "times", "Show when each line was written",
+               lambda host: host.logs.toggle_times(), footer=10),
+        Action(title, ("v",), "previous run", "The run before the latest, and back",
+               lambda host: _flows(host).toggle_previous(), why_not=nothing_viewed, footer=11),
+        Action(title, ("c",), "copies", "Open a log that was copied home, as of a deleted TPU",
+               lambda host: _flows(host).choose_copy(), footer=12),
     )
     # fmt: on
 
     def __init__(self) -> None:
         self.widget = LogPane()
+        self._host: Host | None = None  # once the user has come to the pane
+        self._viewed: Ref | None = None
+        self._copy_sought = False
 
     def update(self, state: FleetState, tpu: Tpu | None, feed: Feed | None) -> list[str]:
+        viewed = tpu.ref if tpu else None
+        if viewed != self._viewed:
+            self._viewed, self._copy_sought, self.widget.past = viewed, False, None
+            self.widget.only, self.widget.search = None, ""
+        if tpu and tpu.phase is not Phase.READY:
+            if self._host and not self._copy_sought and not (feed and feed.log.run_start is not None):
+                self._copy_sought = True
+                self._host.spawn(_flows(self._host).show_copy())
+        elif self._copy_sought:  # it is back
+            self._copy_sought, self.widget.past = False, None
         self.widget.empty = _why_empty(tpu, feed)
         self.widget.pinned = feed.progress if feed else []
         self.widget.attach(feed.log if feed else None, tpu.worker_count if tpu else 1)
@@ -57,6 +95,8 @@ class LogsPane(Pane):
         self.widget.move(lines)
 
     def opened(self, host: Host) -> None:
+        self._host = host
+        self.widget.on_top = partial(_load_older_quietly, host)
         if tpu := host.viewed:
             host.worker_feeds.follow(tpu)
 
@@ -71,6 +111,11 @@ class LogsPane(Pane):
     def find(self, text: str) -> None:
         self.widget.search = text
         self.widget.refilter()
+
+
+def _load_older_quietly(host: Host) -> None:
+    if not (host.logs.past and (host.logs.past.loading or host.logs.past.full)):
+        host.spawn(_flows(host).load_older())
 
 
 def _why_empty(tpu: Tpu | None, feed: Feed | None) -> list[Span]:

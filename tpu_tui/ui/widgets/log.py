@@ -1,5 +1,8 @@
 """The log pane. It styles only the lines on screen: RichLog saturates at 2,000 lines a second."""
 
+import time
+from collections.abc import Callable
+
 from rich.segment import Segment
 from rich.text import Text
 from textual.strip import Strip
@@ -9,6 +12,7 @@ from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.logs.view import Line, LogView
 from tpu_tui.ui.boundary import Guarded
 from tpu_tui.ui.spans import Span, worker_tone
+from tpu_tui.ui.state.past_logs import PastLog
 from tpu_tui.ui.theme import painted, style_of
 from tpu_tui.ui.widgets.strips import centred, padded
 
@@ -19,11 +23,17 @@ class LogPane(Guarded, Widget, can_focus=True):
     def __init__(self) -> None:
         super().__init__(id="logs")
         self.buffer: LogBuffer | None = None
+        self.past: PastLog | None = None  # shown in place of the live log, once it has loaded
+        self.on_top: Callable[[], None] = lambda: None  # scrolling has come to where lines are missing
         self.empty: list[Span] = []
         self.pinned: list[Span] = []  # a deploy's progress, above the lines
         self.only: list[int] | None = None
         self.search = ""
-        self.fold = self.wrap = False
+        self.fold = self.wrap = self.times = False
+        self._live: LogBuffer | None = None
+        self._shown_past: PastLog | None = None
+        self._begun = 0
+        self._failed: list[int] | None = None  # `only`, while it is the choice of `show_failure`
         self._digits = 1
         self._view: LogView | None = None
         self._end: int | None = None  # the row after the last one shown; None while following
@@ -37,30 +47,47 @@ class LogPane(Guarded, Widget, can_focus=True):
     @property
     def status(self) -> list[str]:
         """The modes that are on, for the pane's border."""
-        unseen = self._view.end - self._end if self._view is not None and self._end is not None else None
-        modes = {
-            f"paused, {unseen} more below": unseen is not None,
-            f"workers {','.join(map(str, self.only or ()))}": self.only is not None,
-            f"/{self.search}": self.search,
-            "folded": self.fold,
-            "wrapped": self.wrap,
-        }
-        return [mode for mode, on in modes.items() if on]
+        modes = [self.past.label] if self.past and self.past.label else []
+        if self._view is not None and self._end is not None:
+            modes.append(f"paused, {self._view.end - self._end} more below")
+        elif self._shown_past and not self._shown_past.label:
+            modes.append("paused")
+        if self.only is not None:
+            modes.append(f"workers {','.join(map(str, self.only))}")
+        partial = self.buffer.window if self.buffer and self.buffer.has_older else None
+        if self.search:
+            covered = f" in the last {partial.end - partial.first:,} lines" if partial else ""
+            modes.append(f"/{self.search}{covered}")
+        if self.past and self.past.loading:
+            modes.append("loading…")
+        elif partial:
+            modes.append("more above")
+        return modes + [mode for mode, on in (("folded", self.fold), ("wrapped", self.wrap)) if on]
 
     def attach(self, buffer: LogBuffer | None, workers: int) -> None:
-        self._digits = len(str(max(0, workers - 1)))
-        if buffer is not self.buffer:
-            self.buffer, self.only, self.search = buffer, None, ""
-            self.refilter()
-            if buffer:
-                self._frames.resume()
-            else:
-                self._frames.pause()
+        """`buffer` is the live log."""
+        if buffer is not self._live:
+            self._live, self._begun = buffer, buffer.begun if buffer else 0
+            self.only, self.search = None, ""
+        self._leave_ended_run()
+        past = self.past
+        if past and past.log is None:  # until it has loaded
+            past = self._shown_past
+        shown = past.log if past else buffer
+        self._digits = len(str(max([0, workers - 1, *(shown.positions if shown else ())])))
+        if shown is not self.buffer:
+            same_run = past is not None and (past is self._shown_past or not past.label)
+            self._switch(shown, keep_place=same_run)
+        self._shown_past = past
         self.redraw()
 
     def refilter(self) -> None:
         self._view = self.buffer.view(self.only, fold=self.fold, search=self.search) if self.buffer else None
         self._end, self._left, self._drawn = None, 0, None
+        self.redraw()
+
+    def toggle_times(self) -> None:
+        self.times = not self.times
         self.redraw()
 
     def toggle_fold(self) -> None:
@@ -73,11 +100,18 @@ class LogPane(Guarded, Widget, can_focus=True):
 
     def move(self, lines: int) -> None:
         """Scrolling up pauses, and coming back to the end follows again."""
-        if (view := self._view) is not None:
-            lowest = view.first + (1 if self.wrap else self.size.height - len(self._top_strips()))
-            end = max(lowest, (view.end if self._end is None else self._end) + lines)
-            self._end = end if end < view.end else None
-            self.redraw()
+        if (view := self._view) is None or self.buffer is None:
+            return
+        room = self.size.height - len(self._top_strips())
+        end = max(
+            view.first + (1 if self.wrap else room), (view.end if self._end is None else self._end) + lines
+        )
+        self._end = end if end < view.end else None
+        if lines > 0 and self._end is None and self.past and not self.past.label:
+            self._go_live()
+        elif lines < 0 and self.buffer.has_older and end - room <= view.row_at(self.buffer.whole_from):
+            self.on_top()
+        self.redraw()
 
     def pan(self, columns: int) -> None:
         self._left = max(0, self._left + columns)
@@ -85,10 +119,14 @@ class LogPane(Guarded, Widget, can_focus=True):
 
     def show_failure(self) -> None:
         if self.buffer and (failure := self.buffer.first_failure):
-            self.only, self.search = [failure.worker], ""
+            self.only = self._failed = [failure.worker]
+            self.search = ""
             self.refilter()
             assert self._view is not None
-            self.move(self._view.row_at(failure.number) + 1 - self._view.end)
+            room = self.size.height - len(self._top_strips())
+            end = max(self._view.row_at(failure.number) + 1, self._view.first + (1 if self.wrap else room))
+            self._end = end if end < self._view.end else None
+            self.redraw()
 
     def on_resize(self) -> None:
         self.redraw()
@@ -100,12 +138,14 @@ class LogPane(Guarded, Widget, can_focus=True):
         self.move(-3)
 
     def redraw(self) -> None:
+        self._leave_ended_run()
         changes = self.buffer.changes if self.buffer else 0
         state = (
             changes,
             self._end,
             self._left,
             self.wrap,
+            self.times,
             self.size,
             self.app.theme,
             self.pinned,
@@ -120,6 +160,34 @@ class LogPane(Guarded, Widget, can_focus=True):
 
     def render_line(self, y: int) -> Strip:
         return padded(self, self._strips[y] if y < len(self._strips) else Strip([]))
+
+    def _leave_ended_run(self) -> None:
+        """A new deploy, run or command is never hidden by a look at the one before."""
+        if self._live is None or self._live.begun == self._begun:
+            return
+        first_run, self._begun = self._begun == 0, self._live.begun
+        if self.only is not None and self.only is self._failed:
+            self.only = None
+            self.refilter()
+        if self.past and not (first_run and self.past.loading):
+            self._go_live()
+
+    def _go_live(self) -> None:
+        self.past = self._shown_past = None
+        self._switch(self._live, keep_place=False)
+
+    def _switch(self, buffer: LogBuffer | None, *, keep_place: bool) -> None:
+        old, end, left = self._view, self._end, self._left
+        self.buffer = buffer
+        self.refilter()
+        if keep_place and old and end is not None and self._view is not None:
+            end = min(old.end, max(end, old.first + 1))
+            self._end = self._view.find_like(old[end - 1].line, old.end - end + 1) + 1
+            self._left = left
+        if buffer:
+            self._frames.resume()
+        else:
+            self._frames.pause()
 
     def _top_strips(self) -> list[Strip]:
         rows = [self.pinned] if self.pinned else []
@@ -159,7 +227,8 @@ class LogPane(Guarded, Widget, can_focus=True):
             label = Span(" " * width)
         else:
             label = Span(f"[{line.worker:>{self._digits}}]", worker_tone(line.worker))
-        gutter = self._strip(painted(dark, " ", label, " "))
+        stamp = [Span(_clock(line.at), "muted"), Span(" ")] if self.times else []
+        gutter = self._strip(painted(dark, " ", *stamp, label, " "))
         room = max(1, self.size.width - gutter.cell_length)
         if line.note:
             text = painted(dark, Span(line.text, "accent bold" if line.worker is None else "muted"))
@@ -179,3 +248,9 @@ class LogPane(Guarded, Widget, can_focus=True):
 
     def _strip(self, text: Text) -> Strip:
         return Strip(list(text.render(self.app.console)))
+
+
+def _clock(at: float) -> str:
+    """The day too, since runs go on for days. Blank if it is not known."""
+    stamp = time.strftime("%a %H:%M:%S", time.localtime(at))
+    return stamp if at else " " * len(stamp)

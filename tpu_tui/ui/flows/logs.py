@@ -1,0 +1,130 @@
+"""Going back in the log pane: older lines, the previous run, copies, and saving them."""
+
+import os
+import time
+from contextlib import closing
+from pathlib import Path
+
+from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.model import Phase, Tpu
+from tpu_tui.remote.logs.buffer import LogBuffer
+from tpu_tui.remote.logs.copies import RunCopy, run_copies
+from tpu_tui.remote.logs.pieces import WHOLE, Extent
+from tpu_tui.ui.background import in_thread
+from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.screens.dialogs import Choice, Prompt, entry
+from tpu_tui.ui.spans import Span
+from tpu_tui.ui.state.past_logs import MOST_LINES, PastLog, Read, opening
+
+PREVIOUS = "previous run"
+_MOST_CHOICES = 200
+
+
+class LogFlows:
+    def __init__(self, host: Host, tpu: Tpu | None) -> None:
+        self._host, self._tpu, self._pane = host, tpu, host.logs
+
+    async def load_older(self) -> None:
+        shown, past = self._pane.buffer, self._pane.past
+        if past is None and self._tpu:
+            past = self._new(self._reader(self._tpu), "")
+        if shown is None or past is None or past.loading:
+            return
+        if past.full:
+            self._host.say(f"The pane holds up to {MOST_LINES:,} lines. ctrl+s saves them all.", "warning")
+            return
+        past.deepen(shown)
+        await self._show(past)
+
+    async def toggle_previous(self) -> None:
+        if self._pane.past and self._pane.past.label == PREVIOUS:
+            self._pane.past = None
+            self._host.update()
+            if self._tpu and self._tpu.phase is not Phase.READY:
+                await self.show_copy()
+        elif self._tpu:
+            await self._show(self._new(self._reader(self._tpu, previous=True), PREVIOUS))
+
+    async def show_copy(self) -> None:
+        """For a TPU that has no workers to ask; it does nothing if there is no copy."""
+        settings, tpu = self._host.state.session.settings, self._tpu
+        if tpu is None or not await in_thread(lambda: run_copies(settings, tpu.name)):
+            return
+        if self._host.viewed and self._host.viewed.ref == tpu.ref and self._pane.past is None:
+            await self._show(self._new(self._reader(tpu), "copy"))
+
+    async def choose_copy(self) -> None:
+        settings = self._host.state.session.settings
+        copies = (await in_thread(lambda: run_copies(settings)))[::-1][:_MOST_CHOICES]
+        if not copies:
+            self._host.say("No log has been copied home. launch and babysit copy them as they watch.")
+            return
+        width = max(len(copy.run.ref.name) for copy in copies)
+        options = [(_copy_row(copy, width), copy) for copy in copies]
+        if (chosen := await self._host.ask(Choice("Logs copied home", options))) is None:
+            return
+
+        async def read(log: LogBuffer, extent: Extent) -> None:
+            await self._host.worker_feeds.workbench()  # loads the slow modules off the event loop
+            from tpu_tui.ops.workers.past_logs import read_copy
+
+            await read_copy(chosen, log, extent=extent)
+
+        lines = opening(chosen.run.workers).lines or 0
+        await self._show(PastLog(read, f"copy from {chosen.run.ref.name}", lines))
+
+    async def save(self) -> None:
+        """The whole log, whatever is loaded or filtered."""
+        shown, past = self._pane.buffer, self._pane.past
+        read = past.read if past else None
+        if shown is None:
+            return
+        if read is None and shown.opened_late and self._tpu:
+            read = self._reader(self._tpu)
+        name = f"{self._tpu.name if self._tpu else 'run'}-{time.strftime('%Y%m%d-%H%M%S')}.log"
+        if (path := await self._host.ask(Prompt("Save the log", {"File": entry(name)}, _new_file))) is None:
+            return
+        if read is None:
+            await in_thread(lambda: shown.save(path))
+            self._host.say(f"Saved {path}, with every line that this pane has had.")
+            return
+        self._host.say("Reading the run's whole log to save it. A long one takes a while.")
+        with closing(LogBuffer(1)) as whole:
+            await read(whole, WHOLE)
+            await in_thread(lambda: whole.save(path))
+        self._host.say(f"Saved {path}, with the run's whole log.")
+
+    def _new(self, read: Read, label: str) -> PastLog:
+        return PastLog(read, label, opening(self._tpu.worker_count if self._tpu else 1).lines or 0)
+
+    def _reader(self, tpu: Tpu, *, previous: bool = False) -> Read:
+        async def read(log: LogBuffer, extent: Extent) -> None:
+            bench = await self._host.worker_feeds.workbench()
+            from tpu_tui.ops.workers.past_logs import RunLogs
+
+            runs = RunLogs(self._host.state.session, bench, tpu)
+            await (runs.previous(log, extent) if previous else runs.latest(log, extent))
+
+        return read
+
+    async def _show(self, past: PastLog) -> None:
+        self._pane.past = past
+        self._host.update_soon()
+        try:
+            await past.load()
+        except TpuTuiError as error:
+            if self._pane.past is past and past.log is None:
+                self._pane.past = None
+            self._host.say(str(error), "warning")
+        self._host.update()
+
+
+def _copy_row(copy: RunCopy, width: int) -> list[Span]:
+    began = time.strftime("%a %d %b %H:%M", time.localtime(copy.run.began))
+    return [Span(began, "muted"), Span(copy.run.ref.name.ljust(width)), Span(copy.run.ref.zone, "muted")]
+
+
+def _new_file(text: str) -> Path:
+    if (path := Path(os.path.expanduser(text.strip())).absolute()).exists():
+        raise BadInput(f"{path} already exists.", "Choose another name.")
+    return path
