@@ -21,6 +21,8 @@ WAIT_SECONDS = 20
 GATHER_SECONDS = 0.1
 # When a live log has been held up for this long by workers that do not answer, it goes on without them.
 STRAGGLER_SECONDS = 3
+# An endless reader of a log's end skips to it again from this many bytes behind, as after a night's sleep.
+FAR_BEHIND = 20_000_000
 
 
 class KeptLog(NamedTuple):
@@ -64,6 +66,7 @@ class Follower:
     def __init__(self, pod: Pod, log: LogBuffer, until: Until, extent: Extent = WHOLE) -> None:
         self.detached: set[int] = set()  # the workers that cannot be reached just now
         self._pod, self._log, self._until, self._extent = pod, log, until, extent
+        self._far_behind: set[int] = set()
         self._arrived = asyncio.Event()
         self._merged = asyncio.Condition()
 
@@ -147,7 +150,13 @@ class Follower:
     async def _read_once(self, link: Link, position: Position, wait: float) -> Piece:
         await link.connect()
         if position.run:
-            return await fetch(link, position, wait)
+            piece = await fetch(
+                link, position, wait, self._extent if link.number in self._far_behind else WHOLE
+            )
+            self._far_behind.discard(link.number)
+            if self._until == "forever" and piece.size - piece.end > max(FAR_BEHIND, self._extent.size):
+                self._far_behind.add(link.number)
+            return piece
         if wanted := self._extent.run_id:
             kept = [each.run for each in await list_logs(link) if run_id(each.run) == wanted]
             if not kept:

@@ -109,7 +109,7 @@ class Merger:
             self._begin(worker, piece.run)
             before = Position(piece.run)
         if step.start > before.offset:
-            self._pass_over(worker, piece)
+            self._pass_over(worker, piece, before)
         if step.end > step.start:
             data = piece.data[step.start - piece.start : step.end - piece.start]
             log.feed(worker, data, _STREAM, step.at if piece.timed else 0)
@@ -128,13 +128,16 @@ class Merger:
             self._log.opened_late.clear()
             self._log.begin(f"Run {run_id(run)} on {self._tpu_name}")
 
-    def _pass_over(self, worker: int, piece: Piece) -> None:
+    def _pass_over(self, worker: int, piece: Piece, before: Position) -> None:
+        log = self._log
+        finish(log, worker)
         if piece.dropped:
-            finish(self._log, worker)
-            self._log.note(f"… {piece.dropped:,} bytes dropped here, to stay within max_log_mb", worker)
-        else:
-            self._log.opened_late.add(worker)
-            self._log.whole_from = self._log.window.end
+            log.note(f"… {piece.dropped:,} bytes dropped here, to stay within max_log_mb", worker)
+            return
+        if before.offset:
+            log.note(f"… {piece.start - before.offset:,} bytes skipped here, to catch up", worker)
+        log.opened_late.add(worker)
+        log.whole_from = log.window.end
 
     def _announce(self, worker: int, piece: Piece) -> None:
         if piece.state in ("running", "none", "unknown"):
