@@ -16,6 +16,7 @@ from tpu_tui.ui.background import Alarm, in_thread, repeat
 from tpu_tui.ui.spans import Span, worker_tone
 from tpu_tui.ui.state.keys import FeedKey, feed_key
 from tpu_tui.ui.state.listener import Listener, Spawned
+from tpu_tui.ui.state.past_logs import opening
 
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
@@ -165,7 +166,7 @@ class WorkerFeeds:
 
     async def _follow(self, tpu: Tpu, feed: Feed) -> None:
         try:
-            await (await self.workbench()).follow(tpu, feed.log)
+            await (await self.workbench()).follow(tpu, feed.log, extent=opening(tpu.worker_count))
         except TpuTuiError as error:
             feed.log.note(str(error))
 
