@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from tpu_tui import codec
 from tpu_tui.model import DEAD_STATES
 
 GONE = "GONE"
@@ -18,6 +19,11 @@ class Sight:
     busy: bool = False  # another job is working on it
     ours: bool = False  # a tpu-tui job created what is there, or deleted what was
     run: Literal["", "over", "failed"] = ""  # how the deployed run has ended on all workers, if it has
+    expired: bool = False  # a flex-start that has run its time
+
+    @property
+    def ready(self) -> bool:
+        return self.state == "READY" and not self.unhealthy
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class Memory:
     doubt: str = ""  # something seen once, which a second look must confirm
     unhealthy_since: float | None = None
     recoveries: tuple[float, ...] = ()
+    former_id: str = codec.added("")  # of the TPU before this one, which a lagging read may still show
 
 
 @dataclass(frozen=True)
@@ -45,14 +52,16 @@ class Verdict(NamedTuple):
 def decide(memory: Memory, sight: Sight, policy: Policy, now: float) -> tuple[Memory, Verdict]:
     if sight.state is None or sight.busy:
         return memory, Verdict("wait", "cannot read it" if sight.state is None else "another job has it")
+    if sight.state != GONE and memory.former_id and sight.id == memory.former_id:
+        return memory, Verdict("wait", "reads still show the old TPU")
     if sight.state != GONE and sight.id != memory.id:
         if not sight.ours and memory.doubt != sight.id:
             doubtful = replace(memory, doubt=sight.id, unhealthy_since=None)
             return doubtful, Verdict("wait", "another TPU has its name; looking again")
         if not sight.ours:
             return memory, Verdict("stand_down", "someone replaced it with another TPU")
-        memory = Memory(sight.id, recoveries=memory.recoveries)
-    sick = sight.state == "READY" and sight.unhealthy
+        memory = Memory(sight.id, recoveries=memory.recoveries, former_id=memory.id)
+    sick = sight.state == "UNKNOWN" or (sight.state == "READY" and sight.unhealthy)
     doubt = GONE if sight.state == GONE else sight.run if sight.state == "READY" else ""
     confirmed = bool(doubt) and doubt == memory.doubt
     memory = replace(
@@ -62,16 +71,22 @@ def decide(memory: Memory, sight: Sight, policy: Policy, now: float) -> tuple[Me
         unhealthy_since=(now if memory.unhealthy_since is None else memory.unhealthy_since) if sick else None,
     )
     verdict = _judge(memory, sight, policy, now, confirmed)
-    if verdict.action == "recover":
-        today = sum(now - moment < _DAY for moment in memory.recoveries)
-        if today >= policy.max_recoveries_per_day:
-            return memory, Verdict("stand_down", f"it was recovered {today} times in a day, the most allowed")
+    if verdict.action == "recover" and (reason := over_the_cap(memory, policy, now)):
+        return memory, Verdict("stand_down", reason)
     return memory, verdict
+
+
+def over_the_cap(memory: Memory, policy: Policy, now: float) -> str:
+    today = sum(now - moment < _DAY for moment in memory.recoveries)
+    capped = today >= policy.max_recoveries_per_day
+    return f"it was recovered {today} times in a day, the most allowed" if capped else ""
 
 
 def _judge(memory: Memory, sight: Sight, policy: Policy, now: float, confirmed: bool) -> Verdict:
     if sight.ended_by_user or (sight.state == "DELETING" and not memory.was_dead and not sight.ours):
         return Verdict("stand_down", "someone deleted it")
+    if sight.expired and sight.state != "READY":
+        return Verdict("stand_down", "its flex-start time is over")
     if sight.state == GONE:
         if not confirmed:
             return Verdict("wait", "missing; looking again")

@@ -1,217 +1,364 @@
-"""Watching one TPU, and running a recovery job whenever the verdict calls for one."""
+"""Watching one TPU: look, decide, act, and look again. Only a decision, or the user, ends it."""
 
-import asyncio
 import time
+import traceback
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, assert_never
 
 from tpu_tui import codec
-from tpu_tui.errors import BadInput, CloudError, Failure, Gone, Refused, TpuTuiError
-from tpu_tui.model import Tpu
-from tpu_tui.ops.babysitting.verdict import GONE, Memory, Policy, Sight, decide
-from tpu_tui.ops.execution.context import READ_ONLY_NOTE, Work
-from tpu_tui.ops.execution.runner import run_job
-from tpu_tui.ops.planning.planner import Options, Planner
-from tpu_tui.ops.records.journal import LOGIN_NOTE, Job
-from tpu_tui.ops.records.plan import Create, Delete, Step, Watch
-from tpu_tui.ops.records.saved_specs import Saved, capture, is_dead, live_nodes
+from tpu_tui.clock import awake
+from tpu_tui.errors import CloudError, Failure, Gone, Reserved, TpuTuiError
+from tpu_tui.model import is_request
+from tpu_tui.ops.babysitting.ending import Ending, results_folder
+from tpu_tui.ops.babysitting.goal import (
+    Order,
+    Rules,
+    RunMemory,
+    RunSight,
+    World,
+    on_new_tpu,
+    on_started,
+    reconcile,
+)
+from tpu_tui.ops.babysitting.looks import Lookout
+from tpu_tui.ops.babysitting.repair import Repair
+from tpu_tui.ops.babysitting.repair_plans import RepairPlans
+from tpu_tui.ops.babysitting.troubles import Troubles
+from tpu_tui.ops.babysitting.verdict import Memory, Policy, Sight
+from tpu_tui.ops.execution.context import Stopped, Work
+from tpu_tui.ops.records.facts import Created
+from tpu_tui.ops.records.journal import LOGIN_NOTE, Progress
+from tpu_tui.ops.records.plan import Create, Redeploy, Step, Watch
 
 if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Reading
-    from tpu_tui.ops.workers.workbench import Workbench
+    from tpu_tui.ops.babysitting.run_watch import RunWatch
+
+_COLLECT_TRIES = 8
+_DISPOSALS = {"delete": "deleted", "stop": "stopped"}
 
 
 def babysit(work: Work, step: Step) -> str:
-    assert isinstance(step, Watch)
+    if not isinstance(step, Watch):
+        return ""  # a launch's earlier steps are its first repair, so that it is watched from the start
     with closing(_Babysitter(work, step)) as babysitter:
-        reason = babysitter.watch()
-    work.alert("stood_down", f"Stopped watching {work.progress.task.ref.name}: {reason}.")
-    return f"Stood down: {reason}."
+        ending = babysitter.watch()
+    return ending.announce(work, step)
 
 
 class _Babysitter:
     def __init__(self, work: Work, step: Watch) -> None:
-        self._work = work
-        self._step = step
-        self._session = work.session
+        self._work, self._step = work, step
         self._name = work.progress.task.ref.name
+        self._is_launch = work.job.plan.action == "launch"
         self._memory = codec.decode(Memory, work.facts.get("memory")) or Memory(step.target.id)
-        resumed = self._last_saved() if work.facts else None
-        self._saved = resumed or Saved(step.spec, step.target.id, time.time())
-        self._saved_from: object = None
-        self._seen: Tpu | None = None
-        self._read_error: CloudError | None = None
-        self._loop = asyncio.Runner()
-        self._workbench: Workbench | None = None
-
-    def _last_saved(self) -> Saved | None:
-        with suppress(TpuTuiError):
-            return self._session.saved.get(self._step.target.ref, self._step.target.kind)
-        return None
+        fresh = RunMemory(work.job.created, not self._is_launch, "deploy" if self._is_launch else "")
+        self._run = codec.decode(RunMemory, work.facts.get("run")) or fresh
+        self._lookout, self._plans = Lookout(work, step), RepairPlans(work, step)
+        self._repair, self._troubles = Repair(work), Troubles(work, step.interval)
+        self._reason = ""  # what the last turn was waiting for
+        self._read_error = CloudError(Failure.OUTAGE, "")
+        self._in_a_hurry = False
 
     def close(self) -> None:
-        if self._workbench:
-            self._loop.run(self._workbench.close())
-        self._loop.close()
+        with suppress(OSError):
+            self._repair.cancel()
+        if "_workers" in vars(self):
+            self._workers.close()
 
-    def watch(self) -> str:
-        """Returns why it stood down."""
-        work = self._work
+    def watch(self) -> Ending:
         while True:
-            if recovery := work.facts.get("recovery"):
-                self._resume(recovery)
-            else:
-                memory, verdict = decide(self._memory, self._look(), self._policy(), time.time())
-                self._remember(memory)
-                work.pause(0)  # a delete through tpu-tui has its own, better, words
-                if verdict.action == "stand_down":
-                    return verdict.reason
-                if verdict.action == "recover" and self._session.read_only:
-                    work.note(READ_ONLY_NOTE)
-                elif verdict.action == "recover":
-                    self._recover(verdict.reason)
-                else:
-                    needs_login = self._read_error and self._read_error.kind is Failure.LOGIN
-                    work.note(LOGIN_NOTE if needs_login else verdict.reason)
-            work.pause(self._step.interval)
+            self._in_a_hurry = False
+            try:
+                if ending := self._turn():
+                    return ending
+            except Stopped:
+                raise
+            except Gone:
+                pass  # the cloud moved on while we planned
+            except (TpuTuiError, OSError) as error:
+                self._troubles.failed(f"{self._name}: {getattr(error, 'message', error)} Trying again.")
+            except Exception as error:
+                traceback.print_exc()
+                self._troubles.failed(f"{self._name}: tpu-tui has a bug: {error!r}. Trying again.")
+            self._rest()
 
-    def _policy(self) -> Policy:
-        spec, settings = self._saved.spec, self._work.settings
-        queued = spec.kind == "queued_resource"
-        return Policy(
-            spec.interruptible, queued, settings.max_recoveries_per_day, settings.recreate_unhealthy_after
+    def _turn(self) -> Ending | None:
+        self._troubles.note_gap()
+        if self._is_launch and not self._work.facts:
+            self._repair.begin(self._plans.first(), "bring up", **self._memories())
+        if ending := self._tend_repair():
+            return ending
+        if self._repair.job and self._repair.job.plan.action in _DISPOSALS:
+            return None
+        world = self._look()
+        memory, run, order = reconcile(self._memory, self._run, world, self._rules(), time.time())
+        self._work.pause(0)  # a delete through tpu-tui has its own, better, words
+        self._in_a_hurry = run.outcome != self._run.outcome
+        self._remember(memory, run)
+        self._explain(order, world)
+        return None if order.action != "stand_down" and self._troubles.backing_off else self._obey(order)
+
+    def _obey(self, order: Order) -> Ending | None:
+        lookout, plans = self._lookout, self._plans
+        match order.action:
+            case "wait":
+                pass
+            case "stand_down":
+                return Ending(order.reason, self._run.outcome, wound_up=False)
+            case "recover":
+                self._recover(order.reason)
+            case "deploy" | "start":
+                plan = plans.deploy(lookout.members, lookout.saved, start_only=order.action == "start")
+                self._repair.begin(plan, "restart")
+            case "cancel_repair":
+                self._repair.drop()
+                self._in_a_hurry = True
+            case "call_off":
+                assert self._repair.progress is not None
+                plan = plans.call_off(self._repair.progress.task)
+                self._repair.cancel("Its time is up.")
+                self._repair.begin(plan, "delete")
+            case "collect":
+                return self._collect()
+            case "dispose":
+                return self._dispose()
+            case _:
+                assert_never(order.action)
+        return None
+
+    def _rules(self) -> Rules:
+        spec, settings, policy = self._lookout.saved.spec, self._work.settings, self._step.policy
+        cap, unhealthy_after = settings.max_recoveries_per_day, settings.recreate_unhealthy_after
+        in_charge = policy.restarts or policy.max_time is not None or policy.when_done != "keep"
+        return Rules(
+            tpu=Policy(spec.interruptible, is_request(spec.kind), cap, unhealthy_after),
+            run=policy,
+            follows_run=self._step.deploy is not None,
+            may_kill=self._is_launch or bool(in_charge),
+            settle_time=settings.settle_time,
+            first_deploy_time=settings.wait_timeout,
         )
 
-    def _look(self) -> Sight:
-        cloud, target = self._work.cloud, self._step.target
+    def _look(self) -> World:
+        stage, read_only = self._repair.stage, self._work.session.read_only
+        if stage in ("clearing", "creating"):  # that job is reading the cloud, and knows what it has sent
+            return World(Sight(None), RunSight("unknown"), stage, read_only)
+        self._adopt_new_tpu()
+        sight, run = self._read_cloud(), RunSight()
+        if self._step.deploy is not None and sight.state is not None:
+            up = sight.state == "READY" and sight.id == self._memory.id
+            self._workers.copy_logs_of(self._lookout.members if up else [])
+            if up and not stage:
+                not_before = self._work.job.created if self._is_launch else 0
+                run = self._workers.look(self._lookout.members, not_before)
+        return World(sight, run, stage, read_only)
+
+    def _read_cloud(self) -> Sight:
         try:
-            found = cloud.read(target.kind, target.ref)
-            nodes = live_nodes(cloud, found) if found else []
-            sight = self._sight(found, nodes) if found else Sight(GONE, self._memory.id)
-            if (sight.state, sight.id) != ("READY", self._memory.id):
-                sight = self._with_our_jobs(sight)
-            if found and sight.state != "DELETING" and (sight.id == self._memory.id or sight.ours):
-                self._keep_spec(found, nodes)
+            sight = self._lookout.look(self._memory.id)
         except CloudError as error:
-            if error.kind is Failure.LOGIN and self._work.progress.note != LOGIN_NOTE:
-                self._work.alert("login", f"Cannot watch {self._name}. {error}")
+            if error.kind is Failure.LOGIN:
+                self._troubles.report("login", "login", f"Cannot watch {self._name}. {error}")
             self._read_error = error
             return Sight(None)
-        self._read_error, self._seen = None, found.tpu if found else None
-        return (
-            replace(sight, run=self._run_state([n.tpu for n in nodes])) if sight.state == "READY" else sight
-        )
+        self._troubles.over("login")
+        return sight
 
-    def _sight(self, found: "Reading", nodes: list["Reading"]) -> Sight:
-        tpu = found.tpu
-        state = tpu.state
-        if state == "ACTIVE" and nodes:
-            ready = all(node.tpu.state == "READY" for node in nodes)
-            state = nodes[0].tpu.state if ready or is_dead(found, nodes) else state
-        by_user = tpu.ended_by_user and state in ("SUSPENDING", "SUSPENDED")
-        return Sight(state, tpu.id, any(node.tpu.unhealthy for node in nodes), by_user)
+    def _explain(self, order: Order, world: World) -> None:
+        """Keep the reason for a wait in view, and notify when something happens or a wait drags on."""
+        self._reason = order.reason
+        if world.tpu.state is None and world.repair in ("", "finishing"):
+            error = self._read_error
+            self._reason = LOGIN_NOTE if error.kind is Failure.LOGIN else f"cannot read it. {error.message}"
+        elif world.tpu.unhealthy and order.action == "wait":
+            self._reason = order.reason or "it is unhealthy"
+        if order.event:
+            again = "; starting it again" if order.event == "run_restarted" else ""
+            self._work.alert(order.event, f"{self._name}: {order.reason}{again}.")
+        waiting_for = self._repair_words() or self._reason
+        told_already = self._reason == LOGIN_NOTE or world.run.state in ("stalled", "crashed")
+        if not waiting_for:
+            self._troubles.over("waiting")
+        elif not told_already:
+            patience = 0 if "read-only" in waiting_for else self._work.settings.wait_timeout
+            self._troubles.report("waiting", "waiting", f"{self._name}: {waiting_for}.", after=patience)
 
-    def _with_our_jobs(self, sight: Sight) -> Sight:
-        """The journals tell a recreate made through tpu-tui from somebody else's delete."""
-        claims = set(self._work.progress.task.claims)
-        tasks = [
-            progress
-            for job in self._session.jobs.all()
-            for progress in job.tasks
-            if job.plan.action != "babysit" and not claims.isdisjoint(progress.task.claims)
-        ]
-        fact = "deleting" if sight.id == self._memory.id else "created"
-        rebuilding = [p for p in tasks if any(isinstance(step, Create) for step in p.task.steps)]
-        ours = any(progress.facts.get(fact, {}).get("id") == sight.id for progress in rebuilding)
-        # An interrupted job may have created it without having written the id down yet.
-        unsure = any(p.status == "interrupted" and p.facts.get("attempt") for p in rebuilding)
-        busy = any(p.status == "running" for p in tasks) or (unsure and fact == "created" and not ours)
-        ending = [p for p in tasks if any(isinstance(step, Delete) and step.final for step in p.task.steps)]
-        ended = any(p.facts.get("deleting", {}).get("id") == sight.id for p in ending)
-        by_user = sight.ended_by_user or (ended and sight.state in (GONE, "DELETING"))
-        return replace(sight, ours=ours, busy=busy, ended_by_user=by_user)
+    def _rest(self) -> None:
+        until = awake() + (0 if self._in_a_hurry else self._step.interval)
+        while True:
+            self._show_progress()
+            self._work.pause(min(0.1 if self._repair.running else 1, max(0, until - awake())))
+            if awake() >= until or self._repair.just_ended:
+                return
 
-    def _keep_spec(self, found: "Reading", nodes: list["Reading"]) -> None:
-        """A spot node can vanish between two looks, so its latest settings are always on disk."""
-        if (source := [found.raw, *(node.raw for node in nodes)]) != self._saved_from:
-            try:
-                spec = capture(self._work.cloud, found, nodes, sure=True)
-            except CloudError as error:
-                if error.passing:
-                    raise
-                return  # the last spec that was read whole stands
-            self._saved = Saved(spec, found.tpu.id, time.time())
-            self._session.saved.save(self._saved.spec, found.tpu.id)
-            self._saved_from = source
+    def _repair_words(self) -> str:
+        progress = self._repair.progress if self._repair.running else None
+        return (progress.note or progress.task.steps[progress.step].activity) if progress else ""
 
-    def _run_state(self, nodes: list[Tpu]) -> Literal["", "over", "failed"]:
-        if self._step.deploy is None:
-            return ""
-        from tpu_tui.ops.workers.workbench import Workbench
-
-        self._workbench = self._workbench or Workbench(self._session)
-        with suppress(TpuTuiError):  # workers that cannot be reached say nothing about the run
-            statuses = [self._loop.run(self._workbench.status(node)) for node in nodes]
-            if all(status.ended for status in statuses):
-                return "failed" if any(status.counts["failed"] for status in statuses) else "over"
-        return ""
+    def _show_progress(self) -> None:
+        work, job = self._work, self._repair.job
+        progress = self._repair.progress if self._repair.running else None
+        first = progress is not None and job is not None and job.plan.action == "bring up"
+        step = progress.step if progress and first else len(work.progress.task.steps) - 1
+        if step != work.progress.step:
+            with suppress(OSError):  # it is only for show
+                work.job.append("step", work.number, step=step)
+            work.job.refresh()
+        if progress and job:
+            words = self._repair_words()
+            recovering = job.plan.action == "recover" and words != LOGIN_NOTE
+            text = progress.note if first else f"recovering: {words}" if recovering else words
+            work.note(text, until=progress.until, since=progress.since)
+        else:
+            work.note(self._troubles.last_failure or self._reason)
 
     def _recover(self, reason: str) -> None:
-        work, step = self._work, self._step
-        options = Options(retry=step.interval, commands=step.commands, deploy=step.deploy)
-        planner = Planner(self._session, options, work.job.plan.requester)
+        if self._repair.job:  # its TPU has died already
+            self._repair.drop("The TPU has died again.", **self._counted())
+        plan = self._plans.recovery(self._lookout.seen, self._lookout.saved)
+        recent = self._memory.recoveries[-self._work.settings.max_recoveries_per_day :]
+        memory = replace(self._memory, recoveries=(*recent, time.time()))
+        self._work.alert("preempted", f"{self._name} is {reason}; bringing it back.")
+        self._repair.begin(plan, "recover", memory=codec.encode(memory))
+        self._memory = memory
+
+    def _tend_repair(self) -> Ending | None:
+        repair = self._repair
+        if result := repair.take_result():
+            self._work.pause(0)
+            return self._take_in(result)
+        if repair.job and not repair.running and not self._troubles.backing_off:
+            repair.resume()
+        return None
+
+    def _take_in(self, result: Progress) -> Ending | None:
+        """A repair has stopped: it is done, or needless, or is tried again from where it got to."""
+        repair = self._repair
+        assert repair.job is not None
+        action, stage = repair.job.plan.action, repair.stage
+        if result.status == "cancelled" or result.failure == "called_off" or result.stop:
+            repair.drop()
+            why = result.message if result.failure == "called_off" else "its recovery was cancelled"
+            return Ending(why.rstrip("."), wound_up=False, failed=True, hint=result.hint)
+        if action in _DISPOSALS:
+            return self._disposed(result, _DISPOSALS[action])
+        if stage == "finishing":
+            self._adopt_new_tpu()
+        if result.status == "done":
+            self._run = on_started(self._run, time.time())
+            repair.drop(**self._counted(), **self._memories())
+            self._troubles.succeeded()
+            if action == "recover":
+                self._work.alert("recovered", f"{self._name} is back.")
+            return None
+        worth_resuming = result.status != "failed" or result.failure == "passing"
+        if action == "bring up" and stage != "finishing" and not worth_resuming:
+            return Ending(result.message.rstrip("."), wound_up=False, failed=True, hint=result.hint)
+        in_deploy = isinstance(result.task.steps[result.step], Redeploy)
+        unsent = result.attempt is None or result.attempt.failed
+        if in_deploy and result.failure == "final" and not self._run.started:
+            self._run = replace(self._run, setup_error=result.message.rstrip("."))
+            repair.drop(**self._memories())
+            return None
+        if stage == "finishing" and (in_deploy or not worth_resuming):  # the next look says what is owed
+            repair.drop(**self._counted())
+        elif result.failure == "refused" and unsent:  # the cloud has moved on, so look at it again
+            repair.drop()
+        self._troubles.failed(f"The {_noun(action)} of {self._name} did not finish. {result.message}")
+        return None
+
+    def _adopt_new_tpu(self) -> None:
+        progress = self._repair.progress
+        if progress is None or (created := progress.created) is None or created.id == self._memory.id:
+            return
+        specs = next(step.specs for step in progress.task.steps if isinstance(step, Create))
+        with suppress(TpuTuiError):  # the next look saves it
+            self._lookout.adopt(next(spec for spec in specs if spec.zone == created.zone), created.id)
+        memory = Memory(created.id, recoveries=self._memory.recoveries, former_id=self._memory.id)
+        self._remember(
+            memory, on_new_tpu(self._run, self._rules()), created=Created(created.zone, created.id)
+        )
+        self._troubles.succeeded()
+
+    def _counted(self) -> dict[str, int]:
+        """The fact that says one more recovery has brought the TPU back, if this repair has."""
+        job = self._repair.job
+        recovered = job is not None and job.plan.action == "recover" and self._repair.stage == "finishing"
+        return {"recovered": self._work.progress.recoveries + 1} if recovered else {}
+
+    def _collect(self) -> Ending | None:
+        policy, run, members = self._step.policy, self._run, self._lookout.members
+        self._work.note("bringing the results home")
         try:
-            plan = planner.recreate([self._seen], "recover") if self._seen else planner.restore([self._saved])
-        except (CloudError, Refused) as error:
-            if isinstance(error, CloudError) and not error.passing:
+            missing = self._fetch()
+        except (TpuTuiError, OSError) as error:
+            if self._troubles.failures + 1 < _COLLECT_TRIES:
                 raise
-            note = f"cannot recover yet: {error.message}"
-            if isinstance(error, Refused) and note != work.progress.note and not isinstance(error, Gone):
-                work.alert("failed", f"{self._name}: {note}")
-            work.note(note)
-            return
-        plan = replace(plan, action="recover", parent=work.job.id, folder=work.job.plan.folder)
-        with self._session.jobs.created(plan) as (job, _):
-            recent = self._memory.recoveries[-work.settings.max_recoveries_per_day :]
-            self._remember(replace(self._memory, recoveries=(*recent, time.time())), recovery=job.id)
-            work.alert("preempted", f"{self._name} is {reason}; bringing it back.")
-            self._run(job)
+            return Ending(run.why, run.outcome, kept_because=str(getattr(error, "message", error)))
+        if missing and run.outcome == "finished":
+            return Ending(run.why, run.outcome, kept_because=f"No worker has {', '.join(missing)}.")
+        fetched = [path for path in policy.pull if path not in missing] if members else []
+        self._remember(self._memory, replace(run, collected=True), fetched=fetched)
+        self._troubles.succeeded()
+        self._in_a_hurry = True
+        return None
 
-    def _resume(self, job_id: str) -> None:
+    def _fetch(self) -> list[str]:
+        """Stop what is left of the run, and bring its logs and results home. Returns the paths not found."""
+        policy, members = self._step.policy, self._lookout.members
+        if self._step.deploy is None and not policy.pull:
+            return []
+        if self._rules().may_kill and self._run.outcome != "finished":
+            self._workers.stop_run(members)
         try:
-            job = self._session.jobs.get(job_id)
-        except BadInput:  # pruned while this babysitter lay interrupted
-            self._work.record(recovery=None)
-            return
-        with suppress(Refused), self._session.jobs.owning(job):  # the user may be resuming it already
-            self._run(job)
+            self._workers.bring_logs_home(members)
+        except TpuTuiError:
+            if policy.when_done != "keep":  # else they are safe where they are
+                raise
+        return (
+            self._workers.pull(members, policy.pull, results_folder(self._work, self._step))
+            if policy.pull
+            else []
+        )
 
-    def _run(self, job: Job) -> None:
-        work = self._work
-        work.note("recovering")
-        work.pause(0)
-        run_job(self._session, job)
-        work.pause(0)
-        result = job.refresh().tasks[0]
-        if result.status == "cancelled":
-            work.record(recovery=None)
-            raise TpuTuiError("Stood down: its recovery was cancelled.", result.hint)
-        if result.status == "failed" and (result.failure != "final" or result.facts.get("created")):
-            work.alert("failed", f"The recovery of {self._name} did not finish. {result.message}")
-        if result.status != "done" and result.failure in ("passing", ""):
-            return  # it is resumed after the next pause, so that its commands and deploy still happen
-        if created := result.facts.get("created"):
-            memory = Memory(created["id"], recoveries=self._memory.recoveries)
-            self._remember(memory, recovery=None, recovered=work.progress.recoveries + 1)
-            if result.status == "done":
-                work.alert("recovered", f"{self._name} is back.")
-        elif result.failure == "refused":  # the cloud has moved on, so look at it again
-            work.record(recovery=None)
-        else:
-            raise TpuTuiError(f"Stood down: the recovery failed. {result.message}", result.hint)
+    def _dispose(self) -> Ending | None:
+        run, seen, how = self._run, self._lookout.seen, self._step.policy.when_done
+        if how == "keep" or seen is None or (how == "stop" and seen.hopeless):
+            return Ending(run.why, run.outcome, fate="" if seen else "gone")
+        if run.outcome == "killed":
+            return Ending(run.why, run.outcome, kept_because="Whoever killed the run may still need it.")
+        try:
+            self._repair.begin(self._plans.disposal(seen), how)
+        except Reserved as error:
+            return Ending(run.why, run.outcome, kept_because=error.message)
+        return None
 
-    def _remember(self, memory: Memory, **facts: object) -> None:
-        if memory != self._memory or facts or not self._work.facts:
-            self._work.record(memory=codec.encode(memory), **facts)
-            self._memory = memory
+    def _disposed(self, result: Progress, fate: str) -> Ending | None:
+        if result.status == "done":
+            return Ending(self._run.why, self._run.outcome, fate=fate)
+        if (
+            result.failure == "refused" and not result.deleting
+        ):  # planning it again says what stands in the way
+            self._repair.drop()
+        self._troubles.failed(f"{self._name} could not be {fate} yet. {result.message}")
+        return None
+
+    def _memories(self) -> dict[str, object]:
+        return {"memory": codec.encode(self._memory), "run": codec.encode(self._run)}
+
+    def _remember(self, memory: Memory, run: RunMemory, **facts: object) -> None:
+        if (memory, run) != (self._memory, self._run) or facts or not self._work.facts:
+            self._work.record(memory=codec.encode(memory), run=codec.encode(run), **facts)
+            self._memory, self._run = memory, run
+
+    @cached_property
+    def _workers(self) -> "RunWatch":
+        from tpu_tui.ops.babysitting.run_watch import RunWatch  # SSH is slow to import
+
+        return RunWatch(self._work)
+
+
+def _noun(action: str) -> str:
+    return {"recover": "recovery", "bring up": "launch"}.get(action, action)

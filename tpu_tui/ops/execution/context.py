@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tpu_tui.clock import awake
@@ -12,6 +13,7 @@ from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.errors import CloudError, Failure, TpuTuiError
 from tpu_tui.model import Json, Kind, Ref
 from tpu_tui.ops.execution.notify import notify
+from tpu_tui.ops.records import history
 from tpu_tui.ops.records.facts import stored
 from tpu_tui.ops.records.journal import LOGIN_NOTE, Job
 from tpu_tui.ops.session import Session
@@ -70,15 +72,25 @@ class Work:
         self.job.refresh()
 
     def note(self, text: str, *, until: float | None = None, since: float | None = None) -> None:
-        if text != self.progress.note or until or self.progress.until:
+        if (text, until) != (self.progress.note, self.progress.until):
             with suppress(OSError):  # a note is only for show
                 self.job.append("note", self.number, text=text, until=until, since=since)
             self.job.refresh()
 
-    def alert(self, what: str, text: str) -> None:
+    def alert(self, what: str, text: str, *, notify_user: bool = True) -> None:
         with suppress(OSError):
             self.job.append("alert", self.number, what=what, text=text)
-        notify(self.settings, what, self.progress.task.ref, text)
+        history.record(self.settings, what, self.progress.place, text)
+        if notify_user:
+            notify(self.settings, what, self.progress.place, text)
+
+    @property
+    def output_file(self) -> Path:
+        """What a babysitter's jobs print goes with the babysitter, which is what the user follows."""
+        parent = self.job.plan.parent
+        return (
+            self.job.folder.with_name(parent) / self.job.output_file.name if parent else self.job.output_file
+        )
 
     def pause(self, seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -146,7 +158,8 @@ class Work:
     def send(self, change: Change, protected: tuple[Ref, ...] = (), **facts: Any) -> str:
         """The one place where a job changes the cloud. It checks the guards, then records, then sends."""
         self.pause(0)
-        while change.verb == "create" and self.progress.deleting and self.session.read_only:
+        unattended = self.progress.deleting or self.job.plan.parent
+        while change.verb == "create" and unattended and self.session.read_only:
             self.note(READ_ONLY_NOTE)  # failing here would leave the TPU deleted
             self.pause(self.settings.poll_interval)
         self.session.require_writable()

@@ -13,8 +13,9 @@ from tpu_tui.ops.execution.call_off import call_off
 from tpu_tui.ops.execution.context import Stopped, TimedOut, Work
 from tpu_tui.ops.execution.create import create
 from tpu_tui.ops.execution.delete import delete, save
-from tpu_tui.ops.execution.follow_ups import redeploy, run_command
+from tpu_tui.ops.execution.local_command import run_command
 from tpu_tui.ops.execution.readiness import power, wait_ready
+from tpu_tui.ops.records import history
 from tpu_tui.ops.records.jobs import held, next_step
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import (
@@ -29,12 +30,14 @@ from tpu_tui.ops.records.plan import (
     Step,
     WaitReady,
     Watch,
+    changes_of,
 )
 from tpu_tui.ops.session import Session
 from tpu_tui.storage import file_key, state_dir
 
 # A step returns closing words for its task, or nothing.
 RunStep = Callable[[Work, Step], str | None]
+_PAST_TENSES = {"create": "created", "delete": "deleted", "start": "started", "stop": "stopped"}
 _MOST_FILES = 10240  # macOS allows no more
 _SPARE_FILES = 64
 _FILES_PER_TASK = 4
@@ -57,6 +60,8 @@ def run_step(work: Work, step: Step) -> None:
         case RunCommand():
             run_command(work, step)
         case Redeploy():
+            from tpu_tui.ops.execution.redeploy import redeploy  # SSH is slow to import
+
             redeploy(work, step)
         case CallOff():
             call_off(work, step)
@@ -119,7 +124,16 @@ def _run_steps(work: Work, run: RunStep) -> str | None:
             work.pause(0)
             work.write("step", step=number)
             closing = run(work, task.steps[number])
+            if not plan.watches:
+                _add_to_history(work, task.steps[number])
     return closing
+
+
+def _add_to_history(work: Work, step: Step) -> None:
+    if changes := changes_of(step):
+        place, event = work.progress.place, _PAST_TENSES[changes[0].verb]
+        why = f"{work.job.plan.action}, job {work.job.id}"
+        history.record(work.settings, event, place, f"{event.capitalize()} {place.name} ({why}).")
 
 
 def _parallel_tasks(job: Job, wanted: int) -> int:

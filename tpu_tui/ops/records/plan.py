@@ -133,8 +133,14 @@ class RunCommand:
 class Redeploy:
     tpu: Ref
     recipe: str = ""
+    start_only: bool = codec.added(False)
     activity = "deploying"
-    title = "Deploy the code as it was last deployed, and restart the run"
+
+    @property
+    def title(self) -> str:
+        if self.start_only:
+            return "Stop what is left of the run, and start it again"
+        return "Deploy the saved copy of the code, and start the run"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,37 @@
+"""What a babysitter's plan says that it will do, and every way in which it can end."""
+
+from tpu_tui.ops.records.plan import Watch
+from tpu_tui.settings import Settings
+from tpu_tui.text import exact_duration, plural
+
+_AFTERWARDS = {
+    "keep": "leaves the TPU up, and billed",
+    "stop": "stops the TPU",
+    "delete": "deletes the TPU, unless the results could not be fetched",
+}
+
+
+def watch_notes(settings: Settings, watch: Watch) -> list[str]:
+    policy, notes = watch.policy, []
+    if others := [zone for zone in policy.fallback_zones if zone != watch.spec.zone]:
+        tie = watch.spec.tied_to_zone
+        zones = ", ".join(others)
+        notes.append(f"It cannot come back in {zones}: {tie} ties it." if tie else f"It may move to {zones}.")
+    endings = []
+    if watch.deploy is not None:
+        endings.append(f"the run has stayed finished for {exact_duration(settings.settle_time)}")
+        after = f" after {plural(policy.restarts, 'restart')}" if policy.restarts else ""
+        endings.append(f"the run fails{after}, or you kill it")
+    if policy.max_time is not None:
+        endings.append(f"it has run, or waited for capacity, for {exact_duration(policy.max_time)}")
+    if endings:
+        results = f" and {', '.join(policy.pull)} (to {policy.to})" if policy.pull else ""
+        notes.append(f"Ends when {'; or when '.join(endings)}.")
+        notes.append(f"Then it brings home the logs{results}, and {_AFTERWARDS[policy.when_done]}.")
+    cap = settings.max_recoveries_per_day
+    expiry = ", when its flex-start time is over" if watch.spec.scheduling == "flex-start" else ""
+    notes.append(
+        f"Stands down if you cancel it, if the TPU is deleted or replaced{expiry}, "
+        f"or after {cap} recoveries in a day. Other trouble is reported, and tried again."
+    )
+    return notes
