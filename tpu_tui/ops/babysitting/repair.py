@@ -68,9 +68,9 @@ class Repair:
         self._thread = None
         return self.progress
 
-    def drop(self, because: str = "", **facts: object) -> None:
+    def drop(self, **facts: object) -> None:
         """End the job if it is unfinished, and forget it."""
-        self.cancel(because or "It is no longer needed.")
+        self.cancel("It is no longer needed.")
         self._work.record(recovery=None, **facts)
         self.job = None
 
