@@ -2,6 +2,9 @@
 
 import codecs
 import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,13 +14,25 @@ from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.session import Session
 from tpu_tui.text import one_line, printable, short_duration
 
+if TYPE_CHECKING:
+    from tpu_tui.cli.launch_log import LaunchLog
+
 
 def plan_options(function: Callback) -> Callback:
     detach = click.option("--async", "detach", is_flag=True, help="Print the job's id, and do not wait.")
     return yes_option(dry_run_option(detach(function)))
 
 
-def carry_out(session: Session, plan: Plan, *, yes: bool, dry_run: bool, detach: bool) -> None:
+def carry_out(
+    session: Session,
+    plan: Plan,
+    *,
+    yes: bool,
+    dry_run: bool,
+    detach: bool,
+    start: Callable[[], Job] | None = None,
+) -> None:
+    """`start` is for a plan whose job needs more than its journal."""
     succeeded = True
     if dry_run:
         click.echo(plan.script())
@@ -27,7 +42,7 @@ def carry_out(session: Session, plan: Plan, *, yes: bool, dry_run: bool, detach:
         if commands := plan.commands():
             say(f"The same with gcloud:\n{commands}\n")
         confirm(f"{plan.title}?", yes, typed=plan.typed_confirmation)
-        job = session.jobs.start(plan)
+        job = start() if start else session.jobs.start(plan)
         if detach:
             click.echo(job.id)
             succeeded = _wait_until_sent(job)
@@ -53,6 +68,7 @@ def follow(session: Session, job: Job, *, owner: bool = False) -> bool:
     alerts = 0
     decode = codecs.getincrementaldecoder("utf-8")("replace").decode
     say(f"Job {job.id}")
+    launch_log = _launch_log(session, job)
     job.output_file.touch(0o600)
     try:
         with job.output_file.open("rb") as output:
@@ -69,10 +85,13 @@ def follow(session: Session, job: Job, *, owner: bool = False) -> bool:
                     if shown.get(number) != state and progress.status == "running" and progress.times:
                         say(f"{progress.task.ref.name}: {_doing(progress)}")
                     shown[number] = state
-                for alert in job.alerts[alerts:] if job.plan.action == "babysit" else ():
-                    say(f"{time.strftime('%H:%M:%S', time.localtime(alert['time']))} {alert['text']}")
-                alerts = len(job.alerts)
                 click.echo(printable(decode(output.read())), nl=False, err=True)
+                if launch_log:
+                    launch_log.print_news()
+                if job.plan.watches:
+                    for alert in job.alerts[alerts:]:
+                        say(f"{time.strftime('%H:%M:%S', time.localtime(alert['time']))} {alert['text']}")
+                alerts = len(job.alerts)
                 if not running:
                     break
                 time.sleep(0.05)
@@ -83,9 +102,19 @@ def follow(session: Session, job: Job, *, owner: bool = False) -> bool:
         else:
             say(f"\nThe job goes on. See it with: tpu-tui jobs follow {job.id}, or cancel it the same way.")
         return False
+    if launch_log:
+        launch_log.finish()
     for progress in job.tasks:
         _report_end(job, progress)
-    return job.status == "done"
+    return job.succeeded
+
+
+def _launch_log(session: Session, job: Job) -> "LaunchLog | None":
+    if job.plan.action != "launch":
+        return None
+    from tpu_tui.cli.launch_log import LaunchLog  # only a launch needs the code that reads logs
+
+    return LaunchLog(replace(session.settings, project=job.plan.project, endpoints=job.plan.endpoints), job)
 
 
 def _doing(progress: Progress) -> str:

@@ -86,7 +86,7 @@ def resume(session: Session, job_id: str | None, yes: bool, dry_run: bool, detac
     for job in chosen:
         session.jobs.resume(job)
     for job in chosen:
-        if detach or job.plan.action == "babysit":  # that one never ends
+        if detach or job.plan.watches:  # that may not end for days
             click.echo(job.id)
         else:
             succeeded &= follow(session, job)

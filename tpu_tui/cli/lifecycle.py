@@ -18,10 +18,14 @@ from tpu_tui.cli.common import (
     yes_option,
 )
 from tpu_tui.cli.following import carry_out, plan_options
+from tpu_tui.cli.policy_flags import policy_flags
 from tpu_tui.errors import BadInput
+from tpu_tui.fleet.select import full_zones
 from tpu_tui.model import Kind
+from tpu_tui.ops.planning.deletion import find_for_delete, plan_delete
 from tpu_tui.ops.planning.planner import Options, Planner
-from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ops.planning.policies import plan_babysit
+from tpu_tui.ops.records.plan import Plan, RunPolicy
 from tpu_tui.ops.session import Session
 
 version_option = click.option("--version", default="", metavar="RUNTIME", help="The runtime it gets.")
@@ -74,7 +78,7 @@ def planning(function: Callable[..., Plan | None]) -> Callback:
 @planning
 def delete(planner: Planner, tpus: tuple[str, ...]) -> Plan:
     """Delete TPUs, after saving their settings."""
-    return planner.delete(planner.session.find(tpus, certain=True))
+    return plan_delete(planner, find_for_delete(planner.session, tpus))
 
 
 @command("start")
@@ -161,20 +165,21 @@ def sweep(session: Session, tpus: tuple[str, ...], yes: bool, dry_run: bool, det
 
 @command("babysit")
 @tpus_argument
-@click.option("--interval", type=Duration(), metavar="S", help="Seconds between looks.")
 @command_option
 @click.option(
     "--deploy", is_flag=False, flag_value="", metavar="[RECIPE]", help="Repeat the last deploy afterwards."
 )
-@click.option("--detach", "--async", "detach", is_flag=True, help="Print the job's id, and go on unattended.")
+@click.option("--fallback-zones", "zones", default="", metavar="ZONES", help="Where else it may come back.")
 @yes_option
 @dry_run_option
+@policy_flags
 @planning
-def babysit(planner: Planner, tpus: tuple[str, ...], interval: float | None) -> Plan:
+def babysit(
+    planner: Planner, tpus: tuple[str, ...], zones: str, policy: RunPolicy, interval: float | None
+) -> Plan:
     """Watch TPUs, and bring each back when it dies."""
-    if interval == 0:
-        raise BadInput("--interval must be above 0.", "Try --interval 30.")
-    return planner.babysit(planner.session.find(tpus, certain=True), interval)
+    policy = replace(policy, fallback_zones=full_zones(zones))
+    return plan_babysit(planner, planner.session.find(tpus, certain=True), interval, policy)
 
 
 COMMANDS = [start, stop, delete, recreate, reimage, restore, sweep, babysit]

@@ -131,12 +131,11 @@ class _Babysitter:
     def _rules(self) -> Rules:
         spec, settings, policy = self._lookout.saved.spec, self._work.settings, self._step.policy
         cap, unhealthy_after = settings.max_recoveries_per_day, settings.recreate_unhealthy_after
-        in_charge = policy.restarts or policy.max_time is not None or policy.when_done != "keep"
         return Rules(
             tpu=Policy(spec.interruptible, is_request(spec.kind), cap, unhealthy_after),
             run=policy,
             follows_run=self._step.deploy is not None,
-            may_kill=self._is_launch or bool(in_charge),
+            may_kill=self._is_launch or policy.may_end_runs,
             settle_time=settings.settle_time,
             first_deploy_time=settings.wait_timeout,
         )

@@ -180,6 +180,12 @@ class Job:
         return next(s for s in (*UNFINISHED, "failed", "cancelled", "done") if s in statuses)
 
     @property
+    def succeeded(self) -> bool:
+        """A launch that the user's delete has ended is done, but its run did not succeed."""
+        ran = self.plan.action != "launch" or all(progress.facts.get("succeeded") for progress in self.tasks)
+        return self.status == "done" and ran
+
+    @property
     def awaits_resume(self) -> bool:
         """A babysitter resumes its own recoveries, so those do not wait for the user."""
         return self.status == "interrupted" and not self.plan.parent

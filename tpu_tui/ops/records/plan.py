@@ -154,6 +154,10 @@ class RunPolicy:
     to: str = ""  # the local folder for `pull`
     fallback_zones: tuple[str, ...] = ()
 
+    @property
+    def may_end_runs(self) -> bool:
+        return bool(self.restarts) or self.max_time is not None or self.when_done != "keep"
+
 
 @dataclass(frozen=True)
 class Watch:

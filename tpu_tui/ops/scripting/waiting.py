@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from tpu_tui.clock import awake
 from tpu_tui.errors import BadInput, CloudError, Failure, TpuTuiError
-from tpu_tui.fleet.select import split_pattern
+from tpu_tui.fleet.select import NoSuchTpu, fits, split_pattern
 from tpu_tui.model import Phase, Ref, Tpu
+from tpu_tui.ops.records.awaited import awaited
 from tpu_tui.ops.scripting.container import WatchedContainer
 from tpu_tui.ops.session import Session
 from tpu_tui.reservations import is_running, require_process
@@ -18,6 +19,12 @@ _GONE = "GONE"  # our word for a confirmed 404
 _SECOND_LOOK = 1.0
 _REMINDER = 60.0
 _SHORTEST_REQUEST = 2.0
+
+
+class _Hopeless(TpuTuiError):
+    def __init__(self, row: Tpu, hint: str) -> None:
+        super().__init__(f"{status(row).rstrip('.')}. It will not become ready by itself.", hint)
+        self.row = row
 
 
 def may_pass(error: TpuTuiError, answered_before: bool) -> bool:
@@ -48,13 +55,16 @@ def wait_until_ready(session: Session, patterns: Sequence[str], timeout: float |
         try:
             targets = targets or _targets(session, patterns)
             rows = [row for target in targets for row in _read(session, target)]
-        except TpuTuiError as error:
-            if not may_pass(error, bool(targets)):
-                raise
-            pending = [error.message]
-            news = {error.message: f"Still trying. {error.message}"}
-        else:
             _require_hope(rows)
+        except TpuTuiError as error:
+            if isinstance(error, NoSuchTpu | _Hopeless) and (reason := _on_its_way(session, patterns, error)):
+                targets, pending, news = [], [reason], {reason: reason}  # it may come back in another zone
+                deadline = awake() + limit if timeout is None else deadline
+            elif may_pass(error, bool(targets)):
+                pending, news = [error.message], {error.message: f"Still trying. {error.message}"}
+            else:
+                raise
+        else:
             pending = [f"{status(row)}." for row in rows if not row.ready]
             news = {(row.ref, row.state, row.health): status(row) for row in rows}
             if timeout is None and any(row.phase is Phase.QUEUED for row in rows):
@@ -71,6 +81,24 @@ def wait_until_ready(session: Session, patterns: Sequence[str], timeout: float |
                 f"Timed out after {limit:g} seconds. {' '.join(pending)}", "Allow more time with --timeout."
             )
         time.sleep(min(settings.poll_interval, deadline - now))
+
+
+def _on_its_way(session: Session, patterns: Sequence[str], error: TpuTuiError) -> str:
+    """Words for a TPU that is missing or dead, if a running job is bringing it up; else nothing."""
+    if isinstance(error, _Hopeless):
+        if error.row.phase is Phase.STOPPED:
+            return ""
+        lacking = [str(error.row.ref)]
+    else:
+        rows = session.fleet().tpus
+        lacking = [pattern for pattern in patterns if not any(fits(row, pattern) for row in rows)]
+    jobs = [
+        next((each.job for each in awaited(session.jobs, [name]) if each.progress.status == "running"), None)
+        for name in lacking
+    ]
+    if None in jobs:
+        return ""
+    return f"A job is bringing up {', '.join(lacking)}." if lacking else "It has just appeared."
 
 
 class WatchedProcess:
@@ -185,4 +213,4 @@ def _require_hope(rows: Sequence[Tpu]) -> None:
                 hint = f"Start it with: tpu-tui start {row.ref}"
             else:
                 hint = "See what exists: tpu-tui list"
-            raise TpuTuiError(f"{status(row).rstrip('.')}. It will not become ready by itself.", hint)
+            raise _Hopeless(row, hint)

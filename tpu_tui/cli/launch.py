@@ -1,0 +1,59 @@
+"""The command that sees a run through, from getting its TPU to bringing its results home."""
+
+from typing import Any
+
+import click
+
+from tpu_tui.cli.common import command, dry_run_option, force_option, yes_option
+from tpu_tui.cli.create_flags import create_flags, create_options_from
+from tpu_tui.cli.deploy_flags import deploy_flags, recipe_from
+from tpu_tui.cli.following import carry_out
+from tpu_tui.cli.lifecycle import planner_for, retry_options
+from tpu_tui.cli.policy_flags import policy_flags
+from tpu_tui.ops.records.plan import RunPolicy
+from tpu_tui.ops.session import Session
+
+
+@command("launch")
+@click.argument("name")
+@create_flags
+@deploy_flags
+@click.option("--each", multiple=True, metavar="VAR=A,B", help="A sweep: one TPU for each value; repeatable.")
+@click.option("--count", type=click.IntRange(1), metavar="N", help="A sweep of this many TPUs.")
+@click.option(
+    "--replace", "--follow", "-f", is_flag=True, hidden=True, expose_value=False
+)  # it does both anyway
+@retry_options
+@force_option
+@yes_option
+@dry_run_option
+@policy_flags
+def launch(
+    session: Session,
+    name: str,
+    each: tuple[str, ...],
+    count: int | None,
+    policy: RunPolicy,
+    interval: float | None,
+    yes: bool,
+    dry_run: bool,
+    detach: bool,
+    **flags: Any,
+) -> None:
+    """Get a TPU, run the code on it through preemptions, and bring the results home."""
+    from tpu_tui.ops.planning.launch import Launch, plan_launch, start_launch
+
+    planner, recipe = planner_for(session, flags), recipe_from(flags)
+    asked = Launch(name, recipe, create_options_from(session.settings, flags), policy, interval, each, count)
+    plan = plan_launch(planner, asked)
+    carry_out(
+        session,
+        plan,
+        yes=yes,
+        dry_run=dry_run,
+        detach=detach,
+        start=lambda: start_launch(session, plan, asked),
+    )
+
+
+COMMANDS = [launch]

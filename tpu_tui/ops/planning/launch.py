@@ -1,0 +1,151 @@
+"""Planning a launch: get the TPU, deploy, watch, and finish as told. It is made of the other actions' steps."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from tpu_tui.cloud.source import Spec
+from tpu_tui.errors import BadInput, Refused
+from tpu_tui.fleet.select import full_zones, split_pattern
+from tpu_tui.model import Phase, Ref, Tpu
+from tpu_tui.ops.planning.create_fields import CreateOptions
+from tpu_tui.ops.planning.new_tpu import plan_create, waiting_for
+from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
+from tpu_tui.ops.planning.policies import checked_policy, with_watch_checked
+from tpu_tui.ops.planning.sweeps import COUNT_VARIABLE, sweep_members
+from tpu_tui.ops.records.journal import Job
+from tpu_tui.ops.records.plan import (
+    Create,
+    Plan,
+    Redeploy,
+    RunPolicy,
+    Target,
+    Task,
+    Watch,
+    specs_of,
+)
+from tpu_tui.ops.session import Session
+from tpu_tui.remote.deploys.recipes import Recipe
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str  # or ZONE/NAME
+    recipe: Recipe
+    tpu: CreateOptions = field(default_factory=CreateOptions)
+    policy: RunPolicy = field(default_factory=RunPolicy)
+    interval: float | None = None
+    each: tuple[str, ...] = ()
+    count: int | None = None
+
+    @property
+    def members(self) -> dict[str, dict[str, str]]:
+        return sweep_members(split_pattern(self.name)[1], self.each, self.count)
+
+
+def plan_launch(planner: Planner, launch: Launch) -> Plan:
+    """It changes nothing. `start_launch` freezes the code and starts the job."""
+    session, members = planner.session, launch.members
+    if not launch.recipe.run:
+        raise BadInput("There is no run to launch.", "Add --run CMD, or a recipe that has one.")
+    if len(members) > 1 and (launch.tpu.node_id or launch.tpu.node_prefix):
+        raise BadInput("A sweep names its own TPUs.", "Leave out --node-id and --node-prefix.")
+    interval = launch.interval or session.settings.babysit_interval
+    zone = split_pattern(launch.name)[0]
+    wanted = replace(launch.tpu, zone=zone or launch.tpu.zone)
+    launch = replace(launch, tpu=wanted, policy=checked_policy(launch.policy), interval=interval)
+    about_code = describe_recipe(session.settings, launch.recipe)
+    options = replace(planner.options, deploy="", retry=planner.options.retry or interval)
+    planner = Planner(session, options, planner.requester)
+    fleet = session.fleet(full_zones(wanted.zone))
+    if problem := fleet.problem():
+        only_closed = not any(error.passing for error in fleet.errors.values())
+        if not (wanted.zone and only_closed):  # a zone that is closed to us is passed over
+            raise Refused(f"Cannot be sure that the name is free. {problem.message}", problem.hint)
+
+    def task(name: str) -> Task:
+        rows = [tpu for tpu in fleet.tpus if name in (tpu.name, tpu.queued_resource)]
+        begun = _on_existing(planner, launch, rows) if rows else _on_new(planner, launch, name)
+        values = [f"{variable}={shown(variable, value)}" for variable, value in members[name].items()]
+        own = [f"Its environment has {', '.join(values)}."] if COUNT_VARIABLE in members[name] else []
+        return with_watch_checked(planner, replace(begun, notes=(*begun.notes, *about_code, *own)))
+
+    plan = planner.plan("launch", [(Ref(zone, name), name) for name in members], task)
+    return replace(plan, tasks=tuple(replace(t, notes=tuple(dict.fromkeys(t.notes))) for t in plan.tasks))
+
+
+def start_launch(session: Session, plan: Plan, launch: Launch) -> Job:
+    """The code is frozen now, so that a TPU which arrives hours later gets what was meant."""
+    from tpu_tui.ops.workers.frozen import freeze
+
+    session.require_writable()
+    freeze(session.settings, launch.recipe, variables_by_tpu(plan, launch))
+    return session.jobs.start(plan)
+
+
+def variables_by_tpu(plan: Plan, launch: Launch) -> dict[Ref, Mapping[str, str]]:
+    """For every name, in every zone, that the plan may deploy to."""
+    members = launch.members
+    return {
+        Ref(spec.zone, name): members.get(spec.name) or members.get(name, {})
+        for task in plan.tasks
+        for step in task.steps
+        for spec in specs_of(step)
+        for name in spec.node_names
+    }
+
+
+def _on_new(planner: Planner, launch: Launch, name: str) -> Task:
+    task = plan_create(planner, name, launch.tpu).tasks[0]
+    specs = next(step.specs for step in task.steps if isinstance(step, Create))
+    policy = replace(launch.policy, fallback_zones=tuple(spec.zone for spec in specs) if specs[1:] else ())
+    watch = _watch(launch, Target(specs[0].kind, specs[0].ref, ""), specs[0], policy)
+    return replace(task, steps=(*task.steps, watch))
+
+
+def _on_existing(planner: Planner, launch: Launch, rows: list[Tpu]) -> Task:
+    if len({row.zone for row in rows}) > 1:
+        places = ", ".join(str(row.ref) for row in rows)
+        raise BadInput(f"Several TPUs have that name: {places}.", "Name one of them as ZONE/NAME.")
+    subject = planner.subject(rows)
+    spec, shown_tpu = subject.spec, subject.shown
+    shown_tpu.require_unmanaged()
+    _require_as_asked(launch.tpu, shown_tpu)
+    if lost := "; ".join(spec.unsupported):
+        raise Refused(f"A recovery would lose: {lost}.", "Recreate it with --drop-unsupported first.")
+    zones = full_zones(launch.tpu.zone)
+    policy = replace(launch.policy, fallback_zones=(spec.zone, *zones) if set(zones) - {spec.zone} else ())
+    planner = Planner(
+        planner.session, replace(planner.options, fallback_zones=policy.fallback_zones), planner.requester
+    )
+    nodes = tuple(Ref(spec.zone, name) for name in spec.node_names)
+    deploys = tuple(Redeploy(node) for node in nodes)
+    task = Task(shown_tpu.ref, summary_of(spec, shown_tpu.state), (), claims_of(planner.with_fallbacks(spec)))
+    if subject.dead:
+        steps = planner.recreate(rows).tasks[0].steps
+    elif shown_tpu.phase is Phase.STOPPED:
+        steps = (*planner.power(rows, on=True).tasks[0].steps, *deploys)
+    elif shown_tpu.hopeless:
+        raise Refused(f"{shown_tpu.ref} is {shown_tpu.state}.", "Launch again once that is over.")
+    else:
+        steps = (waiting_for(subject.resource.tpu), *deploys)
+    overrides = tuple(filter(None, map(planner.overridden, spec.refs)))
+    losses = () if subject.dead else ("Any run that is going on it now.",)
+    if policy.when_done == "delete":
+        losses = (*losses, "At the end, its boot disks. Attached data disks stay.")
+    watch = _watch(launch, subject.target, spec, policy)
+    notes = ("It already exists, and is used with the settings that it has.",)
+    return replace(task, steps=(*steps, watch), notes=notes, losses=losses, overrides=overrides)
+
+
+def _require_as_asked(wanted: CreateOptions, tpu: Tpu) -> None:
+    """Nobody should pay for, or wait on, another machine than the one that they described."""
+    asked_type = wanted.accelerator_type.strip().lower().replace("v5e-", "v5litepod-")
+    for asked, actual in ((asked_type, tpu.accelerator_type), (wanted.scheduling, tpu.scheduling)):
+        if asked and asked != actual:
+            message = f"{tpu.ref} already exists, and is {actual}, not {asked}."
+            raise Refused(message, "Pick another name, or leave that flag out to use it as it is.")
+
+
+def _watch(launch: Launch, target: Target, spec: Spec, policy: RunPolicy) -> Watch:
+    assert launch.interval is not None
+    return Watch(target, spec, launch.interval, deploy="", policy=policy)

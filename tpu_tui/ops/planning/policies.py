@@ -1,0 +1,71 @@
+"""Checking what a babysitter is asked to do at a run's end, while someone is still there to be told."""
+
+import os
+import posixpath
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tpu_tui.errors import BadInput, Refused
+from tpu_tui.model import Ref, Tpu
+from tpu_tui.ops.planning.endings import watch_notes
+from tpu_tui.ops.planning.planner import Planner, claims_of
+from tpu_tui.ops.records.plan import Plan, RunPolicy, Task, Watch
+from tpu_tui.ops.records.saved_specs import Saved
+
+
+def checked_policy(policy: RunPolicy) -> RunPolicy:
+    """With its folder made absolute, since the job outlives the shell."""
+    if policy.max_time == 0:
+        raise BadInput("--max-time must be above 0.", "Write it like 12h.")
+    if not policy.pull:
+        if policy.to:
+            raise BadInput("--to says where --pull puts the results.", "Add --pull PATH.")
+        return policy
+    names = [posixpath.basename(posixpath.normpath(path)) for path in policy.pull]
+    if not all(path.strip() for path in policy.pull):
+        raise BadInput("--pull needs a path.", "Name a file or folder on the workers, such as out.")
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise BadInput(f"Two --pull paths are named {twice}.", "Pull the folder that holds them both.")
+    to = Path(os.path.abspath(os.path.expanduser(policy.to or ".")))
+    nearest = next(path for path in (to, *to.parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise BadInput(f"{nearest} is not a folder that you can write to.", "Choose another with --to.")
+    return replace(policy, to=str(to))
+
+
+def with_watch_checked(planner: Planner, task: Task) -> Task:
+    """The task with its watch's notes and claims. Raises if the policy could not be honoured."""
+    watch = task.steps[-1]
+    assert isinstance(watch, Watch)
+    session, spec, policy = planner.session, watch.spec, watch.policy
+    as_ready = replace(Saved(spec, "", 0).as_tpu(session.settings.project), state="READY")
+    if policy.when_done == "stop" and (reason := as_ready.why_not_power):
+        raise Refused(f"{spec.name} could not be stopped at the end: {reason}.", "Use --when-done delete.")
+    if policy.may_end_runs:
+        for ref in spec.refs:
+            planner.overridden(ref)
+    for zone in policy.fallback_zones:
+        if zone != spec.zone and not spec.tied_to_zone:
+            planner.catalog.require_offered(spec.in_zone(zone))
+            if session.read(spec.kind, Ref(zone, spec.name)):
+                raise Refused(f"{zone} has another {spec.name}.", "Leave that zone out, or delete that one.")
+    claims = claims_of(spec.in_zone(zone) for zone in (spec.zone, *policy.fallback_zones))
+    return replace(task, claims=claims, notes=(*task.notes, *watch_notes(session.settings, watch)))
+
+
+def plan_babysit(planner: Planner, tpus: Sequence[Tpu], interval: float | None, policy: RunPolicy) -> Plan:
+    """A policy that is about the run follows the last deploy, with or without --deploy."""
+    from tpu_tui.remote.deploys.store import ever_deployed
+
+    policy = checked_policy(policy)
+    if policy.fallback_zones:  # so that it may also come home
+        homes = (tpu.zone for tpu in tpus)
+        policy = replace(policy, fallback_zones=tuple(dict.fromkeys((*homes, *policy.fallback_zones))))
+    about_run = policy.restarts or policy.pull or policy.when_done != "keep"
+    if policy.max_time is not None and not policy.restarts:  # time alone can end a watch
+        about_run = len(ever_deployed(planner.session.settings, tpus)) == len(tpus)
+    if about_run and planner.options.deploy is None:
+        planner = Planner(planner.session, replace(planner.options, deploy=""), planner.requester)
+    plan = planner.babysit(tpus, interval, policy)
+    return replace(plan, tasks=tuple(with_watch_checked(planner, task) for task in plan.tasks))
