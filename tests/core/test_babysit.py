@@ -159,13 +159,16 @@ def test_recreating_an_unhealthy_tpu_is_opt_in(sim, monkeypatch):
     recovered(watch())
 
 
-def test_a_recovery_that_cannot_work_ends_the_watch(sim):
+def test_a_recovery_that_cannot_work_is_reported_once_and_tried_again(sim):
     sim.add_node("n1", schedulingConfig=SPOT)
     job = watch()
     sim.fail("quota_zero", times=None)
     sim.preempt("n1")
-    assert "tpu-tui restore" in ended(job).hint
-    assert job.status == "failed"
+    until(lambda: len(calls(sim, "create")) > 3)
+    until(lambda: "no quota" in job.refresh().detail)
+    assert [alert["what"] for alert in job.alerts] == ["preempted", "failed"]
+    sim.clear_faults()
+    recovered(job)
 
 
 def test_in_the_foreground_ctrl_c_ends_it(sim):

@@ -1,4 +1,4 @@
-"""Planning a delete, also of TPUs that a job is still bringing up: left alone, those would come back billed."""
+"""Planning a delete, also of TPUs that a job is still bringing up, which would come back billed."""
 
 from collections.abc import Sequence
 from dataclasses import replace

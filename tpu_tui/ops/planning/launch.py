@@ -1,4 +1,4 @@
-"""Planning a launch: get the TPU, deploy, watch, and finish as told. It is made of the other actions' steps."""
+"""Planning a launch: get the TPU, deploy, watch, and finish as told, with the steps that exist."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -97,7 +97,7 @@ def variables_by_tpu(plan: Plan, launch: Launch) -> dict[Ref, Mapping[str, str]]
 def _on_new(planner: Planner, launch: Launch, name: str) -> Task:
     task = plan_create(planner, name, launch.tpu).tasks[0]
     specs = next(step.specs for step in task.steps if isinstance(step, Create))
-    policy = replace(launch.policy, fallback_zones=tuple(spec.zone for spec in specs) if specs[1:] else ())
+    policy = replace(launch.policy, fallback_zones=tuple(spec.zone for spec in specs))
     watch = _watch(launch, Target(specs[0].kind, specs[0].ref, ""), specs[0], policy)
     return replace(task, steps=(*task.steps, watch))
 
@@ -112,8 +112,7 @@ def _on_existing(planner: Planner, launch: Launch, rows: list[Tpu]) -> Task:
     _require_as_asked(launch.tpu, shown_tpu)
     if lost := "; ".join(spec.unsupported):
         raise Refused(f"A recovery would lose: {lost}.", "Recreate it with --drop-unsupported first.")
-    zones = full_zones(launch.tpu.zone)
-    policy = replace(launch.policy, fallback_zones=(spec.zone, *zones) if set(zones) - {spec.zone} else ())
+    policy = replace(launch.policy, fallback_zones=full_zones(launch.tpu.zone))
     planner = Planner(
         planner.session, replace(planner.options, fallback_zones=policy.fallback_zones), planner.requester
     )

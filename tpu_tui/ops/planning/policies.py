@@ -50,8 +50,10 @@ def with_watch_checked(planner: Planner, task: Task) -> Task:
             planner.catalog.require_offered(spec.in_zone(zone))
             if session.read(spec.kind, Ref(zone, spec.name)):
                 raise Refused(f"{zone} has another {spec.name}.", "Leave that zone out, or delete that one.")
-    claims = claims_of(spec.in_zone(zone) for zone in (spec.zone, *policy.fallback_zones))
-    return replace(task, claims=claims, notes=(*task.notes, *watch_notes(session.settings, watch)))
+    zones = tuple(dict.fromkeys((spec.zone, *policy.fallback_zones)))  # so that it may also come home
+    watch = replace(watch, policy=replace(policy, fallback_zones=zones if len(zones) > 1 else ()))
+    claims, notes = claims_of(map(spec.in_zone, zones)), (*task.notes, *watch_notes(session.settings, watch))
+    return replace(task, steps=(*task.steps[:-1], watch), claims=claims, notes=notes)
 
 
 def plan_babysit(planner: Planner, tpus: Sequence[Tpu], interval: float | None, policy: RunPolicy) -> Plan:
@@ -59,9 +61,6 @@ def plan_babysit(planner: Planner, tpus: Sequence[Tpu], interval: float | None, 
     from tpu_tui.remote.deploys.store import ever_deployed
 
     policy = checked_policy(policy)
-    if policy.fallback_zones:  # so that it may also come home
-        homes = (tpu.zone for tpu in tpus)
-        policy = replace(policy, fallback_zones=tuple(dict.fromkeys((*homes, *policy.fallback_zones))))
     about_run = policy.restarts or policy.pull or policy.when_done != "keep"
     if policy.max_time is not None and not policy.restarts:  # time alone can end a watch
         about_run = len(ever_deployed(planner.session.settings, tpus)) == len(tpus)
