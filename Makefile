@@ -23,6 +23,7 @@ wheel: .venv/installed-dev
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak.babysit
+	$(BIN)/python -m tests.soak.night
 	$(BIN)/python -m tests.soak.locks
 
 bench: .venv/bench/installed
