@@ -24,6 +24,7 @@ from tpu_tui.ops.records.plan import (
     specs_of,
 )
 from tpu_tui.ops.session import Session
+from tpu_tui.remote.deploys.preview import recipe_lines
 from tpu_tui.remote.deploys.recipes import Recipe
 
 
@@ -53,7 +54,7 @@ def plan_launch(planner: Planner, launch: Launch) -> Plan:
     zone = split_pattern(launch.name)[0]
     wanted = replace(launch.tpu, zone=zone or launch.tpu.zone)
     launch = replace(launch, tpu=wanted, policy=checked_policy(launch.policy), interval=interval)
-    about_code = describe_recipe(session.settings, launch.recipe)
+    about_code = recipe_lines(session.settings, launch.recipe)
     options = replace(planner.options, deploy="", retry=planner.options.retry or interval)
     planner = Planner(session, options, planner.requester)
     fleet = session.fleet(full_zones(wanted.zone))
@@ -65,7 +66,8 @@ def plan_launch(planner: Planner, launch: Launch) -> Plan:
     def task(name: str) -> Task:
         rows = [tpu for tpu in fleet.tpus if name in (tpu.name, tpu.queued_resource)]
         begun = _on_existing(planner, launch, rows) if rows else _on_new(planner, launch, name)
-        values = [f"{variable}={shown(variable, value)}" for variable, value in members[name].items()]
+        plain = launch.recipe.override(env=members[name]).plain_env
+        values = [f"{variable}={plain.get(variable, MASK)}" for variable in members[name]]
         own = [f"Its environment has {', '.join(values)}."] if COUNT_VARIABLE in members[name] else []
         return with_watch_checked(planner, replace(begun, notes=(*begun.notes, *about_code, *own)))
 
