@@ -26,6 +26,7 @@ from tpu_tui.ops.records.plan import (
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.deploys.preview import recipe_lines
 from tpu_tui.remote.deploys.recipes import Recipe
+from tpu_tui.remote.deploys.secrecy import MASK
 
 
 @dataclass(frozen=True)
