@@ -3,18 +3,15 @@
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.model import Phase, Ref, Tpu
 from tpu_tui.ops.babysitting.verdict import GONE, Sight
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.records.plan import Create, Delete, Watch
 from tpu_tui.ops.records.saved_specs import Saved, capture
-
-if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Reading
 
 
 class Lookout:
@@ -27,7 +24,7 @@ class Lookout:
                 self.saved = self._session.saved.get(self.ref, self._kind) or self.saved
         self.seen: Tpu | None = None
         self.members: list[Tpu] = []
-        self._expired = False
+        self._last_seen: list[Tpu] = []  # the watched resource and its members, even once they have gone
         self._saved_from: object = None
 
     @property
@@ -42,16 +39,28 @@ class Lookout:
         self.seen, self.members = found.tpu if found else None, [member.tpu for member in members]
         sight = _sight(found.tpu, self.members) if found else Sight(GONE, known_id)
         if found and found.tpu.id == known_id:
-            self._expired = any(tpu.expired for tpu in (found.tpu, *self.members))
+            self._last_seen = [found.tpu, *self.members]
         if (sight.state, sight.id) != ("READY", known_id):
             sight = self._with_our_jobs(sight, known_id)
         if found and sight.state != "DELETING" and (sight.id == known_id or sight.ours):
             self._keep_spec(found, members)
-        return replace(sight, expired=self._expired and sight.id == known_id)
+        expired = sight.id == known_id and any(tpu.expired for tpu in self._last_seen)
+        if found is None and self._last_seen and not (sight.ours or sight.busy or expired):
+            deleted = source.was_preempted(self._last_seen[0]) is False
+            sight = replace(sight, ended_by_user=sight.ended_by_user or deleted)
+        return replace(sight, expired=expired)
+
+    def latest_spec(self, known_id: str) -> Saved:
+        """An `update` saves what it has changed, which a preemption may have kept us from seeing."""
+        with suppress(TpuTuiError):
+            stored = self._session.saved.get(self.ref, self._kind)
+            if stored and stored.id == known_id and stored.time > self.saved.time:
+                return stored
+        return self.saved
 
     def adopt(self, spec: Spec, created_id: str) -> None:
         """A TPU that we have just made can vanish before it is ever read."""
-        self.saved, self._expired = Saved(spec, created_id, time.time()), False
+        self.saved, self._last_seen = Saved(spec, created_id, time.time()), []
         self._session.saved.save(spec, created_id)
 
     def _with_our_jobs(self, sight: Sight, known_id: str) -> Sight:
@@ -80,7 +89,7 @@ class Lookout:
             ended_by_user=sight.ended_by_user or (ended and sight.state in (GONE, "DELETING")),
         )
 
-    def _keep_spec(self, found: "Reading", members: list["Reading"]) -> None:
+    def _keep_spec(self, found: Reading, members: list[Reading]) -> None:
         """A spot node can vanish between two looks, so its latest settings are always on disk."""
         readings = [found.raw, *(member.raw for member in members)]
         if readings == self._saved_from:

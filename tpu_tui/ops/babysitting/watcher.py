@@ -216,7 +216,7 @@ class _Babysitter:
     def _recover(self, reason: str) -> None:
         if self._repair.job:  # its TPU has died already
             self._repair.drop(**self._counted())
-        plan = self._plans.recovery(self._lookout.seen, self._lookout.saved)
+        plan = self._plans.recovery(self._lookout.seen, self._lookout.latest_spec(self._memory.id))
         recent = self._memory.recoveries[-self._work.settings.max_recoveries_per_day :]
         memory = replace(self._memory, recoveries=(*recent, time.time()))
         self._work.alert("preempted", f"{self._name} is {reason}; bringing it back.")

@@ -1,16 +1,13 @@
 """The step that deletes a TPU which is not there yet: it ends the jobs that are trying to create it."""
 
-from typing import TYPE_CHECKING
-
-from tpu_tui.cloud.tpu_api.specs import Spec
+from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.source import Spec
+from tpu_tui.cloud.sources import paths_of_delete
 from tpu_tui.errors import Refused
 from tpu_tui.ops.execution.context import LOOKS, Work
-from tpu_tui.ops.execution.delete import delete, save
+from tpu_tui.ops.execution.delete import delete, save, tidy
 from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.records.plan import CallOff, Delete, Save, Target
-
-if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Reading
 
 
 def call_off(work: Work, step: CallOff) -> None:
@@ -20,13 +17,15 @@ def call_off(work: Work, step: CallOff) -> None:
         # A request that was on its way when its job ended may take a moment to show.
         sent = any(p.attempt and p.attempt.zone == spec.zone and not p.attempt.failed for p in others)
         if (found := work.confirm(spec.kind, spec.ref, bool, LOOKS if sent else 2)) is None:
+            tidy(work, spec.kind, spec.ref)
             continue
         if not any(_knows(progress, spec, found) for progress in others):
             message = f"The jobs have ended. {spec.ref} exists, but they did not create it."
             raise Refused(message, "It was not touched. Look at it with: tpu-tui list")
+        found.tpu.require_deletable()
         target = Target(spec.kind, spec.ref, found.tpu.id)
         save(work, Save(target, spec))
-        delete(work, Delete(target, force=found.tpu.is_request))
+        delete(work, Delete(target, force=found.tpu.is_request, also=paths_of_delete(*found)))
 
 
 def _end_jobs(work: Work, step: CallOff) -> list[Progress]:
@@ -48,7 +47,7 @@ def _end_jobs(work: Work, step: CallOff) -> list[Progress]:
     return [progress for _, progress in about_it()]
 
 
-def _knows(progress: Progress, spec: Spec, found: "Reading") -> bool:
+def _knows(progress: Progress, spec: Spec, found: Reading) -> bool:
     """Whether this task made what is there, or was planned for it."""
     planned = [target.id for step in progress.task.steps if (target := getattr(step, "target", None))]
     recorded = [fact.id for fact in (progress.attempt, progress.created) if fact]

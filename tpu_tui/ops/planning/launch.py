@@ -111,7 +111,7 @@ def _on_existing(planner: Planner, launch: Launch, rows: list[Tpu]) -> Task:
         raise BadInput(f"Several TPUs have that name: {places}.", "Name one of them as ZONE/NAME.")
     subject = planner.subject(rows)
     spec, shown_tpu = subject.spec, subject.shown
-    shown_tpu.require_unmanaged()
+    subject.resource.tpu.require_deletable()  # or no recovery could work
     _require_as_asked(launch.tpu, shown_tpu)
     if lost := "; ".join(spec.unsupported):
         raise Refused(f"A recovery would lose: {lost}.", "Recreate it with --drop-unsupported first.")
@@ -131,7 +131,7 @@ def _on_existing(planner: Planner, launch: Launch, rows: list[Tpu]) -> Task:
     else:
         steps = (waiting_for(subject.resource.tpu), *deploys)
     overrides = tuple(filter(None, map(planner.overridden, spec.refs)))
-    losses = () if subject.dead else ("Any run that is going on it now.",)
+    losses: tuple[str, ...] = () if subject.dead else ("Any run that is going on it now.",)
     if policy.when_done == "delete":
         losses = (*losses, "At the end, its boot disks. Attached data disks stay.")
     watch = _watch(launch, subject.target, spec, policy)

@@ -47,7 +47,7 @@ def with_watch_checked(planner: Planner, task: Task) -> Task:
             planner.overridden(ref)
     for zone in policy.fallback_zones:
         if zone != spec.zone and not spec.tied_to_zone:
-            planner.catalog.require_offered(spec.in_zone(zone))
+            planner.require_offered(spec.in_zone(zone))
             if session.read(spec.kind, Ref(zone, spec.name)):
                 raise Refused(f"{zone} has another {spec.name}.", "Leave that zone out, or delete that one.")
     zones = tuple(dict.fromkeys((spec.zone, *policy.fallback_zones)))  # so that it may also come home

@@ -14,7 +14,7 @@ COUNT_VARIABLE = "TPU_SWEEP_COUNT"
 
 
 def sweep_members(name: str, each: Sequence[str], count: int | None) -> dict[str, dict[str, str]]:
-    """Each TPU's name and variables. Several `VAR=a,b` give every combination; none, and no count, give one TPU."""
+    """Each TPU's name and variables. Several `VAR=a,b` give every combination."""
     if not each and count is None:
         return {name: {}}
     axes: dict[str, list[str]] = {}
