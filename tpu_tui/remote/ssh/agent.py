@@ -2,10 +2,11 @@
 
 import asyncio
 import functools
+import inspect
 import json
 import shlex
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from importlib import resources
 from typing import Any, Protocol, Self
 
@@ -19,6 +20,8 @@ from tpu_tui.text import one_line
 IDLE_SECONDS = 600
 REPLY_SECONDS = 120
 GREETING_SECONDS = 30
+WINDOW = 2 << 20  # bytes that a worker may send before it hears from us
+WIDE_WINDOW = 8 << 20  # about 100 MB/s at a round trip of 50 ms
 _LOAD_ORDER = (
     "wire",
     "state",
@@ -31,11 +34,14 @@ _LOAD_ORDER = (
     "logs",
     "startup",
     "files",
+    "listing",
+    "outbox",
     "host",
     "agent",
 )
 _MAX_FRAME = 1 << 28
 _LINK_ERRORS = (asyncssh.Error, OSError, EOFError)
+OnOutput = Callable[[bytes], Awaitable[None] | None]  # while it is awaited, the worker is held back
 
 
 @functools.cache
@@ -66,13 +72,17 @@ class Agent:
         self._last_call = time.monotonic()
 
     @classmethod
-    async def start(cls, connection: asyncssh.SSHClientConnection, idle_seconds: int = IDLE_SECONDS) -> Self:
+    async def start(
+        cls, connection: asyncssh.SSHClientConnection, idle_seconds: int = IDLE_SECONDS, window: int = WINDOW
+    ) -> Self:
         boot, modules = _program()
         loader = f"import sys; exec(sys.stdin.buffer.read({len(boot.encode())}))"
         command = f"exec python3 -I -S -X utf8 -c {shlex.quote(loader)} tpu-tui {idle_seconds} 2>&1"
         try:
             # Bytes, because one bad character closes a text channel; unread stderr would block stdout.
-            process = await connection.create_process(command, encoding=None, stderr=asyncssh.DEVNULL)
+            process = await connection.create_process(
+                command, encoding=None, stderr=asyncssh.DEVNULL, window=window
+            )
             process.stdin.write(boot.encode() + modules)
         except _LINK_ERRORS as error:
             raise ConnectionLost(f"The worker opened no session: {one_line(str(error))}.") from error
@@ -88,7 +98,7 @@ class Agent:
         name: str,
         arguments: dict[str, Any],
         payload: bytes | Upload = b"",
-        on_output: Callable[[bytes], None] | None = None,
+        on_output: OnOutput | None = None,
         on_sent: Callable[[int], None] | None = None,
     ) -> Any:
         self._busy = True  # and it stays so if the call is cut short
@@ -97,8 +107,8 @@ class Agent:
             reply, output = await self._receive(None if name == "execute" else REPLY_SECONDS)
             if reply:
                 break
-            if on_output:
-                on_output(output)
+            if on_output and inspect.isawaitable(taking := on_output(output)):
+                await taking
         self._busy, self._last_call = False, time.monotonic()
         if "error" in reply:
             raise TpuTuiError(f"{one_line(reply['error'])}.")

@@ -4,7 +4,8 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, closing
 from typing import Any, NamedTuple, TypeVar
 
 import asyncssh
@@ -13,7 +14,7 @@ from tpu_tui.clock import awake
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Worker, tpu_variables
 from tpu_tui.remote.failures import ConnectionLost, HostKeyChanged, LoginRefused, Unreachable
-from tpu_tui.remote.ssh.agent import Agent, Upload
+from tpu_tui.remote.ssh.agent import WIDE_WINDOW, Agent, OnOutput, Upload
 from tpu_tui.remote.ssh.hostkeys import Pin
 from tpu_tui.remote.ssh.login import WorkerLogin
 from tpu_tui.remote.ssh.routes import Route
@@ -90,20 +91,34 @@ class Link:
         **arguments: Any,
     ) -> Any:
         """Make one call to an agent. It is sent at most once."""
-        async with self._channels:
-            connection = (await self.connect(quietly=True)).connection
-            self._calls[connection] += 1
-            agent = None
+        async with self._channels, self.in_use() as connection:
+            agent = await self._agent(connection)
             try:
-                agent = await self._agent(connection)
                 return await agent.call(name, arguments, payload, on_output, on_sent)
             finally:
-                if agent and agent.usable and self._is_current(connection):
+                if agent.usable and self._is_current(connection):
                     self._idle.append(agent)
-                elif agent:
+                else:
                     agent.close()
-                self._calls -= Counter([connection])
-                self._close_if_done(connection)
+
+    async def download(self, name: str, on_output: OnOutput, **arguments: Any) -> Any:
+        """A call with much output. It gets an agent of its own, whose wide window no other call needs."""
+        async with self._channels, self.in_use() as connection:
+            if len(self._idle) > 1:  # idle agents count against sshd's limit too
+                self._idle.pop(0).close()
+            with closing(await Agent.start(connection, window=WIDE_WINDOW)) as agent:
+                return await agent.call(name, arguments, on_output=on_output)
+
+    @asynccontextmanager
+    async def in_use(self) -> AsyncIterator[asyncssh.SSHClientConnection]:
+        """The connection, which a new login leaves open until the block ends."""
+        connection = (await self.connect(quietly=True)).connection
+        self._calls[connection] += 1
+        try:
+            yield connection
+        finally:
+            self._calls -= Counter([connection])
+            self._close_if_done(connection)
 
     async def ask(self, name: str, **arguments: Any) -> Any:
         """A call that is safe to repeat, as it must be when a kept connection turns out to be dead."""

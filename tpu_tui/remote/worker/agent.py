@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any, Callable
 
-from . import commands, files, host, logs, runs, startup, wire
+from . import commands, files, host, logs, outbox, runs, startup, wire
 
 _PLAIN: dict[str, Callable[..., Any]] = {
     "survey": files.survey,
@@ -24,7 +24,12 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "startup": startup.status,
 }
 _TAKING_BYTES: dict[str, Callable[..., Any]] = {"sync": files.sync, "place": files.place}
-_GIVING_BYTES: dict[str, Callable[..., Any]] = {"execute": commands.execute, "read_log": logs.read_log}
+_GIVING_BYTES: dict[str, Callable[..., Any]] = {
+    "list_files": outbox.list_files,
+    "send_files": outbox.send_files,
+    "execute": commands.execute,
+    "read_log": logs.read_log,
+}
 
 
 def serve(idle_seconds: int) -> None:

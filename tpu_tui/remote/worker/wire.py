@@ -39,3 +39,13 @@ class Payload:
 def head(message: dict[str, Any], payload_size: int) -> bytes:
     text = json.dumps(message, separators=(",", ":")).encode()
     return LENGTHS.pack(len(text), payload_size) + text
+
+
+def frames(data: bytes) -> Iterator[tuple[dict[str, Any], memoryview]]:
+    """The whole frames that lie end to end in `data`."""
+    view = memoryview(data)
+    while view:
+        message_size, payload_size = LENGTHS.unpack_from(view)
+        start = LENGTHS.size + message_size
+        yield json.loads(bytes(view[LENGTHS.size : start])), view[start : start + payload_size]
+        view = view[start + payload_size :]

@@ -1,0 +1,86 @@
+"""Copying files to and from a TPU's workers. Everything raises only TpuTuiError."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Tpu
+from tpu_tui.ops.workers.workbench import Workbench
+from tpu_tui.remote.deploys.store import last_deploy, latest_recipe
+from tpu_tui.remote.failures import combined, name_workers
+from tpu_tui.remote.ssh.pod import Pod
+from tpu_tui.remote.status import parse_workers
+from tpu_tui.remote.transfer.paths import wishes
+from tpu_tui.remote.transfer.progress import OnProgress, Transfer
+from tpu_tui.remote.transfer.pull import Pull
+from tpu_tui.text import one_line
+
+
+async def pull(
+    bench: Workbench,
+    tpu: Tpu,
+    paths: Sequence[str],
+    to: Path,
+    *,
+    workers: str = "0",
+    on_progress: OnProgress | None = None,
+) -> Transfer:
+    """From one worker to `to/BASENAME`, and from several to `to/worker-N/BASENAME`."""
+    pod = await bench.pod(tpu)
+    numbers, folder = parse_workers(workers, len(pod.links)), await _start_folder(pod)
+    job = Pull(wishes(paths, folder), to, on_progress or _ignore, final=False)
+    lacking = await _pull(bench, pod, job, numbers, lambda number: len(numbers) > 1)
+    if nowhere := [path for path in lacking if lacking[path] == numbers]:
+        raise TpuTuiError(
+            f"{tpu.name} has no {one_line(', '.join(nowhere))} on {name_workers(numbers)}.",
+            f"A relative path starts at ~/{folder}. To look around: tpu-tui ssh {tpu.name}",
+        )
+    for path, without in lacking.items():
+        job.progress.note(f"There is no {path} on {name_workers(without)}.")
+    return job.progress
+
+
+async def pull_results(
+    bench: Workbench, tpu: Tpu, paths: Sequence[str], to: Path, *, folder: str | None = None
+) -> list[str]:
+    """Once it returns, all that any worker has of these paths is verified and on this disk.
+
+    Worker 0's go to `to/BASENAME`, and the others' to `to/worker-N/BASENAME`. Relative paths start at
+    `folder`, or else where the last deploy went. Returns the paths that no worker has.
+    """
+    if not paths:
+        return []
+    pod = await bench.pod(tpu)
+    numbers = [link.number for link in pod.links]
+    job = Pull(wishes(paths, await _start_folder(pod) if folder is None else folder), to, _ignore, final=True)
+    lacking = await _pull(bench, pod, job, numbers, lambda number: number > 0)
+    return [path for path in lacking if lacking[path] == numbers]
+
+
+async def _pull(
+    bench: Workbench, pod: Pod, job: Pull, numbers: list[int], has_own_folder: Callable[[int], bool]
+) -> dict[str, list[int]]:
+    """The workers that lack each path, if any do."""
+    prefixes = {number: f"worker-{number}/" if has_own_folder(number) else "" for number in numbers}
+    missing, errors = await pod.each(
+        lambda link: job.take_from(link, prefixes[link.number], bench.patience(pod.tpu)), numbers
+    )
+    if errors:
+        raise combined(f"Not everything came home from {pod.tpu.name}", errors)
+    lacking = {wish.typed: [number for number in numbers if wish in missing[number]] for wish in job.wishes}
+    return {path: without for path, without in lacking.items() if without}
+
+
+async def _start_folder(pod: Pod) -> str:
+    """Where relative paths start, under the worker's home."""
+
+    def read() -> str:
+        recipe = last_deploy(pod.settings, pod.tpu.ref) or latest_recipe(pod.settings, pod.tpu.ref)
+        return recipe.folder if recipe else ""
+
+    return await asyncio.to_thread(read)
+
+
+def _ignore(progress: Transfer) -> None:
+    pass

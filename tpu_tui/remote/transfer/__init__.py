@@ -1,0 +1,1 @@
+"""Moving files and ports between this machine and the workers."""

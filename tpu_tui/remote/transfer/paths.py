@@ -1,0 +1,70 @@
+"""From the paths that people type to places on a worker, and names at home."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from tpu_tui.errors import BadInput
+from tpu_tui.remote.worker.listing import has_wildcard
+
+
+@dataclass(frozen=True)
+class Wish:
+    typed: str
+    name: str  # what it is called at home, unless it turns out to be a glob
+    places: tuple[str, ...]  # to try in order; absolute, or relative to the worker's home
+
+    def allows(self, top: str) -> bool:
+        """Whether a worker may answer with this name directly under the destination."""
+        if top == self.name:
+            return True
+        patterns = [part for part in self.typed.split("/") if has_wildcard(part)]
+        if "**" in patterns:  # it may stand for no folder at all
+            patterns += self.typed.split("**/")[-1].split("/")[:1]
+        hidden = top.startswith(".")
+        return any(fnmatchcase(top, pattern) and hidden == pattern.startswith(".") for pattern in patterns)
+
+
+def remote_path(typed: str, folder: str) -> str:
+    """Absolute, or relative to the worker's home. `folder` is where a relative path starts."""
+    if not typed.strip() or "\0" in typed:
+        raise BadInput(f"{typed!r} is not a path.", "Name a file or a folder, like out or ~/data.")
+    if home := re.match(r"(~|\$HOME|\$\{HOME\})(/+|$)", typed):
+        return f"./{typed[home.end() :]}"
+    return posixpath.join(".", folder, typed)
+
+
+def under_our_home(typed: str) -> str | None:
+    """The shell here turns ~/out into this machine's home folder. This is what was then meant."""
+    home = str(Path.home()).rstrip("/")
+    if home and f"{typed}/".startswith(f"{home}/"):
+        return f".{typed.removeprefix(home)}"
+    return None
+
+
+def wishes(paths: Sequence[str], folder: str = "") -> list[Wish]:
+    """Raises BadInput for paths that no worker could satisfy."""
+    by_name: dict[str, Wish] = {}
+    found = []
+    for typed in dict.fromkeys(paths):
+        place = remote_path(typed, folder)
+        places = (place, *filter(None, [under_our_home(typed)]))
+        wish = Wish(typed, _name(typed, places[-1]), places)
+        other = wish if has_wildcard(typed) else by_name.setdefault(wish.name, wish)
+        if posixpath.normpath(other.places[0]) != posixpath.normpath(place):
+            raise BadInput(
+                f"{other.typed} and {typed} would both arrive as {wish.name}.",
+                "Name the folder that holds both, or a glob that fits both.",
+            )
+        found.append(wish)
+    return found
+
+
+def _name(typed: str, place: str) -> str:
+    name = posixpath.basename(posixpath.normpath(place))
+    if name in ("", ".."):
+        raise BadInput(f"{typed} has no name to arrive under.", "Name a file or a folder inside it.")
+    return "home" if name == "." else name
