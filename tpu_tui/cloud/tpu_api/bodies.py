@@ -5,7 +5,8 @@ from datetime import UTC, datetime, timedelta
 from tpu_tui.cloud.blueprint import Blueprint, DataDisk, Deadline, Queueing
 from tpu_tui.cloud.tpu_api.changes import reservation_host_of
 from tpu_tui.cloud.tpu_api.specs import Spec, pruned
-from tpu_tui.model import Json, split_type
+from tpu_tui.cloud.tpu_api import alpha, patches
+from tpu_tui.model import FLEX_START, Json, split_type
 
 
 def specs_of(blueprint: Blueprint, project: str) -> list[Spec]:
@@ -17,6 +18,8 @@ def blueprint_of(spec: Spec) -> Blueprint:
     """What a spec asks for, less the SSH keys that logins have added."""
     node = spec.nodes[0]
     network, account = node.get("networkConfig", {}), node.get("serviceAccount", {})
+    terms = node.get("schedulingConfig", {}) if spec.kind == "node" else spec.body
+    reservation = terms.get("reservationName", "")
     return Blueprint(
         name=spec.name,
         zones=(spec.zone,),
@@ -34,25 +37,35 @@ def blueprint_of(spec: Spec) -> Blueprint:
         metadata={key: value for key, value in node.get("metadata", {}).items() if key != "ssh-keys"},
         service_account=account.get("email", ""),
         scopes=tuple(account.get("scope", ())),
-        data_disks=tuple(
-            DataDisk(disk["sourceDisk"], disk.get("mode") == "READ_ONLY")
-            for disk in node.get("dataDisks", ())
-        ),
+        data_disks=patches.editable(node).disks,
         description=node.get("description", ""),
         secure_boot=node.get("shieldedInstanceConfig", {}).get("enableSecureBoot", False),
         boot_disk_key=node.get("bootDiskConfig", {}).get("customerEncryptionKey", {}).get("kmsKeyName", ""),
         queueing=_queueing_of(spec) if spec.kind == "queued_resource" else None,
+        max_run_duration=_duration_of(spec.body.get("runDuration", {}).get("maxRunDuration")),
+        reservation="" if reservation.endswith("/-") else reservation,
+        reservation_bound=terms.get("provisioningModel") == alpha.RESERVATION_BOUND_MODEL,
+        boot_disk_gb=int(node.get("bootDiskConfig", {}).get("diskSizeGb", 0)),
     )
 
 
 def _spec(blueprint: Blueprint, project: str, zone: str) -> Spec:
     if blueprint.queueing:
         request = _request(blueprint, blueprint.queueing, project, zone)
-        return Spec("queued_resource", zone, blueprint.name, request)
+        return Spec("queued_resource", zone, blueprint.name, request, alpha=alpha.needs_alpha(request))
     node = _node(blueprint)
     if blueprint.scheduling != "on-demand":
         node["schedulingConfig"] = {blueprint.scheduling: True}
-    return Spec("node", zone, blueprint.name, node)
+    if blueprint.reservation:
+        node["schedulingConfig"] |= _reservation(blueprint, project, zone)
+    return Spec("node", zone, blueprint.name, node, alpha=alpha.needs_alpha(node))
+
+
+def _reservation(blueprint: Blueprint, project: str, zone: str) -> Json:
+    name = blueprint.reservation
+    path = name if "/" in name else f"projects/{project}/locations/{zone}/reservations/{name}"
+    bound = {"provisioningModel": alpha.RESERVATION_BOUND_MODEL} if blueprint.reservation_bound else {}
+    return {"reservationName": path} | bound
 
 
 def _node(blueprint: Blueprint) -> Json:
@@ -76,7 +89,7 @@ def _node(blueprint: Blueprint) -> Json:
             for disk in blueprint.data_disks
         ],
         "shieldedInstanceConfig": {"enableSecureBoot": blueprint.secure_boot},
-        "bootDiskConfig": {"customerEncryptionKey": {"kmsKeyName": blueprint.boot_disk_key}},
+        "bootDiskConfig": {"customerEncryptionKey": {"kmsKeyName": blueprint.boot_disk_key}, "diskSizeGb": str(blueprint.boot_disk_gb or "")},
     }
     return dict(pruned(node))
 
@@ -100,7 +113,13 @@ def _request(blueprint: Blueprint, queueing: Queueing, project: str, zone: str) 
     body: Json = {"tpu": {"nodeSpec": [wanted | {"node": _node(blueprint)}]}}
     if blueprint.scheduling == "spot":
         body["spot"] = {}
-    if blueprint.scheduling == "reserved":
+    if blueprint.scheduling == FLEX_START:
+        body["provisioningModel"] = alpha.FLEX_START_MODEL
+    if blueprint.max_run_duration:
+        body["runDuration"] = {"maxRunDuration": _seconds(blueprint.max_run_duration)}
+    if blueprint.reservation:
+        body |= _reservation(blueprint, project, zone)
+    elif blueprint.scheduling == "reserved":
         kind, host = queueing.reservation_host or ("project", project)
         body["reservationName"] = f"{kind}s/{host}/locations/{zone}/reservations/-"
     if queueing.guaranteed:

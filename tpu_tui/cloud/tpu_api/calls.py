@@ -15,7 +15,7 @@ from tpu_tui.cloud import failures
 from tpu_tui.cloud.http import Http
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.shapes import WrongShape, parse, snake_case
-from tpu_tui.cloud.tpu_api import convert, replies
+from tpu_tui.cloud.tpu_api import alpha, convert, patches, replies
 from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.errors import CloudError, Failure, TpuTuiError
 from tpu_tui.loading import bulk_import
@@ -69,7 +69,9 @@ class Calls:
     def read(self, kind: Kind, ref: Ref) -> Reading | None:
         """None means that the API confirmed there is no such resource, never that the read failed."""
         try:
-            return self._read("v2", kind, ref)
+            raw, message = self._get("v2", kind, ref)
+            with self.http.translating():
+                return Reading(convert.from_message(kind, message, self.project), raw)
         except CloudError as error:
             if error.kind is Failure.NOT_FOUND:
                 return None
@@ -83,7 +85,28 @@ class Calls:
 
     def alpha_view(self, kind: Kind, ref: Ref) -> Json:
         """The resource as v2alpha1 shows it, with the settings that v2 hides."""
-        return self._read("v2alpha1", kind, ref).raw
+        return self._get("v2alpha1", kind, ref)[0]
+
+    def alpha_message(self, kind: Kind, ref: Ref) -> Any:
+        return self._get("v2alpha1", kind, ref)[1]
+
+    def alpha_listing(self, kind: Kind, zone: str) -> list[Any]:
+        """As plain JSON, since the library has none of the fields that this is read for."""
+        collection = _COLLECTIONS[kind]
+        url = self._url("v2alpha1", f"{self._location(zone)}/{collection}")
+        shape = replies.page(collection, replies.ALPHA_RESOURCES[kind])
+
+        def fetch(token: str) -> Any:
+            return parse(self.http.request("GET", url, _page_params(token)), shape, may_be_empty=True)
+
+        with self.http.translating():
+            return _every_page(fetch, collection)[0]
+
+    def disk_type(self, path: str) -> str:
+        """Such as `pd-balanced`. Compute Engine keeps the disks."""
+        reply = self.http.request("GET", f"{self.settings.endpoints.compute}{quote(path)}")
+        with self.http.translating():
+            return _last_part(parse(reply, replies.DISK).type)
 
     def identities(self, tpu: Tpu) -> list[WorkerIdentity]:
         """Each worker's host name and keys. The reply identifies workers by position alone."""
@@ -100,7 +123,11 @@ class Calls:
         path = self._path(change.kind, change.ref)
         if change.verb == "create":
             id_parameter = "nodeId" if change.kind == "node" else "queuedResourceId"
-            reply = self.call("POST", path.rpartition("/")[0], {id_parameter: change.ref.name}, change.body)
+            url = self._url("v2alpha1" if change.alpha else "v2", path.rpartition("/")[0])
+            body = alpha.as_sent(change.body) if change.alpha else change.body
+            reply = self.http.request("POST", url, {id_parameter: change.ref.name}, body)
+        elif change.verb == "update":
+            reply = self._patch(change)
         elif change.verb == "delete":
             reply = self.call("DELETE", path, {"force": "true"} if change.force else None)
         else:
@@ -148,7 +175,7 @@ class Calls:
     def call(
         self, method: str, path: str, params: Mapping[str, str] | None = None, body: Json | None = None
     ) -> Json:
-        return self.http.request(method, f"{self.settings.endpoints.tpu}v2/{path}", params, body)
+        return self.http.request(method, self._url("v2", path), params, body)
 
     def node_path(self, ref: Ref) -> str:
         return self._path("node", ref)
@@ -159,17 +186,30 @@ class Calls:
     def _path(self, kind: Kind, ref: Ref) -> str:
         return f"{self._location(ref.zone)}/{_COLLECTIONS[kind]}/{quote(ref.name, safe='')}"
 
-    def _read(self, version: str, kind: Kind, ref: Ref) -> Reading:
-        raw = self.http.request("GET", f"{self.settings.endpoints.tpu}{version}/{self._path(kind, ref)}")
+    def _url(self, version: str, path: str) -> str:
+        return f"{self.settings.endpoints.tpu}{version}/{path}"
+
+    def _get(self, version: str, kind: Kind, ref: Ref) -> tuple[Json, Any]:
+        """A resource's JSON, and the same as a checked message."""
+        raw = self.http.request("GET", self._url(version, self._path(kind, ref)))
+        shapes = replies.RESOURCES if version == "v2" else replies.ALPHA_RESOURCES
         with self.http.translating():
-            resource = parse(raw, replies.RESOURCES[kind])
+            resource = parse(raw, shapes[kind])
             self._require_name(resource.name, ref.zone, _COLLECTIONS[kind], ref.name)
-            return Reading(convert.from_message(kind, resource, self.project), raw)
+        return raw, resource
+
+    def _patch(self, change: Change) -> Json:
+        """A node has no etag, so it is read at the last moment: an SSH key may just have been added."""
+        node = Calls.read(self, change.kind, change.ref)
+        if node is None or node.tpu.id != change.target_id:  # the next look settles what has happened
+            raise failures.failure(Failure.BUSY, f"{change.ref.name} has just changed.", self.project)
+        patch = patches.patch_of(node.raw, change.edit)
+        mask = ",".join(map(snake_case, patch))
+        return self.call("PATCH", self.node_path(change.ref), {"updateMask": mask}, patch)
 
     def _names(self, parent: str, collection: str) -> list[str]:
         def fetch(token: str) -> Any:
-            params = {"pageSize": str(_PAGE_SIZE)} | ({"pageToken": token} if token else {})
-            reply = self.call("GET", f"{parent}/{collection}", params)
+            reply = self.call("GET", f"{parent}/{collection}", _page_params(token))
             return parse(reply, replies.page(collection), may_be_empty=True)
 
         with self.http.translating():
@@ -203,6 +243,10 @@ class Calls:
                     from tpu_tui.cloud.tpu_api.library import Library
                 self._library = Library(self.http, self.settings.endpoints.tpu)
             return self._library
+
+
+def _page_params(token: str) -> dict[str, str]:
+    return {"pageSize": str(_PAGE_SIZE)} | ({"pageToken": token} if token else {})
 
 
 def _every_page(fetch: Callable[[str], Any], collection: str) -> tuple[list[Any], list[str]]:

@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, cast
 
 from tpu_tui.cloud.blueprint import ReservationHost
+from tpu_tui.cloud.edit import Edit
+from tpu_tui.cloud.tpu_api.alpha import nodes_of
 from tpu_tui.model import Json, Kind, Ref
 
-_GA_TOPOLOGY_TYPES = ("V2", "V3", "V4")  # the others need `gcloud alpha`
+_GA_TOPOLOGY_TYPES = ("V2", "V3", "V4")
+_ALPHA_TOPOLOGY_TYPES = ("V5LITE_POD", "V6E")  # a V5P topology alone leaves its line commented out, as ever
 _QUEUEING_FLAGS = {
     "validUntilDuration": "--valid-until-duration",
     "validUntilTime": "--valid-until-time",
@@ -25,29 +28,68 @@ class Gcloud(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    verb: Literal["create", "delete", "start", "stop"]
+    verb: Literal["create", "delete", "start", "stop", "update"]
     kind: Kind
     ref: Ref
     body: Json = field(default_factory=dict)
     force: bool = False
     token: str = field(default="", compare=False)  # the same for every resend of one request
+    alpha: bool = False  # a create that only v2alpha1 takes
+    edit: Edit = field(default_factory=Edit)  # of an update
+    target_id: str = ""  # of the TPU that an update is for
 
     def gcloud(self, project: str) -> Gcloud:
         group = "tpu-vm" if self.kind == "node" else "queued-resources"
-        argv = ["gcloud", "compute", "tpus", group, self.verb, self.ref.name]
+        alpha = _needs_gcloud_alpha(self.body)
+        argv = ["gcloud", *(["alpha"] if alpha else []), "compute", "tpus", group, self.verb, self.ref.name]
         argv += [f"--project={project}", f"--zone={self.ref.zone}"]
         if self.verb == "delete":
             argv += ["--force", "--quiet"] if self.force else ["--quiet"]
+        if self.verb == "update":
+            argv += _update_flags(self.edit)
         # Each flag takes its field out of this copy, so whatever remains has no flag.
         rest = copy.deepcopy(self.body)
-        if self.verb == "create":
-            argv += _node_flags(rest, queued=False) if self.kind == "node" else _queued_flags(rest)
+        if self.verb == "create" and self.kind == "node":
+            argv += _node_flags(rest, queued=False, alpha=alpha)
+        elif self.verb == "create":
+            argv += _queued_flags(rest, alpha=alpha)
         return Gcloud(argv, list(_field_paths(rest)))
 
 
-def _node_flags(node: Json, *, queued: bool) -> Iterator[str]:
-    if node.get("acceleratorConfig", {}).get("type") in _GA_TOPOLOGY_TYPES:
-        yield f"--type={node['acceleratorConfig'].pop('type').lower()}"
+def _needs_gcloud_alpha(body: Json) -> bool:
+    terms = body.get("schedulingConfig", body)
+    reservation = terms.get("reservationName")
+    named = bool(reservation) and not reservation_host_of(reservation)
+    types = {node.get("acceleratorConfig", {}).get("type") for node in nodes_of(body)}
+    return named or "provisioningModel" in terms or not types.isdisjoint(_ALPHA_TOPOLOGY_TYPES)
+
+
+def _update_flags(edit: Edit) -> Iterator[str]:
+    """One command attaches or detaches one disk at most."""
+    yield from _items("--update-labels", (f"{key}={value}" for key, value in edit.labels.items()))
+    yield from _items("--remove-labels", edit.remove_labels)
+    yield from _items("--update-metadata", (f"{key}={value}" for key, value in edit.metadata.items()))
+    yield from _items("--remove-metadata", edit.remove_metadata)
+    if edit.description is not None:
+        yield f"--description={edit.description}"
+    for disk in edit.attach:
+        mode = "read-only" if disk.read_only else "read-write"
+        yield from _items("--attach-disk", [f"source={disk.source}", f"mode={mode}"])
+    yield from (f"--detach-disk={source}" for source in edit.detach)
+
+
+def _term_flags(terms: Json) -> Iterator[str]:
+    """What only `gcloud alpha` can ask of a node's scheduling, or of a request."""
+    if model := terms.pop("provisioningModel", ""):
+        yield f"--provisioning-model={model.lower().replace('_', '-')}"
+    yield from _value(terms.get("runDuration", {}), "maxRunDuration", "--max-run-duration")
+    yield from _value(terms, "reservationName", "--reservation")
+
+
+def _node_flags(node: Json, *, queued: bool, alpha: bool) -> Iterator[str]:
+    family = node.get("acceleratorConfig", {}).get("type")
+    if family in _GA_TOPOLOGY_TYPES or (family and alpha):
+        yield f"--type={node['acceleratorConfig'].pop('type').lower().replace('_', '')}"
         yield from _value(node["acceleratorConfig"], "topology", "--topology")
     yield from _value(node, "acceleratorType", "--accelerator-type")
     yield from _value(node, "runtimeVersion", "--runtime-version" if queued else "--version")
@@ -55,6 +97,7 @@ def _node_flags(node: Json, *, queued: bool) -> Iterator[str]:
     if not queued:
         scheduling = node.get("schedulingConfig", {})
         yield from (f"--{how}" for how in ("spot", "preemptible", "reserved") if scheduling.pop(how, False))
+        yield from _term_flags(scheduling)
         yield from _value(network, "queueCount", "--queue-count")
     if network.get("network") == "default":
         del network["network"]
@@ -78,21 +121,26 @@ def _node_flags(node: Json, *, queued: bool) -> Iterator[str]:
         yield from _items("--boot-disk", [f"kms-key={key}"])
 
 
-def _queued_flags(request: Json) -> Iterator[str]:
+def _queued_flags(request: Json, *, alpha: bool) -> Iterator[str]:
     wanted = request["tpu"]["nodeSpec"][0]
     parent = wanted.pop("parent")
     yield from _value(wanted, "nodeId", "--node-id")
     yield from _value(wanted.get("multisliceParams", {}), "nodeCount", "--node-count")
     yield from _value(wanted.get("multisliceParams", {}), "nodeIdPrefix", "--node-prefix")
-    yield from _node_flags(wanted["node"], queued=True)
-    yield from (f"--{tier}" for tier in ("spot", "guaranteed") if tier in request)
+    yield from _node_flags(wanted["node"], queued=True, alpha=alpha)
+    if "spot" in request:  # in alpha, --spot alone also asks for the standard model
+        yield "--provisioning-model=spot" if alpha else "--spot"
+    if "guaranteed" in request:
+        yield "--guaranteed"
     yield from _value(request.get("guaranteed", {}), "minDuration", "--min-duration")
-    if request.get("reservationName") == f"{parent}/reservations/-":
+    # In alpha, --reserved sets another field, so there the project is named as the host.
+    if request.get("reservationName") == f"{parent}/reservations/-" and not alpha:
         del request["reservationName"]
         yield "--reserved"
     elif host := reservation_host_of(request.get("reservationName", "")):
         del request["reservationName"]
         yield f"--reservation-host-{host.kind}={host.id}"
+    yield from _term_flags(request)
     interval = request.get("queueingPolicy", {}).get("validInterval", {})
     if interval.get("startTime") and interval.get("endTime"):  # gcloud makes an interval only of both
         yield from _value(interval, "startTime", "--valid-after-time")

@@ -1,6 +1,13 @@
 """The Cloud TPU API as a `Source`: what its replies mean."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from tpu_tui.cloud.edit import Editable
+from tpu_tui.cloud.shapes import parse
+from tpu_tui.cloud.tpu_api import alpha, patches, replies
+from tpu_tui.cloud.tpu_api.terms import KnownTerms, may_hide_terms
+from tpu_tui.model import FLEX_START, Json
+from tpu_tui.settings import Settings
 
 from tpu_tui.cloud.failures import failure, from_operation
 from tpu_tui.cloud.reading import Reading as Reading
@@ -15,10 +22,45 @@ from tpu_tui.model import Kind, Phase, Ref, Tpu
 
 # A queued resource refuses a delete in these states, even with force.
 _UNSETTLED = ("CREATING", "PROVISIONING", "SUSPENDING")
+_SUSPENDED = ("SUSPENDING", "SUSPENDED")
 _INTERNAL = 13
 
 
 class Cloud(Calls, Source):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._terms = KnownTerms(settings, self.project)
+
+    def listing(self, kind: Kind, zone: str) -> tuple[list[Tpu], list[str]]:
+        tpus, unreachable = super().listing(kind, zone)
+        if due := [tpu for tpu in tpus if may_hide_terms(tpu) and self._terms.due(tpu)]:
+            where = due[0].zone if len({tpu.zone for tpu in due}) == 1 else zone
+            self._terms.learn(due, lambda: self.alpha_listing(kind, where))
+        return [self._terms.applied(tpu) for tpu in tpus], unreachable
+
+    def read(self, kind: Kind, ref: Ref) -> Reading | None:
+        if (found := super().read(kind, ref)) is None:
+            return None
+        tpu = found.tpu
+        # Whether such a request is brought back depends on whether it was a flex-start.
+        has_ended = tpu.is_request and tpu.scheduling == "on-demand" and tpu.state in _SUSPENDED
+        if (has_ended or may_hide_terms(tpu)) and self._terms.due(tpu):
+            error = self._terms.learn([tpu], lambda: [self.alpha_message(kind, ref)])
+            if error and error.passing and has_ended and self._terms.of(tpu) is None:
+                raise error
+        return Reading(self._terms.applied(tpu), found.raw)
+
+    def read_in_full(self, kind: Kind, ref: Ref) -> Reading | None:
+        """With the settings that we carry through v2alpha1, if that answers."""
+        if (found := super().read(kind, ref)) is None:
+            return None
+        tpu, raw = found
+        with suppress(CloudError):
+            view = self.alpha_view(kind, ref)
+            self._terms.learn([tpu], lambda: [parse(view, replies.ALPHA_RESOURCES[kind])])
+            raw = alpha.carried(raw, view)[0]
+        return Reading(self._terms.applied(tpu), raw)
+
     def members(self, resource: Reading) -> list[Reading]:
         tpu = resource.tpu
         if not tpu.is_request:
@@ -42,7 +84,11 @@ class Cloud(Calls, Source):
             body, unsupported = queued_body(resource.raw, parent, [node.raw for node in members], ours)
         else:
             body, unsupported = node_body(resource.raw), []
-        return Spec(tpu.kind, tpu.zone, tpu.name, body, (*unsupported, *self._alpha_only(tpu, sure)))
+        body, alpha_only = self._with_alpha(tpu, body, sure)
+        return Spec(tpu.kind, tpu.zone, tpu.name, body, (*unsupported, *alpha_only), alpha.needs_alpha(body))
+
+    def editable(self, resource: Reading) -> list[Editable]:
+        return [patches.editable(resource.raw)]
 
     def begin(self, change: Change) -> str:
         return str(self.send(change)["name"])
@@ -81,16 +127,19 @@ class Cloud(Calls, Source):
     def access(self) -> Access:
         return SshAccess(self)
 
-    def _alpha_only(self, tpu: Tpu, sure: bool, tries: int = 2) -> list[str]:
+    def _with_alpha(self, tpu: Tpu, body: Json, sure: bool, tries: int = 2) -> tuple[Json, list[str]]:
+        """The body with the settings that only v2alpha1 shows, and those of them that it cannot carry."""
         try:
-            return list(alpha_only_settings(self.alpha_view(tpu.kind, tpu.ref)))
+            body, rest = alpha.carried(body, self.alpha_view(tpu.kind, tpu.ref))
+            return body, list(alpha_only_settings(rest))
         except CloudError as error:
             if error.passing:
                 raise
             if tries > 1:
-                return self._alpha_only(tpu, sure, tries - 1)
+                return self._with_alpha(tpu, body, sure, tries - 1)
             if error.kind is Failure.NOT_FOUND and self.read(tpu.kind, tpu.ref) is None:
-                return []
+                # It has just gone, and must not come back at a higher price.
+                return body, [FLEX_START] if tpu.scheduling == FLEX_START else []
             if sure:
                 raise
-            return [f"any setting that only v2alpha1 shows ({error.message})"]
+            return body, [f"any setting that only v2alpha1 shows ({error.message})"]

@@ -78,6 +78,7 @@ def from_queued(queued: Any, project: str) -> Tpu:
         created=queued.create_time.seconds or None,
         labels=_labels(node),
         node_names=tuple(map(printable, node_names)),
+        reservation=reservation_name(queued.reservation_name),
         ended_by_user=_word(state.state_initiator, INITIATORS, "INITIATOR") == "USER",
     )
 
@@ -88,6 +89,12 @@ def from_json(kind: Kind, raw: Json, project: str) -> Tpu:
 
 def from_message(kind: Kind, message: Any, project: str) -> Tpu:
     return from_node(message, project) if kind == "node" else from_queued(message, project)
+
+
+def reservation_name(path: str) -> str:
+    """Empty for the path that means any reservation."""
+    name = printable(path.rpartition("/")[2])
+    return "" if name == "-" else name
 
 
 def _word(value: int | str, names: Mapping[int, str], prefix: str) -> str:

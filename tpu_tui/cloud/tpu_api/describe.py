@@ -4,11 +4,17 @@ import re
 
 from tpu_tui.cloud.source import Particulars
 from tpu_tui.model import Json
+from tpu_tui.text import exact_duration
+from tpu_tui.cloud.tpu_api.alpha import nodes_of
 
 
 def particulars(raw: Json) -> Particulars:
+    size = next(iter(nodes_of(raw)), {}).get("bootDiskConfig", {}).get("diskSizeGb")
+    seconds = raw.get("runDuration", {}).get("maxRunDuration")
     settings = {
         "Topology": raw.get("acceleratorConfig", {}).get("topology", ""),
+        "Boot disk": f"{size} GB" if size else "",
+        "Runs for": exact_duration(float(seconds.removesuffix("s"))) if seconds else "",
         "Description": raw.get("description", ""),
         "Network": raw.get("networkConfig", {}).get("network", ""),
         "Service account": raw.get("serviceAccount", {}).get("email", ""),

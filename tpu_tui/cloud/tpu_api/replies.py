@@ -1,6 +1,16 @@
 """The shape of each reply: every field that we read, or copy into a new TPU."""
 
-from tpu_tui.cloud.shapes import Shape, enum, integer, map_of, timestamp
+import re
+from typing import Any
+
+from tpu_tui.cloud.shapes import Shape, WrongShape, enum, integer, map_of, timestamp
+
+
+def _duration(value: Any) -> str:
+    if value is not None and not re.fullmatch(r"[0-9]{1,12}(\.[0-9]{1,9})?s", str(value)):
+        raise WrongShape("is not a duration")
+    return str(value or "")
+
 
 _STATUS = {"code": integer, "message": str, "details": [dict]}
 _NETWORK = {
@@ -58,6 +68,20 @@ QUEUED_RESOURCE: Shape = {
     },
 }
 RESOURCES = {"node": NODE, "queued_resource": QUEUED_RESOURCE}
+_ALPHA_NODE: Shape = {
+    **NODE,
+    "schedulingConfig": NODE["schedulingConfig"]
+    | {"provisioningModel": enum, "reservationName": str, "terminationTimestamp": timestamp},
+    "bootDiskConfig": NODE["bootDiskConfig"] | {"diskSizeGb": integer},
+}
+_ALPHA_QUEUED_RESOURCE: Shape = {
+    **QUEUED_RESOURCE,
+    "tpu": {"nodeSpec": [{"nodeId": str, "multisliceParams": _SLICES, "node": _ALPHA_NODE}]},
+    "provisioningModel": enum,
+    "runDuration": {"maxRunDuration": _duration, "terminationTime": timestamp},
+}
+ALPHA_RESOURCES = {"node": _ALPHA_NODE, "queued_resource": _ALPHA_QUEUED_RESOURCE}
+DISK: Shape = {"name": str, "type": str}
 OPERATION: Shape = {
     "name": str,
     "done": bool,
@@ -77,5 +101,5 @@ LOGIN_PROFILE: Shape = {
 IMPORTED_KEY: Shape = {"loginProfile": LOGIN_PROFILE}
 
 
-def page(collection: str) -> Shape:
-    return {collection: [{"name": str}], "nextPageToken": str, "unreachable": [str]}
+def page(collection: str, entry: Shape | None = None) -> Shape:
+    return {collection: [entry or {"name": str}], "nextPageToken": str, "unreachable": [str]}

@@ -8,7 +8,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from tpu_tui.cloud.tpu_api.changes import Change
-from tpu_tui.model import INTERRUPTIBLE, Json, Kind, Ref, chip_count, counts_cores, slice_names
+from tpu_tui import codec
+from tpu_tui.cloud.edit import Edit
+from tpu_tui.cloud.tpu_api.alpha import DEFAULT_BOOT_DISK_GB, FLEX_START_MODEL, v2_part
+from tpu_tui.cloud.tpu_api.patches import patch_of
+from tpu_tui.model import FLEX_START, INTERRUPTIBLE, Json, Kind, Ref, chip_count, counts_cores, slice_names
 
 # The server sets `health` too, and reports a cidrBlock wider than a create may ask for.
 _SET_BY_SERVER = {
@@ -16,7 +20,6 @@ _SET_BY_SERVER = {
     *("symptoms", "queuedResource", "multisliceNode", "upcomingMaintenance", "protectionTier", "cidrBlock"),
 }
 _EDITABLE = ("description", "tags", "labels", "metadata", "dataDisks")
-_DEFAULT_BOOT_DISK_GB = "100"
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Spec:
     name: str
     body: Json  # the create request
     unsupported: tuple[str, ...] = ()  # settings of the original that `body` cannot carry
+    # Only v2alpha1 takes `body`. Stored, this keeps a release that would misread it from opening the record.
+    alpha: bool = codec.added(False)
 
     @property
     def ref(self) -> Ref:
@@ -60,7 +65,10 @@ class Spec:
     @property
     def scheduling(self) -> str:
         if self.kind == "node":
-            return str(next(iter(self.body.get("schedulingConfig", {})), "on-demand"))
+            config = self.body.get("schedulingConfig", {})
+            return "reserved" if "reservationName" in config else str(next(iter(config), "on-demand"))
+        if self.body.get("provisioningModel") == FLEX_START_MODEL:
+            return FLEX_START
         return (
             "spot" if "spot" in self.body else "reserved" if "reservationName" in self.body else "on-demand"
         )
@@ -80,7 +88,7 @@ class Spec:
 
     @property
     def change(self) -> Change:
-        return Change("create", self.kind, self.ref, self.body)
+        return Change("create", self.kind, self.ref, self.body, alpha=self.alpha)
 
     @property
     def _wanted(self) -> list[Json]:
@@ -90,6 +98,15 @@ class Spec:
         changed = replace(self, body=copy.deepcopy(self.body))
         for node in changed.nodes:
             node["runtimeVersion"] = version
+        return changed
+
+    def edited(self, edit: Edit) -> "Spec":
+        changed = replace(self, body=copy.deepcopy(self.body))
+        for node in changed.nodes:
+            for key, value in patch_of(node, edit).items():
+                node[key] = value
+                if not value:
+                    del node[key]
         return changed
 
     @property
@@ -127,13 +144,14 @@ class Spec:
 
     def describes(self, raw: Json) -> bool:
         """Whether a resource as read is what this spec asked for, whatever defaults the server filled in."""
-        found = replace(self, body=raw if self.kind == "queued_resource" else node_body(raw))
-        if (found.node_names, found.scheduling) != (self.node_names, self.scheduling):
+        asked = replace(self, body=v2_part(self.body))  # a read shows no more than that
+        found = replace(self, body=v2_part(raw if self.kind == "queued_resource" else node_body(raw)))
+        if (found.node_names, found.scheduling) != (asked.node_names, asked.scheduling):
             return False
         nodes = list(map(node_body, found.nodes))
         if self.kind == "queued_resource":
-            nodes = list(map(_with_hidden, nodes, self.nodes))
-        return all(map(_same_node, self.nodes, nodes))
+            nodes = list(map(_with_hidden, nodes, asked.nodes))
+        return all(map(_same_node, asked.nodes, nodes))
 
 
 def node_body(raw: Json) -> Json:
@@ -159,7 +177,8 @@ def queued_body(
         if len(requested) == 1 and asked:
             node = _with_hidden(node, asked.nodes[0])
         if len(requested) == 1 and live_nodes:
-            node = _with_hidden(node | edits, node)
+            # What we asked for follows our own edits, so it knows of labels that were removed.
+            node = _with_hidden(node | edits, asked.nodes[0] if asked else node)
             if "networkConfig" in node:
                 external = live_nodes[0].get("networkConfig", {}).get("enableExternalIps", False)
                 node["networkConfig"]["enableExternalIps"] = external
@@ -184,13 +203,15 @@ def alpha_only_settings(alpha: Json) -> Iterator[str]:
         "bestEffort": "bestEffort" in alpha,
         "runDuration": alpha.get("runDuration"),
         "autocheckpointEnabled": alpha.get("autocheckpointEnabled"),
+        "confidentialInstanceConfig": pruned(alpha.get("confidentialInstanceConfig")),
+        "trafficConfig": alpha.get("trafficConfig"),
         "reservationName": scheduling.get("reservationName"),
         "terminationTimestamp": scheduling.get("terminationTimestamp"),
         "dataDisks.workerIds": [ids for d in alpha.get("dataDisks", []) if (ids := d.get("workerIds"))],
     } | {
         f"bootDiskConfig.{key}": value
         for key, value in disk.items()
-        if key != "customerEncryptionKey" and (key, str(value)) != ("diskSizeGb", _DEFAULT_BOOT_DISK_GB)
+        if key != "customerEncryptionKey" and (key, str(value)) != ("diskSizeGb", DEFAULT_BOOT_DISK_GB)
     }
     yield from (f"{name} = {value}" for name, value in found.items() if value)
     for wanted in alpha.get("tpu", {}).get("nodeSpec", []):

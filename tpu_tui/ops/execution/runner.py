@@ -15,6 +15,7 @@ from tpu_tui.ops.execution.create import create
 from tpu_tui.ops.execution.delete import delete, save
 from tpu_tui.ops.execution.local_command import run_command
 from tpu_tui.ops.execution.readiness import power, wait_ready
+from tpu_tui.ops.execution.update import update
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.jobs import held, next_step
 from tpu_tui.ops.records.journal import Job
@@ -28,6 +29,7 @@ from tpu_tui.ops.records.plan import (
     RunCommand,
     Save,
     Step,
+    Update,
     WaitReady,
     Watch,
     changes_of,
@@ -55,6 +57,8 @@ def run_step(work: Work, step: Step) -> None:
             create(work, step)
         case Power():
             power(work, step)
+        case Update():
+            update(work, step)
         case WaitReady():
             wait_ready(work, step)
         case RunCommand():

@@ -40,13 +40,13 @@ from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption as BadCreateOptio
 from tpu_tui.ops.planning.gcloud_syntax import parse_gigabytes
 from tpu_tui.ops.planning.gcloud_syntax import parse_list as parse_list
 from tpu_tui.ops.planning.gcloud_syntax import parse_map as parse_map
+from tpu_tui.ops.planning.tpu_values import MAX_METADATA_VALUE, checked_description, checked_labels, parse_disk
 from tpu_tui.settings import Settings
 from tpu_tui.storage import config_file
 from tpu_tui.text import suggestion
 from tpu_tui.tomlfile import checked_table, one_of
 
 _ANY_CASE = ("zone", "accelerator_type", "topology", "version", "scheduling", "api")
-_MAX_METADATA_FILE = 256 * 1024  # Compute Engine's limit for one value
 _LARGEST_SIZE = 32768  # well above the largest slice sold, v5p-12288
 _MOST_NIC_QUEUES = 128
 
@@ -85,8 +85,6 @@ def build_blueprint(name: str, asked: CreateOptions, settings: Settings) -> tupl
     if settings.on_demand_8_core and counts_cores(family) and size == 8 and scheduling in INTERRUPTIBLE:
         notes = [f"On demand, not {scheduling}, because the on_demand_8_core setting is on."]
         scheduling = "on-demand"
-    if len(options.description) > 512:
-        raise BadCreateOption("description", "The description is over 512 characters.", "Shorten it.")
     if not 0 <= options.queue_count <= _MOST_NIC_QUEUES:
         message = f"{options.queue_count} is not a number of network queues."
         raise BadCreateOption("queue_count", message, f"Give 1 to {_MOST_NIC_QUEUES}.")
@@ -107,12 +105,12 @@ def build_blueprint(name: str, asked: CreateOptions, settings: Settings) -> tupl
         address_range=_address_range(options.range),
         nic_queues=options.queue_count,
         tags=options.tags,
-        labels=_labels(options.labels),
+        labels=checked_labels(options.labels, "labels"),
         metadata=options.metadata | _read_files(options.metadata_from_file),
         service_account=options.service_account,
         scopes=options.scopes,
-        data_disks=tuple(map(_data_disk, options.data_disks)),
-        description=options.description,
+        data_disks=tuple(parse_disk(text, "data_disks") for text in options.data_disks),
+        description=checked_description(options.description),
         secure_boot=options.shielded_secure_boot,
         boot_disk_key=_boot_disk_key(options.boot_disk),
         queueing=queueing_of(options, scheduling),
@@ -274,15 +272,6 @@ def _topology(accelerator: str, topology: str) -> str:
     return topology
 
 
-def _labels(labels: Mapping[str, str]) -> Mapping[str, str]:
-    for key, value in labels.items():
-        pair = f"{key}={value}"
-        if not re.fullmatch(r"[^\W\d_][\w-]{0,62}=[\w-]{0,63}", pair) or pair != pair.lower():
-            hint = "Use lower-case letters, digits, _ and -, 63 at most; a key starts with a letter."
-            raise BadCreateOption("labels", f"{pair!r} cannot be a label.", hint)
-    return labels
-
-
 def _address_range(text: str) -> str:
     try:
         if not text or ipaddress.IPv4Network(text).prefixlen == 29:
@@ -302,21 +291,12 @@ def _boot_disk_key(text: str) -> str:
     return disk.get("kms-key", "")
 
 
-def _data_disk(text: str) -> DataDisk:
-    disk = parse_map(text, "data_disks")
-    if not disk.get("source") or disk.keys() - {"source", "mode"}:
-        hint = "Write it as source=...[,mode=...]"
-        raise BadCreateOption("data_disks", f"{text!r} does not describe a disk.", hint)
-    mode = one_of(disk.get("mode", "read-write"), ("read-write", "read-only"), "A data disk's mode")
-    return DataDisk(disk["source"], read_only=mode == "read-only")
-
-
 def _read_files(paths: Mapping[str, str]) -> dict[str, str]:
     contents = {}
     for key, name in paths.items():
         try:
             path = Path(os.path.expanduser(name))
-            if not path.is_file() or path.stat().st_size > _MAX_METADATA_FILE:
+            if not path.is_file() or path.stat().st_size > MAX_METADATA_VALUE:
                 raise OSError("it must be a file of at most 256 KB")
             contents[key] = path.read_text("utf-8-sig")
         except (OSError, ValueError) as error:

@@ -1,6 +1,6 @@
 """A frozen plan has three readers: the dialog shows it, --dry-run prints it, the runner runs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, assert_never
 
 from tpu_tui import codec
@@ -8,6 +8,8 @@ from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import gcloud_lines
 from tpu_tui.cloud.tpu_api.changes import Change, Gcloud
+from tpu_tui.cloud.edit import Edit
+from tpu_tui.cloud.secrecy import HIDDEN, looks_secret
 from tpu_tui.errors import Refused
 from tpu_tui.model import Key, Kind, Ref, Requester, Scope, is_request, tpu_variables
 from tpu_tui.settings import Endpoints
@@ -110,6 +112,35 @@ class Power:
 
 
 @dataclass(frozen=True)
+class Update:
+    target: Target
+    edit: Edit
+    spec: Spec  # of the TPU or its request, once this edit is made
+    owner_id: str  # of what `spec` was read from
+    protected: tuple[Ref, ...] = ()
+    activity = "updating"
+
+    @property
+    def change(self) -> Change:
+        """As it is shown."""
+        metadata = {k: HIDDEN if looks_secret(k, v) else v for k, v in self.edit.metadata.items()}
+        return self.change_for(replace(self.edit, metadata=metadata))
+
+    def change_for(self, edit: Edit) -> Change:
+        return Change("update", self.target.kind, self.target.ref, edit=edit, target_id=self.target.id)
+
+    @property
+    def title(self) -> str:
+        name = self.target.ref.name
+        if self.edit.attach:
+            return f"Attach {self.edit.attach[0].source.rpartition('/')[2]} to {name}"
+        if self.edit.detach:
+            return f"Detach {self.edit.detach[0].rpartition('/')[2]} from {name}"
+        *others, last = self.edit.parts
+        return f"Update the {', '.join(others)}{' and ' if others else ''}{last} of {name}"
+
+
+@dataclass(frozen=True)
 class WaitReady:
     nodes: tuple[Ref, ...]
     queue: str = ""  # a queued resource that may not have been given these nodes yet
@@ -181,7 +212,7 @@ class CallOff:
     title = "End the jobs that would bring it up, and delete whatever they have made"
 
 
-Step = Check | Save | Delete | Create | Power | WaitReady | RunCommand | Redeploy | Watch | CallOff
+Step = Check | Save | Delete | Create | Power | WaitReady | RunCommand | Redeploy | Watch | CallOff | Update
 
 
 def changes_of(step: Step) -> list[Change]:
@@ -189,7 +220,7 @@ def changes_of(step: Step) -> list[Change]:
     match step:
         case Create():
             return [spec.change for spec in step.specs]
-        case Delete() | Power():
+        case Delete() | Power() | Update():
             return [step.change]
         case Check() | Save() | WaitReady() | RunCommand() | Redeploy() | Watch() | CallOff():
             return []
@@ -201,7 +232,7 @@ def specs_of(step: Step) -> tuple[Spec, ...]:
     match step:
         case Create() | CallOff():
             return step.specs
-        case Check() | Save() | Watch():
+        case Check() | Save() | Watch() | Update():
             return (step.spec,)
         case Delete() | Power() | WaitReady() | RunCommand() | Redeploy():
             return ()
@@ -320,6 +351,9 @@ class Plan:
             return shell_comment(
                 f"gcloud cannot set {missing}, so these would not rebuild it as it is:\n{text}"
             )
+        updates = [step for task in self.tasks for step in task.steps if isinstance(step, Update)]
+        if any(step.change.edit != step.edit for step in updates):
+            return shell_comment(f"Put the secret in place of {HIDDEN} first:\n{text}")
         return text
 
     def script(self) -> str:
