@@ -71,8 +71,8 @@ def test_a_stockout_after_the_delete_loses_nothing(sim):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"bootDiskConfig": {"diskSizeGb": "500"}}, "diskSizeGb = 500"),
-        ({"schedulingConfig": {"reserved": True, "reservationName": "r1"}}, "reservationName = r1"),
+        ({"bootDiskConfig": {"diskSizeGb": "500", "sourceImage": "i"}}, "sourceImage = i"),
+        ({"autocheckpointEnabled": True}, "autocheckpointEnabled"),
         ({"schedulingConfig": {"provisioningModel": "FLEX_START"}}, "FLEX_START"),
     ],
 )

@@ -64,7 +64,7 @@ def test_recreate_keeps_the_request_and_edits_made_since(sim):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"provisioningModel": "FLEX_START"},
+        {"runDuration": {"terminationTime": "2001-01-01T00:00:00Z"}, "provisioningModel": "FLEX_START"},
         {"runDuration": {"maxRunDuration": "1s"}},
         {"guaranteed": {"reserved": True}},
         {"bestEffort": {}},

@@ -3,7 +3,9 @@
 import re
 
 HIDDEN = "<hidden>"
-_WORDS = "secret|token|passw|passphrase|credential|auth(?!or)|private|apikey|(?<![a-z])(?:pass|pwd|key)(?![a-z])"
+_WORDS = (
+    "secret|token|passw|passphrase|credential|auth(?!or)|private|apikey|(?<![a-z])(?:pass|pwd|key)(?![a-z])"
+)
 _SECRET_NAME = re.compile(_WORDS, re.IGNORECASE)
 _SECRET_TEXT = re.compile(
     # As a script sets one.

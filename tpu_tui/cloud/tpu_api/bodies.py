@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime, timedelta
 
-from tpu_tui.cloud.blueprint import Blueprint, DataDisk, Deadline, Queueing
+from tpu_tui.cloud.blueprint import Blueprint, Deadline, Queueing
+from tpu_tui.cloud.tpu_api import alpha, patches
 from tpu_tui.cloud.tpu_api.changes import reservation_host_of
 from tpu_tui.cloud.tpu_api.specs import Spec, pruned
-from tpu_tui.cloud.tpu_api import alpha, patches
 from tpu_tui.model import FLEX_START, Json, split_type
 
 
@@ -89,7 +89,10 @@ def _node(blueprint: Blueprint) -> Json:
             for disk in blueprint.data_disks
         ],
         "shieldedInstanceConfig": {"enableSecureBoot": blueprint.secure_boot},
-        "bootDiskConfig": {"customerEncryptionKey": {"kmsKeyName": blueprint.boot_disk_key}, "diskSizeGb": str(blueprint.boot_disk_gb or "")},
+        "bootDiskConfig": {
+            "customerEncryptionKey": {"kmsKeyName": blueprint.boot_disk_key},
+            "diskSizeGb": str(blueprint.boot_disk_gb or ""),
+        },
     }
     return dict(pruned(node))
 

@@ -3,9 +3,9 @@
 import re
 
 from tpu_tui.cloud.source import Particulars
+from tpu_tui.cloud.tpu_api.alpha import nodes_of
 from tpu_tui.model import Json
 from tpu_tui.text import exact_duration
-from tpu_tui.cloud.tpu_api.alpha import nodes_of
 
 
 def particulars(raw: Json) -> Particulars:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui import codec
 from tpu_tui.cloud.edit import Edit
 from tpu_tui.cloud.tpu_api.alpha import DEFAULT_BOOT_DISK_GB, FLEX_START_MODEL, v2_part
+from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.cloud.tpu_api.patches import patch_of
 from tpu_tui.model import FLEX_START, INTERRUPTIBLE, Json, Kind, Ref, chip_count, counts_cores, slice_names
 

@@ -10,7 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, get_args
 
-from tpu_tui.cloud.blueprint import Blueprint, DataDisk, Queueing
+from tpu_tui.cloud.blueprint import Blueprint, Queueing
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import blueprint_of, specs_of, usual_api
 from tpu_tui.errors import BadInput
@@ -40,7 +40,12 @@ from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption as BadCreateOptio
 from tpu_tui.ops.planning.gcloud_syntax import parse_gigabytes
 from tpu_tui.ops.planning.gcloud_syntax import parse_list as parse_list
 from tpu_tui.ops.planning.gcloud_syntax import parse_map as parse_map
-from tpu_tui.ops.planning.tpu_values import MAX_METADATA_VALUE, checked_description, checked_labels, parse_disk
+from tpu_tui.ops.planning.tpu_values import (
+    MAX_METADATA_VALUE,
+    checked_description,
+    checked_labels,
+    parse_disk,
+)
 from tpu_tui.settings import Settings
 from tpu_tui.storage import config_file
 from tpu_tui.text import suggestion

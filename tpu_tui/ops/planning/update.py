@@ -6,7 +6,7 @@ from dataclasses import replace
 from tpu_tui.cloud.edit import Edit, Editable, why_not_update
 from tpu_tui.cloud.secrecy import HIDDEN, looks_secret
 from tpu_tui.errors import Refused
-from tpu_tui.model import Phase, Tpu
+from tpu_tui.model import Tpu
 from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
 from tpu_tui.ops.planning.subject import Subject, by_owner
 from tpu_tui.ops.planning.tpu_values import require_few_labels
@@ -64,7 +64,9 @@ def _require_editable(subject: Subject, edit: Edit) -> None:
     if not subject.nodes:
         raise Refused(f"{owner.name} has no TPU to update yet.", "Update it once it is up.")
     if owner.api == "compute" and (others := set(edit.parts) - {"labels", "metadata"}):
-        message = f"In Compute Engine, tpu-tui cannot change the {' or '.join(sorted(others))} of {owner.name}."
+        message = (
+            f"In Compute Engine, tpu-tui cannot change the {' or '.join(sorted(others))} of {owner.name}."
+        )
         raise Refused(message, "Use: gcloud compute instances")
     if "disks" in edit.parts and any(each.startswith("dataDisks.") for each in subject.spec.unsupported):
         message = f"{owner.name} has a disk on only some of its workers, and this would undo that."

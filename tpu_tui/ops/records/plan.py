@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Literal, assert_never
 
 from tpu_tui import codec
+from tpu_tui.cloud.edit import Edit
 from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.secrecy import HIDDEN, looks_secret
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import gcloud_lines
 from tpu_tui.cloud.tpu_api.changes import Change, Gcloud
-from tpu_tui.cloud.edit import Edit
-from tpu_tui.cloud.secrecy import HIDDEN, looks_secret
 from tpu_tui.errors import Refused
 from tpu_tui.model import Key, Kind, Ref, Requester, Scope, is_request, tpu_variables
 from tpu_tui.settings import Endpoints

@@ -118,7 +118,9 @@ class UpdateForm(Dialog[Plan]):
             "Metadata": list(now.metadata),
             "Disks": [disk_name(disk.source) for disk in now.disks],
         }
-        lines = (self.paint(Span(f"{label:10}", "muted"), ", ".join(xs) or "none") for label, xs in rows.items())
+        lines = (
+            self.paint(Span(f"{label:10}", "muted"), ", ".join(xs) or "none") for label, xs in rows.items()
+        )
         return Text("\n").join(lines)
 
     def _difference(self, edit: Edit) -> Text:
