@@ -1,10 +1,11 @@
-"""Run by gcloud's own Python: executes many command lines for the price of one start, and sends none.
+"""Run by gcloud's own Python: executes many command lines for the price of one start, and changes nothing.
 
 Takes the SDK's folder, and a JSON list of argument lists on stdin. Prints each line's body, or its error.
 """
 
 import json
 import sys
+from urllib.parse import parse_qs, urlsplit
 
 sys.path[:1] = [f"{sys.argv[1]}/lib", f"{sys.argv[1]}/lib/third_party"]
 
@@ -18,10 +19,14 @@ class Built(BaseException):
 
 
 def capture(http, request, **options):
-    raise Built(json.loads(request.body))
+    if request.http_method == "GET":
+        return send(http, request, **options)
+    body = json.loads(request.body)
+    mask = parse_qs(urlsplit(request.url).query).get("updateMask")
+    raise Built({"mask": mask[0].split(","), "node": body} if mask else body)
 
 
-http_wrapper.MakeRequest = capture
+send, http_wrapper.MakeRequest = http_wrapper.MakeRequest, capture
 cli = gcloud_main.CreateCLI([])
 results = []
 for argv in json.load(sys.stdin):

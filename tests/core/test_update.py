@@ -153,10 +153,9 @@ def test_a_namesake_is_left_alone(sim):
 
 def test_a_killed_update_resumes(sim):
     sim.add_node("n1")
-    sim.hold("patch")
-    job = start_job("update", "n1", "--update-labels=a=1", "--attach-disk=source=d1")
-    kill_runner(job)
-    sim.release("patch")
+    with sim.hold("patch"):
+        job = start_job("update", "n1", "--update-labels=a=1", "--attach-disk=source=d1")
+        kill_runner(job)
     session().jobs.resume(job)
     assert ended(job).status == "done"
     assert (sim.node("n1")["labels"], len(calls(sim, "patch"))) == ({"a": "1"}, 2)

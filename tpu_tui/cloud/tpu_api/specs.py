@@ -135,11 +135,15 @@ class Spec:
                 network.pop("subnetwork", None)
         return moved
 
-    def same_as(self, other: "Spec") -> bool:
+    def same_as(self, other: object) -> bool:
+        if not isinstance(other, Spec):
+            return False
         return list(map(_without_ssh_keys, self.nodes)) == list(map(_without_ssh_keys, other.nodes))
 
-    def rebuilds(self, old: "Spec") -> bool:
+    def rebuilds(self, old: object) -> bool:
         """Whether creating this gives back what `old` was read from."""
+        if not isinstance(old, Spec) or old.scheduling != self.scheduling:
+            return False
         return (self.kind, self.ref) == (old.kind, old.ref) and (self == old or self.describes(old.body))
 
     def describes(self, raw: Json) -> bool:
