@@ -24,6 +24,12 @@ FLEX = {"provisioningModel": "FLEX_START", "runDuration": {"maxRunDuration": "14
 RUNTIME = "v2-alpha-tpuv6e"
 
 
+@pytest.fixture
+def sim(sim):
+    sim.offer(EAST, "v6e")
+    return sim
+
+
 def creation(name, **options):
     wishes = CreateOptions(zone=EAST, accelerator_type="v6e-16", **options)
     return plan_create(Planner(session()), name, wishes)
@@ -134,7 +140,7 @@ def test_a_listing_looks_in_alpha_only_once_and_only_if_something_could_hide(sim
     sim.add_node("plain", EAST, "v6e-8")
     sim.add_queued("cheap", EAST, "v6e-8", spot=True)
     rows()
-    assert len(sim.requests) == 2
+    assert not alpha_requests(sim)
     sim.add_queued("flex", EAST, "v6e-8", **FLEX)
     sim.add_queued("waiting", EAST, "v6e-8", state="WAITING_FOR_RESOURCES", **FLEX)
     sim.add_queued("dear", EAST, "v6e-8")

@@ -64,9 +64,8 @@ def _require_editable(subject: Subject, edit: Edit) -> None:
     if not subject.nodes:
         raise Refused(f"{owner.name} has no TPU to update yet.", "Update it once it is up.")
     if owner.api == "compute" and (others := set(edit.parts) - {"labels", "metadata"}):
-        message = (
-            f"In Compute Engine, tpu-tui cannot change the {' or '.join(sorted(others))} of {owner.name}."
-        )
+        what = " or ".join(sorted(others))
+        message = f"In Compute Engine, tpu-tui cannot change the {what} of {owner.name}."
         raise Refused(message, "Use: gcloud compute instances")
     if "disks" in edit.parts and any(each.startswith("dataDisks.") for each in subject.spec.unsupported):
         message = f"{owner.name} has a disk on only some of its workers, and this would undo that."
