@@ -13,7 +13,7 @@ from tpu_tui.ui.flows.action import (
     read_only,
 )
 from tpu_tui.ui.flows.host import Host
-from tpu_tui.ui.flows.lazy import lock_flows, tpu_flows, update_flow, worker_flows
+from tpu_tui.ui.flows.lazy import lock_flows, tpu_flows, worker_flows
 from tpu_tui.ui.panes.dock import DOCK_PANES
 from tpu_tui.ui.state.fleet import ABSENT
 
@@ -51,6 +51,12 @@ def _not_watchable(host: Host) -> str:
     return "" if state.watches_of(targets) else no_target()(host)
 
 
+async def _update(host: Host) -> None:
+    from tpu_tui.ui.flows.update import UpdateFlow  # the first frame needs no dialog
+
+    await UpdateFlow(host).update()
+
+
 # fmt: off
 _TPUS = (
     Action("TPUs", ("enter", "d"), "describe", "Describe", lambda host: tpu_flows(host).describe(),
@@ -73,7 +79,7 @@ _TPUS = (
     Action("TPUs", ("t",), "start/stop", "Start or stop", lambda host: tpu_flows(host).power(),
            why_not=no_target(lambda tpu: tpu.why_not_power), changes=True, footer=10),
     Action("TPUs", ("e",), "update", "Edit labels, metadata, description and disks",
-           lambda host: update_flow(host).update(), why_not=no_target(why_not_update), changes=True),
+           _update, why_not=no_target(why_not_update), changes=True),
     Action("TPUs", ("u",), "restore", "Restore a deleted TPU", lambda host: tpu_flows(host).restore(),
            why_not=_no_project, changes=True),
     Action("TPUs", ("b",), "babysit", "Babysit, or stop babysitting", lambda host: tpu_flows(host).babysit(),

@@ -39,7 +39,13 @@ from tpu_tui.storage import file_key, state_dir
 
 # A step returns closing words for its task, or nothing.
 RunStep = Callable[[Work, Step], str | None]
-_PAST_TENSES = {"create": "created", "delete": "deleted", "start": "started", "stop": "stopped"}
+_PAST_TENSES = {
+    "create": "created",
+    "delete": "deleted",
+    "start": "started",
+    "stop": "stopped",
+    "update": "updated",
+}
 _MOST_FILES = 10240  # macOS allows no more
 _SPARE_FILES = 64
 _FILES_PER_TASK = 4
@@ -135,7 +141,8 @@ def _run_steps(work: Work, run: RunStep) -> str | None:
 
 def _add_to_history(work: Work, step: Step) -> None:
     if changes := changes_of(step):
-        place, event = work.progress.place, _PAST_TENSES[changes[0].verb]
+        place = step.target.ref if isinstance(step, Update) else work.progress.place
+        event = _PAST_TENSES[changes[0].verb]
         why = f"{work.job.plan.action}, job {work.job.id}"
         history.record(work.settings, event, place, f"{event.capitalize()} {place.name} ({why}).")
 

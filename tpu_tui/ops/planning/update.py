@@ -36,9 +36,11 @@ def _task(planner: Planner, rows: list[Tpu], edit: Edit) -> Task:
         require_few_labels(edit.labels_after(holders[0].labels), "update_labels")
         exact = with_exact_disks(edit, tpu, holders[0])
         left = replace(exact.left_for(holders), attach=exact.attach)  # one may be detached first
+        target = Target(tpu.kind, tpu.ref, tpu.id)
+        vms = tuple(worker.name for worker in tpu.workers if worker.name)
         for part in _commands(left):
             spec = spec.edited(part)
-            steps.append(Update(Target(tpu.kind, tpu.ref, tpu.id), part, spec, subject.target.id))
+            steps.append(Update(target, part, spec, subject.target.id, vms=vms))
         notes += differences(left, holders[0])
         notes += [note for disk in left.attach for note in type_notes(planner.session, tpu, disk)]
         losses += [f"Unwritten data on {disk_name(path)}, if it is still mounted." for path in left.detach]

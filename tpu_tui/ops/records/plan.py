@@ -120,6 +120,7 @@ class Update:
     spec: Spec  # of the TPU or its request, once this edit is made
     owner_id: str  # of what `spec` was read from
     protected: tuple[Ref, ...] = ()
+    vms: tuple[str, ...] = ()  # where each VM is a resource of its own, and so needs its own gcloud command
     activity = "updating"
 
     @property
@@ -129,7 +130,8 @@ class Update:
         return self.change_for(replace(self.edit, metadata=metadata))
 
     def change_for(self, edit: Edit) -> Change:
-        return Change("update", self.target.kind, self.target.ref, edit=edit, target_id=self.target.id)
+        body = {"vms": list(self.vms)} if self.vms else {}
+        return Change("update", self.target.kind, self.target.ref, body, edit=edit, target_id=self.target.id)
 
     @property
     def title(self) -> str:

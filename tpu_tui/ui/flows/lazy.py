@@ -7,7 +7,6 @@ from tpu_tui.ui.flows.host import Host
 if TYPE_CHECKING:
     from tpu_tui.ui.flows.locks import LockFlows
     from tpu_tui.ui.flows.tpus import TpuFlows
-    from tpu_tui.ui.flows.update import UpdateFlow
     from tpu_tui.ui.flows.workers import WorkerFlows
 
 
@@ -15,12 +14,6 @@ def tpu_flows(host: Host) -> "TpuFlows":
     from tpu_tui.ui.flows.tpus import TpuFlows
 
     return TpuFlows(host)
-
-
-def update_flow(host: Host) -> "UpdateFlow":
-    from tpu_tui.ui.flows.update import UpdateFlow
-
-    return UpdateFlow(host)
 
 
 def worker_flows(host: Host) -> "WorkerFlows":
