@@ -1,7 +1,5 @@
 """A frozen plan has three readers: the dialog shows it, --dry-run prints it, the runner runs it."""
 
-# ruff: noqa: RUF009 (`codec.added` returns a dataclass field, not a shared default)
-
 from dataclasses import dataclass, replace
 from typing import Literal, assert_never
 
