@@ -17,7 +17,7 @@ from tpu_tui.gcloud_config import anchor_path_variables
 SECTIONS = {
     "The app": ("app",),
     "Looking": ("fleet", "status", "quota"),
-    "Changing": ("launch", "create", "lifecycle", "jobs"),
+    "Changing": ("launch", "create", "lifecycle", "update", "jobs"),
     "Workers": ("workbench",),
     "Scripts": ("sidecar",),
     "Reservations": ("reservations",),

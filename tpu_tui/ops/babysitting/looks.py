@@ -7,7 +7,7 @@ from dataclasses import replace
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import CloudError, TpuTuiError
-from tpu_tui.model import Phase, Ref, Tpu
+from tpu_tui.model import FLEX_START, Phase, Ref, Tpu
 from tpu_tui.ops.babysitting.verdict import GONE, Sight
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.records.plan import Create, Delete, Watch
@@ -45,6 +45,7 @@ class Lookout:
         if found and sight.state != "DELETING" and (sight.id == known_id or sight.ours):
             self._keep_spec(found, members)
         expired = sight.id == known_id and any(tpu.expired for tpu in self._last_seen)
+        expired |= self.saved.spec.scheduling == FLEX_START and sight.state == "SUSPENDED"
         if found is None and self._last_seen and not (sight.ours or sight.busy or expired):
             deleted = source.was_preempted(self._last_seen[0]) is False
             sight = replace(sight, ended_by_user=sight.ended_by_user or deleted)

@@ -14,6 +14,7 @@ from tpu_tui.ops.babysitting.goal import RunSight, RunState
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.workers.frozen import is_deploying
 from tpu_tui.ops.workers.log_copies import copy_logs
+from tpu_tui.ops.workers.transfers import pull_results
 from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.remote.status import RunStatus, WorkerRun
 from tpu_tui.remote.telemetry.readings import STALL_SECONDS, diagnose
@@ -69,8 +70,6 @@ class RunWatch:
 
     def pull(self, members: Sequence[Tpu], paths: Sequence[str], to: Path) -> list[str]:
         """The paths that no worker of any member has."""
-        from tpu_tui.ops.workers.transfers import pull_results  # only the end of a run needs it
-
         missing = list(paths)
         for tpu in members:
             folder = to / tpu.name if len(members) > 1 else to
