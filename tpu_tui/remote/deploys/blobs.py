@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from isal import isal_zlib
+
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.deploys.tree import unreadable
 from tpu_tui.remote.worker.files import content, digest_of, inflate, read_pieces
@@ -67,7 +69,7 @@ class Blobs:
             raise
 
     def _write(self, pieces: Iterable[bytes]) -> str:
-        draft, packer = f"{self._folder}/draft-{secrets.token_hex(6)}", zlib.compressobj(1)
+        draft, packer = f"{self._folder}/draft-{secrets.token_hex(6)}", isal_zlib.compressobj(1)
         try:
             with open(draft, "wb") as file:
                 name = digest_of(pieces, lambda piece: file.write(packer.compress(piece)))

@@ -130,6 +130,7 @@ class Deploy:
 
     async def _connect(self, link: Link) -> None:
         await link.connect(self._pod.settings.ssh_wait)
+        await self._after_startup(link, await link.ask("startup"))
 
     async def _after_startup(self, link: Link, report: dict[str, Any]) -> None:
         def on_wait() -> None:
@@ -145,7 +146,9 @@ class Deploy:
                 self.result.waiting = ""
 
     async def _sync(self, sync: Sync, link: Link) -> None:
-        await sync.connected(link)
+        if (startup := (await sync.connected(link)).startup)["state"] != "over":
+            await self._after_startup(link, startup)
+            sync.survey_again(link)  # the script may have mounted a disk there
         worker = self.result.workers[link.number]
         worker.phase = "sync"
         self._on_progress(self.result)

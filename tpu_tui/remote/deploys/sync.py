@@ -20,6 +20,7 @@ class Survey(NamedTuple):
 
     held: Listing
     drifted: set[str]
+    startup: dict[str, Any]  # how its startup script is doing, which comes with no round trip of its own
 
 
 class Synced(NamedTuple):
@@ -66,7 +67,7 @@ class Sync:
             if dest:
                 await link.ask("sync", dest=dest, incoming=[], gone=[])
             return Synced()
-        held, drifted = await self._surveys[link.number]
+        held, drifted, _ = await self._surveys[link.number]
         changed = [path for path, entry in wanted.items() if path in drifted or held.get(path) != entry]
         unwanted = [path for path in held if path not in wanted]
         if not changed and not unwanted:
@@ -89,12 +90,12 @@ class Sync:
     async def _survey(self, link: Link) -> Survey:
         await link.connect(self._pod.settings.ssh_wait)
         if not self._recipe.source:
-            return Survey({}, set())
+            return Survey({}, set(), await link.ask("startup"))
         reply = await link.ask("survey", dest=self._recipe.folder, expected=self._expected)
         held = self._previous
         if reply["files"] is not None:
             held = {path: tuple(entry) for path, entry in reply["files"].items()}
-        return Survey(held, set(reply["drifted"]))
+        return Survey(held, set(reply["drifted"]), reply["startup"])
 
     async def _upload(
         self, link: Link, call: str, files: Listing, paths: list[str], on_sent: OnSent, **arguments: Any

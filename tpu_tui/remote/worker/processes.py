@@ -31,11 +31,11 @@ def shell(command: str, folder: str, env: dict[str, str], defaults: dict[str, st
     )
 
 
-def output(*argv: str) -> str:
-    """What a program prints; nothing if it is not installed."""
+def output(*argv: str, timeout: float | None = None) -> str:
+    """What a program prints; nothing if it is not installed, or takes too long."""
     try:
-        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
-    except FileNotFoundError:
+        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True, timeout=timeout)
+    except (FileNotFoundError, subprocess.TimeoutExpired):
         return ""
     return done.stdout.decode(errors="replace")
 
@@ -59,9 +59,9 @@ def table() -> dict[int, tuple[int, str]]:
     return found
 
 
-def family(leader: int) -> Callable[[], set[int]]:
+def family(leader: int, adopted: Sequence[int] = ()) -> Callable[[], set[int]]:
     """A function that lists a session and its descendants, and keeps track of those that are orphaned."""
-    known: dict[int, str] = {}
+    known = {pid: at for pid, (_, at) in table().items() if pid in adopted} if adopted else {}
 
     def members() -> set[int]:
         everyone = table()
@@ -72,6 +72,19 @@ def family(leader: int) -> Callable[[], set[int]]:
         return found - {os.getpid()}
 
     return members
+
+
+def tmux_panes(since: float) -> list[int]:
+    """Those of detached sessions made at home since then. A server that was there already is their parent."""
+    fields = "#{pane_pid} #{session_created} #{session_attached} #{session_path}"
+    home, panes = os.path.realpath(state.at_home("")), []
+    for line in output("tmux", "list-panes", "-a", "-F", fields, timeout=5).splitlines():
+        with suppress(ValueError):
+            pid, created, attached, folder = line.split(" ", 3)
+            at_home = f"{os.path.realpath(folder)}/".startswith(f"{home}/")
+            if int(created) >= int(since) and attached == "0" and at_home:
+                panes.append(int(pid))
+    return panes
 
 
 def end(targets: Callable[[], set[int]], grace: float) -> bool:

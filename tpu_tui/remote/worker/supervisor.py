@@ -73,7 +73,7 @@ class _Run:
         self._members = processes.family(os.getpid())
         self._end_file = os.path.join(folder, "end.json")
         self._code: int | None = None
-        self._recorder = recorder
+        self._recorder, self._started = recorder, time.time()
 
     def watch(self) -> None:
         """Stays while anything that the run started is alive, so that it can still be stopped."""
@@ -86,6 +86,7 @@ class _Run:
         if self._code:
             record_end(self._folder, "failed", self._code)
         elif time.monotonic() - began < LAUNCHER_SECONDS:
+            self._members = processes.family(os.getpid(), processes.tmux_panes(self._started))
             self._wait_while(self._members)
             record_end(self._folder, "finished", 0)
         else:
