@@ -7,6 +7,7 @@ import pytest
 from tests.launch.support import NEW, counted, events, go, launched, starts
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import ZONE, calls, ended, happened, kill_runner, session, start_job
+from tpu_tui.remote.logs.copies import run_copies
 
 A, B = "us-central1-a", "europe-west4-a"
 RESULT = "mkdir -p out; cp code.txt out/result"
@@ -44,7 +45,7 @@ def test_the_plan_says_how_it_can_end_and_changes_nothing(ssh_sim):
         (["--run=true", "--when-done=stop"], 1, "spot TPUs cannot"),
         (["--run=true", "--env=NOT_SET_ANYWHERE"], 2, "NOT_SET_ANYWHERE"),
         (["--run=true", "--pull=out", "--to=code.txt"], 2, "not a folder"),
-        (["--run=true", "--pull=a/out", "--pull=b/out"], 2, "Two --pull"),
+        (["--run=true", "--pull=a/out", "--pull=b/out"], 2, "would both arrive"),
         (["--run=true", "--each=LR=1,,2"], 2, "none empty"),
         (["--run=true", "--count=100000"], 2, "256"),
     ],
@@ -65,13 +66,14 @@ def test_a_tpu_that_arrives_later_gets_the_code_as_it_was(ssh_sim):
 
 def test_a_preempted_run_comes_back_in_another_zone_and_its_log_survives(ssh_sim):
     job = launched(f"--zone={A},{B}", "--accelerator-type=v2-8", "--spot", counted(RESULT), *TO_THE_END)
-    until(lambda: "training" in run_cli("jobs", "show", job.id).stdout or events(job) == [])
+    until(lambda: run_copies(session().settings, "pod") and "training" in run_cli("logs", "pod").stdout)
     ssh_sim.fail("stockout", zone=A, times=None)
     ssh_sim.preempt("pod")
     until(lambda: starts() == 2)
     assert [node["name"].split("/")[3] for node in ssh_sim.nodes()] == [B]
     go()
     assert (ended(job).place.zone, job.succeeded, result(), ssh_sim.nodes()) == (B, True, "one\n", [])
+    assert "training" in run_cli("logs", "pod", "--previous").stdout
 
 
 def test_a_data_disk_keeps_it_in_its_zone(ssh_sim):

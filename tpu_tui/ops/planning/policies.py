@@ -1,7 +1,6 @@
 """Checking what a babysitter is asked to do at a run's end, while someone is still there to be told."""
 
 import os
-import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,17 +15,15 @@ from tpu_tui.ops.records.saved_specs import Saved
 
 def checked_policy(policy: RunPolicy) -> RunPolicy:
     """With its folder made absolute, since the job outlives the shell."""
+    from tpu_tui.remote.transfer.paths import wishes
+
     if policy.max_time == 0:
         raise BadInput("--max-time must be above 0.", "Write it like 12h.")
     if not policy.pull:
         if policy.to:
             raise BadInput("--to says where --pull puts the results.", "Add --pull PATH.")
         return policy
-    names = [posixpath.basename(posixpath.normpath(path)) for path in policy.pull]
-    if not all(path.strip() for path in policy.pull):
-        raise BadInput("--pull needs a path.", "Name a file or folder on the workers, such as out.")
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise BadInput(f"Two --pull paths are named {twice}.", "Pull the folder that holds them both.")
+    wishes(policy.pull)
     to = Path(os.path.abspath(os.path.expanduser(policy.to or ".")))
     nearest = next(path for path in (to, *to.parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
