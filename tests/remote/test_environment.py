@@ -52,7 +52,9 @@ def command_lines():
     return " ".join(lines)
 
 
-async def test_secrets_reach_the_run_and_one_private_file(ssh_sim, pair, bench, project, tmp_path, monkeypatch):
+async def test_secrets_reach_the_run_and_one_private_file(
+    ssh_sim, pair, bench, project, tmp_path, monkeypatch
+):
     canary = f"canary-{tmp_path.stat().st_ino}"
     write(project, {"vars.txt": f"FROM_FILE={canary}-2\n"})
     recipe_of(project, 'secrets = ["IN_RECIPE"]\nenv = { LR = "3e-4" }')

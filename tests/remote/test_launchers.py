@@ -71,7 +71,9 @@ def test_a_long_run_that_leaves_a_daemon_is_finished_until_that_takes_the_chips(
 
 
 def test_times_are_by_our_clock_whatever_the_workers_says():
-    run = worker_run(0, {"state": "failed", "run": "00000002-ab", "now": 5000, "started": 4000, "ended": 4900})
+    run = worker_run(
+        0, {"state": "failed", "run": "00000002-ab", "now": 5000, "started": 4000, "ended": 4900}
+    )
     assert run.run == "ab"
     assert (time.time() - run.started, time.time() - run.ended) == pytest.approx((1000, 100), abs=5)
 

@@ -58,7 +58,9 @@ async def test_each_slice_gets_what_was_frozen_and_a_restart_only_starts(homes, 
 
 async def test_a_slice_that_cannot_start_stops_the_rest(homes, bench, log):
     spoil = "[ $INDEX = 0 ] || mkdir -p ~/.tpu-tui/runs.lock"
-    held, failed = await redeploy_group(bench, frozen_group(Recipe(setup=spoil, run="sleep 600")), "", log=log)
+    held, failed = await redeploy_group(
+        bench, frozen_group(Recipe(setup=spoil, run="sleep 600")), "", log=log
+    )
     assert (held.summary, failed.summary) == ("held back by ms-1", "start failed on worker 0")
     assert not any((held.ok, held.started, held.passing, failed.passing))
     assert (await bench.status(find("ms-0"))).summary == "replaced 1/1"

@@ -115,6 +115,15 @@ class Machine:
             self._holder = next(filter(self._holds_a_chip, marked(_MARKER, {str(self.home)})), None)
         return self._holder is not None
 
+    def listens_on(self, port: int) -> bool:
+        """Workers share this computer's ports, and each may offer only its own."""
+        for process in marked(_MARKER, {str(self.home)}):
+            with suppress(psutil.Error, OSError):
+                sockets = process.net_connections("tcp")
+                if any(each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,) for each in sockets):
+                    return True
+        return False
+
     def _holds_a_chip(self, process: psutil.Process) -> bool:
         with suppress(psutil.Error, OSError):
             return any(file.path in self._devices for file in process.open_files())

@@ -79,6 +79,13 @@ class Sshd:
         self._metrics = self._metrics or MetricsService(self.machine)
         return await connection.forward_unix_connection(self._metrics.socket)
 
+    async def forward(self, connection: asyncssh.SSHServerConnection, port: int) -> asyncssh.SSHForwarder:
+        if port == _METRICS_PORT:
+            return await self.forward_to_metrics(connection)
+        if not await asyncio.to_thread(self.machine.listens_on, port):
+            raise asyncssh.ChannelOpenError(asyncssh.OPEN_CONNECT_FAILED, "Connection refused")
+        return await connection.forward_connection(LOOPBACK, port)
+
 
 class _Connection(asyncssh.SSHServer):
     def __init__(self, sshd: Sshd) -> None:
@@ -101,5 +108,4 @@ class _Connection(asyncssh.SSHServer):
         return any(line.split()[1:2] == [offered] for line in self._sshd.public_keys(username))
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
-        allowed = dest_host in ("localhost", LOOPBACK) and dest_port == _METRICS_PORT
-        return allowed and self._sshd.forward_to_metrics(self._connection)
+        return dest_host in ("localhost", LOOPBACK) and self._sshd.forward(self._connection, dest_port)

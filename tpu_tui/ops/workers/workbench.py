@@ -46,6 +46,10 @@ class Workbench:
         """The kept connections to its workers. `quietly` makes no key and asks for no passphrase."""
         return await self._pods.of(tpu, quietly=quietly)
 
+    async def reread(self, tpu: Tpu) -> Tpu | None:
+        """The TPU of this name now, or None if it is gone. After a passing failure, `tpu` as it was."""
+        return await self._pods.reread(tpu)
+
     def patience(self, tpu: Tpu) -> float:
         """How long a command should wait for SSH, which a new TPU may still be starting."""
         return self._pods.patience(tpu)

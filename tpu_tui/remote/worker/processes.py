@@ -34,7 +34,9 @@ def shell(command: str, folder: str, env: dict[str, str], defaults: dict[str, st
 def output(*argv: str, timeout: float | None = None) -> str:
     """What a program prints; nothing if it is not installed, or takes too long."""
     try:
-        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True, timeout=timeout)
+        done = subprocess.run(
+            argv, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True, timeout=timeout
+        )
     except (FileNotFoundError, subprocess.TimeoutExpired):
         return ""
     return done.stdout.decode(errors="replace")
