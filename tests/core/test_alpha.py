@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.core.test_create_flags import settings, spec_of
 from tests.core.test_update import done, recreate
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import calls, happened, session
+from tpu_tui import codec
 from tpu_tui.cloud.tpu_api.client import Cloud
 from tpu_tui.cloud.tpu_api.specs import pruned
 from tpu_tui.errors import Refused
@@ -16,7 +18,8 @@ from tpu_tui.model import Ref
 from tpu_tui.ops.planning.create_options import CreateOptions, build_specs, create_options_of
 from tpu_tui.ops.planning.new_tpu import plan_create
 from tpu_tui.ops.planning.planner import Options, Planner
-from tpu_tui.ops.records.saved_specs import capture, live_nodes
+from tpu_tui.ops.records.journal import Job
+from tpu_tui.ops.records.saved_specs import Saved, capture, live_nodes
 from tpu_tui.storage import state_dir
 
 EAST = "us-east5-a"
@@ -128,6 +131,19 @@ def test_they_survive_a_recreate_and_a_restore(sim, options):
     # The first release would take them for plain ones.
     records = [*state_dir().glob("specs/*/*.json"), *state_dir().glob("jobs/*/plan.json")]
     assert {json.loads(path.read_text())["format"] for path in records} == {2}
+
+
+def test_spot_that_only_the_provisioning_model_shows_stays_spot(sim):
+    sim.add_queued("q", EAST, "v6e-8", provisioningModel="SPOT")
+    recreate("q")
+    assert "spot" in sim.queued("q")
+
+
+def test_stored_records_still_open():
+    samples = Path(__file__).parent / "samples"
+    saved = codec.read(Saved, samples / "saved-spec-2-flex-start.json", 2)
+    assert (saved.spec.scheduling, saved.spec.change.alpha) == ("flex-start", True)
+    assert "--attach-disk" in Job(samples / "update-job-2").plan.commands()
 
 
 def test_a_lost_reply_does_not_hide_that_it_is_ours(sim):

@@ -96,6 +96,7 @@ def test_gcloud_makes_the_same_change_for_every_flag(sim):
         ("one", "--update-labels owner=Bob@x.com", "cannot be a label"),
         ("one", "--update-labels " + ",".join(f"k{n}=" for n in range(63)), "65 labels"),
         ("one", "--update-labels a=1 --remove-labels a", "both set and removed"),
+        ("one", "--remove-labels team=ml", "key alone"),
         ("one", "--update-metadata 'a b=1'", "metadata key"),
         ("one", f"--description {'x' * 513}", "512"),
         ("pod", "--attach-disk source=d1", "read-only"),

@@ -10,6 +10,7 @@ from tpu_tui.model import Json
 
 FLEX_START_MODEL = "FLEX_START"
 RESERVATION_BOUND_MODEL = "RESERVATION_BOUND"
+SPOT_MODEL = "SPOT"  # `gcloud alpha` can ask for spot by this alone, which v2 need not show
 DEFAULT_BOOT_DISK_GB = "100"
 _OF_REQUEST = ("provisioningModel", "runDuration")
 _OF_NODE = {"schedulingConfig": ("provisioningModel", "reservationName"), "bootDiskConfig": ("diskSizeGb",)}
@@ -52,7 +53,7 @@ def carried(body: Json, view: Json) -> tuple[Json, Json]:
     if "tpu" in body:
         _carry_terms(rest, body)
     else:
-        _carry_reservation(rest.get("schedulingConfig", {}), body)
+        _carry_scheduling(rest.get("schedulingConfig", {}), body)
     for node, shown in zip(nodes_of(body), nodes_of(rest), strict=False):
         size = str(shown.get("bootDiskConfig", {}).pop("diskSizeGb", DEFAULT_BOOT_DISK_GB))
         if size not in (DEFAULT_BOOT_DISK_GB, "0"):
@@ -62,6 +63,8 @@ def carried(body: Json, view: Json) -> tuple[Json, Json]:
 
 def _carry_terms(view: Json, request: Json) -> None:
     model = view.get("provisioningModel")
+    if model == SPOT_MODEL:
+        request.setdefault("spot", {})
     if model == FLEX_START_MODEL or (model == RESERVATION_BOUND_MODEL and request.get("reservationName")):
         request["provisioningModel"] = view.pop("provisioningModel")
     # An end that has passed cannot be asked for again, and leaving it out would mean the longest run.
@@ -76,7 +79,9 @@ def _carry_terms(view: Json, request: Json) -> None:
             shown.pop("reservationName", None)
 
 
-def _carry_reservation(shown: Json, node: Json) -> None:
+def _carry_scheduling(shown: Json, node: Json) -> None:
+    if shown.get("provisioningModel") == SPOT_MODEL and not node.get("schedulingConfig"):
+        node["schedulingConfig"] = {"spot": True}
     if not shown.get("reservationName"):
         return
     scheduling = node.setdefault("schedulingConfig", {})

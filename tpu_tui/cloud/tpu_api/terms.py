@@ -14,7 +14,7 @@ from typing import Any
 
 from tpu_tui import codec
 from tpu_tui.cloud.tpu_api import convert
-from tpu_tui.cloud.tpu_api.alpha import FLEX_START_MODEL
+from tpu_tui.cloud.tpu_api.alpha import FLEX_START_MODEL, SPOT_MODEL
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.model import FLEX_START, Tpu, split_type
 from tpu_tui.settings import Settings
@@ -23,6 +23,7 @@ from tpu_tui.storage import cache_dir, file_key, write_record
 _FORMAT = 1
 _MOST_KEPT = 5000
 _SECONDS_AFTER_REFUSAL = 300
+_SCHEDULINGS = {FLEX_START_MODEL: FLEX_START, SPOT_MODEL: "spot"}
 _BEFORE_FLEX_START = ("v2", "v3", "v4")
 
 
@@ -105,12 +106,13 @@ def _key(tpu: Tpu) -> str:
 
 def _terms(tpu: Tpu, message: Any) -> Terms:
     if tpu.is_request:
-        flexible = message.provisioning_model == FLEX_START_MODEL
-        return Terms(tpu.state, FLEX_START if flexible else tpu.scheduling)
+        return Terms(tpu.state, _SCHEDULINGS.get(message.provisioning_model, tpu.scheduling))
     config = message.scheduling_config
     ends = config.termination_timestamp.seconds or None
     if config.reservation_name:
         return Terms(tpu.state, "reserved", ends, convert.reservation_name(config.reservation_name))
     # Google's schema has no FLEX_START for a node, so an end may be the only sign of it.
-    flexible = config.provisioning_model == FLEX_START_MODEL or (ends and tpu.scheduling == "on-demand")
-    return Terms(tpu.state, FLEX_START if flexible else tpu.scheduling, ends)
+    scheduling = FLEX_START if ends and tpu.scheduling == "on-demand" else tpu.scheduling
+    if scheduling == "on-demand":
+        scheduling = _SCHEDULINGS.get(config.provisioning_model, scheduling)
+    return Terms(tpu.state, scheduling, ends)

@@ -40,7 +40,7 @@ def type_notes(session: Session, tpu: Tpu, disk: DataDisk) -> list[str]:
     try:
         disk_type = session.cloud.disk_type(disk.source)
     except CloudError as error:
-        return [f"Compute Engine shows no disk {name}."] if error.kind is Failure.NOT_FOUND else []
+        return [f"Compute Engine shows no disk named {name}."] if error.kind is Failure.NOT_FOUND else []
     taken = _TYPES_TAKEN.get(family, "")
     if disk_type and not disk_type.startswith(taken):
         message = f"{name} is a {disk_type} disk, and {family} takes only {taken}."

@@ -28,9 +28,9 @@ def edit_of(options: UpdateOptions) -> Edit:
         checked_description(options.description)
     edit = Edit(
         labels=labels,
-        remove_labels=_keys(options.remove_labels),
+        remove_labels=_keys(options.remove_labels, "remove_labels"),
         metadata=metadata,
-        remove_metadata=_keys(options.remove_metadata),
+        remove_metadata=_keys(options.remove_metadata, "remove_metadata"),
         description=options.description,
         attach=tuple(parse_disk(text, "attach_disk") for text in options.attach_disk),
         detach=tuple(dict.fromkeys(source.strip() for source in options.detach_disk)),
@@ -50,5 +50,8 @@ def _merged(texts: tuple[str, ...], key: str) -> dict[str, str]:
     return {name: value for text in texts for name, value in parse_map(text, key).items()}
 
 
-def _keys(texts: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(key.strip() for text in texts for key in parse_list(text) if key.strip()))
+def _keys(texts: tuple[str, ...], option: str) -> tuple[str, ...]:
+    keys = tuple(dict.fromkeys(key.strip() for text in texts for key in parse_list(text) if key.strip()))
+    if any("=" in key for key in keys):
+        raise BadCreateOption(option, "What is to be removed is named by its key alone.", "Leave out =VALUE.")
+    return keys
