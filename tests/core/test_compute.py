@@ -20,11 +20,13 @@ from tests.support.compute import (
 )
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import calls, ended, happened, listed, once_at, session
+from tpu_tui.cloud.edit import Edit
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.model import Ref
 from tpu_tui.ops.doctor import examine
 from tpu_tui.ops.planning.create_options import CreateOptions, build_specs, create_options_of
 from tpu_tui.ops.planning.planner import Options, Planner
+from tpu_tui.ops.planning.update import plan_update
 from tpu_tui.storage import state_dir
 
 KINDS = {"instance": "v6e-4", "slice": "v6e-16"}
@@ -370,6 +372,23 @@ def test_a_slice_that_cannot_be_had_leaves_nothing(sim, lack):
     result = create(accelerator_type="v6e-16")
     assert (result.status, lack.partition("_")[0] in result.message.lower()) == ("failed", True)
     assert nothing_left(sim)
+
+
+@both_kinds
+def test_an_edit_reaches_every_vm_and_outlives_a_recreate(sim, kind):
+    seed(sim, kind, labels={"old": "1", "kept": "2"}, metadata={"gone": "x"})
+    edit = Edit({"new": "3"}, ("old",), {"k": "v"}, ("gone",))
+    plan = plan_update(Planner(session()), session().find(["t"]), edit)
+    assert plan.commands().count("add-labels") == len(members(sim))
+    assert carry_out(plan).status == "done"
+    for _ in range(2):
+        for vm in settings_of(sim)[1:]:
+            assert (vm["labels"], vm["metadata"]["k"], "gone" in vm["metadata"]) == (
+                {"new": "3", "kept": "2"},
+                "v",
+                False,
+            )
+        carry_out(plan_of("recreate"))
 
 
 def test_a_name_is_held_against_every_kind(sim):

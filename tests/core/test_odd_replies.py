@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import SPOT, ZONE, calls, ended, happened, once_at, session, start_job
+from tests.support.sweeps import ODDITIES, striking
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.planning.create_options import CreateOptions
@@ -18,7 +19,6 @@ from tpu_tui.ops.planning.planner import Options, Planner
 
 A, B = "us-central1-a", "europe-west4-a"
 TWO_ZONES = ["create", "n1", f"--zone={A},{B}", "--accelerator-type=v2-8", "--spot", "--yes"]
-ODDITIES = ["stale", "missing", "permission", "foreign", "misshapen", "other_resource", "stuck", "lost_reply"]
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +47,7 @@ def test_one_odd_reply_at_any_request_leaves_exactly_one_tpu(sim, action, zones,
     mine, struck_verbs = session(), set()
     sim.add_node("bystander", zone=A, type="v2-8")
     for nth in itertools.count():
-        name, seen, struck = f"n{nth}", itertools.count(), []
+        name = f"n{nth}"
         if action == "recreate":
             sim.add_node(name, zone=A, type="v2-8", schedulingConfig=SPOT)
         elif action == "queued recreate":
@@ -55,14 +55,8 @@ def test_one_odd_reply_at_any_request_leaves_exactly_one_tpu(sim, action, zones,
         old = sim.node(name)
         rows = mine.find([f"{A}/{name}"]) if old else []
 
-        def strike(request, phase, nth=nth, seen=seen, struck=struck):
-            if phase == "before" and next(seen) == nth:
-                struck.append(request.verb)
-                sim.fail(oddity, request.verb)
-
-        sim.on_request = strike
-        result = carry_out(mine, planned(mine, action, rows, name, zones))
-        sim.on_request = None
+        with striking(sim, oddity, nth) as struck:
+            result = carry_out(mine, planned(mine, action, rows, name, zones))
         if not struck:
             break
         struck_verbs.update(struck)

@@ -54,7 +54,7 @@ def list_(session: Session, tpus: tuple[str, ...], query: str, silent: bool, for
 def describe(session: Session, tpu: str, format: str) -> None:
     """Show one TPU. As JSON, it is the API's own."""
     row = session.find_one(tpu)
-    if (found := session.read(row.kind, row.ref)) is None:
+    if (found := session.source(row.kind).read_in_full(row.kind, row.ref)) is None:
         raise Gone(row.ref)
     if format == "json":
         click.echo(details.raw_text(found.raw))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from tpu_tui.cloud.compute.specs import ComputeSpec
+from tpu_tui.cloud.edit import Editable
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.tpu_api import specs as tpu_api
 from tpu_tui.cloud.tpu_api.changes import Change
@@ -78,6 +79,13 @@ class Source(Protocol):
 
     def read(self, kind: Kind, ref: Ref) -> Reading | None:
         """None means that the API said there is no such resource, never that the read failed."""
+
+    def read_in_full(self, kind: Kind, ref: Ref) -> Reading | None:
+        """With whatever takes further requests to learn."""
+        return self.read(kind, ref)
+
+    def editable(self, resource: Reading) -> list[Editable]:
+        """One for each place that holds its labels and metadata."""
 
     def members(self, resource: Reading) -> list[Reading]:
         """The TPU itself or, for a request, those that it owns now."""

@@ -2,12 +2,12 @@
 
 import copy
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from tpu_tui.cloud.compute import inserts, vms
 from tpu_tui.cloud.compute.links import group_path, instance_path, last, scope_of
-from tpu_tui.cloud.tpu_api.changes import Change, Gcloud, list_syntax
+from tpu_tui.cloud.gcloud_flags import Gcloud, field_paths, list_flag, value_flag
+from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.model import Json, Ref
 
 _GROUPS = {
@@ -22,10 +22,12 @@ _IMAGE = re.compile(r"projects/([^/]+)/global/images/(family/)?([^/]+)")
 def lines(change: Change, project: str) -> list[Gcloud]:
     if change.verb == "delete":
         return [Gcloud(argv, []) for argv in _deletes(change, project)]
+    if change.verb == "update":
+        return [Gcloud(argv, []) for argv in _updates(change, project)]
     # Each flag takes its field out of this copy, so whatever remains has no flag.
     rest = copy.deepcopy(change.body["vm"])
     flags = list(_vm_flags(rest, in_template=change.kind == "slice"))
-    missing = list(dict.fromkeys(_field_paths(rest)))
+    missing = list(dict.fromkeys(field_paths(rest)))
     if change.kind == "instance":
         return [Gcloud(_command(instance_path(change.ref), "create", project, *flags), missing)]
     return _slice_creates(change.ref, change.body, project, flags, missing)
@@ -51,6 +53,22 @@ def _deletes(change: Change, project: str) -> Iterator[list[str]]:
         yield _command(path, "delete", project, "--quiet")
 
 
+def _updates(change: Change, project: str) -> Iterator[list[str]]:
+    edit = change.edit
+    verbs = {
+        "add-labels": ("--labels", _pairs(edit.labels)),
+        "remove-labels": ("--labels", edit.remove_labels),
+        "add-metadata": ("--metadata", _pairs(edit.metadata)),
+        "remove-metadata": ("--keys", edit.remove_metadata),
+    }
+    for name in change.body.get("vms") or [change.ref.name]:
+        for verb, (flag, values) in verbs.items():
+            if values:
+                yield _command(
+                    instance_path(Ref(change.ref.zone, name)), verb, project, *list_flag(flag, values)
+                )
+
+
 def _slice_creates(ref: Ref, body: Json, project: str, flags: list[str], missing: list[str]) -> list[Gcloud]:
     policy, template = inserts.policy(ref, body), inserts.template(ref, body)
     path, group = inserts.group(ref, body, project)
@@ -62,8 +80,8 @@ def _slice_creates(ref: Ref, body: Json, project: str, flags: list[str], missing
         f"--workload-policy={group['resourcePolicies']['workloadPolicy']}",
         "--target-size-policy-mode=bulk",
         "--default-action-on-vm-failure=do-nothing",
-        *_value(group, "description", "--description"),
-        *_value(group, "baseInstanceName", "--base-instance-name"),
+        *value_flag(group, "description", "--description"),
+        *value_flag(group, "baseInstanceName", "--base-instance-name"),
     ]
     if "distributionPolicy" in group:
         group_flags += [f"--zones={ref.zone}", "--target-distribution-shape=any-single-zone"]
@@ -76,23 +94,23 @@ def _slice_creates(ref: Ref, body: Json, project: str, flags: list[str], missing
 
 
 def _vm_flags(vm: Json, *, in_template: bool) -> Iterator[str]:
-    yield from _value(vm, "machineType", "--machine-type")
-    yield from _value(vm.get("advancedMachineFeatures", {}), "threadsPerCore", "--threads-per-core")
+    yield from value_flag(vm, "machineType", "--machine-type")
+    yield from value_flag(vm.get("advancedMachineFeatures", {}), "threadsPerCore", "--threads-per-core")
     for disk in vm["disks"]:
         yield from _disk_flags(disk)
     yield from _scheduling_flags(vm)
     yield from _network_flags(vm.get("networkInterfaces", []))
     if not in_template:
-        yield from _value(vm, "description", "--description")
-    yield from _items("--tags", vm.get("tags", {}).pop("items", []))
-    yield from _items("--labels", _pairs(vm.pop("labels", {})))
-    yield from _items("--metadata", _pairs(vms.metadata_of({"metadata": vm.pop("metadata", {})})))
+        yield from value_flag(vm, "description", "--description")
+    yield from list_flag("--tags", vm.get("tags", {}).pop("items", []))
+    yield from list_flag("--labels", _pairs(vm.pop("labels", {})))
+    yield from list_flag("--metadata", _pairs(vms.metadata_of({"metadata": vm.pop("metadata", {})})))
     account = vms.first(vm, "serviceAccounts")
     if not account:
         yield "--no-service-account"
     elif (email := account.pop("email")) != "default":
         yield f"--service-account={email}"
-    yield from list(_items("--scopes", account.pop("scopes", []))) or ["--no-scopes"]
+    yield from list(list_flag("--scopes", account.pop("scopes", []))) or ["--no-scopes"]
     if vm.get("shieldedInstanceConfig", {}).pop("enableSecureBoot", False):
         yield "--shielded-secure-boot"
     if vm.pop("canIpForward", False):
@@ -109,7 +127,9 @@ def _disk_flags(disk: Json) -> Iterator[str]:
     mode = "ro" if disk.pop("mode", "") == "READ_ONLY" else "rw"
     device = disk.pop("deviceName", "")
     if "source" in disk:
-        yield from _items("--disk", _given({"name": disk.pop("source"), "mode": mode, "device-name": device}))
+        yield from list_flag(
+            "--disk", _given({"name": disk.pop("source"), "mode": mode, "device-name": device})
+        )
         return
     made = disk["initializeParams"]
     size = made.pop("diskSizeGb", "")
@@ -133,22 +153,22 @@ def _disk_flags(disk: Json) -> Iterator[str]:
     else:
         own = {"boot": boot and "yes", "name": made.pop("diskName", ""), "mode": mode}
         deletion = {"auto-delete": "yes" if doomed else "no"}
-        yield from _items("--create-disk", _given(own | image | options | deletion))
+        yield from list_flag("--create-disk", _given(own | image | options | deletion))
 
 
 def _scheduling_flags(vm: Json) -> Iterator[str]:
     scheduling = vm.get("scheduling", {})
-    yield from _value(scheduling, "onHostMaintenance", "--maintenance-policy")
+    yield from value_flag(scheduling, "onHostMaintenance", "--maintenance-policy")
     preemptible, restarts = scheduling.pop("preemptible", False), scheduling.pop("automaticRestart", True)
     if preemptible and "provisioningModel" not in scheduling:
         yield "--preemptible"
     if not restarts and not preemptible:
         yield "--no-restart-on-failure"
-    yield from _value(scheduling, "provisioningModel", "--provisioning-model")
-    yield from _value(scheduling, "instanceTerminationAction", "--instance-termination-action")
-    yield from _value(scheduling.get("maxRunDuration", {}), "seconds", "--max-run-duration", "s")
+    yield from value_flag(scheduling, "provisioningModel", "--provisioning-model")
+    yield from value_flag(scheduling, "instanceTerminationAction", "--instance-termination-action")
+    yield from _seconds(scheduling.get("maxRunDuration", {}), "--max-run-duration")
     wait = vm.get("params", {}).get("requestValidForDuration", {})
-    yield from _value(wait, "seconds", "--request-valid-for-duration", "s")
+    yield from _seconds(wait, "--request-valid-for-duration")
     if reservation := vms.reservation_of(vm):
         del vm["reservationAffinity"]
         yield from ("--reservation-affinity=specific", f"--reservation={reservation}")
@@ -175,33 +195,16 @@ def _network_flags(interfaces: list[Json]) -> Iterator[str]:
         given = [*_given(options), *(["no-address"] if access is None else [])]
         usual = len(interfaces) == len(given) == 1 and last(options["network"]) == "default"
         if not usual:
-            yield from _items("--network-interface", given)
+            yield from list_flag("--network-interface", given)
 
 
-def _value(source: Json, key: str, flag: str, unit: str = "") -> Iterator[str]:
-    if value := source.pop(key, None):
-        yield f"{flag}={value}{unit}"
+def _seconds(duration: Json, flag: str) -> Iterator[str]:
+    return (f"{given}s" for given in value_flag(duration, "seconds", flag))
 
 
-def _pairs(table: Json) -> list[str]:
+def _pairs(table: Mapping[str, object]) -> list[str]:
     return [f"{key}={value}" for key, value in table.items()]
 
 
 def _given(options: Json) -> list[str]:
     return _pairs({key: value for key, value in options.items() if value})
-
-
-def _items(flag: str, items: Iterable[str]) -> Iterator[str]:
-    if values := list(items):
-        yield f"{flag}={list_syntax(values)}"
-
-
-def _field_paths(value: Any, path: str = "") -> Iterator[str]:
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _field_paths(inner, f"{path}.{key}" if path else key)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _field_paths(item, path)
-    elif value != "":
-        yield path

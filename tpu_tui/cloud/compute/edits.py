@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable
 
 from tpu_tui.cloud.compute import replies, vms
-from tpu_tui.cloud.compute.client import Client
+from tpu_tui.cloud.compute.client import Client, side_by_side
 from tpu_tui.cloud.compute.links import instance_path
+from tpu_tui.cloud.edit import Edit
 from tpu_tui.errors import CloudError, Failure, Gone
 from tpu_tui.model import Json, Ref, Tpu, Worker
 
-Edit = Callable[[dict[str, str]], dict[str, str]]
+Rewrite = Callable[[dict[str, str]], dict[str, str]]
 _TRIES = 10
 
 
@@ -22,16 +23,26 @@ def read_vm(client: Client, tpu: Tpu, worker: Worker) -> Json:
     raise Gone(tpu.ref)
 
 
-def edit_metadata(client: Client, tpu: Tpu, worker: Worker, edit: Edit) -> None:
+def apply(client: Client, tpu: Tpu, edit: Edit) -> str:
+    """Edit every VM, and return the last operation; nothing if all were as asked."""
+
+    def edit_vm(worker: Worker) -> str:
+        labelled = edit_labels(client, tpu, worker, edit.labels_after)
+        return edit_metadata(client, tpu, worker, edit.metadata_after) or labelled
+
+    return next(filter(None, reversed(side_by_side(edit_vm, tpu.workers))), "")
+
+
+def edit_metadata(client: Client, tpu: Tpu, worker: Worker, edit: Rewrite) -> str:
     def request(vm: Json) -> Json | None:
         old = vms.metadata_of(vm)
         fingerprint = vm.get("metadata", {}).get("fingerprint", "")
         return None if edit(old) == old else {"fingerprint": fingerprint, **vms.as_items(edit(old))}
 
-    _write(client, tpu, worker, "setMetadata", request)
+    return _write(client, tpu, worker, "setMetadata", request)
 
 
-def edit_labels(client: Client, tpu: Tpu, worker: Worker, edit: Edit) -> None:
+def edit_labels(client: Client, tpu: Tpu, worker: Worker, edit: Rewrite) -> str:
     def request(vm: Json) -> Json | None:
         old = vm.get("labels", {})
         return (
@@ -40,23 +51,24 @@ def edit_labels(client: Client, tpu: Tpu, worker: Worker, edit: Edit) -> None:
             else {"labelFingerprint": vm.get("labelFingerprint", ""), "labels": edit(old)}
         )
 
-    _write(client, tpu, worker, "setLabels", request)
+    return _write(client, tpu, worker, "setLabels", request)
 
 
 def _write(
     client: Client, tpu: Tpu, worker: Worker, method: str, request: Callable[[Json], Json | None]
-) -> None:
-    """`request` gives None for a VM that needs no change."""
+) -> str:
+    """The finished operation, if one was needed. `request` gives None for a VM that needs no change."""
     tpu.require_unmanaged()
     path = f"{instance_path(Ref(tpu.zone, worker.name))}/{method}"
     for tries in range(1, _TRIES + 1):
         if (body := request(read_vm(client, tpu, worker))) is None:
-            return
+            break
         try:
             operation = client.send("POST", path, body=body)
             client.finish(operation, lambda: request(read_vm(client, tpu, worker)) is None)
-            return
+            return operation
         except CloudError as error:
             if error.kind is not Failure.BUSY or tries == _TRIES:  # busy: someone else wrote in between
                 raise
         time.sleep(min(1.0, client.settings.poll_interval))
+    return ""

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from tpu_tui.cloud.compute import capture, machines, replies, rows
+from tpu_tui.cloud.compute import capture, edits, machines, parts, replies, rows, vms
 from tpu_tui.cloud.compute.client import Client
 from tpu_tui.cloud.compute.links import last, scope_of
 from tpu_tui.cloud.compute.reader import PREEMPTION, Reader
 from tpu_tui.cloud.compute.specs import ComputeSpec
 from tpu_tui.cloud.compute.ssh_access import SshAccess
 from tpu_tui.cloud.compute.writer import Writer
+from tpu_tui.cloud.edit import Editable
 from tpu_tui.cloud.failures import failure
 from tpu_tui.cloud.http import Http
 from tpu_tui.cloud.reading import Reading
@@ -67,13 +68,20 @@ class Compute(Source):
         own = asked if isinstance(asked, ComputeSpec) else None
         return capture.of_instance(self._client, resource, own, sure=sure)
 
+    def editable(self, resource: Reading) -> list[Editable]:
+        held = parts.members_of(resource.raw) or [resource.raw["template"].get("properties", {})]
+        return [Editable(vm.get("labels", {}), vms.metadata_of(vm)) for vm in held]
+
     def begin(self, change: Change) -> str:
         if change.verb == "create":
             return self._writer.create(change)
-        if change.verb != "delete":
+        if change.verb not in ("delete", "update"):
             raise Refused(f"Compute Engine cannot {change.verb} a TPU.")
-        if (found := self.read(change.kind, change.ref)) is None:
+        found = self.read(change.kind, change.ref)
+        if found is None or change.target_id not in ("", found.tpu.id):
             raise failure(Failure.NOT_FOUND, str(change.ref), self.project)
+        if change.verb == "update":
+            return edits.apply(self._client, found.tpu, change.edit)
         return self._writer.delete(found, change.token)
 
     def poll(self, operation: str, *, creating: bool) -> Operation:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tpu_tui.cloud.compute import commands, inserts, machines, vms
 from tpu_tui.cloud.compute.links import last
+from tpu_tui.cloud.edit import Edit
 from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.model import INTERRUPTIBLE, Json, Kind, Ref
 
@@ -98,6 +99,17 @@ class ComputeSpec:
         changed = replace(self, body=copy.deepcopy(self.body), unsupported=still)
         vms.boot_disk(changed.vm)["initializeParams"]["sourceImage"] = machines.image_path(version)
         return changed
+
+    def edited(self, edit: Edit) -> "ComputeSpec":
+        metadata = edit.metadata_after(vms.own_metadata(self.vm))
+        new = {
+            "labels": edit.labels_after(self.vm.get("labels", {})),
+            "metadata": metadata and vms.as_items(metadata),
+        }
+        return replace(
+            self,
+            body=self.body | {"vm": {key: value for key, value in (self.vm | new).items() if value != {}}},
+        )
 
     def same_as(self, other: object) -> bool:
         return isinstance(other, ComputeSpec) and self._settings == other._settings

@@ -100,7 +100,7 @@ def _require_condition(work: Work, step: Delete, found: Reading) -> None:
 
 def _send(work: Work, step: Delete, earlier: Deleting | None, token: str) -> None:
     work.note("")
-    change = replace(step.change, token=token)
+    change = replace(step.change, token=token, target_id=step.target.id)
     try:
         operation = work.send(change, step.protected, deleting=Deleting(step.target.id))
     except CloudError as error:

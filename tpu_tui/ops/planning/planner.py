@@ -28,6 +28,7 @@ from tpu_tui.ops.records.plan import (
     Step,
     Target,
     Task,
+    Update,
     WaitReady,
     Watch,
     own_command,
@@ -279,7 +280,7 @@ class Planner:
         """Every destructive step is guarded here, and again by the runner. An override is written down."""
         steps, overrides = [], list(task.overrides)
         for step in task.steps:
-            if isinstance(step, Delete | Power):
+            if isinstance(step, Delete | Power | Update):
                 endangered = task.endangered(step.change)
                 held = {ref: message for ref in endangered if (message := self.overridden(ref))}
                 step = replace(step, protected=tuple(ref for ref in endangered if ref not in held))

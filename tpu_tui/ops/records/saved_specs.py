@@ -17,7 +17,8 @@ from tpu_tui.model import Kind, Ref, Tpu, api_of, is_request
 from tpu_tui.settings import Settings
 from tpu_tui.storage import damaged, file_key, state_dir, unreadable_file, write_record
 
-FORMAT = 2  # the first with Compute Engine's kinds; the others are still written as 1
+FORMAT = 2  # only for a spec that format 1 has no room for
+_FORMAT_1_FIELDS = {"type", "kind", "zone", "name", "body", "unsupported"}
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,9 @@ class SavedSpecs:
         """Returns only once the spec is synced to disk."""
         shared, own = self._paths(spec.ref, spec.kind)
         first_come = not own.exists() and (not shared.exists() or self._holds(shared, spec.kind))
-        released = api_of(spec.kind) == "tpu"
-        path = shared if first_come and released else own
+        path = shared if first_come and api_of(spec.kind) == "tpu" else own
         try:
-            write_record(path, 1 if released else FORMAT, codec.encode(Saved(spec, resource_id, time.time())))
+            write_record(path, _format_of(spec), codec.encode(Saved(spec, resource_id, time.time())))
         except OSError as error:
             message = f"Could not save the settings of {spec.name} to {path}: {error.strerror}."
             raise TpuTuiError(message, "Nothing was deleted. Free some space, and try again.") from error
@@ -128,6 +128,11 @@ class SavedSpecs:
 def asked_specs(settings: Settings) -> SavedSpecs:
     """What our own creates asked for, since the API does not show all of a request again."""
     return SavedSpecs(settings, "asked")
+
+
+def _format_of(spec: Spec) -> int:
+    stored = codec.encode(spec)
+    return 1 if stored["type"] == "Spec" and stored.keys() <= _FORMAT_1_FIELDS else FORMAT
 
 
 def _read_all(paths: Iterable[Path]) -> tuple[list[Saved], list[TpuTuiError]]:
