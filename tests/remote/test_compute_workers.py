@@ -4,11 +4,19 @@ import pytest
 
 from tests.remote.support import find, printed, workbench
 from tests.support.compute import create, members
+from tests.support.openssh import make_key
 from tests.support.scenes import calls
 from tpu_tui.errors import Refused
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.ssh.routes import route_to
 from tpu_tui.settings import load_settings
+
+
+@pytest.fixture(autouse=True)
+def unknown_key(ssh_sim, tmp_path, monkeypatch):
+    """One that a worker refuses until it has been added."""
+    monkeypatch.setenv("TPU_TUI_SSH_KEY", str(make_key(tmp_path / "own")))
+    monkeypatch.setenv("TPU_TUI_SSH_USER", "ada")
 
 
 def keys_on(vm):
@@ -46,8 +54,8 @@ async def test_nothing_is_run_on_a_gke_tpu(ssh_sim, log):
     assert not calls(ssh_sim, "set_metadata")
 
 
-def test_iap_goes_to_each_vm_by_its_own_name(sim):
-    sim.compute.add_slice("pod")
+def test_iap_goes_to_each_vm_by_its_own_name(ssh_sim):
+    ssh_sim.compute.add_slice("pod")
     tpu, settings = find(), load_settings(ssh_route="iap")
     tunnels = [route_to(settings, tpu, worker, "").proxy.split()[3] for worker in tpu.workers]
-    assert tunnels == [vm["name"] for vm in members(sim, "pod")]
+    assert tunnels == [vm["name"] for vm in members(ssh_sim, "pod")]
