@@ -8,7 +8,7 @@ import sys
 import termios
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TextIO
 
 import click
@@ -57,22 +57,26 @@ def top(context: click.Context, tpus: tuple[str, ...]) -> None:
 @click.pass_context
 def demo(context: click.Context) -> None:
     """Open the app on a bundled simulator, with no account or network."""
+    from tpu_tui.cli.demo_story import story
     from tpu_tui.sim.demo import Demo
 
     if any(context.meta.get(f"tpu_tui.{name}") for name in ("project", "configuration")):
         raise BadInput("The demo has its own project.", "Drop --project and --configuration.")
     _exit_on_signals()
-    with Demo() as running:
+    with ExitStack() as started:
+        running = started.enter_context(Demo())
         environment = running.environment(os.environ)
         os.environ.clear()
         os.environ.update(environment)
         os.chdir(running.project_dir)
+        if _can_draw():
+            started.enter_context(story(running))
 
         def hang_up(_number: int, _frame: object) -> None:
             """Textual cannot be unwound on a dead terminal: it waits for ever to draw, or for its threads."""
             _ignore_signals()
             try:
-                running.close()
+                started.close()
             finally:
                 os._exit(0)
 

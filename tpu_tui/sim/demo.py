@@ -10,6 +10,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
+import asyncssh
+
 from tpu_tui.sim.demo_fleet import POOL, populate
 from tpu_tui.sim.processes import end_marked
 from tpu_tui.sim.records import LOOPBACK
@@ -86,6 +88,15 @@ class Demo:
         user_base = {"PYTHONUSERBASE": site.getuserbase()}
         own = {"HOME": str(self._home), MARKER: str(self._home), "no_proxy": LOOPBACK}
         return user_base | kept | folders | own | self.env
+
+    def trust_new_key(self, user: str) -> None:
+        """As if the user had once run `gcloud compute ssh`: a key on this machine, and in the project."""
+        key, path = asyncssh.generate_private_key("ssh-ed25519"), Path(self.env["TPU_TUI_SSH_KEY"])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)
+        key.write_private_key(path)
+        key.write_public_key(f"{path}.pub")
+        self.sim.project_metadata["ssh-keys"] = f"{user}:{key.export_public_key().decode().strip()}"
 
     def _keep_preempting(self, interval: float) -> None:
         while not self._ending.wait(interval * self._random.uniform(0.75, 1.25)):

@@ -53,12 +53,15 @@ def save(step: int) -> None:
     print(paint(GREEN, "saved"), path)
 
 
-def train(first: int, last: int, chips: int, step_seconds: float) -> None:
+def train(first: int, last: int, chips: int, options: argparse.Namespace) -> None:
     for step in range(first + 1, last + 1):
+        if step == options.crash_at:
+            raise RuntimeError("RESOURCE_EXHAUSTED: out of HBM, used 33.1G of 31.2G")
         filled = BAR_WIDTH * (step - first) // (last - first)
         bar = f"\033[32m{'━' * filled}╸\033[0m\033[2m{'─' * (BAR_WIDTH - filled)}\033[0m"
-        print(f"\r{bar} {step}/{last}", end="", flush=True)
-        time.sleep(step_seconds)
+        if step > options.head_start:
+            print(f"\r{bar} {step}/{last}", end="", flush=True)
+            time.sleep(options.step_seconds)
         if step % LOG_EVERY == 0 or step == last:
             rate = 3e-4 * min(1, step / 100)
             speed = chips * random.Random(-step).uniform(11.2, 11.9)
@@ -76,6 +79,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=3000, help="how many more steps to train")
     parser.add_argument("--step-seconds", type=float, default=0.25)
+    parser.add_argument("--head-start", type=int, default=0, help="steps up to this one take no time")
+    parser.add_argument("--crash-at", type=int, help="run out of memory at this step")
     options = parser.parse_args()
     with ExitStack() as held:
         chips = take_chips(held)
@@ -83,7 +88,7 @@ def main() -> None:
         latest = max(CHECKPOINTS.glob("step-*.json"), default=None)
         first = json.loads(latest.read_text())["step"] if latest else 0
         print(f"resuming from {latest}" if latest else "initialising 1.3B parameters")
-        train(first, first + options.steps, chips * WORKERS, options.step_seconds)
+        train(first, first + options.steps, chips * WORKERS, options)
         print(paint(GREEN, "training finished"))
 
 
