@@ -2,9 +2,12 @@
 
 import asyncio
 import os
+import pickle
 import random
 import shutil
 import stat
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -99,6 +102,34 @@ async def test_a_huge_backlog_is_skipped_and_a_quiet_worker_keeps_its_lines(pair
     assert disk_size(all_scopes_folder()) <= 100_000
 
 
+async def test_a_run_that_empties_its_log_loses_nothing_at_home(pair, bench, project, tmp_path, log):
+    command = f"seq 100; until [ -e {tmp_path}/go ]; do sleep 0.05; done; echo oops >/dev/stderr; echo end"
+    await bench.deploy(pair, Recipe(source=project, run=command))
+    async with running(bench.follow(pair, log, forever=False)) as following:
+        await eventually(lambda: len(printed(log)) == 200)
+        await copy_logs(bench, pair, follow=False)
+        (tmp_path / "go").touch()
+        await following
+    await copy_logs(bench, pair, follow=False)
+    await copy_logs(bench, pair, follow=False)
+    assert printed(at_home(pair.ref), 1) == printed(log, 1) == [*counted(100), "oops", "end"]
+
+
+def test_a_disk_that_fills_in_mid_write_is_an_error_and_copying_resumes_exactly():
+    settings, tpu = Settings(project="p"), tpu_named("t")
+    writer, whole = CopyWriter(settings, tpu), "".join(f"{line}\n" for line in counted(9000)).encode()
+    fill_and_add = (  # the limit is a whole process's
+        "import pickle, resource, sys; writer, piece = pickle.load(sys.stdin.buffer);"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (20_001, 20_001)); writer.add(0, piece)"
+    )
+    sent = pickle.dumps((writer, piece(whole, 0, len(whole))))
+    ended = subprocess.run([sys.executable, "-c", fill_and_add], input=sent, capture_output=True)
+    assert b"TpuTuiError: Cannot write" in ended.stderr
+    assert writer.copied(0, "00000001-a") == 20_001
+    writer.add(0, piece(whole, 0, len(whole)))
+    assert printed(at_home(tpu.ref, settings=settings)) == counted(9000)
+
+
 async def test_a_last_copy_raises_if_it_cannot_write_or_reach_a_worker(ssh_sim, pair, bench, project):
     await run_to_end(bench, pair, project, "seq 5")
     all_scopes_folder().write_text("in the way")
@@ -168,5 +199,5 @@ def test_the_first_format_opens():
         (1, "first", 1_800_000_001),
         (0, "second", 1_800_000_002),
         (1, "third", 1_800_000_003),
-        (1, "exited with code 2", 0),
+        (1, "exited with code 2", 1_800_000_004),
     ]

@@ -58,6 +58,7 @@ async def fetch(link: Link, position: Position, wait: float = 0, extent: Extent 
         report.get("age", 0),
         report.get("timed", False),
         report["latest"],
+        emptied=report["emptied"],
         report=report,
     )
 

@@ -87,9 +87,9 @@ class LogBuffer:
             self._take(worker, texts, at)
         self._drawn()
 
-    def note(self, text: str, worker: int | None = None) -> None:
+    def note(self, text: str, worker: int | None = None, at: float = 0) -> None:
         """A line of our own."""
-        self._append([Line(worker, line, True) for line in printable(text).split("\n")])
+        self._append([Line(worker, line, True, at) for line in printable(text).split("\n")])
         self._drawn()
 
     def begin(self, title: str) -> None:
@@ -101,11 +101,11 @@ class LogBuffer:
 
     def fail(self, worker: int, reason: str, at: float | None = None) -> None:
         """Report a failure. The earliest is kept, in whatever order they are reported."""
-        at = time.time() if at is None else at
+        written, at = at or 0, time.time() if at is None else at
         if not self.first_failure or at < self.first_failure.at:
             number, text = self._last_words.get(worker, (self.window.end, ""))
             self.first_failure, self._in_traceback = FirstFailure(worker, reason, text, number, at), None
-        self.note(reason, worker)
+        self.note(reason, worker, written)
 
     def unfinished(self, workers: Collection[int] | None = None) -> list[Line]:
         """The lines still being drawn, such as progress bars, by worker."""

@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from tpu_tui import codec
@@ -22,8 +23,16 @@ KEPT_RUNS = 50
 OLD_SECONDS = 86_400  # a TPU is old once nothing has been copied from it for this long
 OLD_CAPS = 5  # old TPUs' copies together may take this many times max_log_mb
 _MAX_SEGMENT = 8_000_000
+_EMPTIED_FILE = "emptied.json"
 _LOCK = "lock"
 _LOCK_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Emptied:
+    """A run emptied its log when the copy had got this far. The copy goes on from there."""
+
+    offset: int
 
 
 class CopyWriter:
@@ -40,13 +49,18 @@ class CopyWriter:
         """How far the worker's log of this run has been copied; None if not at all."""
         with self._locked():
             segments = Segments(self._run_folder(run) / str(worker))
-            return segments.end() if segments.folder.is_dir() else None
+            return segments.end() - _shift(segments) if segments.folder.is_dir() else None
 
     def add(self, worker: int, piece: Piece) -> None:
         with self._locked():
             copy = self._copy_for(piece)
             segments = copy.segments(worker)
-            segments.append(piece.start, piece.data, piece.marks, self._segment_size)
+            shift = _shift(segments)
+            if piece.emptied and segments.end() - shift > piece.size:  # else another writer has seen to it
+                shift = segments.end()
+                write_record(segments.folder / _EMPTIED_FILE, copies.FORMAT, codec.encode(Emptied(shift)))
+            marks = [(size + shift, at) for size, at in piece.marks]
+            segments.append(piece.start + shift, piece.data, marks, self._segment_size)
             ending = CopiedEnd(piece.state, piece.code, piece.ended)
             if piece.last and piece.state != "running" and ending != copy.ending(worker):
                 write_record(segments.folder / copies.END_FILE, copies.FORMAT, codec.encode(ending))
@@ -137,6 +151,14 @@ class CopyWriter:
                 shutil.rmtree(copy.folder)
                 sizes[copy.folder] = 0
         _shorten(latest, latest_size + sum(sizes.values()) - self.kept_size)
+
+
+def _shift(segments: Segments) -> int:
+    """What turns an offset in the worker's log into one in the copy."""
+    try:
+        return codec.read(Emptied, segments.folder / _EMPTIED_FILE, copies.FORMAT).offset
+    except FileNotFoundError:
+        return 0
 
 
 def _shorten(copy: RunCopy, excess: int) -> int:

@@ -108,7 +108,10 @@ class Merger:
         if piece.run != before.run:
             self._begin(worker, piece.run)
             before = Position(piece.run)
-        if step.start > before.offset:
+        if step.start < before.offset:
+            finish(log, worker)
+            log.note("the run emptied its log file", worker)
+        elif step.start > before.offset:
             self._pass_over(worker, piece, before)
         if step.end > step.start:
             data = piece.data[step.start - piece.start : step.end - piece.start]
@@ -148,7 +151,9 @@ class Merger:
         elif piece.state == "lost":
             self._log.fail(worker, "the run was lost, with no exit code")
         else:
-            self._log.note("stopped by a deploy" if piece.state == "replaced" else piece.state, worker)
+            self._log.note(
+                "stopped by a deploy" if piece.state == "replaced" else piece.state, worker, piece.ended or 0
+            )
 
 
 def finish(log: LogBuffer, worker: int) -> None:

@@ -41,6 +41,7 @@ class Piece:
     timed: bool = True  # else the marks are guesses, fit only for ordering
     latest: bool = True  # no run follows this one
     dropped: int = 0  # bytes before `start` that a copy does not hold
+    emptied: bool = False  # the run has emptied its log, so offsets begin again
     report: dict[str, Any] = field(default_factory=dict)  # all that a worker said of the run
 
     @property

@@ -39,7 +39,9 @@ def read_log(
             run, offset, seen = names[-1], 0, ""
         # The state is read before the log, so a run that is reported as over has no output to come.
         report = _describe(run) if names else runs.NO_RUN
-        data = b""
+        data, emptied = b"", report["size"] < offset  # as `> /dev/stderr` in the run does
+        if emptied:
+            offset = 0
         if report["size"] > offset:
             with open(state.path("runs", run, "log"), "rb") as log:
                 if tail:
@@ -50,12 +52,13 @@ def read_log(
                 data = log.read(CHUNK)
             emit(data)
         tail = None
-        if not data and names and run != names[-1] and report["state"] == seen:
+        if not (data or emptied) and names and run != names[-1] and report["state"] == seen:
             run, offset, seen = names[names.index(run) + 1], 0, ""
-        elif data or report["state"] != seen or time.monotonic() >= deadline:
+        elif data or emptied or report["state"] != seen or time.monotonic() >= deadline:
             end = offset + len(data)
             marks = times.covering(_times(run), offset, end, report["written"]) if data else []
-            return {**report, "offset": end, "marks": marks, "latest": not names or run == names[-1]}
+            latest = not names or run == names[-1]
+            return {**report, "offset": end, "marks": marks, "latest": latest, "emptied": emptied}
         elif select.select([0], [], [], 0.05)[0]:
             raise EOFError
 

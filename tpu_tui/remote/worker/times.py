@@ -27,6 +27,9 @@ class Recorder:
     def look(self) -> None:
         with suppress(OSError):
             log = os.stat(self._log)
+            if log.st_size < self._size:  # the run has emptied it
+                os.truncate(self._path, 0)
+                self._size = 0
             if log.st_size > self._size:
                 append(self._path, [(log.st_size, log.st_mtime)])
                 self._size = log.st_size

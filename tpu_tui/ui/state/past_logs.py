@@ -21,7 +21,7 @@ def opening(workers: int) -> Extent:
     return _extent(max(_FEWEST_LINES, _OPENING_LINES // max(1, workers)))
 
 
-@dataclass
+@dataclass(eq=False)
 class PastLog:
     """Going further back reads a longer tail afresh, so all workers' lines stay in time order."""
 

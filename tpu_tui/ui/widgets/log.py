@@ -10,6 +10,7 @@ from textual.widget import Widget
 
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.logs.view import Line, LogView
+from tpu_tui.text import plural
 from tpu_tui.ui.boundary import Guarded
 from tpu_tui.ui.spans import Span, worker_tone
 from tpu_tui.ui.state.past_logs import PastLog
@@ -54,13 +55,11 @@ class LogPane(Guarded, Widget, can_focus=True):
             modes.append("paused")
         if self.only is not None:
             modes.append(f"workers {','.join(map(str, self.only))}")
-        partial = self.buffer.window if self.buffer and self.buffer.has_older else None
         if self.search:
-            covered = f" in the last {partial.end - partial.first:,} lines" if partial else ""
-            modes.append(f"/{self.search}{covered}")
+            modes.append(f"/{self.search}")
         if self.past and self.past.loading:
             modes.append("loading…")
-        elif partial:
+        elif self.buffer and self.buffer.has_older:
             modes.append("more above")
         return modes + [mode for mode, on in (("folded", self.fold), ("wrapped", self.wrap)) if on]
 
@@ -146,6 +145,7 @@ class LogPane(Guarded, Widget, can_focus=True):
             self._left,
             self.wrap,
             self.times,
+            self._shown_past,
             self.size,
             self.app.theme,
             self.pinned,
@@ -153,6 +153,8 @@ class LogPane(Guarded, Widget, can_focus=True):
         )
         if state != self._drawn and self.display:
             self._drawn = state
+            if self._view is not None:
+                self._view.update()
             top = self._top_strips()
             body = self._body(self.size.height - len(top))
             self._strips = top + body or centred(self, self.empty)
@@ -191,6 +193,8 @@ class LogPane(Guarded, Widget, can_focus=True):
 
     def _top_strips(self) -> list[Strip]:
         rows = [self.pinned] if self.pinned else []
+        if coverage := self._coverage():
+            rows.append(coverage)
         if self.buffer and (failure := self.buffer.first_failure):
             rows.append(
                 [Span(f"✗ worker {failure.worker} {failure.reason}  ", "bad bold"), Span(failure.text)]
@@ -200,10 +204,24 @@ class LogPane(Guarded, Widget, can_focus=True):
         banner = style_of(dark, "plain", "surface")
         return [self._strip(text).apply_style(banner).crop_extend(0, width, banner) for text in texts]
 
+    def _coverage(self) -> list[Span]:
+        """What is shown, if it is less than it seems. The border is too short to be relied on for that."""
+        spans = []
+        if self._shown_past and self._shown_past.label:
+            spans.append(Span(f"{self._shown_past.label.capitalize()}, not live.  ", "warn bold"))
+        if self.search and self.buffer and self._view is not None:
+            window, found = self.buffer.window, plural(len(self._view), "line")
+            if self.buffer.has_older:
+                spans.append(
+                    Span(f"Found {found} in the last {window.end - window.first:,}. m loads more.", "muted")
+                )
+            elif not self._view:
+                spans.append(Span("No line matches.", "muted"))
+        return spans
+
     def _body(self, height: int) -> list[Strip]:
         if (view := self._view) is None or self.buffer is None or height <= 0:
             return []
-        view.update()
         strips: list[Strip] = []
         if self._end is None and not self.search:
             bars = self.buffer.unfinished(self.only)
