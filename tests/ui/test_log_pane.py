@@ -63,7 +63,9 @@ async def test_the_previous_run_and_the_copies_of_a_preempted_and_a_deleted_tpu(
         await user.press("c")
         await user.sees("Logs copied home")
         await user.press("j", "enter")
-        await user.sees("the first", "copy from pod")
+        await user.sees("the first", "Copy from pod, not live")
+        await user.press("c")
+        await user.until(lambda: "the first" not in user.screen)
 
 
 async def test_going_to_a_failure_does_not_filter_the_next_run(run):

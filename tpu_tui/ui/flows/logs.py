@@ -16,7 +16,6 @@ from tpu_tui.ui.screens.dialogs import Choice, Prompt, entry
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.past_logs import MOST_LINES, PastLog, Read, opening
 
-PREVIOUS = "previous run"
 _MOST_CHOICES = 200
 
 
@@ -37,13 +36,8 @@ class LogFlows:
         await self._show(past)
 
     async def toggle_previous(self) -> None:
-        if self._pane.past and self._pane.past.label == PREVIOUS:
-            self._pane.past = None
-            self._host.update()
-            if self._tpu and self._tpu.phase is not Phase.READY:
-                await self.show_copy()
-        elif self._tpu:
-            await self._show(self._new(self._reader(self._tpu, previous=True), PREVIOUS))
+        if not await self._close("v") and self._tpu:
+            await self._show(self._new(self._reader(self._tpu, previous=True), "previous run", "v"))
 
     async def show_copy(self) -> None:
         """For a TPU that has no workers to ask; it does nothing if there is no copy."""
@@ -54,6 +48,8 @@ class LogFlows:
             await self._show(self._new(self._reader(tpu), "copy"))
 
     async def choose_copy(self) -> None:
+        if await self._close("c"):
+            return
         settings = self._host.state.session.settings
         copies = (await in_thread(lambda: run_copies(settings)))[::-1][:_MOST_CHOICES]
         if not copies:
@@ -71,7 +67,7 @@ class LogFlows:
             await read_copy(chosen, log, extent=extent)
 
         lines = opening(chosen.run.workers).lines or 0
-        await self._show(PastLog(read, f"copy from {chosen.run.ref.name}", lines))
+        await self._show(PastLog(read, f"copy from {chosen.run.ref.name}", lines, "c"))
 
     async def save(self) -> None:
         """The whole log, whatever is loaded or filtered."""
@@ -94,8 +90,18 @@ class LogFlows:
             await in_thread(lambda: whole.save(path))
         self._host.say(f"Saved {path}, with the run's whole log.")
 
-    def _new(self, read: Read, label: str) -> PastLog:
-        return PastLog(read, label, opening(self._tpu.worker_count if self._tpu else 1).lines or 0)
+    async def _close(self, key: str) -> bool:
+        """Go back from what this key opened. False if that is not what is shown."""
+        if self._pane.past is None or self._pane.past.key != key:
+            return False
+        self._pane.past = None
+        self._host.update()
+        if self._tpu and self._tpu.phase is not Phase.READY:
+            await self.show_copy()
+        return True
+
+    def _new(self, read: Read, label: str, key: str = "") -> PastLog:
+        return PastLog(read, label, opening(self._tpu.worker_count if self._tpu else 1).lines or 0, key)
 
     def _reader(self, tpu: Tpu, *, previous: bool = False) -> Read:
         async def read(log: LogBuffer, extent: Extent) -> None:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tpu_tui.model import Phase, Ref, Tpu
-from tpu_tui.ui.flows.action import Action, nothing_viewed
+from tpu_tui.ui.flows.action import Action
 from tpu_tui.ui.flows.host import Host
 from tpu_tui.ui.flows.lazy import worker_flows
 from tpu_tui.ui.panes.pane import Pane, not_ready
@@ -24,6 +24,11 @@ def _flows(host: Host) -> "LogFlows":
     from tpu_tui.ui.flows.logs import LogFlows
 
     return LogFlows(host, host.viewed)
+
+
+def _no_tpu(host: Host) -> str:
+    """One that a job is bringing back will do, since it may have copies."""
+    return "" if host.viewed else "no TPU is selected"
 
 
 def _nothing_older(host: Host) -> str:
@@ -63,7 +68,7 @@ class LogsPane(Pane):
         Action(title, ("t",), "times", "Show when each line was written",
                lambda host: host.logs.toggle_times(), footer=10),
         Action(title, ("v",), "previous run", "The run before the latest, and back",
-               lambda host: _flows(host).toggle_previous(), why_not=nothing_viewed, footer=11),
+               lambda host: _flows(host).toggle_previous(), why_not=_no_tpu, footer=11),
         Action(title, ("c",), "copies", "Open a log that was copied home, as of a deleted TPU",
                lambda host: _flows(host).choose_copy(), footer=12),
     )

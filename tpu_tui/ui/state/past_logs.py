@@ -28,6 +28,7 @@ class PastLog:
     read: Read
     label: str  # for the border; empty for the live run's own older lines
     lines: int  # of each worker's, at the last read
+    key: str = ""  # the one that opened it, and closes it
     log: LogBuffer | None = None
     loading: bool = False
 

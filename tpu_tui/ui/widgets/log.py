@@ -207,8 +207,10 @@ class LogPane(Guarded, Widget, can_focus=True):
     def _coverage(self) -> list[Span]:
         """What is shown, if it is less than it seems. The border is too short to be relied on for that."""
         spans = []
-        if self._shown_past and self._shown_past.label:
-            spans.append(Span(f"{self._shown_past.label.capitalize()}, not live.  ", "warn bold"))
+        if (past := self._shown_past) and past.label:
+            spans.append(Span(f"{past.label.capitalize()}, not live. ", "warn bold"))
+            if past.key:
+                spans.append(Span(f"{past.key} goes back. ", "muted"))
         if self.search and self.buffer and self._view is not None:
             window, found = self.buffer.window, plural(len(self._view), "line")
             if self.buffer.has_older:
