@@ -95,8 +95,8 @@ def doctor(context: click.Context, format: str) -> None:
     else:
         for finding in findings:
             symbol = {"ok": "✓", "failed": "✗", "skipped": "-"}[finding.status]
-            fix = "".join(f"\n{'':15}{line}" for line in finding.fix.splitlines())
-            click.echo(printable(f"{symbol} {finding.check:12} {finding.detail}{fix}"))
+            fix = "".join(f"\n{'':17}{line}" for line in finding.fix.splitlines())
+            click.echo(printable(f"{symbol} {finding.check:14} {finding.detail}{fix}"))
     context.exit(int(any(finding.status == "failed" for finding in findings)))
 
 

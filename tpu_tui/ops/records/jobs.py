@@ -34,6 +34,10 @@ class Jobs:
         """This project's jobs, newest first."""
         return [job for job in self._scan() if job.plan.scope == self._settings.scope]
 
+    def everywhere(self) -> list[Job]:
+        """The jobs of every project, newest first."""
+        return self._scan()
+
     def unreadable(self) -> list[TpuTuiError]:
         """What the last `all` had to leave out, whichever project it belongs to."""
         return self._unreadable
