@@ -3,6 +3,7 @@
 from operator import methodcaller
 
 from tpu_tui.cloud.edit import why_not_update
+from tpu_tui.model import Tpu
 from tpu_tui.ui.flows.action import (
     PANES_OF_GROUP,
     Action,
@@ -27,6 +28,25 @@ PANES_OF_GROUP.update(
     }
 )
 _FAR = 10**6  # pages
+_PANE_LETTERS = {"history": "h"}
+
+
+def _managed(tpu: Tpu) -> str:
+    return f"it belongs to the GKE cluster {tpu.cluster}".strip() if tpu.managed_by else ""
+
+
+def _no_power(tpu: Tpu) -> str:
+    return _managed(tpu) or tpu.why_not_power
+
+
+def _not_deletable(host: Host) -> str:
+    """To delete a TPU that a job is bringing back calls that job off."""
+    reason = no_target(_managed)(host)
+    return "" if reason and any(tpu.state == ABSENT for tpu in host.targets) else reason
+
+
+def _no_rows(host: Host) -> str:
+    return "" if host.fleet.rows else "there is no TPU to mark"
 
 
 def _no_project(host: Host) -> str:
@@ -47,7 +67,7 @@ def _not_watchable(host: Host) -> str:
     targets, state = host.targets, host.state
     starts = any(tpu.state != ABSENT and not state.watch_of(tpu) for tpu in targets)
     if starts:
-        return read_only(host)
+        return read_only(host) or no_target(_managed)(host)
     return "" if state.watches_of(targets) else no_target()(host)
 
 
@@ -64,6 +84,8 @@ _TPUS = (
     Action("TPUs", ("slash",), "filter", "Filter as you type", lambda host: host.open_search(), footer=7),
     Action("TPUs", ("space",), "mark", "Mark, to act on several", lambda host: host.fleet.toggle_mark(),
            why_not=nothing_viewed, footer=12),
+    Action("TPUs", ("ctrl+a",), "mark all", "Mark all that the filter shows, or none",
+           lambda host: host.fleet.toggle_all_marks(), why_not=_no_rows),
     Action("TPUs", ("o",), "sort", "Sort by the next column", lambda host: host.fleet.sort_by_next()),
     Action("TPUs", ("O",), "reverse", "Reverse the order", lambda host: host.fleet.reverse()),
     Action("TPUs", ("c",), "copy", "Copy the name", lambda host: tpu_flows(host).copy_names(),
@@ -71,13 +93,13 @@ _TPUS = (
     Action("TPUs", ("n",), "create", "Create a TPU", lambda host: tpu_flows(host).create(),
            why_not=_no_project, changes=True, footer=1),
     Action("TPUs", ("r",), "recreate", "Recreate with the same settings",
-           lambda host: tpu_flows(host).recreate(), why_not=no_target(), changes=True, footer=2),
+           lambda host: tpu_flows(host).recreate(), why_not=no_target(_managed), changes=True, footer=2),
     Action("TPUs", ("i",), "reimage", "Reimage with a chosen runtime", lambda host: tpu_flows(host).reimage(),
-           why_not=no_target(), changes=True, footer=3),
+           why_not=no_target(_managed), changes=True, footer=3),
     Action("TPUs", ("ctrl+d",), "delete", "Delete", lambda host: tpu_flows(host).delete(),
-           why_not=no_target(), changes=True, footer=4),
+           why_not=_not_deletable, changes=True, footer=4),
     Action("TPUs", ("t",), "start/stop", "Start or stop", lambda host: tpu_flows(host).power(),
-           why_not=no_target(lambda tpu: tpu.why_not_power), changes=True, footer=10),
+           why_not=no_target(_no_power), changes=True, footer=10),
     Action("TPUs", ("e",), "update", "Edit labels, metadata, description and disks",
            _update, why_not=no_target(why_not_update), changes=True),
     Action("TPUs", ("u",), "restore", "Restore a deleted TPU", lambda host: tpu_flows(host).restore(),
@@ -123,8 +145,9 @@ _EVERYWHERE = (
            lambda host: host.move(pages=_FAR)),
     Action("Everywhere", ("tab",), "next pane", "Next pane", lambda host: host.step_pane(1), footer=19),
     Action("Everywhere", ("shift+tab",), "previous pane", "Previous pane", lambda host: host.step_pane(-1)),
+    Action("Everywhere", ("0",), "Overview", "Overview of the TPU", lambda host: host.show_overview()),
     *(
-        Action("Everywhere", (str(number),), pane.title, f"{pane.title} pane",
+        Action("Everywhere", (str(number), *_PANE_LETTERS.get(pane.id, "")), pane.title, f"{pane.title} pane",
                methodcaller("focus_pane", pane.id))
         for number, pane in enumerate(DOCK_PANES, 1)
     ),

@@ -35,6 +35,12 @@ if TYPE_CHECKING:
     from tpu_tui.ui.screens.dialogs import Dialog
 
 T = TypeVar("T")
+_TABLE_FRAME = 3  # lines: two borders and the heading
+_EMPTY_TABLE = 16  # room for an obstacle and its fix
+_SEARCH_EXAMPLES = {
+    "fleet": "text, run:failed, idle, state:preempted, zone:eu, team=ml, !word",
+    "history": "words in an event",
+}
 
 
 class MainScreen(Guarded, Screen[None]):
@@ -58,6 +64,8 @@ class MainScreen(Guarded, Screen[None]):
         self.chips, self.jobs, self.reservations = dock.chips, dock.jobs, dock.reservations
         self._monitor = Monitor(self, self.worker_feeds)
         self._header, self._notice, self._footer = Header(badge), Bar("notice"), Bar("footer")
+        self._summary = Bar("summary")
+        self._table_height = 0
         self._search = Input(id="search", compact=True, select_on_focus=False)
         self._update_pending = False
         self._replaced = False
@@ -76,6 +84,7 @@ class MainScreen(Guarded, Screen[None]):
         yield self._header
         yield self._notice
         yield self.fleet
+        yield self._summary
         yield self.dock
         yield self._footer
 
@@ -87,7 +96,7 @@ class MainScreen(Guarded, Screen[None]):
         self.call_after_refresh(self.update)
 
     async def on_unmount(self) -> None:
-        await self.worker_feeds.close()
+        await asyncio.gather(self._monitor.close(), self.worker_feeds.close())
 
     # Keeping up to date
 
@@ -107,6 +116,7 @@ class MainScreen(Guarded, Screen[None]):
         self._update_pending = False
         state, fleet = self.state, self.fleet
         state.run_summaries = self.worker_feeds.summaries
+        fleet.spell_out = not self.dock.previewing or self.has_class("zoomed")
         fleet.update()
         self._header.update(state, fleet.all)
         notice = state.notice()
@@ -114,8 +124,36 @@ class MainScreen(Guarded, Screen[None]):
         self._notice.set([text_item(f"▲ {notice.text}", f"{notice.tone} bold")] if notice else [])
         tpu = fleet.current
         self.dock.update(state, tpu, self.worker_feeds.find(tpu) if tpu else None)
+        self._show_summary()
+        self._share_height()
+        self._monitor.look_at(fleet.visible_rows, tpu)
         offered = sorted((a for a in ACTIONS if a.footer and self.pane in a.panes), key=lambda a: a.footer)
         self._footer.set([self._hint(a) for a in offered], [self._hint(BY_LABEL["help"])])
+
+    def _show_summary(self) -> None:
+        past = self.state.past
+        summary = None if past.summary_seen else past.summary
+        self._summary.display = summary is not None
+        if summary:
+            text = text_item(
+                f"Since {summary.since} · {summary.text}", "warn" if summary.troubling else "plain"
+            )
+            self._summary.set([text], [Item((Span("h", "accent bold"), Span(" history")), "History")])
+
+    def _share_height(self) -> None:
+        """The table takes what it needs, up to a share that leaves the lower pane useful."""
+        fleet, dock = self.fleet, self.dock
+        room = self.app.size.height - 2 - self._notice.display - self._summary.display
+        rows = len(fleet.all if self.has_class("searching") else fleet.rows)  # no jumps while one types
+        needed = rows + _TABLE_FRAME if fleet.rows else _EMPTY_TABLE
+        if self.has_class("zoomed"):
+            height = room
+        elif self.pane != "fleet" or (dock.pane.in_use and not dock.previewing):
+            height = min(needed, room // 2)
+        else:
+            height = min(needed, room - room * 2 // 5 if fleet.rows else room - 3)
+        if (height := max(height, _TABLE_FRAME + 1)) != self._table_height:
+            fleet.styles.height = self._table_height = height
 
     def _hint(self, action: Action) -> Item:
         key = action.shown_keys.split()[0].replace("ctrl+", "^")
@@ -231,6 +269,11 @@ class MainScreen(Guarded, Screen[None]):
         self.update()
         self.set_focus(self.fleet if pane == "fleet" else self.dock.shown)
 
+    def show_overview(self) -> None:
+        self.dock.show("overview")
+        self.remove_class("zoomed")
+        self.focus_pane("fleet")
+
     def step_pane(self, steps: int) -> None:
         self.focus_pane(PANES[(PANES.index(self.pane) + steps) % len(PANES)])
 
@@ -245,18 +288,19 @@ class MainScreen(Guarded, Screen[None]):
             self.toggle_zoom()
         elif self.pane != "fleet":
             self.focus_pane("fleet")
-        else:
+        elif self.fleet.marks:
             self.fleet.marks.clear()
+        elif not self.dock.previewing:
+            self.show_overview()
+        else:
+            self.state.past.summary_seen = True
 
     def open_search(self) -> None:
         if not self._search.is_attached:
             self.mount(self._search, before=self._footer)
         with self._search.prevent(Input.Changed):
             self._search.value = self._searched
-        example = (
-            "text, state:preempted, zone:eu, team=ml, !word" if self.pane == "fleet" else "text in the log"
-        )
-        self._search.placeholder = example
+        self._search.placeholder = _SEARCH_EXAMPLES.get(self.pane, "text in the log")
         self.add_class("searching")
         self.set_focus(self._search)
 
@@ -304,5 +348,8 @@ class MainScreen(Guarded, Screen[None]):
     async def _may_end(self, verb: str) -> bool:
         from tpu_tui.ui.screens.dialogs import Question
 
-        text = "A deploy is under way, and would stop half done. It is safe to repeat later."
+        text = (
+            "A deploy is under way. It will be finished in the background, and its outcome goes to the "
+            "history. One that is still waiting for its TPU is dropped."
+        )
         return not self.worker_feeds.deploying or bool(await self.ask(Question(f"{verb}?", text, verb)))

@@ -1,6 +1,11 @@
 """Text with a tone, which needs no terminal. The theme decides what each tone looks like."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from rich.cells import cell_len, set_cell_size
+
+from tpu_tui.text import one_line
 
 _WORKER_TONES = ("accent", "good", "violet", "warn", "teal")
 
@@ -14,3 +19,16 @@ class Span(NamedTuple):
 
 def worker_tone(worker: int) -> str:
     return _WORKER_TONES[worker % len(_WORKER_TONES)]
+
+
+def fitted(spans: Iterable[Span], width: int, *, right: bool = False) -> list[Span]:
+    """Safe to draw, and cut or padded to just this width."""
+    kept = []
+    for text, tone in spans:
+        if not text.isprintable():
+            text = " " * text.startswith(" ") + one_line(text)
+        if (needed := cell_len(text)) > width:
+            text, needed = set_cell_size(text, width - 1) + "…" if width else "", width
+        kept.append(Span(text, tone))
+        width -= needed
+    return [Span(" " * width), *kept] if right else [*kept, Span(" " * width)]

@@ -33,7 +33,7 @@ class ChipsPane(Pane):
 
 
 def _why_empty(tpu: Tpu | None, feed: Feed | None) -> list[Span]:
-    if tpu is None or tpu.phase is not Phase.READY:
+    if tpu is None or tpu.phase is not Phase.READY or tpu.managed_by:
         return not_ready(tpu)
     if feed and feed.chips_error:
         return [Span(feed.chips_error, "bad")]

@@ -7,8 +7,10 @@ from textual.containers import Vertical
 
 from tpu_tui.model import Tpu
 from tpu_tui.ui.panes.chips import ChipsPane
+from tpu_tui.ui.panes.history import HistoryPane
 from tpu_tui.ui.panes.jobs import JobsPane
 from tpu_tui.ui.panes.logs import LogsPane
+from tpu_tui.ui.panes.overview import OverviewPane
 from tpu_tui.ui.panes.pane import Pane
 from tpu_tui.ui.panes.reservations import ReservationsPane
 from tpu_tui.ui.state.fleet import FleetState
@@ -17,18 +19,20 @@ from tpu_tui.ui.widgets.bars import set_border
 
 T = TypeVar("T")
 # Each gets its tab, its number key, and its actions' place in the footer, help and palette from this.
-DOCK_PANES: tuple[type[Pane], ...] = (LogsPane, ChipsPane, JobsPane, ReservationsPane)
+DOCK_PANES: tuple[type[Pane], ...] = (LogsPane, ChipsPane, JobsPane, ReservationsPane, HistoryPane)
+_TABS: tuple[type[Pane], ...] = (OverviewPane, *DOCK_PANES)  # the overview never takes the keys
+_DETAILS_BESIDE_TABS = 110  # columns
 
 
 class Dock(Vertical):
     def __init__(self) -> None:
         super().__init__(id="dock")
-        self._panes = {kind.id: kind() for kind in DOCK_PANES}
+        self._panes = {kind.id: kind() for kind in _TABS}
         self.logs = self.pane_of(LogsPane).widget
         self.chips = self.pane_of(ChipsPane).widget
         self.jobs = self.pane_of(JobsPane).widget
         self.reservations = self.pane_of(ReservationsPane).widget
-        self.show(DOCK_PANES[0].id)
+        self.show(OverviewPane.id)
 
     def compose(self) -> ComposeResult:
         for pane in self._panes.values():
@@ -43,15 +47,20 @@ class Dock(Vertical):
         for pane in self._panes.values():
             pane.widget.display = pane is self.pane
 
+    @property
+    def previewing(self) -> bool:
+        return isinstance(self.pane, OverviewPane)
+
     def update(self, board: FleetState, tpu: Tpu | None, feed: Feed | None) -> None:
         details = self.pane.update(board, tpu, feed)
         if tpu and self.pane.about_a_tpu:
             details = [tpu.name, *details]
         tabs = []
-        for number, pane in enumerate(self._panes.values(), 1):
+        for number, pane in enumerate(self._panes.values()):
             count = pane.count(board)
             label = f" {number} {pane.title} ({count}) " if count else f" {number} {pane.title} "
             tabs.append((label, "bold reverse" if pane is self.pane else "$text-muted"))
-        set_border(self, tabs, details)
-        if self.pane.in_use:
-            self.add_class("used")
+        if self.app.size.width >= _DETAILS_BESIDE_TABS:
+            set_border(self, tabs, details)
+        else:
+            set_border(self, tabs, [], " · ".join(details))

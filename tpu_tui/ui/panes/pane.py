@@ -36,7 +36,7 @@ class Pane(ABC):
 
     @property
     def in_use(self) -> bool:
-        """On a short terminal the dock takes no room until a pane is."""
+        """While a pane is not, the table may take more of the screen."""
         return True
 
     @property
@@ -48,5 +48,8 @@ class Pane(ABC):
 
 
 def not_ready(tpu: Tpu | None) -> list[Span]:
-    text = f"{tpu.name} is {tpu.state}, so it has no workers to ask." if tpu else "No TPU is selected."
-    return [Span(text, "muted")]
+    if tpu is None:
+        return [Span("No TPU is selected.", "muted")]
+    if tpu.managed_by:
+        return [Span(f"{tpu.name} belongs to GKE, so tpu-tui does not log in to it.", "muted")]
+    return [Span(f"{tpu.name} is {tpu.state}, so it has no workers to ask.", "muted")]

@@ -8,16 +8,23 @@ from typing import NamedTuple
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet import cache
 from tpu_tui.fleet.poller import Poller
+from tpu_tui.fleet.query import Use
 from tpu_tui.fleet.select import fits
 from tpu_tui.model import Key, Ref, Scope, Tpu
+from tpu_tui.ops.costs import Price, cost
+from tpu_tui.ops.monitoring.sampler import Sampler, can_sample
+from tpu_tui.ops.monitoring.use import use_of
 from tpu_tui.ops.records.journal import LOGIN_NOTE, UNFINISHED, Job, Progress
 from tpu_tui.ops.records.plan import Create, Watch
 from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.session import Session
+from tpu_tui.remote.telemetry.activity import Activity
 from tpu_tui.reservations import Reservation
 from tpu_tui.ui.failures import explained
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.keys import FeedKey, feed_key, row_keys, task_keys
+from tpu_tui.ui.state.past import Past
+from tpu_tui.ui.state.samples import Samples
 
 ABSENT = "ABSENT"  # the state of a row that stands for a job whose TPU does not exist
 _FAILURE_SHOWN_SECONDS = 86400
@@ -54,6 +61,9 @@ class FleetState:
         self.watches: list[JobTask] = []
         self.stand_ins: tuple[StandIn, ...] = ()
         self.run_summaries: dict[FeedKey, Span] = {}
+        self.samples = Samples()
+        self.sampler: Sampler | None = None  # from the first listing on
+        self.past = Past()
         self.dismissed: set[str] = set()
         self._latest_change: dict[Key, JobTask] = {}
         self._latest_watch: dict[Key, JobTask] = {}
@@ -77,7 +87,9 @@ class FleetState:
             self.problem = error
             return
         began = time.time()
-        busy_zones = {ref.zone for _, progress in self.changes for ref in progress.task.claims}
+        busy_zones = {
+            ref.zone for _, progress in (*self.changes, *self.watches) for ref in progress.task.claims
+        }
         old, new = self.snapshot, self._poller.poll(also=busy_zones)
         unchanged = (new.nodes, new.queued) == (old.nodes, old.queued)
         if unchanged:
@@ -91,7 +103,7 @@ class FleetState:
     def read_local(self) -> None:
         """What cannot be read is named, and hides nothing else."""
         problems = []
-        for read in (self._read_jobs, self._read_reservations):
+        for read in (self._read_jobs, self._read_reservations, self._read_history):
             try:
                 problems += read()
             except (OSError, TpuTuiError) as error:
@@ -100,7 +112,33 @@ class FleetState:
 
     def tpus(self) -> list[Tpu]:
         every = [*self.snapshot.tpus, *self._absent()]
-        return [t for t in every if not self._patterns or any(fits(t, name) for name in self._patterns)]
+        return list(filter(self.shows, every))
+
+    def shows(self, tpu: Tpu) -> bool:
+        return not self._patterns or any(fits(tpu, name) for name in self._patterns)
+
+    def activity_of(self, tpu: Tpu) -> Activity | None:
+        sample = self.samples.of(tpu)
+        return sample if sample and can_sample(tpu) else None
+
+    def why_unknown(self, tpu: Tpu) -> str:
+        return self.sampler.why_unknown(tpu) if self.sampler else ""
+
+    def cost_of(self, tpu: Tpu) -> Price | None:
+        return Price(0.0) if tpu.state == ABSENT else cost(self.session.settings, tpu)
+
+    def use_of(self, tpu: Tpu) -> Use:
+        return use_of(self.session.settings, tpu, self.activity_of(tpu), self.watch_of(tpu) is not None)
+
+    @property
+    def use_revision(self) -> object:
+        """Differs whenever `use_of` may."""
+        return self.samples.taken, tuple(self._latest_watch)
+
+    def has_job(self, tpu: Tpu) -> bool:
+        change, watch = self.change_of(tpu), self.watch_of(tpu)
+        changing = change is not None and change.progress.unfinished
+        return changing or (watch is not None and watch.progress.status == "running")
 
     def change_of(self, tpu: Tpu) -> JobTask | None:
         latest = self._latest_of(tpu, self._latest_change)
@@ -116,6 +154,7 @@ class FleetState:
         return _distinct(map(self.watch_of, tpus))
 
     def run_of(self, tpu: Tpu) -> Span | None:
+        """What the app's own deploy or reading of the chips has to say, which outweighs a sample."""
         return self.run_summaries.get(feed_key(self.scope, tpu)) if self.run_summaries else None
 
     def holder(self, tpu: Tpu) -> Reservation | None:
@@ -157,9 +196,16 @@ class FleetState:
         changes: dict[Key, JobTask] = {}
         watches: dict[Key, JobTask] = {}
         for job in reversed(jobs):
-            latest = watches if job.plan.watches else changes
             for progress in job.tasks:
-                latest |= dict.fromkeys(task_keys(job.plan, progress.task), JobTask(job, progress))
+                about = dict.fromkeys(task_keys(job.plan, progress.task), JobTask(job, progress))
+                if job.plan.watches:
+                    watches |= about
+                else:
+                    changes |= about
+        for key, watch in watches.items():  # one that has failed is shown as a failed change is
+            change = changes.get(key)
+            if watch.progress.status == "failed" and not _outlasts(change, watch):
+                changes[key] = watch
         self._latest_change = changes
         self._latest_watch = {
             key: each for key, each in watches.items() if each.progress.status in UNFINISHED
@@ -172,6 +218,10 @@ class FleetState:
 
     def _read_reservations(self) -> list[TpuTuiError]:
         self.reservations = self.session.reservations.all()
+        return []
+
+    def _read_history(self) -> list[TpuTuiError]:
+        self.past.read(self.session.settings)
         return []
 
     def _latest_of(self, tpu: Tpu, latest: dict[Key, JobTask]) -> JobTask | None:
@@ -214,6 +264,12 @@ class FleetState:
                     tpu = replace(tpu, name=task.ref.name, state=ABSENT, queued_resource=request)
                     rows[spec.kind, spec.ref] = StandIn(tpu, task.claims)
         return tuple(rows.values())
+
+
+def _outlasts(change: JobTask | None, watch: JobTask) -> bool:
+    if change is None:
+        return False
+    return change.progress.unfinished or change.progress.last_active > watch.progress.last_active
 
 
 def _distinct(tasks: Iterable[JobTask | None]) -> list[JobTask]:

@@ -3,7 +3,7 @@ share one, and two requests can ask for the same node."""
 
 from typing import NamedTuple
 
-from tpu_tui.model import Key, Ref, Scope, Tpu
+from tpu_tui.model import Key, Kind, Ref, Scope, Tpu
 from tpu_tui.ops.records.plan import Plan, Task, WaitReady
 
 
@@ -30,7 +30,8 @@ def task_keys(plan: Plan, task: Task) -> set[Key]:
     requests = [step.queue for step in task.steps if isinstance(step, WaitReady) and step.queue]
     if requests:
         return {Key(plan.scope, "queued_resource", Ref(task.ref.zone, name)) for name in requests}
-    return {Key(plan.scope, "node", ref) for ref in task.claims}
+    kinds: list[Kind] = [step.kind for step in task.steps if isinstance(step, WaitReady)] or ["node"]
+    return {Key(plan.scope, kinds[0], ref) for ref in task.claims}
 
 
 def feed_key(scope: Scope, tpu: Tpu) -> FeedKey:

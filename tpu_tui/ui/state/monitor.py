@@ -1,15 +1,24 @@
 """The loops that keep the app's state current, and tell a listener."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
+from tpu_tui.model import Tpu
 from tpu_tui.ops.execution.notify import notify
+from tpu_tui.ops.monitoring.noticer import Noticer
+from tpu_tui.ops.monitoring.sampler import Sampler, can_sample
+from tpu_tui.ops.records.history import Event
+from tpu_tui.remote.telemetry.activity import Activity
 from tpu_tui.ui.background import Alarm, in_thread, repeat
 from tpu_tui.ui.state.listener import Listener
-from tpu_tui.ui.state.toasts import Toasts
+from tpu_tui.ui.state.toasts import Toasts, severity_of
 from tpu_tui.ui.state.workers import WorkerFeeds
 
 _BUSY_SECONDS = 0.25  # between looks at the journals while a job is running
+_REST_SECONDS = 0.2  # for which the cursor must stay before its row is sampled
+_TOLD = ("preempted", "expired", "failed", "run_failed", "run_finished")  # of what no job reports
 
 
 class Monitor:
@@ -18,6 +27,15 @@ class Monitor:
         self._toasts = Toasts(self._state)
         self._cloud_due, self._local_due, self._runs_due = Alarm(), Alarm(), Alarm()
         self._job_steps: list[tuple[int, bool]] = []
+        self._jobs_read = asyncio.Event()
+        self._cached = self._state.snapshot
+        self._noticer: Noticer | None = None
+        self._ended_runs: list[tuple[Tpu, Activity]] = []  # yet to be recorded
+        self._nodes: Sequence[Tpu] | None = None
+        self._to_sample: Sequence[Tpu] = ()
+        self._in_view: Sequence[Tpu] = ()
+        self._cursor: Tpu | None = None
+        self._resting: asyncio.TimerHandle | None = None
 
     def start(self) -> None:
         state = self._state
@@ -26,6 +44,13 @@ class Monitor:
         self._every(self._read_runs, self._runs_due, lambda: state.session.settings.refresh_interval)
         self._listener.spawn(self._worker_feeds.watch_chips())
 
+    async def close(self) -> None:
+        self._state.past.leave()
+        if self._resting:
+            self._resting.cancel()
+        if self._state.sampler:
+            await self._state.sampler.close()
+
     def refresh_soon(self) -> None:
         for alarm in (self._cloud_due, self._local_due, self._runs_due):
             alarm.ring()
@@ -33,23 +58,50 @@ class Monitor:
     def read_local_soon(self) -> None:
         self._local_due.ring()
 
+    def look_at(self, in_view: Sequence[Tpu], cursor: Tpu | None) -> None:
+        """These are sampled more often, but not while the user only passes over them."""
+        if cursor is not self._cursor or in_view != self._in_view:
+            self._in_view, self._cursor = in_view, cursor
+            if self._resting:
+                self._resting.cancel()
+            self._resting = asyncio.get_running_loop().call_later(_REST_SECONDS, self._sample)
+
     def _every(self, look: Callable[[], Awaitable[None]], due: Alarm, pause: Callable[[], float]) -> None:
         self._listener.spawn(repeat(look, due, pause, self._listener.report))
 
     async def _read_cloud(self) -> None:
-        first = not self._state.snapshot.live
-        await in_thread(self._state.poll)
+        state = self._state
+        first = not state.snapshot.live
+        await in_thread(state.poll)
         if first:
             self._runs_due.ring()
-        for tpu in self._toasts.preempted():
-            text = f"{tpu.name} is {tpu.state}."
-            self._listener.say(text, "warning")
-            settings = self._state.session.settings
-            self._listener.spawn(in_thread(partial(notify, settings, "preempted", tpu.ref, text)))
+        died = self._toasts.preempted()
+        for tpu in died:
+            self._tell(Event(time.time(), tpu.zone, tpu.name, "preempted", f"{tpu.name} is {tpu.state}."))
         self._listener.update()
+        if state.snapshot.live and state.snapshot.time is not None:
+            await self._notice(told=died)
+            self._sample()
+
+    async def _notice(self, told: Sequence[Tpu]) -> None:
+        state = self._state
+        await self._jobs_read.wait()
+        self._noticer = self._noticer or Noticer(state.session.settings, self._cached, state.has_job)
+        events = await in_thread(partial(self._noticer.listed, state.snapshot))
+        if state.past.caught_up is None:  # these are from before the app opened, and go in its summary
+            state.past.caught_up = time.time()
+        else:
+            told_refs = {tpu.ref for tpu in told}
+            self._tell_unwatched([event for event in events if event.ref not in told_refs])
+        if events:
+            self._local_due.ring()
 
     async def _read_local(self) -> None:
-        await in_thread(self._state.read_local)
+        await self._record_ended_runs()
+        try:
+            await in_thread(self._state.read_local)
+        finally:
+            self._jobs_read.set()
         running = [progress for _, progress in self._state.changes if progress.status == "running"]
         steps = [(progress.step, progress.under_way) for progress in running]
         if steps != self._job_steps and self._state.snapshot.live:
@@ -62,3 +114,40 @@ class Monitor:
     async def _read_runs(self) -> None:
         if self._state.snapshot.live:  # cached rows may have old addresses
             await self._worker_feeds.read_runs(self._state.tpus())
+
+    def _sample(self) -> None:
+        state = self._state
+        if self._noticer is None:  # there has been no listing, and cached rows may have old addresses
+            return
+        if state.snapshot.nodes is not self._nodes:
+            self._nodes = state.snapshot.nodes
+            self._to_sample = [tpu for tpu in self._nodes if can_sample(tpu) and state.shows(tpu)]
+            state.samples.keep_only(self._to_sample)
+        state.sampler = state.sampler or Sampler(state.session, self._sampled, self._listener.report)
+        state.sampler.tick(self._to_sample, self._in_view, self._cursor)
+
+    def _sampled(self, tpu: Tpu, activity: Activity) -> None:
+        """Other rows are drawn after the next look at the journals, within a second."""
+        self._state.samples.add(tpu, activity)
+        if self._noticer and self._noticer.has_news(tpu, activity):
+            self._ended_runs.append((tpu, activity))
+        if self._cursor and tpu.ref == self._cursor.ref:
+            self._listener.update()
+
+    async def _record_ended_runs(self) -> None:
+        while self._ended_runs and self._noticer:
+            events = await in_thread(partial(self._noticer.sampled, *self._ended_runs.pop()))
+            opened = self._state.past.caught_up or time.time()
+            self._tell_unwatched([event for event in events if event.time > opened])
+
+    def _tell_unwatched(self, events: Sequence[Event]) -> None:
+        """A babysitter tells of its own TPU."""
+        watched = self._state.watching if events else {}
+        for event in events:
+            if event.event in _TOLD and event.ref not in watched:
+                self._tell(event)
+
+    def _tell(self, event: Event) -> None:
+        self._listener.say(event.message, severity_of(event.event))
+        settings = self._state.session.settings
+        self._listener.spawn(in_thread(partial(notify, settings, event.event, event.ref, event.message)))

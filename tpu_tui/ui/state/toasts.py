@@ -9,7 +9,17 @@ from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.state.listener import Severity
 
 Toast = tuple[str, Severity]
-_SEVERITIES: dict[str, Severity] = {"recovered": "information", "failed": "error", "login": "error"}
+_SEVERITIES: dict[str, Severity] = {
+    "recovered": "information",
+    "run_finished": "information",
+    "failed": "error",
+    "run_failed": "error",
+    "login": "error",
+}
+
+
+def severity_of(event: str) -> Severity:
+    return _SEVERITIES.get(event, "warning")
 
 
 class Toasts:
@@ -26,7 +36,7 @@ class Toasts:
             for alert in job.alerts[self._alerts_told.get(job.id, 0) :]:
                 self._alerts_told[job.id] = self._alerts_told.get(job.id, 0) + 1
                 if alert["time"] > self._since:
-                    yield alert["text"], _SEVERITIES.get(alert["what"], "warning")
+                    yield alert["text"], severity_of(alert["what"])
             for number, progress in enumerate(job.tasks):
                 self._statuses[job.id, number] = progress.status
                 was = before.get(

@@ -56,17 +56,24 @@ class Feed:
 
     @property
     def summary(self) -> Span | None:
-        """For the TPU's row."""
-        if self.deploying:
-            return Span(f"▸ deploy: {self.deploy.summary if self.deploy else 'starting'}", "accent")
-        if self.deploy and self.deploy.failed:
-            return Span(f"✗ {self.deploy.summary}", "bad")
+        if urgent := self.urgent:
+            return urgent
         if self.flag or not (self.status and self.status.summary):
             return self.flag
         counts = self.status.counts
         if counts["failed"] or counts["lost"]:
             return Span(self.status.summary, "bad")
         return Span(self.status.summary, "good" if counts["running"] else "muted")
+
+    @property
+    def urgent(self) -> Span | None:
+        """What the TPU's row says in place of its run."""
+        if self.deploying:
+            return Span(f"▸ deploy: {self.deploy.summary if self.deploy else 'starting'}", "accent")
+        if self.deploy and self.deploy.failed:
+            return Span(f"✗ {self.deploy.summary}", "bad")
+        flag = self.flag
+        return flag if flag is _FLAGS["stalled"] else None
 
     @property
     def progress(self) -> list[Span]:
@@ -98,7 +105,7 @@ class WorkerFeeds:
 
     @property
     def summaries(self) -> dict[FeedKey, Span]:
-        return {key: summary for key, feed in self.by_key.items() if (summary := feed.summary)}
+        return {key: summary for key, feed in self.by_key.items() if (summary := feed.urgent)}
 
     @property
     def deploying(self) -> bool:
@@ -118,11 +125,13 @@ class WorkerFeeds:
 
     def open(self, tpu: Tpu) -> None:
         self.of(tpu).opened = True
+        self._sample_soon(tpu)
         self.chips_due.ring()
 
     def follow(self, tpu: Tpu) -> None:
         feed = self.of(tpu)
         feed.opened = True
+        self._sample_soon(tpu)
         if _has_workers(tpu) and (feed.follower is None or feed.follower.is_finished):
             feed.follower = self._listener.spawn(self._follow(tpu, feed))
 
@@ -144,6 +153,8 @@ class WorkerFeeds:
     async def read_run(self, tpu: Tpu) -> None:
         feed = self.of(tpu)
         feed.status = await (await self.workbench()).status(tpu)
+        if self._listener.state.samples.add_run(tpu, feed.status):
+            self._sample_soon(tpu)
         await self._forget_outdated_failure(tpu, feed)
         # Only a run that has gone quiet can be stalled, and a flag must not outlive its cause.
         if feed.chips or (feed.status.counts["running"] and (feed.status.silent or 0) > 60):
@@ -158,6 +169,10 @@ class WorkerFeeds:
             await self._workbench.close()
         for feed in self.by_key.values():
             feed.log.close()
+
+    def _sample_soon(self, tpu: Tpu) -> None:
+        if sampler := self._listener.state.sampler:
+            sampler.ask(tpu)
 
     def _make_workbench(self) -> "Workbench":
         with bulk_import():
@@ -200,4 +215,4 @@ class WorkerFeeds:
 
 
 def _has_workers(tpu: Tpu) -> bool:
-    return tpu.phase is Phase.READY and not tpu.is_request
+    return tpu.phase is Phase.READY and not (tpu.is_request or tpu.managed_by)

@@ -15,12 +15,13 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from tpu_tui.model import Tpu
+from tpu_tui.ops.costs import burn_rate
 from tpu_tui.text import one_line, plural, short_duration
 from tpu_tui.ui.boundary import Guarded
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT, FleetState
 from tpu_tui.ui.theme import style_of
-from tpu_tui.ui.widgets.columns import state_span
+from tpu_tui.ui.widgets.looks import state_span
 from tpu_tui.ui.widgets.strips import padded
 
 _borders: WeakKeyDictionary[Widget, object] = WeakKeyDictionary()
@@ -97,31 +98,63 @@ class Header(Bar):
         self._counted: Sequence[Tpu] | None = None
         self._counts: Counter[str] = Counter()
         self._chips = 0
+        self._burn = ""
+        self._turns = -1
+        self._troubles: list[Item] = []
 
     def update(self, board: FleetState, tpus: Sequence[Tpu]) -> None:
-        if tpus is not self._counted:
-            self._counted = tpus
-            self._counts = Counter(tpu.state for tpu in tpus if tpu.state != ABSENT)
-            self._chips = sum(tpu.chips for tpu in tpus if tpu.workers and not tpu.hopeless)
-        settings = board.session.settings
-        left = [text_item("tpu-tui", "accent bold")]
-        if self._badge:
-            left.append(text_item(self._badge, "warn bold"))
+        self._count(board, tpus)
+        name = [text_item("tpu-tui", "accent bold")]
+        where = [text_item(board.session.settings.project or "no project", "plain bold")]
         if board.read_only:
-            left.append(text_item("READ-ONLY", "warn bold"))
-        left.append(text_item(settings.project or "no project", "plain bold"))
-        right = [text_item(plural(self._chips, "chip")), self._freshness(board)]
-        counts = [state_span(state, count) for state, count in self._counts.most_common()]
-        if (
-            sum(item.width + 2 for item in left + right) + sum(len(s.text) + 2 for s in counts)
-            > self.size.width
-        ):
-            brief: Counter[Span] = Counter()
-            for state, count in self._counts.most_common():
-                span = state_span(state)
-                brief[Span(span.text[0], span.tone)] += count
-            counts = [Span(f"{symbol} {count}", tone) for (symbol, tone), count in brief.items()]
-        self.set([*left, *(Item((span,)) for span in counts)], right)
+            where.insert(0, text_item("READ-ONLY", "warn bold"))
+        if self._badge:
+            where.insert(0, text_item(self._badge, "warn bold"))
+        counts = [Item((state_span(state, count),)) for state, count in self._counts.most_common()]
+        symbols: Counter[Span] = Counter()
+        for state, count in self._counts.most_common():
+            span = state_span(state)
+            symbols[Span(span.text[0], span.tone)] += count
+        brief = [text_item(f"{symbol} {count}", tone) for (symbol, tone), count in symbols.items()]
+        chips = [text_item(plural(self._chips, "chip"), "muted")]
+        rate, plus, rest = self._burn.partition(" + ")
+        burn = (
+            [Item((Span("est. ", "muted"), Span(rate, "plain bold"), Span(plus + rest, "muted")))]
+            if rate
+            else []
+        )
+        age, troubles = [self._freshness(board)], self._troubles
+        choices = (  # the first that fits
+            (name + where + troubles + counts, chips + burn + age),
+            (name + where + troubles + brief, chips + burn + age),
+            (name + where + troubles + brief, burn + age),
+            (name + where + troubles, burn + age),
+            (where + troubles, burn + age),
+            (where + troubles, age),
+        )
+        width = self.size.width or self.app.size.width - 2
+        fitting = (each for each in choices if sum(item.width + 2 for item in each[0] + each[1]) - 2 <= width)
+        self.set(*next(fitting, choices[-1]))
+
+    def _count(self, state: FleetState, tpus: Sequence[Tpu]) -> None:
+        if tpus is not self._counted:
+            self._counted, self._turns = tpus, -1
+            real = [tpu for tpu in tpus if tpu.state != ABSENT]
+            self._counts = Counter(tpu.state for tpu in real)
+            self._chips = sum(tpu.chips for tpu in real if tpu.workers and not tpu.hopeless)
+            self._burn = burn_rate(state.session.settings, real).short if real else ""
+        if self._turns != state.samples.turns:
+            self._turns = state.samples.turns
+            samples = [sample for tpu in tpus if (sample := state.activity_of(tpu))]
+            failed = sum(sample.failed for sample in samples)
+            stalled = sum(sample.stalled for sample in samples)
+            idle = sum(sample.idle_since is not None for sample in samples)
+            troubles = (
+                (failed, text_item(plural(failed, "failed run"), "bad bold")),
+                (stalled, text_item(f"{stalled} stalled", "bad bold")),
+                (idle, text_item(f"{idle} idle", "warn bold")),
+            )
+            self._troubles = [item for count, item in troubles if count]
 
     def _freshness(self, state: FleetState) -> Item:
         snapshot = state.snapshot

@@ -4,33 +4,39 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tpu_tui.fleet.query import matcher
+from tpu_tui.fleet.query import depends_on_use, matcher
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.text import natural_key
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT, FleetState
 from tpu_tui.ui.widgets.bars import set_border
-from tpu_tui.ui.widgets.columns import activity, fleet_columns
+from tpu_tui.ui.widgets.columns import BY_SAMPLES, activity, fleet_columns
 from tpu_tui.ui.widgets.table import Table
 
 
 class FleetTable(Table[Tpu]):
     def __init__(self, board: FleetState) -> None:
-        super().__init__(fleet_columns(board), self._row_id, id="fleet")
+        super().__init__(fleet_columns(board, self.dropped), self._row_id, id="fleet")
         self.sorted_by = self.columns[0]
         self.query_text = ""
         self.marks: set[tuple[object, ...]] = set()
         self.all: list[Tpu] = []
+        self.spell_out = True  # the cursor's activity, on the lower border
         self._state = board
+        self._marked: tuple[list[Tpu], int, list[Tpu]] | None = None  # rows, count of marks, those marked
+        self._built_with: object = None
         self._built_from: tuple[object, ...] = ()
         self._shared: set[Ref] = set()  # names that several rows have
 
     @property
     def targets(self) -> list[Tpu]:
         """What a key acts on: the marked rows that the filter shows, else the cursor's."""
-        if self.marks:
-            return [tpu for tpu in self.rows if self.marked(tpu)]
-        return [self.current] if self.current else []
+        if not self.marks:
+            return [self.current] if self.current else []
+        # Every hint in the footer asks, at every key.
+        if not (self._marked and self._marked[0] is self.rows and self._marked[1] == len(self.marks)):
+            self._marked = (self.rows, len(self.marks), [tpu for tpu in self.rows if self.marked(tpu)])
+        return self._marked[2]
 
     def marked(self, row: Tpu) -> bool:
         return _mark(row) in self.marks
@@ -39,12 +45,20 @@ class FleetTable(Table[Tpu]):
         return self._state.snapshot.is_stale(row)
 
     def sort_key(self, row: Tpu) -> Any:
-        return super().sort_key(row), natural_key(row.name), row.zone
+        key = super().sort_key(row)
+        return None if key is None else (key, natural_key(row.name), row.zone)
 
     def toggle_mark(self) -> None:
         if (tpu := self.current) and tpu.state != ABSENT:
             self.marks ^= {_mark(tpu)}
+            self._marked = None
             self.move(1)
+
+    def toggle_all_marks(self) -> None:
+        """Marks the rows that the filter shows or, if they are all marked, unmarks them."""
+        shown = {_mark(tpu) for tpu in self.rows if tpu.state != ABSENT}
+        self.marks = self.marks - shown if shown <= self.marks else self.marks | shown
+        self._marked = None
 
     def bring_into_view(self, tpus: Sequence[Tpu]) -> None:
         """Put the cursor on one of these, since the panes follow it."""
@@ -69,11 +83,13 @@ class FleetTable(Table[Tpu]):
         state = self._state
         self.empty = self._why_empty()
         source = (state.snapshot.nodes, state.snapshot.queued, state.stand_ins, state.snapshot.live)
-        if source == self._built_from:  # quick, since unchanged rows are the same objects
-            self.redraw()
-        else:
+        if source != self._built_from:  # quick, since unchanged rows are the same objects
             self._built_from = source
             self._take(state.tpus())
+        elif self._outdated():
+            self._rebuild()
+        else:
+            self.redraw()
         count = f"{len(self.rows)} of {len(self.all)}" if self.query_text else str(len(self.all))
         hidden = len(self.marks) - len(self.targets) if self.marks else 0
         details = {
@@ -82,10 +98,17 @@ class FleetTable(Table[Tpu]):
             f"{hidden} hidden or gone, and left out": hidden,
         }
         # The column is often too narrow for a whole error, so the cursor's row gets the border as well.
-        doing = activity(state, self.current).text if self.current else ""
+        doing = activity(state, self.current).text if self.current and self.spell_out else ""
         set_border(
             self, [(f"TPUs ({count})", "bold")], [text for text, shown in details.items() if shown], doing
         )
+
+    def _outdated(self) -> bool:
+        """Whether a sample or a babysitter may have changed which rows show, or their order."""
+        by_samples = self.sorted_by is not None and self.sorted_by.title in BY_SAMPLES
+        return (
+            by_samples or depends_on_use(self.query_text)
+        ) and self._built_with != self._state.use_revision
 
     def _row_id(self, tpu: Tpu) -> object:
         """The name alone where it can be, so that the cursor stays with a TPU through a recreate."""
@@ -103,7 +126,9 @@ class FleetTable(Table[Tpu]):
 
     def _rebuild(self) -> None:
         self.empty = self._why_empty()
-        self.show(list(filter(matcher(self.query_text), self.all)) if self.query_text else self.all)
+        self._built_with = self._state.use_revision
+        fits = matcher(self.query_text, self._state.use_of)
+        self.show(list(filter(fits, self.all)) if self.query_text else self.all)
 
     def _why_empty(self) -> list[Span]:
         state = self._state

@@ -10,10 +10,9 @@ from tpu_tui.reservations import Reservation
 from tpu_tui.text import short_duration, time_left
 from tpu_tui.ui.spans import Span, worker_tone
 from tpu_tui.ui.state.workers import HISTORY, ChipRow
-from tpu_tui.ui.widgets.columns import JOB_LOOKS
+from tpu_tui.ui.widgets.charts import block, blocks
+from tpu_tui.ui.widgets.looks import JOB_LOOKS
 from tpu_tui.ui.widgets.table import Column, Table
-
-_BLOCKS = "▁▂▃▄▅▆▇"  # no full block, so that rows do not run together
 
 
 def jobs_table() -> Table[Job]:
@@ -90,7 +89,7 @@ def chips_table() -> Table[ChipRow]:
             Column("LOAD", load, 4, right=True),
             Column("MEMORY", lambda row: _share(row.now.memory), 2, right=True),
             Column("DISK", lambda row: _share(row.now.disk), 1, right=True),
-            Column("HELD BY", _holders, least=12, fills=True),
+            Column("HELD BY", _holders, least=12, most=28, fills=True),
         ],
         lambda row: row.now.worker,
         id="chips",
@@ -106,17 +105,13 @@ def _since(moment: float) -> str:
     return short_duration(time.time() - moment)
 
 
-def _block(percent: float) -> str:
-    return _BLOCKS[max(0, min(int(percent / 100 * len(_BLOCKS)), len(_BLOCKS) - 1))]
-
-
 def _gauges(percents: Sequence[float | None], tone: str) -> list[Span]:
     spans = []
     for percent in percents:
         spans += (
             [Span("   –  ", "muted")]
             if percent is None
-            else [Span(_block(percent), tone), Span(f"{percent:>3.0f}  ")]
+            else [Span(block(percent), tone), Span(f"{percent:>3.0f}  ")]
         )
     return spans
 
@@ -138,7 +133,7 @@ def _hbm_total(row: ChipRow) -> Span:
 
 
 def _sparkline(row: ChipRow) -> Span:
-    return Span("".join(" " if duty is None else _block(duty) for duty in row.duties), "teal")
+    return Span(blocks(row.duties), "teal")
 
 
 def _share(usage: Usage | None) -> Span:

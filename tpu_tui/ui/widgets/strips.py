@@ -1,6 +1,7 @@
 """Lines for widgets that draw themselves."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from rich.segment import Segment
 from textual.strip import Strip
@@ -24,3 +25,7 @@ def centred(widget: Widget, paragraphs: Sequence[Span]) -> list[Strip]:
     lines = [line for text in texts for line in text.wrap(console, max(10, min(width - 4, 110)))]
     strips = [Strip([Segment(" " * ((width - line.cell_len) // 2)), *line.render(console)]) for line in lines]
     return [Strip([])] * ((height - len(lines)) // 2) + strips
+
+
+def changed_lines(old: Sequence[Strip], new: Sequence[Strip]) -> list[int]:
+    return [y for y, (one, other) in enumerate(zip_longest(old, new)) if one is not other and one != other]

@@ -6,9 +6,10 @@ Textual's DataTable takes 100 ms for any update at 2,000 rows, and its cursor fo
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from rich.segment import Segment
 from textual import events
 from textual.geometry import Region, Size
@@ -16,17 +17,18 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
-from tpu_tui.text import one_line
 from tpu_tui.ui.boundary import Guarded
-from tpu_tui.ui.spans import Span
+from tpu_tui.ui.spans import Span, fitted
 from tpu_tui.ui.theme import style_of
-from tpu_tui.ui.widgets.strips import centred, padded
+from tpu_tui.ui.widgets.strips import centred, changed_lines, padded
 
 T = TypeVar("T")
 Cell = tuple[Span, ...]
 _GUTTER = 2
 _GAP = 2
 _MEASURED_ROWS = 60
+_FIRST_PART = 26  # of the filling column, which keeps this much of a table 80 wide and more of a wider one
+MINOR = 7  # the priority from which a column is worth less than any of the filling column's text
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Column(Generic[T]):
     most: int = 40
     right: bool = False
     fills: bool = False  # takes whatever width is left
-    key: Callable[[T], Any] | None = None
+    key: Callable[[T], Any] | None = None  # a row for which it gives None comes last either way
+    shrinks: bool = False  # it gives way to its first character, and is left out while it is empty
 
     def spans(self, row: T) -> Cell:
         cell = self.cell(row)
@@ -80,6 +83,7 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
         self._drawn_size = Size()
         self._wanted: dict[int, int] = {}
         self._slots: tuple[Slot, ...] = ()
+        self._dropped: set[str] = set()
         self._lines: list[Strip] = []
 
     @property
@@ -87,6 +91,13 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
         """None if the cursor's row has gone: a refresh never hands the cursor to a neighbour."""
         position = self._positions.get(self._cursor)
         return None if position is None else self.rows[position]
+
+    @property
+    def visible_rows(self) -> list[T]:
+        return self.rows[self._top : self._top + max(1, self.size.height - 1)]
+
+    def dropped(self, title: str) -> bool:
+        return title in self._dropped
 
     def marked(self, row: T) -> bool:
         return False
@@ -100,7 +111,7 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
 
     def show(self, rows: Sequence[T]) -> None:
         before = self._positions.get(self._cursor)
-        self.rows = sorted(rows, key=self.sort_key, reverse=self.descending) if self.sorted_by else list(rows)
+        self.rows = self._ordered(rows) if self.sorted_by else list(rows)
         self._positions = {self._identity(row): position for position, row in enumerate(self.rows)}
         if self._cursor is None and self.rows:
             self._cursor = self._identity(self.rows[0])
@@ -134,17 +145,16 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
             self._last_position = position
             self._top = min(max(self._top, position - room + 1), position)
         self._top = max(0, min(self._top, len(self.rows) - room))
-        visible = self.rows[self._top : self._top + room]
-        if visible:
-            cells = [self._cells(row) for row in visible]
+        if visible := self.visible_rows:
+            cells, dropped = [self._cells(row) for row in visible], self._dropped
             self._measure(cells)
             self._fit_columns()
-            lines = [self._heading(), *map(self._line, visible, cells)]
+            if dropped != self._dropped:  # a cell may speak for a column that has given way
+                cells = [self._cells(row) for row in visible]
+            lines = [self._heading(), *map(self._line, visible, cells, self._scroll_marks(room))]
         else:
             lines = centred(self, self.empty)
-        if lines != self._lines:
-            resized = len(lines) != len(self._lines)
-            dirty = [] if resized else [y for y, line in enumerate(lines) if line != self._lines[y]]
+        if dirty := changed_lines(self._lines, lines):
             self._lines = lines
             self.refresh(*(Region(0, y, self.size.width, 1) for y in dirty))
 
@@ -181,32 +191,63 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
         self.move(-1)
         self.post_message(self.Moved())
 
+    def _ordered(self, rows: Sequence[T]) -> list[T]:
+        keyed = [(self.sort_key(row), row) for row in rows]
+        known = sorted(
+            (pair for pair in keyed if pair[0] is not None), key=itemgetter(0), reverse=self.descending
+        )
+        return [row for _, row in known] + [row for key, row in keyed if key is None]
+
     def _cells(self, row: T) -> tuple[Cell, ...]:
         return tuple([column.spans(row) for column in self.columns])
 
     def _measure(self, rows: list[tuple[Cell, ...]]) -> None:
         """Widths follow the first rows and those that were on screen, so a large fleet costs no more."""
         for number, column in enumerate(self.columns):
-            seen = () if column.fills else map(_width, {cells[number] for cells in rows})
-            title = len(column.title) + (column is self.sorted_by)
-            widest = max(self._wanted.get(number, 0), column.least, title, *seen)
+            widest = max([self._wanted.get(number, 0), *map(_width, {cells[number] for cells in rows})])
+            if widest or not column.shrinks or column is self.sorted_by:
+                widest = max(widest, column.least, len(column.title) + (column is self.sorted_by))
             self._wanted[number] = min(widest, max(column.most, column.least))
 
     def _fit_columns(self) -> None:
-        def spare() -> int:
-            return self.size.width - _GUTTER + _GAP - 1 - sum(self._wanted[number] + _GAP for number in kept)
+        """Minor columns give way to all of the filling column's text, and the others to its first part."""
 
-        kept = dict(enumerate(self.columns))
-        roomy = max(0, self.size.width - 80) // 12  # kept for the column that fills
-        while spare() < roomy:
-            least_useful = max(kept, key=lambda number: kept[number].priority)
-            if not kept[least_useful].priority:
+        def spare() -> int:
+            return self.size.width - _GUTTER + _GAP - 1 - sum(width + _GAP for width in widths.values())
+
+        columns = self.columns
+        widths = {number: width for number, width in self._wanted.items() if width}
+        filling = next((number for number in widths if columns[number].fills), None)
+        whole = first_part = 0
+        if filling is not None:
+            whole, widths[filling] = widths[filling], 0
+            first_part = min(whole, max(columns[filling].least, _FIRST_PART + (self.size.width - 80) // 8))
+        dropped = set()
+        for number in sorted(widths, key=lambda number: -columns[number].priority):
+            column = columns[number]
+            needed = whole if column.priority >= MINOR else first_part
+            if not column.priority or spare() >= needed:
                 break
-            del kept[least_useful]
-        self._slots = tuple(
-            Slot(number, max(1, self._wanted[number] + (spare() if column.fills else 0)), column.right)
-            for number, column in kept.items()
-        )
+            if column is self.sorted_by:
+                continue
+            dropped.add(column.title)
+            if column.shrinks:
+                widths[number] = 1
+            else:
+                del widths[number]
+        if filling is not None:
+            widths[filling] = max(1, spare())
+        self._dropped = dropped
+        self._slots = tuple(Slot(number, width, columns[number].right) for number, width in widths.items())
+
+    def _scroll_marks(self, room: int) -> list[str]:
+        """For each visible line: the thumb's tone, the track's, or nothing if all rows are in view."""
+        hidden = len(self.rows) - room
+        if hidden <= 0:
+            return [""] * room
+        length = max(1, room * room // len(self.rows))
+        start = round(self._top / hidden * (room - length))
+        return ["muted" if start <= y < start + length else "field" for y in range(room)]
 
     def _heading(self) -> Strip:
         arrow = "↓" if self.descending else "↑"
@@ -214,19 +255,19 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
             (
                 Span(column.title + arrow, "accent bold")
                 if column is self.sorted_by
-                else Span(column.title, "muted bold"),
+                else Span("" if self.dropped(column.title) else column.title, "muted bold"),
             )
             for column in self.columns
         )
         return _draw((Span(" " * _GUTTER),), cells, self._slots, self.app.current_theme.dark, "")
 
-    def _line(self, row: T, cells: tuple[Cell, ...]) -> Strip:
+    def _line(self, row: T, cells: tuple[Cell, ...], scroll: str) -> Strip:
         here = self._identity(row) == self._cursor
         if self.dimmed(row):
             cells = tuple(tuple(Span(span.text, "muted") for span in cell) for cell in cells)
         gutter = (Span("▌" if here else " ", "accent"), Span("✓" if self.marked(row) else " ", "warn bold"))
         on = ("cursor" if self.has_focus else "surface") if here else ""
-        return _draw(gutter, cells, self._slots, self.app.current_theme.dark, on)
+        return _draw(gutter, cells, self._slots, self.app.current_theme.dark, on, scroll)
 
 
 def _width(cell: Cell) -> int:
@@ -234,17 +275,15 @@ def _width(cell: Cell) -> int:
 
 
 @lru_cache(512)
-def _draw(gutter: Cell, cells: tuple[Cell, ...], slots: tuple[Slot, ...], dark: bool, on: str) -> Strip:
+def _draw(
+    gutter: Cell, cells: tuple[Cell, ...], slots: tuple[Slot, ...], dark: bool, on: str, scroll: str = ""
+) -> Strip:
     spans = list(gutter)
     for slot in slots:
-        left, fitted = slot.width, []
-        for span in cells[slot.column]:
-            text = span.text if span.text.isprintable() else one_line(span.text)
-            if cell_len(text) > left:
-                text = set_cell_size(text, left - 1) + "…" if left else ""
-            fitted.append(Span(text, span.tone))
-            left -= cell_len(text)
-        before = left if slot.right else 0
-        spans += [Span(" " * before), *fitted, Span(" " * (left - before + _GAP))]
+        cell = cells[slot.column]
+        if slot.width == 1:  # no room for an ellipsis
+            cell = tuple(Span(span.text[:1], span.tone) for span in cell[:1])
+        spans += [*fitted(cell, slot.width, right=slot.right), Span(" " * _GAP)]
+    spans[-1] = Span("┃", scroll) if scroll else Span(" ")
     segments = (Segment(span.text, style_of(dark, span.tone, on)) for span in spans if span.text)
     return Strip(Segment.simplify(segments))

@@ -1,0 +1,106 @@
+"""The pane for what has happened, to every TPU or to the cursor's."""
+
+from collections.abc import Sequence
+
+from tpu_tui.model import Tpu
+from tpu_tui.ops.monitoring.recap import clock_time
+from tpu_tui.ops.records.history import Event
+from tpu_tui.ui.flows.action import Action
+from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.panes.pane import Pane
+from tpu_tui.ui.spans import Span
+from tpu_tui.ui.state.fleet import FleetState
+from tpu_tui.ui.state.workers import Feed
+from tpu_tui.ui.widgets.looks import event_span
+from tpu_tui.ui.widgets.table import Column, Table
+
+
+def _toggle(host: Host) -> None:
+    pane = host.pane_of(HistoryPane)
+    pane.one_tpu = not pane.one_tpu
+
+
+async def _read(host: Host) -> None:
+    from tpu_tui.ui.screens.dialogs import Question
+
+    if event := host.pane_of(HistoryPane).widget.current:
+        heading = f"{clock_time(event.time)} · {event.ref}"
+        if await host.ask(Question(heading, event.message, "Copy")):
+            host.copy(event.message)
+
+
+def _no_event(host: Host) -> str:
+    return "" if host.pane_of(HistoryPane).widget.current else "no event is selected"
+
+
+class HistoryPane(Pane):
+    id = "history"
+    title = "History"
+    widget: Table[Event]
+    # fmt: off
+    actions = (
+        Action(title, ("a",), "one/all", "Only the table's TPU, or all", _toggle, footer=1),
+        Action(title, ("slash",), "find", "Find events by their words", lambda host: host.open_search(),
+               footer=2),
+        Action(title, ("enter", "d"), "read", "Read the whole message", _read, why_not=_no_event, footer=3),
+    )
+    # fmt: on
+
+    def __init__(self) -> None:
+        self.widget = Table[Event](
+            [
+                Column("TIME", lambda event: Span(clock_time(event.time), "muted"), right=True),
+                Column("TPU", lambda event: Span(event.name, "plain bold"), 2, most=32),
+                Column("ZONE", lambda event: Span(event.zone, "muted"), 8),
+                Column("EVENT", lambda event: event_span(event.event), 1),
+                Column("MESSAGE", lambda event: Span(event.message), least=24, most=100, fills=True),
+            ],
+            lambda event: event,
+            id="history",
+        )
+        self.one_tpu = False
+        self._search = ""
+        self._built_from: tuple[object, ...] = ()
+        self._events: Sequence[Event] | None = None
+
+    def update(self, state: FleetState, tpu: Tpu | None, feed: Feed | None) -> list[str]:
+        only = tpu if self.one_tpu else None
+        source = (only and only.ref, self._search)
+        if state.past.events is self._events and source == self._built_from:
+            self.widget.redraw()
+        else:
+            self._events, self._built_from = state.past.events, source
+            self._show(state.past.about(only) if only else self._events)
+        return [only.name if only else "all TPUs", *([f"/{self._search}"] if self._search else [])]
+
+    def move(self, lines: int) -> None:
+        self.widget.move(lines)
+
+    def opened(self, host: Host) -> None:
+        host.state.past.summary_seen = True
+
+    @property
+    def search(self) -> str:
+        return self._search
+
+    def find(self, text: str) -> None:
+        self._search = text
+
+    def _show(self, events: Sequence[Event]) -> None:
+        table, words = self.widget, self._search.lower().split()
+        if words:
+            events = [event for event in events if _mentions(event, words)]
+        table.empty = [
+            Span("No event fits." if words else "Nothing has happened yet.", "plain bold"),
+            Span("Creates, deploys, preemptions, recoveries and the ends of runs are kept here.", "muted"),
+        ]
+        at_newest = not table.rows or table.current is table.rows[0]
+        table.show(events)
+        if events and (at_newest or table.current is None):
+            table.select(events[0])
+            table.redraw()
+
+
+def _mentions(event: Event, words: Sequence[str]) -> bool:
+    text = f"{event.name} {event.zone} {event.event} {event.message}".lower()
+    return all(word in text for word in words)
