@@ -40,13 +40,13 @@ async def test_a_pull_keeps_bytes_modes_times_and_odd_names(pair, homes, bench, 
     assert all((to / "out" / name).read_text() == "odd" for name in odd)
     assert [(to / "out" / name).stat().st_mode & 0o7777 for name in ("big", "nothing")] == [0o555, 0o750]
     assert {(to / "out" / name).stat().st_mtime_ns for name in ("big", "deep")} == {1_500_000_000_123_456_789}
-    assert first.summary == "8 files (3.0 MB)"
+    assert first.describe("here") == "8 files (3.0 MB) here."
     assert (shares[0], shares[-1], shares) == (0, 1, sorted(shares))
 
     times = (to / "out/a b").stat()
     (to / "out/a b").write_text("bad")  # only a digest can tell
     os.utime(to / "out/a b", ns=(0, times.st_mtime_ns))
-    assert (await pull(bench, pair, ["~/out"], to)).summary == "1 file (3 B), 7 unchanged"
+    assert (await pull(bench, pair, ["~/out"], to)).describe("here") == "1 file (3 B) here; 7 unchanged."
     assert ((to / "out/a b").read_text(), (to / "out/mine").read_text()) == ("odd", "mine")
 
 

@@ -11,10 +11,33 @@ from tpu_tui.remote.deploys.store import last_deploy, latest_recipe
 from tpu_tui.remote.failures import combined, name_workers
 from tpu_tui.remote.ssh.pod import Pod
 from tpu_tui.remote.status import parse_workers
-from tpu_tui.remote.transfer.paths import wishes
+from tpu_tui.remote.transfer.paths import places_of, wishes
 from tpu_tui.remote.transfer.progress import OnProgress, Transfer
 from tpu_tui.remote.transfer.pull import Pull
+from tpu_tui.remote.transfer.push import Push, gather
 from tpu_tui.text import one_line
+
+
+async def push(
+    bench: Workbench,
+    tpu: Tpu,
+    paths: Sequence[str],
+    to: str = ".",
+    *,
+    force: bool = False,
+    on_progress: OnProgress | None = None,
+) -> Transfer:
+    """To `to/BASENAME` on every worker. A file counts as copied if any worker lacked it."""
+    await bench.guard(tpu, force=force)
+    pod, parcel = await bench.pod(tpu), await asyncio.to_thread(gather, paths)
+    job = Push(parcel, places_of(to, await _start_folder(pod)), on_progress or _ignore)
+    sent, errors = await pod.each(lambda link: job.send_to(link, bench.patience(tpu)))
+    if errors:
+        raise combined(f"Not everything reached {tpu.name}", errors)
+    copied = {entry for entries in sent.values() for entry in entries}
+    job.progress.copied, job.progress.unchanged = len(copied), len(parcel.files) - len(copied)
+    job.progress.copied_bytes = sum(entry.size for entry in copied)
+    return job.progress
 
 
 async def pull(

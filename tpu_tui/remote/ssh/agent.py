@@ -36,6 +36,8 @@ _LOAD_ORDER = (
     "files",
     "listing",
     "outbox",
+    "landing",
+    "inbox",
     "host",
     "agent",
 )

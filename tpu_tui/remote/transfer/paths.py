@@ -45,16 +45,21 @@ def under_our_home(typed: str) -> str | None:
     return None
 
 
+def places_of(typed: str, folder: str) -> tuple[str, ...]:
+    """What a path may mean on a worker, the likelier first."""
+    place, meant = remote_path(typed, folder), under_our_home(typed)
+    return (place, meant) if meant else (place,)
+
+
 def wishes(paths: Sequence[str], folder: str = "") -> list[Wish]:
     """Raises BadInput for paths that no worker could satisfy."""
     by_name: dict[str, Wish] = {}
     found = []
     for typed in dict.fromkeys(paths):
-        place = remote_path(typed, folder)
-        places = (place, *filter(None, [under_our_home(typed)]))
+        places = places_of(typed, folder)
         wish = Wish(typed, _name(typed, places[-1]), places)
         other = wish if has_wildcard(typed) else by_name.setdefault(wish.name, wish)
-        if posixpath.normpath(other.places[0]) != posixpath.normpath(place):
+        if posixpath.normpath(other.places[0]) != posixpath.normpath(places[0]):
             raise BadInput(
                 f"{other.typed} and {typed} would both arrive as {wish.name}.",
                 "Name the folder that holds both, or a glob that fits both.",

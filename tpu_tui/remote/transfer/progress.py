@@ -32,10 +32,9 @@ class Transfer:
     def so_far(self) -> str:
         return f"{self.share:.0%}, {size_text(min(self.done, self.total))} of {size_text(self.total)}"
 
-    @property
-    def summary(self) -> str:
-        copied = f"{plural(self.copied, 'file')} ({size_text(self.copied_bytes)})"
-        return f"{copied}, {self.unchanged} unchanged" if self.unchanged else copied
+    def describe(self, where: str) -> str:
+        copied = f"{plural(self.copied, 'file')} ({size_text(self.copied_bytes)}) {where}"
+        return f"{copied}; {self.unchanged} unchanged." if self.unchanged else f"{copied}."
 
 
 OnProgress = Callable[[Transfer], None]

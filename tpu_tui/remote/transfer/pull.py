@@ -13,7 +13,7 @@ from tpu_tui.remote.transfer.paths import Wish
 from tpu_tui.remote.transfer.progress import OnProgress, Transfer, left_behind
 from tpu_tui.remote.transfer.receiver import CHANGING, Receiver
 from tpu_tui.remote.worker import wire
-from tpu_tui.remote.worker.landing import Landing, parts_of, reason
+from tpu_tui.remote.worker.landing import Landing, parts_of
 from tpu_tui.remote.worker.listing import Entry
 
 READINGS = 3  # of a file that changes, and as many tries after a lost connection
@@ -174,23 +174,16 @@ class _WorkerPull:
             self._arrived[name] = arrival.entry
 
     def _finish(self) -> None:
-        """Folders come first, for links to point to, and last, since each new name changes their time."""
-        landing = self._pull.landing
-        folders = [entry for entry in self._entries if entry.kind == "folder"]
-        others = [entry for entry in self._entries if entry.kind != "folder"]
-        for entry in [*folders, *others, *reversed(folders)]:
-            name = self._prefix + entry.name
-            try:
-                if entry.kind == "folder":
-                    landing.folder(name, entry.mode, entry.mtime_ns)
-                elif entry.kind == "link":
-                    landing.link(name, self._prefix + entry.source)
-                elif entry.kind == "skipped":
-                    self._pull.progress.note(f"Left out {name}: {entry.source}.")
-                elif entry.kind != "file":
-                    self._problems[entry.name] = entry.source
-                elif entry.name not in self._problems and self._is_outdated(entry):
-                    self._pull.progress.note(f"{name} is still being written.")
-            except (OSError, wire.Problem) as error:
-                self._problems[entry.name] = reason(error)
-        landing.sync()
+        prefix, others = self._prefix, []
+        for entry in self._entries:
+            name = prefix + entry.name
+            if entry.kind in ("folder", "link"):
+                others.append(entry._replace(name=name, source=prefix + entry.source))
+            elif entry.kind == "skipped":
+                self._pull.progress.note(f"Left out {name}: {entry.source}.")
+            elif entry.kind != "file":
+                self._problems[entry.name] = entry.source
+            elif entry.name not in self._problems and self._is_outdated(entry):
+                self._pull.progress.note(f"{name} is still being written.")
+        for name, problem in self._pull.landing.finish(others).items():
+            self._problems[name.removeprefix(prefix)] = problem

@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any, Callable
 
-from . import commands, files, host, logs, outbox, runs, startup, wire
+from . import commands, files, host, inbox, logs, outbox, runs, startup, wire
 
 _PLAIN: dict[str, Callable[..., Any]] = {
     "survey": files.survey,
@@ -23,8 +23,13 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "free": host.free,
     "startup": startup.status,
 }
-_TAKING_BYTES: dict[str, Callable[..., Any]] = {"sync": files.sync, "place": files.place}
+_TAKING_BYTES: dict[str, Callable[..., Any]] = {
+    "sync": files.sync,
+    "place": files.place,
+    "take_files": inbox.take_files,
+}
 _GIVING_BYTES: dict[str, Callable[..., Any]] = {
+    "needed_files": inbox.needed_files,
     "list_files": outbox.list_files,
     "send_files": outbox.send_files,
     "execute": commands.execute,

@@ -14,7 +14,7 @@ import stat
 from contextlib import contextmanager, suppress
 from typing import Callable, Iterator
 
-from .listing import DRAFT_PREFIX
+from .listing import DRAFT_PREFIX, Entry
 from .wire import PIECE, Problem
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -114,7 +114,25 @@ class Landing:
         with self._open(parts_of(name)) as descriptor:
             _settle(descriptor, mode | stat.S_IRWXU, mtime_ns)
 
-    def sync(self) -> None:
+    def finish(self, entries: list[Entry]) -> dict[str, str]:
+        """Make the folders and links, once the files are in. Returns the reason for each name that failed.
+
+        Folders come first, for links to point to, and last, since each new name changes their time.
+        """
+        folders, problems = [entry for entry in entries if entry.kind == "folder"], {}
+        links = [entry for entry in entries if entry.kind == "link"]
+        for entry in [*folders, *links, *reversed(folders)]:
+            try:
+                if entry.kind == "link":
+                    self.link(entry.name, entry.source)
+                else:
+                    self.folder(entry.name, entry.mode, entry.mtime_ns)
+            except (OSError, Problem) as error:
+                problems[entry.name] = reason(error)
+        self._sync_names()
+        return problems
+
+    def _sync_names(self) -> None:
         """Make the new names last, from the destination's own down."""
         for name in list(self._folders):
             with self._open(parts_of(name) if name else [], create=False) as descriptor:
