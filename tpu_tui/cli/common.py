@@ -19,6 +19,7 @@ from tpu_tui.text import one_line, parse_duration, printable
 
 Callback = Callable[..., Any]
 _GLOBALS = ("project", "zone", "configuration", "read_only")
+HANDED_OVER = object()  # the context's `obj`, for a command line that was typed on another machine
 _APP_COMMANDS = (None, "top", "demo")
 
 format_option = click.option(
@@ -49,7 +50,8 @@ def global_options() -> list[click.Option]:
     """These work before or after a command's name, so they collect in the context that all levels share."""
 
     def keep(context: click.Context, option: click.Parameter, value: Any) -> None:
-        if value:
+        about_other_machine = context.obj is HANDED_OVER and option.name == "configuration"
+        if value and not about_other_machine:
             context.meta[f"tpu_tui.{option.name}"] = value
 
     def keep_log_http(context: click.Context, option: click.Parameter, value: bool) -> None:
@@ -65,6 +67,14 @@ def global_options() -> list[click.Option]:
         option(["--read-only"], is_flag=True, help="Refuse every change."),
         option(["--log-http"], is_flag=True, callback=keep_log_http, help="Trace requests, without secrets."),
     ]
+
+
+def on_option(help: str = "Show what tpu-tui on this SSH host shows.") -> click.Option:
+    def keep(context: click.Context, option: click.Parameter, value: str | None) -> None:
+        if value is not None and context.obj is not HANDED_OVER:
+            context.meta["tpu_tui.on"] = value
+
+    return click.Option(["--on"], metavar="HOST", expose_value=False, callback=keep, help=help)
 
 
 def start_trace(context: click.Context, command_name: str | None) -> None:

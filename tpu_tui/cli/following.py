@@ -43,13 +43,17 @@ def carry_out(
             say(f"The same with gcloud:\n{commands}\n")
         confirm(f"{plan.title}?", yes, typed=plan.typed_confirmation)
         job = start() if start else session.jobs.start(plan)
-        if detach:
-            click.echo(job.id)
-            succeeded = _wait_until_sent(job)
-        else:
-            succeeded = follow(session, job, owner=plan.action == "babysit")
+        succeeded = see_through(session, job, detach=detach)
     if plan.skipped or not succeeded:
         raise click.exceptions.Exit(1)
+
+
+def see_through(session: Session, job: Job, *, detach: bool) -> bool:
+    """Follow a job that has just started or, with `detach`, print its id. False if it failed."""
+    if detach:
+        click.echo(job.id)
+        return _wait_until_sent(job)
+    return follow(session, job, owner=job.plan.action == "babysit")
 
 
 def _wait_until_sent(job: Job) -> bool:

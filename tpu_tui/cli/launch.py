@@ -4,11 +4,12 @@ from typing import Any
 
 import click
 
-from tpu_tui.cli.common import command, dry_run_option, force_option, yes_option
+from tpu_tui.cli.common import command, dry_run_option, force_option, on_option, yes_option
 from tpu_tui.cli.create_flags import create_flags, create_options_from
 from tpu_tui.cli.deploy_flags import deploy_flags, recipe_from
 from tpu_tui.cli.following import carry_out
 from tpu_tui.cli.lifecycle import planner_for, retry_options
+from tpu_tui.cli.on_host import chosen_host, launch_on
 from tpu_tui.cli.policy_flags import policy_flags
 from tpu_tui.ops.records.plan import RunPolicy
 from tpu_tui.ops.session import Session
@@ -45,6 +46,9 @@ def launch(
 
     planner, recipe = planner_for(session, flags), recipe_from(flags)
     asked = Launch(name, recipe, create_options_from(session.settings, flags), policy, interval, each, count)
+    if (host := chosen_host(click.get_current_context())) is not None:
+        launch_on(host, planner, asked, yes=yes, dry_run=dry_run, detach=detach)
+        return
     plan = plan_launch(planner, asked)
     carry_out(
         session,
@@ -55,5 +59,7 @@ def launch(
         start=lambda: start_launch(session, plan, asked),
     )
 
+
+launch.params.append(on_option("Hand the job to tpu-tui on this SSH host, which stays up."))
 
 COMMANDS = [launch]

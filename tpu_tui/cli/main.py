@@ -9,8 +9,8 @@ from contextlib import suppress
 import click
 
 from tpu_tui import __version__
-from tpu_tui.cli import app, streams
-from tpu_tui.cli.common import global_options, report, start_trace
+from tpu_tui.cli import app, on_host, streams
+from tpu_tui.cli.common import global_options, on_option, report, start_trace
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.gcloud_config import anchor_path_variables
 
@@ -18,10 +18,16 @@ SECTIONS = {
     "The app": ("app",),
     "Looking": ("fleet", "status", "quota"),
     "Changing": ("launch", "create", "lifecycle", "update", "jobs"),
-    "Workers": ("workbench",),
+    "Workers": (
+        "workbench",
+        "files",
+    ),
     "Scripts": ("sidecar",),
     "Reservations": ("reservations",),
-    "Set-up": ("config",),
+    "Set-up": (
+        "config",
+        "service",
+    ),
 }
 
 
@@ -29,11 +35,18 @@ def commands_in(*titles: str) -> Iterator[click.Command]:
     """Modules load as they are reached, so the app's start does not pay for the other commands."""
     for title in titles:
         for module in SECTIONS[title]:
-            yield from importlib.import_module(f"tpu_tui.cli.{module}").COMMANDS
+            for command in importlib.import_module(f"tpu_tui.cli.{module}").COMMANDS:
+                if command.name in on_host.SHOWING:
+                    on_host.offer_on(command)
+                yield command
 
 
 class _Sectioned(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name == "handover":  # only --on runs it, so no section lists it
+            from tpu_tui.cli.handover import handover
+
+            return handover
         for command in commands_in(*SECTIONS):
             self.add_command(command)  # for click's "did you mean"
             if command.name == cmd_name:
@@ -51,7 +64,7 @@ class _Sectioned(click.Group):
 
 @click.group(
     cls=_Sectioned,
-    params=[*global_options()],
+    params=[*global_options(), on_option()],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
@@ -62,7 +75,10 @@ def cli(context: click.Context) -> None:
 
     A TPU is a name, ZONE/NAME, the number that ends its name, or a glob.
     """
+    on_host.refuse_elsewhere(context)
     if context.invoked_subcommand is None:
+        if (host := on_host.chosen_host(context)) is not None:
+            on_host.show_on(context, host)
         start_trace(context, None)
         context.invoke(app.top)
 
