@@ -9,7 +9,7 @@ import pytest
 from tests.core.test_create_flags import settings, spec_of
 from tests.core.test_update import done, recreate
 from tests.support.helpers import run_cli, until
-from tests.support.scenes import calls, happened, session
+from tests.support.scenes import SPOT, calls, ended, happened, session, start_job
 from tpu_tui import codec
 from tpu_tui.cloud.tpu_api.client import Cloud
 from tpu_tui.cloud.tpu_api.specs import pruned
@@ -205,6 +205,24 @@ def test_one_that_has_run_its_time_is_not_preempted(sim):
     assert not Planner(here, Options(only_preempted=True)).recreate(here.find(["flex"])).tasks
     recreate("flex")
     assert rows()["flex"].scheduling == "flex-start"
+
+
+def test_a_babysitter_leaves_one_that_has_run_its_time(sim):
+    sim.add_queued("flex", EAST, "v6e-8", **FLEX)
+    watcher = start_job("babysit", "flex", "--interval=0.1")
+    until(lambda: watcher.refresh().tasks[0].facts)
+    sim.end_flex_start("flex")
+    assert ended(watcher).status == "done"
+    assert not happened(sim, "created")
+
+
+def test_a_recovery_keeps_the_boot_disk_size(sim):
+    first = sim.add_node("n1", schedulingConfig=SPOT, bootDiskConfig={"diskSizeGb": "500"})["id"]
+    watcher = start_job("babysit", "n1", "--interval=0.1")
+    until(lambda: watcher.refresh().tasks[0].facts)
+    sim.preempt("n1", outcome="gone")
+    until(lambda: (sim.node("n1") or {}).get("id") not in (None, first))
+    assert sim.node("n1")["bootDiskConfig"] == {"diskSizeGb": "500"}
 
 
 def test_a_plain_cloud_is_a_source(sim):

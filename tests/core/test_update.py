@@ -5,13 +5,16 @@ import shlex
 import pytest
 
 from tests.core.test_create_flags import built_by_gcloud
+from tests.support import compute
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import DISKS, SPOT, ZONE, calls, ended, kill_runner, once_at, session, start_job
 from tpu_tui.cli.update import update
+from tpu_tui.cloud.edit import Edit
 from tpu_tui.cloud.secrecy import looks_secret
-from tpu_tui.errors import TpuTuiError
+from tpu_tui.errors import Reserved, TpuTuiError
+from tpu_tui.model import Requester
 from tpu_tui.ops.execution.runner import run_job
-from tpu_tui.ops.planning.planner import Planner
+from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.planning.update import plan_update
 from tpu_tui.ops.planning.update_options import UpdateOptions, edit_of
 
@@ -165,10 +168,19 @@ def test_a_killed_update_resumes(sim):
 def test_guards(sim):
     sim.add_node("n1")
     run_cli("--read-only", "update", "n1", "--update-labels=a=1", "--yes", code=1)
+    here = session()
+
+    def by_another(**options):
+        planner = Planner(here, Options(**options), Requester("another", "host"))
+        return plan_update(planner, here.find(["n1"]), Edit({"a": "1"}))
+
+    before_the_lock = by_another()
     run_cli("lock", "n1")
-    assert "--force" in run_cli("update", "n1", "--update-labels=a=1", "--dry-run", code=1).stderr
+    with pytest.raises(Reserved):
+        by_another()
+    assert "locked" in run(before_the_lock).message
     assert not calls(sim, "patch")
-    run_cli("update", "n1", "--update-labels=a=1", "--yes", "--force")
+    done(by_another(force=True))
     assert sim.node("n1")["labels"] == {"a": "1"}
 
 
@@ -241,3 +253,21 @@ def test_a_secret_is_set_but_never_shown(sim):
 )
 def test_what_looks_like_a_secret(key, value, secret):
     assert looks_secret(key, value) is secret
+
+
+@pytest.mark.parametrize("size", [4, 16])
+def test_in_compute_engine_labels_and_metadata_change_and_a_recreate_keeps_them(sim, size):
+    compute.create(accelerator_type=f"v6e-{size}", labels={"old": "x"}, metadata={"drop": "it"})
+    with pytest.raises(TpuTuiError, match="cannot change the description"):
+        planned("t", "--description x")
+    done(planned("t", "--update-labels a=1 --remove-labels old --update-metadata b=2 --remove-metadata drop"))
+    recreate("t")
+    for vm in compute.settings_of(sim)[1:]:
+        assert (vm["labels"].get("a"), vm["metadata"].get("b")) == ("1", "2")
+        assert {"old", "drop"}.isdisjoint(vm["labels"] | vm["metadata"])
+
+
+def test_a_tpu_of_gke_is_not_edited(sim):
+    sim.compute.add_gke("g", compute.A, "v6e-4", cluster="prod")
+    with pytest.raises(TpuTuiError, match="GKE cluster prod"):
+        planned("*", "--update-labels a=1")
