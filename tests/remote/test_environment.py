@@ -152,7 +152,7 @@ async def test_the_prelude_precedes_setup_the_run_and_commands(ssh_sim, pair, be
         """
         env = { VENV = "venv" }
         prelude = "source $VENV/activate"
-        setup = ["mkdir -p venv # anew", "cd venv", "echo x$ACTIVE >>~/set-up; echo export ACTIVE=1 >activate"]
+        setup = ["mkdir -p venv # new", "cd venv", "echo x$ACTIVE >>~/set-up; echo export ACTIVE=1 >activate"]
         run = "echo $ACTIVE >~/ran"
         """,
     )

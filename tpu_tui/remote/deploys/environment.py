@@ -25,7 +25,7 @@ def look_up(recipe: Recipe) -> dict[str, str]:
     if missing := [name for name in recipe.secrets if name not in everything]:
         raise not_set(missing)
     for name, value in everything.items():
-        if "\0" in value or len(os.fsencode(value)) > MAX_VALUE_BYTES:
+        if "\0" in value or len(value.encode(errors="replace")) > MAX_VALUE_BYTES:
             message = f"The value of {name} has a null character, or is over 100 kB."
             raise BadInput(message, "Send it as a file, under the recipe's files.")
     for name in recipe.secrets:
