@@ -102,6 +102,17 @@ async def test_the_latest_and_previous_runs_through_a_preemption_and_a_change_of
         await read("europe-west4-a/pod", previous=True)
 
 
+async def test_a_copy_that_ends_in_mid_run_says_so_and_is_no_success(ssh_sim, pair, bench, project, log):
+    assert (await bench.deploy(pair, Recipe(source=project, run="echo going; sleep 600"))).ok
+    async with running(bench.follow(pair, log)):
+        await eventually(lambda: len(printed(log)) == 2)
+    await copy_logs(bench, pair, follow=False)
+    ssh_sim.preempt("pod")
+    result = await asyncio.to_thread(run_cli, "logs", "pod", "--follow", code=1)
+    assert sorted(result.stdout.splitlines()) == ["[0] going", "[1] going"]
+    assert result.stderr.endswith("The run was still going on workers 0-1 where this copy ends.\n")
+
+
 async def test_a_copy_stands_in_for_workers_that_do_not_answer(openssh, pod, bench, project):
     assert (await bench.deploy(pod, Recipe(source=project, run="echo last words"))).ok
     await status_when(bench, pod, "finished 8/8")

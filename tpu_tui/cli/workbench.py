@@ -117,7 +117,7 @@ def logs(
                 status = await runs.previous(log, Extent(tail))
             else:
                 status = await runs.latest(log, Extent(tail), follow=follow)
-        return conclude(status, log, label)
+        return conclude(status, log, label, copied=runs.copy is not None)
 
     group = Group(tuple(find_logged(session, tpu)))
     outcomes = on_each(session, group, read)

@@ -9,6 +9,7 @@ from itertools import groupby
 
 from tpu_tui.cli.common import say
 from tpu_tui.cli.worker_bars import Sampler, footer, on_terminal, write_lines
+from tpu_tui.remote.failures import name_workers
 from tpu_tui.remote.logs.buffer import LogBuffer, prefix
 from tpu_tui.remote.logs.lines import mentions
 from tpu_tui.remote.logs.view import Line, Row
@@ -58,11 +59,15 @@ def folding_log(search: str = "", member: str = "", timestamps: bool = False) ->
             _print(start, [row.line for row in alike], search, timestamps)
 
 
-def conclude(status: RunStatus, log: LogBuffer, member: str = "") -> bool:
+def conclude(status: RunStatus, log: LogBuffer, member: str = "", *, copied: bool = False) -> bool:
     """Sum up a run. True if it finished on every worker."""
     start = prefix(None, member)
     footer.erase()
-    say(start + status.summary)
+    cut_short = [each.worker for each in status.workers if copied and each.state == "unknown"]
+    if len(cut_short) < len(status.workers):
+        say(start + status.summary)
+    if cut_short:
+        say(f"{start}The run was still going on {name_workers(cut_short)} where this copy ends.")
     if failure := log.first_failure:
         say(f"{start}First failure: worker {failure.worker} {failure.reason}. {failure.text}".strip())
     return status.counts.keys() == {"finished"}
