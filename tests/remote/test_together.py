@@ -1,5 +1,7 @@
 """Frozen code, and deploys to slices that all start or none."""
 
+import re
+
 import pytest
 
 from tests.remote.support import find, pids_in, running, status_when, workbench, write
@@ -8,6 +10,7 @@ from tpu_tui.model import Group, Ref
 from tpu_tui.ops.records import history
 from tpu_tui.ops.workers.frozen import copy_deploy, freeze, is_deploying
 from tpu_tui.ops.workers.redeploys import redeploy_group
+from tpu_tui.remote.deploys.preview import gcloud_ssh, preview
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.store import DeployStore
 from tpu_tui.settings import load_settings
@@ -90,3 +93,13 @@ async def test_a_deploy_under_way_shows_to_others(ssh_sim, pair, bench):
         await eventually((ssh_sim.worker_home("pod", 0) / "began").exists)
         assert is_deploying(load_settings(), pair.ref)
     assert not is_deploying(load_settings(), pair.ref)
+
+
+def test_a_preview_for_compute_engine_names_each_vm(sim, project):
+    sim.compute.add_slice("pod")
+    vms = [worker.name for worker in find().workers]
+    script = preview(load_settings(), [find()], Recipe(source=project, run="true")).script
+    assert len(vms) > 1
+    assert re.findall(r"gcloud compute ssh (\S+)", script) == vms * 2
+    assert "--worker" not in script
+    assert gcloud_ssh(load_settings(), find(), "true", "1").startswith(f"gcloud compute ssh {vms[1]} ")

@@ -107,7 +107,7 @@ class JointDeploy:
                     member.log.begin(f"Starting {name} on {member.tpu.name} again")
                     sync = None
                 else:
-                    member.log.begin(f"Deploying {name} to {member.tpu.name} again")
+                    member.log.begin(f"Deploying the saved copy of {name} to {member.tpu.name}")
                     sync = await stack.enter_async_context(member.sync(pod, snapshot.recipe, snapshot.files))
                 deploys.append(member.deploy(pod, snapshot, sync, by_hand=False))
             results = await self._run(deploys)

@@ -12,6 +12,7 @@ from tpu_tui.remote.deploys.secrecy import MASK, masked
 from tpu_tui.remote.deploys.tree import Tree, select
 from tpu_tui.remote.deploys.tree_notes import every_note
 from tpu_tui.remote.ssh.routes import configuration_flags
+from tpu_tui.remote.status import parse_workers
 from tpu_tui.settings import Settings
 from tpu_tui.text import one_line, plural, shell_comment, shell_line
 
@@ -70,12 +71,29 @@ def _to_show(recipe: Recipe) -> Recipe:
 
 
 def gcloud_ssh(settings: Settings, tpu: Tpu, command: str, workers: str = "all") -> str:
-    """The gcloud line that runs a shell command on workers."""
-    login = f"{settings.ssh_user}@{tpu.name}" if settings.ssh_user else tpu.name
+    """The gcloud line that runs a shell command on workers. Compute Engine needs a line for each."""
+    if vms := _vm_names(tpu):
+        chosen = [vms[number] for number in parse_workers(workers, len(vms))]
+        return "\n".join(_ssh_line(settings, tpu, command, vm=vm) for vm in chosen)
+    return _ssh_line(settings, tpu, command, workers=workers)
+
+
+def _vm_names(tpu: Tpu) -> list[str]:
+    """None unless each worker is a resource of its own."""
+    return [worker.name for worker in tpu.workers if worker.name]
+
+
+def _ssh_line(settings: Settings, tpu: Tpu, command: str, *, vm: str = "", workers: str = "") -> str:
+    host = vm or tpu.name
+    login = f"{settings.ssh_user}@{host}" if settings.ssh_user else host
     iap = settings.ssh_route == "iap"
-    argv = ["gcloud", *(["alpha"] if iap else []), "compute", "tpus", "tpu-vm", "ssh", login]
+    if vm:
+        argv = ["gcloud", "compute", "ssh", login]
+    else:
+        argv = ["gcloud", *(["alpha"] if iap else []), "compute", "tpus", "tpu-vm", "ssh", login]
     argv += [f"--project={tpu.project}", f"--zone={tpu.zone}", *configuration_flags(settings)]
-    argv.append(f"--worker={workers}")
+    if workers:
+        argv.append(f"--worker={workers}")
     if settings.ssh_key != Settings.ssh_key:
         argv.append(f"--ssh-key-file={settings.ssh_key}")
     if iap:
@@ -87,6 +105,8 @@ def gcloud_ssh(settings: Settings, tpu: Tpu, command: str, workers: str = "all")
 
 def _script(settings: Settings, tpu: Tpu, recipe: Recipe, tree: Tree) -> list[str]:
     def send(producer: str, command: str) -> str:
+        if vms := _vm_names(tpu):
+            return "\n".join(f"{producer} |\n  {_ssh_line(settings, tpu, command, vm=vm)}" for vm in vms)
         line = gcloud_ssh(settings, tpu, command, "WORKER").replace("--worker=WORKER", '--worker="$w"', 1)
         return f"for w in $(seq 0 {max(tpu.worker_count, 1) - 1}); do\n  {producer} |\n    {line}\ndone"
 
