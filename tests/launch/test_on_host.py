@@ -1,0 +1,142 @@
+"""`--on HOST`, through real OpenSSH, between two separate homes."""
+
+import json
+import os
+import pty
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.launch.support import NEW, counted, go, starts
+from tests.remote.support import write
+from tests.support.helpers import TPU_TUI, need, run_cli, until
+from tests.support.openssh import OpenSsh
+from tests.support.scenes import session
+from tpu_tui.errors import BadInput
+from tpu_tui.ops.hosting.channel import checked_host
+
+SECRET = "hunter2-hunter2"
+
+
+def program(path, script):
+    write(path.parent, {path.name: f"#!/bin/sh\n{script}\n"})
+    path.chmod(0o755)
+
+
+@pytest.fixture
+def box(brisk, tmp_path, monkeypatch):
+    """The home of the host `box`. Only it has a Google login, and only this machine has a project."""
+    with OpenSsh(tmp_path / "box", workers=1) as server:
+        home = server.home(0)
+        (tmp_path / "ssh_config").write_text(
+            f"Host box\nHostName 127.0.0.1\nPort {server.ports[0]}\nIdentityFile {server.key}\n"
+            f"UserKnownHostsFile {tmp_path}/known\nStrictHostKeyChecking accept-new\nBatchMode yes\n"
+        )
+        # ssh finds its own config by the password file, whatever HOME is.
+        ssh = f'{need("ssh")} -F {tmp_path}/ssh_config "$@"'
+        program(tmp_path / "bin/ssh", f'echo "$@" >> {tmp_path}/ssh_lines\nexec {ssh}')
+        own = ("HOME", "PATH", "CLOUDSDK_CONFIG", "CLOUDSDK_CORE_PROJECT", "PYTEST_CURRENT_TEST")
+        variables = {name: value for name, value in os.environ.items() if name not in own}
+        if "TPU_TUI_SSH_KEY" in variables:
+            variables["TPU_TUI_SSH_KEY"] = str(home / "key")
+        exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+        (home / ".sshrc").write_text("\n".join([*exports, "echo welcome to box", ""]))
+        program(home / ".local/bin/tpu-tui", f'exec {shlex.join(TPU_TUI)} "$@"')
+        monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+        monkeypatch.setenv("CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU", "http://127.0.0.1:9/")
+        monkeypatch.delenv("CLOUDSDK_AUTH_ACCESS_TOKEN")
+        yield home
+
+
+def holding(root, text):
+    return [path for path in root.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+
+
+def test_a_launch_is_seen_through_by_the_host(ssh_sim, box, tmp_path, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", SECRET)
+    write(Path.cwd(), {"vars.env": "FROM_FILE=file\n"})
+    run = counted('mkdir out; echo "$(cat code.txt) ${#API_TOKEN} $FROM_FILE $LR" > out/result')
+    flags = [*NEW, run, "--secret=API_TOKEN", "--env-file=vars.env", "--each=LR=3", "--pull=out"]
+    started = run_cli("launch", "pod", *flags, "--when-done=delete", "--on=box", "--yes", "--detach")
+    job, results = started.stdout.strip(), box / "tpu-tui-results/pod"
+    assert f"Results go to {results} on box" in started.stderr
+    assert (f"Source: {Path.cwd()}" in started.stderr, SECRET in started.stderr) == (True, False)
+    Path("code.txt").write_text("edited later\n")
+    until(lambda: starts("pod-0"))
+    assert session().jobs.all() == []
+
+    [listed] = json.loads(run_cli("jobs", "--format=json", "--on", "box").stdout)
+    assert (listed["id"], listed["status"]) == (job, "running")
+    assert not holding(Path.home(), SECRET)
+    assert SECRET not in (tmp_path / "ssh_lines").read_text()
+    assert [path.stat().st_mode & 0o777 for path in holding(box, SECRET)] == [0o600]
+
+    pipe = subprocess.PIPE
+    with subprocess.Popen([*TPU_TUI, "--on=box", "logs", "pod-0", "-f"], stdout=pipe) as following:
+        assert following.stdout.readline() == b"[0] training\n"
+        assert handovers(box)
+        following.kill()
+    until(lambda: not handovers(box))
+
+    go()
+    run_cli("jobs", "follow", job, "--on=box")
+    assert [path.read_text() for path in results.rglob("result")] == ["one 15 file 3\n"]
+    assert ssh_sim.nodes() == []
+
+
+def handovers(home):
+    found = []
+    for process in psutil.process_iter(["cmdline", "environ"]):
+        if "handover" in (process.info["cmdline"] or ()) and process.info["environ"].get("HOME") == str(home):
+            found.append(process)
+    return found
+
+
+def test_nothing_is_created_unless_the_host_is_fit_and_the_user_agrees(ssh_sim, box):
+    def refusal(*flags, code=1):
+        return run_cli("launch", "pod", *NEW, "--run=true", "--on=box", *flags, code=code).stderr
+
+    assert "Add --yes" in refusal(code=2)
+    assert "read-only" in refusal("--yes", "--read-only")
+    with (box / ".sshrc").open("a") as login:
+        login.write("unset CLOUDSDK_AUTH_ACCESS_TOKEN\n")
+    assert re.search(r"On box: .*auth.* login.*is on box, not here", refusal("--yes"), re.DOTALL)
+    program(box / ".local/bin/tpu-tui", "echo \"Error: No such command '$1'.\" >&2; exit 2")
+    assert "tpu-tui on box is too old" in refusal("--yes")
+    (box / ".local/bin/tpu-tui").unlink()
+    assert "tpu-tui is not installed on box" in refusal("--yes")
+    assert (ssh_sim.events, list(box.rglob("plan.json"))) == ([], [])
+
+
+def test_the_app_of_the_host_opens_on_this_terminal(ssh_sim, box):
+    ssh_sim.add_node("far-away")
+    screen, terminal = pty.openpty()
+    with subprocess.Popen([*TPU_TUI, "--on", "box"], stdin=terminal, stdout=terminal, stderr=terminal) as app:
+        os.close(terminal)
+        drawn = b""
+        while b"far-away" not in drawn:
+            drawn += os.read(screen, 1 << 16)
+        assert b"\x1b[?1049h" in drawn  # the app, and not the plain list
+        os.write(screen, b"q")
+        with pytest.raises(OSError, match="Input/output"):
+            while os.read(screen, 1 << 16):
+                pass
+            raise OSError("Input/output ended")  # as macOS reports it
+    os.close(screen)
+    assert app.returncode == 0
+
+
+def test_a_host_is_only_a_name(ssh_sim):
+    for host in ("box", "ada@box.example.com", "ada@lab@10.0.0.1", "::1", "ssh://ada@box:2222"):
+        assert checked_host(host) == host
+    for host in ("", "-V", "ada@-V", "box two", "box;true", "$(true)", "box\n", "a`b`@box"):
+        with pytest.raises(BadInput):
+            checked_host(host)
+    ssh_sim.add_node("pod")
+    assert "does not take --on" in run_cli("--on=box", "delete", "pod", "--yes", code=2).stderr
+    assert "not an SSH host" in run_cli("status", "--on=", code=2).stderr
+    assert len(ssh_sim.nodes()) == 1
