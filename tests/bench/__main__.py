@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.bench import fleet, ssh
+from tests.bench import fleet, log_tail, ssh, status, transfer
 from tpu_tui.text import plural
 
 
@@ -38,6 +38,9 @@ BENCHMARKS = {
         workers,
         first_deploy,
         deploy_memory,
+        transfer.pull,
+        status.status,
+        log_tail.newest_line,
         fleet.log_pane,
     )
 }

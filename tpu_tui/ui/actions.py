@@ -14,7 +14,7 @@ from tpu_tui.ui.flows.action import (
     read_only,
 )
 from tpu_tui.ui.flows.host import Host
-from tpu_tui.ui.flows.lazy import lock_flows, tpu_flows, worker_flows
+from tpu_tui.ui.flows.lazy import file_flows, lock_flows, tpu_flows, worker_flows
 from tpu_tui.ui.panes.dock import DOCK_PANES
 from tpu_tui.ui.state.fleet import ABSENT
 
@@ -77,6 +77,11 @@ async def _update(host: Host) -> None:
     await UpdateFlow(host).update()
 
 
+def _nothing_to_forward(host: Host) -> str:
+    """The key also lists the forwards that are open."""
+    return "" if host.worker_feeds.transfers.forwards else no_target(no_workers)(host)
+
+
 # fmt: off
 _TPUS = (
     Action("TPUs", ("enter", "d"), "describe", "Describe", lambda host: tpu_flows(host).describe(),
@@ -134,6 +139,12 @@ _WORKERS = (
            why_not=no_target(no_workers), changes=True, footer=15),
     Action("Workers", ("F",), "free", "Free the chips from their holders",
            lambda host: worker_flows(host).free(), why_not=no_target(no_workers), changes=True, footer=17),
+    Action("Workers", ("U",), "push", "Push files to every worker", lambda host: file_flows(host).push(),
+           why_not=no_target(no_workers), changes=True),
+    Action("Workers", ("D",), "pull", "Pull files home", lambda host: file_flows(host).pull(),
+           why_not=no_target(no_workers)),
+    Action("Workers", ("B",), "forward", "Forward a port, as for TensorBoard",
+           lambda host: file_flows(host).forward(), why_not=_nothing_to_forward),
 )
 _EVERYWHERE = (
     Action("Everywhere", ("j", "down"), "down", "Down", lambda host: host.move(lines=1)),

@@ -348,6 +348,10 @@ class MainScreen(Guarded, Screen[None]):
     async def _may_end(self, verb: str) -> bool:
         from tpu_tui.ui.screens.dialogs import Question
 
+        if self.worker_feeds.transfers.copies:
+            text = "A push or a pull is under way, and would stop. The files that have arrived stay."
+            if not await self.ask(Question(f"{verb}?", text, verb)):
+                return False
         text = (
             "A deploy is under way. It will be finished in the background, and its outcome goes to the "
             "history. One that is still waiting for its TPU is dropped."

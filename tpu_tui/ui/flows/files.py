@@ -42,13 +42,13 @@ class FileFlows:
             return paths, to.strip() or "."
 
         async def send(tpu: Tpu, on_progress: OnProgress) -> str:
-            done = await push(bench, tpu, *answer, force=bool(force), on_progress=on_progress)
+            done = await push(bench, tpu, paths, to, force=bool(force), on_progress=on_progress)
             return "\n".join([f"Pushed {done.describe(f'to {tpu.name}')}", *done.notes])
 
         fields = {"Paths": entry("", "files or folders here"), "To": entry("", "where the last deploy went")}
-        if not (asked := await host.ask(Prompt(f"Push to {names_of(group.members)}", fields, parse))):
+        if not (answer := await host.ask(Prompt(f"Push to {names_of(group.members)}", fields, parse))):
             return
-        answer = asked
+        paths, to = answer
         if (force := await ask_to_force(host, group.members)) is not None:
             await self._copy("push", group, send)
 

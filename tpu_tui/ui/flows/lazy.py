@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from tpu_tui.ui.flows.host import Host
 
 if TYPE_CHECKING:
+    from tpu_tui.ui.flows.files import FileFlows
     from tpu_tui.ui.flows.locks import LockFlows
     from tpu_tui.ui.flows.tpus import TpuFlows
     from tpu_tui.ui.flows.workers import WorkerFlows
@@ -26,3 +27,9 @@ def lock_flows(host: Host) -> "LockFlows":
     from tpu_tui.ui.flows.locks import LockFlows
 
     return LockFlows(host)
+
+
+def file_flows(host: Host) -> "FileFlows":
+    from tpu_tui.ui.flows.files import FileFlows
+
+    return FileFlows(host)

@@ -17,6 +17,7 @@ from tpu_tui.ui.spans import Span, worker_tone
 from tpu_tui.ui.state.keys import FeedKey, feed_key
 from tpu_tui.ui.state.listener import Listener, Spawned
 from tpu_tui.ui.state.past_logs import opening
+from tpu_tui.ui.state.transfers import Transfers
 
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
@@ -97,6 +98,7 @@ class WorkerFeeds:
         self.by_key: dict[FeedKey, Feed] = {}
         self.chips_due = Alarm()
         self.last_command = ""
+        self.transfers = Transfers()
 
     @property
     def by_ref(self) -> dict[Ref, Feed]:
@@ -105,7 +107,8 @@ class WorkerFeeds:
 
     @property
     def summaries(self) -> dict[FeedKey, Span]:
-        return {key: summary for key, feed in self.by_key.items() if (summary := feed.urgent)}
+        urgent = {key: summary for key, feed in self.by_key.items() if (summary := feed.urgent)}
+        return urgent | self.transfers.summaries
 
     @property
     def deploying(self) -> bool:
