@@ -69,8 +69,10 @@ def test_a_launch_is_seen_through_by_the_host(ssh_sim, box, tmp_path, monkeypatc
     until(lambda: starts("pod-0"))
     assert session().jobs.all() == []
 
-    [listed] = json.loads(run_cli("jobs", "--format=json", "--on", "box").stdout)
-    assert (listed["id"], listed["status"]) == (job, "running")
+    listed = json.loads(run_cli("jobs", "--format=json", "--on", "box").stdout)
+    assert [(each["id"], each["status"]) for each in listed if each["action"] == "launch"] == [
+        (job, "running")
+    ]
     assert not holding(Path.home(), SECRET)
     assert SECRET not in (tmp_path / "ssh_lines").read_text()
     assert [path.stat().st_mode & 0o777 for path in holding(box, SECRET)] == [0o600]

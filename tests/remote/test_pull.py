@@ -72,6 +72,8 @@ async def test_paths_start_at_the_deploy_and_may_be_globs(pair, homes, bench, pr
     for bad in (["runs/a/m.json", "runs/b/m.json"], ["/"], [""]):
         with pytest.raises(BadInput):
             await pull(bench, pair, bad, to)
+    with pytest.raises(BadInput, match="not a folder that you can write to"):
+        await pull(bench, pair, ["train.py"], to / "top/inside")
 
 
 async def test_results_come_from_every_worker_that_has_them(pair, homes, bench, to):
@@ -83,7 +85,13 @@ async def test_results_come_from_every_worker_that_has_them(pair, homes, bench, 
 
 async def test_a_link_that_leaves_the_tree_brings_its_data(pair, homes, bench, to):
     out = write(homes[0], {"out/step-9/w": "w", "disk/best/w": "best", "disk/file": "file"}) / "out"
-    links = {"latest": out / "step-9", "best": "../disk/best", "file": "../disk/file", "loop": ".", "no": "x"}
+    links = {
+        "latest": out / "step-9",
+        "best": "../disk/best",
+        "file": "../disk/file",
+        "loop": ".",
+        "no": "no",
+    }
     for name, target in links.items():
         (out / name).symlink_to(target)
     (homes[0] / "disk/best/back").symlink_to(out)

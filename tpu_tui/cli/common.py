@@ -4,7 +4,7 @@ import functools
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -19,7 +19,6 @@ from tpu_tui.text import one_line, parse_duration, printable
 
 Callback = Callable[..., Any]
 _GLOBALS = ("project", "zone", "configuration", "read_only")
-HANDED_OVER = object()  # the context's `obj`, for a command line that was typed on another machine
 _APP_COMMANDS = (None, "top", "demo")
 
 format_option = click.option(
@@ -32,6 +31,12 @@ tpus_argument = click.argument("tpus", nargs=-1, required=True, metavar="TPU..."
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask. This overrides no guard.")
 dry_run_option = click.option("--dry-run", is_flag=True, help="Change nothing; print a shell script.")
 force_option = click.option("--force", is_flag=True, help="Override someone's reservation.")
+
+
+class HandedOver(NamedTuple):
+    """The context's `obj`, for a command line that was typed on another machine."""
+
+    host: str  # that machine's name for this one
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg]
@@ -50,7 +55,7 @@ def global_options() -> list[click.Option]:
     """These work before or after a command's name, so they collect in the context that all levels share."""
 
     def keep(context: click.Context, option: click.Parameter, value: Any) -> None:
-        about_other_machine = context.obj is HANDED_OVER and option.name == "configuration"
+        about_other_machine = isinstance(context.obj, HandedOver) and option.name == "configuration"
         if value and not about_other_machine:
             context.meta[f"tpu_tui.{option.name}"] = value
 
@@ -71,7 +76,7 @@ def global_options() -> list[click.Option]:
 
 def on_option(help: str = "Show what tpu-tui on this SSH host shows.") -> click.Option:
     def keep(context: click.Context, option: click.Parameter, value: str | None) -> None:
-        if value is not None and context.obj is not HANDED_OVER:
+        if value is not None and not isinstance(context.obj, HandedOver):
             context.meta["tpu_tui.on"] = value
 
     return click.Option(["--on"], metavar="HOST", expose_value=False, callback=keep, help=help)

@@ -9,7 +9,7 @@ from contextlib import suppress
 import click
 
 from tpu_tui import codec
-from tpu_tui.cli.common import HANDED_OVER
+from tpu_tui.cli.common import HandedOver
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Json
 from tpu_tui.ops.hosting.channel import GREETING, Channel, read_errand
@@ -48,7 +48,7 @@ def _show(context: click.Context, asked: Json) -> None:
     if not asked["terminal"]:
         _exit_with_caller()
     arguments = ["--read-only"] * bool(asked["read_only"]) + asked["arguments"]
-    context.find_root().command.main(arguments, prog_name="tpu-tui", obj=HANDED_OVER)
+    context.find_root().command.main(arguments, prog_name="tpu-tui", obj=HandedOver(asked["host"]))
 
 
 def _launch(asked: Json, channel: Channel) -> None:

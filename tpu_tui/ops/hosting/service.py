@@ -122,9 +122,9 @@ def _plist(argv: list[str], variables: dict[str, str]) -> str:
 
 def _systemctl(*arguments: str) -> None:
     hint = (
-        "It needs systemd and a full login, as ssh gives and su does not. Without systemd, add this to your "
+        "It needs a full login, as ssh gives and su does not. "
+        "Without systemd, add this to your crontab: @reboot tpu-tui service resume"
     )
-    hint += "crontab: @reboot tpu-tui service resume"
     try:
         done = subprocess.run(
             ["systemctl", "--user", *arguments],

@@ -1,5 +1,6 @@
 """From the paths that people type to places on a worker, and names at home."""
 
+import os
 import posixpath
 import re
 from collections.abc import Sequence
@@ -66,6 +67,13 @@ def wishes(paths: Sequence[str], folder: str = "") -> list[Wish]:
             )
         found.append(wish)
     return found
+
+
+def require_writable(to: Path) -> None:
+    """Before any work. The folder need not exist yet."""
+    nearest = next(path for path in (to.absolute(), *to.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise BadInput(f"{nearest} is not a folder that you can write to.", "Choose another with --to.")
 
 
 def _name(typed: str, place: str) -> str:

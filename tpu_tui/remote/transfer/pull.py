@@ -9,7 +9,7 @@ from pathlib import Path
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.failures import ConnectionLost
 from tpu_tui.remote.ssh.pod import Link
-from tpu_tui.remote.transfer.paths import Wish
+from tpu_tui.remote.transfer.paths import Wish, require_writable
 from tpu_tui.remote.transfer.progress import OnProgress, Transfer, left_behind
 from tpu_tui.remote.transfer.receiver import CHANGING, Receiver
 from tpu_tui.remote.worker import wire
@@ -29,6 +29,7 @@ class Pull:
     """
 
     def __init__(self, wishes: Sequence[Wish], to: Path, on_progress: OnProgress, *, final: bool) -> None:
+        require_writable(to)
         self.wishes, self.final, self.progress = wishes, final, Transfer()
         self.landing = Landing(str(to))
         self._to, self._on_progress = to, on_progress

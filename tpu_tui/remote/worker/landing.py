@@ -11,6 +11,7 @@ import hashlib
 import os
 import posixpath
 import stat
+import threading
 from contextlib import contextmanager, suppress
 from typing import Callable, Iterator
 
@@ -66,6 +67,8 @@ class Landing:
         self._root = os.path.abspath(root)
         self._placed: dict[tuple[int, int], str] = {}  # by device and inode
         self._folders: set[str] = set()  # those that we went into
+        self._unsynced: set[str] = set()  # those that may have a new name in them
+        self._visiting = threading.Lock()  # or one thread could clear away another's newest draft
 
     def draft(self, name: str) -> Draft:
         with self._parent(name) as (folder, _):
@@ -134,11 +137,13 @@ class Landing:
 
     def _sync_names(self) -> None:
         """Make the new names last, from the destination's own down."""
-        for name in list(self._folders):
+        names = list(self._unsynced)
+        self._unsynced.difference_update(names)
+        for name in names:
             with self._open(parts_of(name) if name else [], create=False) as descriptor:
                 _sync(descriptor)
         path = self._root
-        while self._folders and path != "/":
+        while names and path != "/":
             path = os.path.dirname(path)
             with suppress(PermissionError), _closing(os.open(path, _FOLDER)) as descriptor:
                 _sync(descriptor)
@@ -190,13 +195,16 @@ class Landing:
                 os.close(parent)
                 self._visit(name, descriptor)
             yield descriptor
+            if create:
+                self._unsynced.update("/".join(parts[:depth]) for depth in range(len(parts) + 1))
         finally:
             os.close(descriptor)
 
     def _visit(self, name: str, folder: int) -> None:
-        if name not in self._folders:
-            self._folders.add(name)
-            _clear_dead_drafts(folder)
+        with self._visiting:
+            if name not in self._folders:
+                self._folders.add(name)
+                _clear_dead_drafts(folder)
 
 
 def _enter(parent: int, part: str, name: str) -> int:

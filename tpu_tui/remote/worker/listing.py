@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import glob
 import os
 import stat
@@ -9,6 +10,7 @@ from typing import Iterator, NamedTuple
 
 DRAFT_PREFIX = ".tpu-tui-part-"
 ABSENT = (FileNotFoundError, NotADirectoryError)
+_SPECIAL = "not a file or a folder"
 
 
 class Entry(NamedTuple):
@@ -46,8 +48,10 @@ def _exists(path: str) -> bool:
     """Unlike os.path.exists, it raises where it cannot tell."""
     try:
         os.stat(path)
-    except ABSENT:
-        return False
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return False
+        raise
     return True
 
 
@@ -87,7 +91,7 @@ class Walk:
             if stat.S_ISREG(status.st_mode):
                 return Entry("file", name, path, *facts)
             if not stat.S_ISDIR(status.st_mode):
-                return Entry("skipped", name, "not a file or a folder")
+                return Entry("skipped", name, _SPECIAL)
             for child in sorted(os.listdir(path), reverse=True):
                 if not child.startswith(DRAFT_PREFIX):
                     pending.append((f"{name}/{child}", os.path.join(path, child)))
@@ -100,6 +104,8 @@ class Walk:
     def _link(self, name: str, path: str, pending: list[tuple[str, str]]) -> Entry | None:
         if not _exists(path):
             return Entry("skipped", name, "a link to nothing")
+        if not os.path.isfile(path) and not os.path.isdir(path):
+            return Entry("skipped", name, _SPECIAL)
         real = os.path.realpath(path)
         for sent, sent_name in self._names.items():
             if _is_within(real, sent):
