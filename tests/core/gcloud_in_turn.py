@@ -10,7 +10,6 @@ sys.path[:1] = [f"{sys.argv[1]}/lib", f"{sys.argv[1]}/lib/third_party"]
 
 from googlecloudsdk import gcloud_main  # noqa: E402
 
-cli = gcloud_main.CreateCLI([])
 for argv in json.load(sys.stdin):
     print("$ gcloud", *argv, file=sys.stderr)
-    cli.Execute(argv)
+    gcloud_main.CreateCLI([]).Execute(argv)  # a parser remembers the flags that it has seen

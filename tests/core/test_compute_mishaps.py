@@ -15,6 +15,7 @@ from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.planning.planner import Planner
 
 SIZES = {"instance": {"accelerator_type": "v6e-4"}, "slice": {"accelerator_type": "v6e-8", "topology": "2x4"}}
+APART = 13  # requests between two odd replies, which is more than a plan needs to be made again
 both_kinds = pytest.mark.parametrize("kind", SIZES)
 
 
@@ -35,14 +36,19 @@ def just_one(kind):
 
 
 def killed_then_resumed(sim, plan, nth):
-    """Kill -9 at the nth chance; None if there were fewer. A read is one chance, and a change is two."""
-    mine, seen = session(), itertools.count()
+    """Kill -9 at the nth chance; None if there were fewer.
+
+    Each request is a chance, before and after, unless neither the journal nor the cloud has changed since the last.
+    """
+    mine, runner, states, changes = session(), [], set(), []
 
     def is_time(request, phase):
-        reads = request.method == "GET" or request.verb == "list_members"
-        return (phase == "before" or not reads) and next(seen) == nth
+        if phase == "after" and request.method != "GET" and request.verb != "list_members":
+            changes.append(request)
+        journal = job.folder / "events.jsonl"
+        states.add((len(changes), journal.exists() and journal.stat().st_size))
+        return len(states) > nth
 
-    runner = []
     with once_at(sim, is_time, lambda: os.kill(until(lambda: runner)[0], signal.SIGKILL)) as fired:
         with mine.jobs.created(plan) as (job, _), warnings.catch_warnings(action="ignore"):
             runner.append(os.fork())  # far cheaper than starting Python, and the child never uses our threads
@@ -72,38 +78,36 @@ def test_a_recreate_killed_at_every_request_resumes_to_exactly_one_tpu(sim, kind
         assert result.status == "done", (nth, result.message)
         assert [event.what for event in sim.events] == ["deleted", "created"], nth
         assert (counts(sim), settings_of(sim)) == (just_one(kind), before), nth
-    assert nth > 10
+    assert nth > 8
 
 
 def test_a_slice_killed_on_its_way_past_a_full_zone_leaves_nothing_there(sim):
     sim.fail("stockout", "create_group", zone=A, times=None)
-    for nth in itertools.count(step=2):
+    for nth in itertools.count():
         result = killed_then_resumed(sim, create(zone=f"{A},{B}", run=False, **SIZES["slice"]), nth)
         if result is None:
             break
         assert result.status == "done", (nth, result.message)
         assert (counts(sim), rows()["t"].zone) == (just_one("slice"), B), nth
         assert (carry_out(plan_of("delete")).status, counts(sim)) == ("done", {}), nth
-    assert nth > 20
+    assert nth > 15
 
 
 @pytest.mark.parametrize("oddity", ODDITIES)
 @both_kinds
-def test_one_odd_reply_at_any_request_of_a_recreate_leaves_exactly_one_tpu(sim, kind, oddity):
-    """A recreate makes every request that a create or a delete does."""
+def test_an_odd_reply_at_any_request_of_a_recreate_leaves_exactly_one_tpu(sim, kind, oddity):
+    """A recreate makes every request that a create or a delete does. Each job meets several odd replies."""
     create(scheduling="spot", **SIZES[kind])
     before, verbs = settings_of(sim), set()
-    for nth in itertools.count():
+    for first in range(APART):
         mine, old = session(), members(sim)
         found = mine.find(["t"])
         sim.events.clear()
-        with striking(sim, oddity, nth) as struck:
+        with striking(sim, oddity, first, APART) as struck:
             result = carry_out(Planner(mine).recreate(found))
-        if not struck:
-            break
         verbs.update(struck)
-        where = (nth, struck, result.message)
-        if oddity == "permission" and struck[0] in ("delete_instance", "delete_group"):
+        where = (first, struck, result.message)
+        if oddity == "permission" and {"delete_instance", "delete_group"}.intersection(struck):
             assert (result.status, members(sim)) == ("failed", old), where
         else:
             assert (result.status, happened(sim, "created")) == ("done", ["t"]), where

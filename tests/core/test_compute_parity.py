@@ -49,7 +49,7 @@ def paste(sim, monkeypatch):
         command = [python, Path(__file__).with_name("gcloud_in_turn.py"), sdk]
         given = json.dumps([line[1:] for line in lines])
         result = subprocess.run(command, input=given, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr[-3000:]
+        assert result.returncode == 0, result.stderr.rpartition("$ gcloud")[2][:1500]
         until(lambda: all(row.ready for row in rows().values()))
 
     return paste

@@ -16,12 +16,14 @@ from unittest.mock import patch
 
 import psutil
 
+from tests.soak import fleet
 from tests.support.helpers import run_cli, until
 from tests.support.isolation import isolation
 from tests.support.scenes import kill_runner, session
 from tpu_tui.sim import Simulator
 
 ZONES = "us-central1-a,europe-west4-a"
+IN_COMPUTE = ["--api=compute", "--zone=us-east1-d,europe-west4-a"]
 TRAIN = """
 bucket=$BUCKET/$TPU_NAME
 trap 'echo saved; exit 0' TERM
@@ -71,15 +73,17 @@ class Night:
                     [f"--zone={ZONES}", "--accelerator-type=v2-8"],
                     ["--zone=us-central2-b", "--accelerator-type=v4-16"],
                     [f"--zone={ZONES}", "--accelerator-type=v2-8", "--queued"],
-                ][number % 3]
+                    [*IN_COMPUTE, "--accelerator-type=v6e-4"],
+                    [*IN_COMPUTE, "--accelerator-type=v6e-8", "--topology=2x4"],
+                ][number % 5]
                 job_id = run_cli("launch", name, *shape, *common, f"--to=../{name}", *ending).stdout.strip()
                 self.jobs[name] = session().jobs.get(job_id)
 
     def judge_request(self, request, phase):
-        nodes = [node for node in self.sim.nodes() if node["name"].endswith(f"/{request.name}")]
-        alive = [node for node in nodes if node["state"] in ("READY", "CREATING")]
+        named = [tpu for tpu in fleet.tpus(self.sim) if tpu.name == request.name]
+        alive = [tpu for tpu in named if tpu.state in ("READY", "CREATING")]
         self.counts["doubled"] += len(alive) > 1
-        living = any(f"/{request.zone}/" in node["name"] and node["state"] == "READY" for node in nodes)
+        living = any((tpu.zone, tpu.state) == (request.zone, "READY") for tpu in named)
         if (
             phase == "before"
             and request.verb.startswith("delete")
@@ -94,8 +98,7 @@ class Night:
 
     def training(self):
         """A run that has just written a checkpoint, so that events hit runs and not only recoveries."""
-        ready = [node for node in self.sim.nodes() if node["state"] == "READY"]
-        names = [node["name"].rpartition("/")[2] for node in ready]
+        names = [tpu.name for tpu in fleet.tpus(self.sim) if tpu.state == "READY"]
         checkpoints = {name: self.folder / f"bucket/{name}.checkpoint" for name in names}
         return [
             n for n, path in checkpoints.items() if path.exists() and time.time() - path.stat().st_mtime < 1
@@ -116,7 +119,7 @@ class Night:
             elif event == "crashes":
                 (self.folder / f"bucket/{name}.crash-0").touch()
             elif event == "odd replies":
-                self.sim.fail(self.rng.choice(ODD_REPLIES), self.rng.choice(VERBS))
+                self.sim.fail(self.rng.choice(ODD_REPLIES), self.rng.choice(VERBS + fleet.COMPUTE_VERBS))
             elif event == "full disks":
                 self.fill_disk(job, name)
             elif job.refresh().status == "running":
@@ -159,7 +162,7 @@ def night(sim, folder, launches, events, seed):
             print(name, job.status, job.detail)
     return dict(story.counts) | {
         "unfinished": sum(not (job.succeeded and story.is_home(name)) for name, job in story.jobs.items()),
-        "left": len(sim.nodes()) + len(session().fleet().queued),
+        "left": len(fleet.tpus(sim)) + len(session().fleet().queued) + fleet.strays(sim),
     }
 
 

@@ -8,14 +8,17 @@ _GARBLED = ("foreign", "misshapen", "other_resource", "lost_reply")  # all are r
 
 
 @contextmanager
-def striking(sim, oddity, nth):
-    """Give the nth request an odd reply. Yields a list that gets its verb."""
+def striking(sim, oddity, nth, apart=None):
+    """Give the nth request an odd reply, and more that are `apart`. Yields a list that gets their verbs."""
     seen, struck = itertools.count(), []
 
     def strike(request, phase):
-        if phase == "before" and next(seen) == nth:
+        if phase != "before":
+            return
+        number = next(seen)
+        if (number % apart if apart else number) == nth:
             struck.append(request.verb)
-            sim.fail(_GARBLED[nth % len(_GARBLED)] if oddity == "garbled" else oddity, request.verb)
+            sim.fail(_GARBLED[number % len(_GARBLED)] if oddity == "garbled" else oddity, request.verb)
 
     sim.on_request = strike
     yield struck

@@ -5,13 +5,12 @@ from typing import get_args
 import click
 
 from tpu_tui.cli.common import command, emit, format_option
-from tpu_tui.cloud.sources import usual_image
+from tpu_tui.cloud.sources import recommended_runtime
 from tpu_tui.errors import BadInput, Gone
 from tpu_tui.fleet import details
 from tpu_tui.fleet.query import matcher
 from tpu_tui.fleet.select import fits, full_zones
 from tpu_tui.model import Api, Tpu, chip_count
-from tpu_tui.ops.catalog import usual_runtime
 from tpu_tui.ops.session import Session
 from tpu_tui.text import natural_key
 
@@ -77,9 +76,13 @@ def zones(session: Session, format: str, api: Api = "tpu") -> None:
 @format_option
 def types(session: Session, format: str, api: Api = "tpu") -> None:
     """List the accelerator types that a zone offers."""
-    usual = usual_image if api == "compute" else usual_runtime
     records = [
-        {"zone": zone, "accelerator_type": name, "chips": chip_count(name), "runtime": usual(name)}
+        {
+            "zone": zone,
+            "accelerator_type": name,
+            "chips": chip_count(name),
+            "runtime": recommended_runtime(name, api),
+        }
         for zone in _chosen_zones(session)
         for name in session.api(api).accelerator_types(zone)
     ]

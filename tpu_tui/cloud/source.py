@@ -70,6 +70,8 @@ class Source(Protocol):
 
     settings: Settings
     project: str
+    renewed: str = "IP addresses and their range, host keys"  # what a recreate cannot keep
+    editable_parts: tuple[str, ...] = ("labels", "metadata", "description", "disks")
 
     def zones(self) -> list[str]: ...
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from tpu_tui.cloud.compute.source import Compute
     from tpu_tui.cloud.tpu_api.client import Cloud
 
+_RUNTIMES = {"v5p": "v2-alpha-tpuv5", "v5litepod": "v2-alpha-tpuv5-lite", "v6e": "v2-alpha-tpuv6e"}
+
 
 class Sources:
     def __init__(self, settings: Settings) -> None:
@@ -84,9 +86,11 @@ def usual_api(accelerator_type: str) -> Api:
     return "compute" if split_type(accelerator_type)[0] == "tpu7x" else "tpu"
 
 
-def usual_image(accelerator_type: str) -> str:
-    """Compute Engine's counterpart of a runtime version."""
-    return machines.require_family(accelerator_type).image
+def recommended_runtime(accelerator_type: str, api: Api) -> str:
+    """What Google recommends for JAX and PyTorch on this type. In Compute Engine it is an image family."""
+    if api == "compute":
+        return machines.require_family(accelerator_type).image
+    return _RUNTIMES.get(split_type(accelerator_type)[0], "tpu-ubuntu2204-base")
 
 
 def gcloud_lines(change: Change, project: str) -> list[Gcloud]:

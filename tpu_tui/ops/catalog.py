@@ -6,21 +6,17 @@ from contextlib import suppress
 from functools import cache
 
 from tpu_tui.cloud.source import Source, Spec
-from tpu_tui.cloud.sources import usual_api, usual_image
+from tpu_tui.cloud.sources import recommended_runtime, usual_api
 from tpu_tui.errors import BadInput, CloudError
 from tpu_tui.model import api_of, split_type
 from tpu_tui.text import suggestion
 
 _Choices = Callable[[str], list[str]]
 _PARALLEL_ZONES = 16
-_RUNTIMES = {"v5p": "v2-alpha-tpuv5", "v5litepod": "v2-alpha-tpuv5-lite", "v6e": "v2-alpha-tpuv6e"}
 
 
 def usual_runtime(accelerator_type: str) -> str:
-    """The runtime that Google recommends for JAX and PyTorch on this type."""
-    if usual_api(accelerator_type) == "compute":
-        return usual_image(accelerator_type)
-    return _RUNTIMES.get(split_type(accelerator_type)[0], "tpu-ubuntu2204-base")
+    return recommended_runtime(accelerator_type, usual_api(accelerator_type))
 
 
 class NotOffered(BadInput):

@@ -23,6 +23,8 @@ from tpu_tui.text import natural_key
 
 class Compute(Source):
     kinds: tuple[Kind, ...] = ("instance", "slice")
+    renewed = "IP addresses that are not static, host keys, the names of a slice's VMs"
+    editable_parts = ("labels", "metadata")
 
     def __init__(self, settings: Settings, http: Http) -> None:
         self.settings = settings
@@ -77,7 +79,10 @@ class Compute(Source):
             return self._writer.create(change)
         if change.verb not in ("delete", "update"):
             raise Refused(f"Compute Engine cannot {change.verb} a TPU.")
-        found = self.read(change.kind, change.ref)
+        try:
+            found = self.read(change.kind, change.ref)
+        except CloudError:  # one refused read must not pass for a refusal of the change
+            found = self.read(change.kind, change.ref)
         if found is None or change.target_id not in ("", found.tpu.id):
             raise failure(Failure.NOT_FOUND, str(change.ref), self.project)
         if change.verb == "update":

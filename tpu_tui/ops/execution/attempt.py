@@ -166,6 +166,9 @@ def clear_failed_attempt(work: Work, spec: Spec) -> None:
         return
     for _ in work.polls(f"what is left of {spec.name} to go"):
         found = work.confirm(spec.kind, spec.ref, bool, 2)
+        if found and _was_deleted(work, found):  # the delete was written down, but may not have been sent
+            delete(work, Delete(Target(spec.kind, spec.ref, found.tpu.id)))
+            break
         if found is None or not _is_ours(work, spec, found, Operation()):
             break
         if found.tpu.dead or _is_stuck(work, found):

@@ -2,7 +2,7 @@
 
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.errors import CloudError, Failure, Gone, Refused, TpuTuiError
-from tpu_tui.model import Kind, Ref, Tpu, api_of, member_kind
+from tpu_tui.model import Kind, Phase, Ref, Tpu, member_kind
 from tpu_tui.ops.execution.attempt import wait_for_capacity
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.records.plan import Power, Task, WaitReady, require_same, specs_of
@@ -44,10 +44,8 @@ def wait_ready(work: Work, step: WaitReady) -> None:
     if step.queue:
         wait_for_capacity(work, "queued_resource", Ref(step.nodes[0].zone, step.queue))
     for planned in step.nodes:
-        if (
-            api_of(step.kind) == "compute" and not work.progress.created
-        ):  # one that was already there may wait by itself
-            wait_for_capacity(work, step.kind, planned)
+        if not work.progress.created and (tpu := living(work, planned)).phase is Phase.QUEUED:
+            wait_for_capacity(work, tpu.kind, tpu.ref)  # one that was already there may wait by itself
         for _ in work.polls(f"{planned.name} to be ready"):
             tpu = living(work, planned)
             if tpu.ready:

@@ -39,12 +39,6 @@ from tpu_tui.ops.session import Session
 from tpu_tui.reservations import current_requester
 
 T = TypeVar("T")
-_RENEWED = {
-    "node": "IP addresses and their range, host keys",
-    "queued_resource": "IP addresses and their range, host keys",
-    "instance": "IP addresses that are not static, host keys",
-    "slice": "its VMs' names, IP addresses and host keys; it gets a template and policy of its own",
-}
 
 
 @dataclass(frozen=True)
@@ -125,7 +119,8 @@ class Planner:
                 *self.bring_up(specs),
             )
             changed = "" if new == old else f"runtime {old.runtime_version} → {new.runtime_version}; "
-            notes = [f"Will differ: {changed}{_RENEWED[old.kind]}. All else is kept."]
+            renewed = self.session.source(old.kind).renewed
+            notes = [f"Will differ: {changed}{renewed}. All else is kept."]
             if action == "reimage":
                 notes.insert(0, "TPU VMs have no reimage call: this deletes it and creates it afresh.")
             if not subject.dead:

@@ -1,0 +1,39 @@
+from pathlib import Path
+
+import pytest
+
+from tests.launch.support import counted, go, launched, starts
+from tests.support.compute import A, B, nothing_left, rows
+from tests.support.helpers import until
+from tests.support.scenes import calls, ended, happened, kill_runner
+
+SHAPES = {
+    "instance": (["--accelerator-type=v6e-4"], 1, "create_instance"),
+    "slice": (["--accelerator-type=v6e-8", "--topology=2x4"], 2, "create_group"),
+}
+SPOT = ["--api=compute", f"--zone={A},{B}", "--spot"]
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+def test_a_preempted_run_comes_back_in_another_zone_and_leaves_nothing(ssh_sim, kind):
+    shape, workers, verb = SHAPES[kind]
+    ending = ["--pull=out", "--to=../results", "--when-done=delete"]
+    job = launched(*SPOT, *shape, counted("mkdir -p out; cp code.txt out/"), *ending, workers=workers)
+    ssh_sim.fail("stockout", verb, zone=A, times=None)
+    ssh_sim.preempt("pod")
+    until(lambda: starts() == 2 * workers)
+    assert rows()["pod"].zone == B
+    go()
+    assert (ended(job).status, Path("../results/out/code.txt").read_text()) == ("done", "one\n")
+    assert nothing_left(ssh_sim)
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+def test_a_spot_tpu_that_was_shut_down_keeps_its_disk(ssh_sim, kind):
+    shape, workers, _ = SHAPES[kind]
+    job = launched(*SPOT, *shape, counted(), workers=workers)
+    ssh_sim.compute.halt("pod")
+    until(lambda: len(calls(ssh_sim, "list_operations")) > 15 or job.refresh().status != "running")
+    assert (happened(ssh_sim, "deleted"), len(ssh_sim.compute.disks())) == ([], workers)
+    if job.refresh().status == "running":
+        kill_runner(job)
