@@ -27,6 +27,7 @@ from tpu_tui.ops.doctor import examine
 from tpu_tui.ops.planning.create_options import CreateOptions, build_specs, create_options_of
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.planning.update import plan_update
+from tpu_tui.ops.records.journal import Job
 from tpu_tui.storage import state_dir
 
 KINDS = {"instance": "v6e-4", "slice": "v6e-16"}
@@ -121,6 +122,15 @@ def test_trouble_in_compute_engine_makes_only_its_own_rows_stale(sim, trouble):
     assert [tpu.name for tpu in mine.find(["n1"], certain=True)] == ["n1"]
     with pytest.raises(Refused, match="Cannot be sure"):  # it was last seen with a match
         mine.find(["*"], certain=True)
+
+
+def test_compute_engine_that_hangs_holds_up_no_work_on_a_node(sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_REQUEST_TIMEOUT", "600")
+    for module in ("fleet.poller", "ops.session"):
+        monkeypatch.setattr(f"tpu_tui.{module}.PATIENCE_SECONDS", 0.01)
+    sim.fail("hang", "compute", times=None)
+    assert create(accelerator_type="v6e-4", api="tpu").status == "done"
+    assert plan_of("delete", "t").tasks == plan_of("delete", f"{A}/t").tasks
 
 
 def test_a_zone_that_does_not_answer_keeps_its_slice(sim):
@@ -410,6 +420,13 @@ def test_records_of_the_new_kinds_are_of_a_format_that_older_code_refuses(sim):
     carry_out(plan_of("delete"))
     records = [*state_dir().glob("jobs/*/plan.json"), *state_dir().glob("specs/*/*.json")]
     assert [json.loads(path.read_text())["format"] for path in records] == [2, 2, 2]
+
+
+def test_a_slices_job_of_format_2_opens(sim):
+    job = Job(Path(__file__).parent / "samples" / "slice-job-2").refresh()
+    [spec] = job.plan.tasks[0].steps[3].specs
+    assert (job.status, spec.kind, spec.accelerator_type) == ("done", "slice", "v6e-16")
+    assert job.plan.commands().count("gcloud compute") == 6
 
 
 def test_a_saved_slice_of_format_2_restores(sim):

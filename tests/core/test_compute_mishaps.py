@@ -38,7 +38,7 @@ def just_one(kind):
 def killed_then_resumed(sim, plan, nth):
     """Kill -9 at the nth chance; None if there were fewer.
 
-    Each request is a chance, before and after, unless neither the journal nor the cloud has changed since the last.
+    A request is a chance, before and after, if the journal or the cloud has changed since the last.
     """
     mine, runner, states, changes = session(), [], set(), []
 

@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tpu_tui.cloud.source import Lister, Surveyor
 from tpu_tui.errors import CloudError, Failure
+from tpu_tui.fleet.select import fits
 from tpu_tui.fleet.snapshot import ALL_ZONES, Snapshot, unreachable
-from tpu_tui.fleet.survey import Survey
+from tpu_tui.fleet.survey import PATIENCE_SECONDS, Survey
 from tpu_tui.model import Kind, Tpu
 
 _EMPTY_ZONE_SECONDS = 120  # asking every zone at every poll would exhaust the per-minute quota
 _MAX_BACKOFF_SECONDS = 60
 _PARALLEL_ZONES = 10
-_PATIENCE_SECONDS = 3
 _PROBED_ZONES = 4
 _WILDCARD_REFUSALS = (Failure.BAD_SPEC, Failure.NOT_FOUND, Failure.ZONE_UNAVAILABLE, Failure.PERMISSION)
 
@@ -27,8 +27,7 @@ class Poller:
         beside: Surveyor | None = None,
     ) -> None:
         self._interval = cloud.settings.refresh_interval
-        # A table that is on screen does not wait long for the second API. A single listing does.
-        self._patience = None if known is None else _PATIENCE_SECONDS
+        self._on_screen = known is not None
         known = known or Snapshot()
         self._survey = Survey(beside, zones, known.nodes) if beside else None
         self._nodes = _Collection(cloud, "node", zones, known.nodes)
@@ -36,8 +35,11 @@ class Poller:
         self._time = known.time
         self._failed_polls = 0
 
-    def poll(self, also: Iterable[str] = ()) -> Snapshot:
-        """`also` names zones where something is happening, to be read even if they were empty."""
+    def poll(self, also: Iterable[str] = (), sought: Sequence[str] = ()) -> Snapshot:
+        """`also` names zones where something is happening, to be read even if they were empty.
+
+        A slow second API is not waited out for a table on screen, nor once the first has all `sought`.
+        """
         busy = set(also)
         if self._survey:
             self._survey.begin()
@@ -54,7 +56,9 @@ class Poller:
         self._failed_polls = 0 if answered and not throttled else self._failed_polls + 1
         tpus = self._nodes.tpus()
         if survey := self._survey:
-            survey.end(self._patience)
+            rows = (*tpus, *self._queued.tpus())
+            has_all = bool(sought) and all(any(fits(row, name) for row in rows) for name in sought)
+            survey.end(PATIENCE_SECONDS if self._on_screen or has_all else None)
             if survey.answered and survey.tpus:
                 answered = True
                 if not tpus and all(error.kind is Failure.API_DISABLED for error in failures.values()):

@@ -2,8 +2,9 @@
 
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from typing import TypeVar
 
 from tpu_tui.cloud.source import Surveyor
 from tpu_tui.errors import CloudError, Failure
@@ -11,10 +12,26 @@ from tpu_tui.fleet.snapshot import ALL_ZONES, unreachable
 from tpu_tui.model import Tpu
 from tpu_tui.zones import region_of
 
+T = TypeVar("T")
+PATIENCE_SECONDS = 3  # for the second API, once the first has given what is needed
 _REFUSALS = (Failure.API_DISABLED, Failure.PERMISSION, Failure.LOGIN, Failure.NOT_FOUND)
 _REFUSALS_BELIEVED = 3
 _REFUSED_SECONDS = 120
 _MAX_BACKOFF_SECONDS = 60
+
+
+def in_background(ask: Callable[[], T]) -> Future[T]:
+    """Unlike a pool's thread, this one does not keep the program from ending."""
+    reply: Future[T] = Future()
+
+    def answer() -> None:
+        try:
+            reply.set_result(ask())
+        except Exception as error:
+            reply.set_exception(error)
+
+    threading.Thread(target=answer, daemon=True).start()
+    return reply
 
 
 class Survey:
@@ -30,17 +47,8 @@ class Survey:
 
     def begin(self) -> None:
         """Ask in the background, unless the last request is still out or the API has asked for a rest."""
-        if self._reply is not None or time.monotonic() < self._due:
-            return
-        reply = self._reply = Future()
-
-        def ask() -> None:
-            try:
-                reply.set_result(self._api.survey())
-            except Exception as error:
-                reply.set_exception(error)
-
-        threading.Thread(target=ask, daemon=True).start()
+        if self._reply is None and time.monotonic() >= self._due:
+            self._reply = in_background(self._api.survey)
 
     def end(self, patience: float | None) -> None:
         """Take in the reply. One that is later than `patience` is left for the next poll."""
@@ -53,7 +61,7 @@ class Survey:
             slow = CloudError(
                 Failure.OUTAGE, "Compute Engine is slow to answer.", "The other TPUs are up to date."
             )
-            self.errors = {ALL_ZONES: slow} if self.tpus else self.errors
+            self.errors = self.errors if self._refusals else {ALL_ZONES: slow}
             return
         except CloudError as error:
             self._fail(error)

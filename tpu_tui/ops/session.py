@@ -2,20 +2,20 @@
 
 import socket
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from tpu_tui.cloud import vm
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.source import Source, Surveyor
 from tpu_tui.cloud.sources import Sources
-from tpu_tui.errors import BadInput, CloudError, Refused, TpuTuiError
+from tpu_tui.errors import BadInput, CloudError, Failure, Refused, TpuTuiError
 from tpu_tui.fleet import cache
 from tpu_tui.fleet.poller import Poller
 from tpu_tui.fleet.select import NoSuchTpu, fits, full_zones, is_glob, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
+from tpu_tui.fleet.survey import PATIENCE_SECONDS, in_background
 from tpu_tui.model import Api, Key, Kind, Ref, Requester, Tpu, api_of
 from tpu_tui.ops.records.jobs import Jobs
 from tpu_tui.ops.records.saved_specs import SavedSpecs
@@ -79,9 +79,9 @@ class Session:
         beside = self.compute if self._sources.compute_is_on else None
         return Poller(self.cloud, zones or self.settings.zones, known, beside)
 
-    def fleet(self, zones: Sequence[str] = ()) -> Snapshot:
+    def fleet(self, zones: Sequence[str] = (), sought: Sequence[str] = ()) -> Snapshot:
         """One fresh listing. It raises if nothing answered; else `errors` names the zones that did not."""
-        snapshot = self.poller(zones).poll()
+        snapshot = self.poller(zones).poll(sought=sought)
         if snapshot.time is None and (problem := snapshot.problem()):
             raise problem
         if not zones and not snapshot.failures:
@@ -93,7 +93,7 @@ class Session:
         if named := self._read_by_name(patterns):
             return named
         zones = [split_pattern(pattern)[0] for pattern in patterns]
-        snapshot = self.fleet(sorted(set(zones)) if all(zones) else ())
+        snapshot = self.fleet(sorted(set(zones)) if all(zones) else (), patterns)
         problem = snapshot.problem()
         if problem and certain and (doubt := self._doubt(snapshot, patterns)):
             hint = f"Name each TPU as ZONE/NAME, or narrow the search with --zone. {doubt.hint}"
@@ -111,6 +111,33 @@ class Session:
                 message = f"The queued resource {tpu.name} has other slices: {', '.join(tpu.node_names)}."
                 raise Refused(message, f"Slices go together: choose all of them, or name {tpu.name}.")
         return found
+
+    def named(
+        self, refs: Sequence[Ref], needed: Api | None = None
+    ) -> tuple[list[Tpu], dict[Api, CloudError]]:
+        """Whatever has these names, of any kind, and why an API did not say.
+
+        An API is not waited out if another one is `needed`, or has already given a TPU for each name.
+        """
+        sources = {kind: self.source(kind) for kind in self.kinds}
+        reads = [
+            (kind, in_background(partial(sources[kind].read, kind, ref))) for kind in sources for ref in refs
+        ]
+        found: list[Tpu] = []
+        troubles: dict[Api, CloudError] = {}
+        for kind, read in reads:
+            api = api_of(kind)
+            if api in troubles:
+                continue
+            optional = api != needed if needed else {tpu.ref for tpu in found if tpu.api != api} >= set(refs)
+            try:
+                if reading := read.result(PATIENCE_SECONDS if optional else None):
+                    found.append(reading.tpu)
+            except TimeoutError:
+                troubles[api] = CloudError(Failure.OUTAGE, "Google is slow to answer.")
+            except CloudError as error:
+                troubles[api] = error
+        return found, troubles
 
     def find_one(self, pattern: str, *, certain: bool = False) -> Tpu:
         found = self.find([pattern], certain=certain)
@@ -153,16 +180,7 @@ class Session:
             return []
         if not all(ref.zone and ref.name.strip(".") and not is_glob(ref.name) for ref in refs):
             return []
-        sources = {kind: self.source(kind) for kind in self.kinds}
-        with ThreadPoolExecutor(len(refs) * len(sources)) as pool:
-            reads = [(kind, pool.submit(sources[kind].read, kind, ref)) for ref in refs for kind in sources]
-        found, troubled = [], set()
-        for kind, read in reads:
-            try:
-                if reading := read.result():
-                    found.append(reading.tpu)
-            except CloudError:
-                troubled.add(api_of(kind))
+        found, troubled = self.named(refs)
         known = cache.recall(self.settings).tpus if troubled else ()
         if any(tpu.api in troubled and tpu.ref in refs for tpu in (*found, *known)):
             return []

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import gcloud_lines
 from tpu_tui.errors import BadInput, CloudError, Failure, Refused, TpuTuiError
-from tpu_tui.model import Phase, Ref, Tpu, api_of, is_request, member_kind
+from tpu_tui.model import Phase, Ref, Tpu, api_of, member_kind
 from tpu_tui.ops.catalog import NotOffered
 from tpu_tui.ops.planning.create_options import CreateOptions, build_specs, create_options_of
 from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
@@ -106,18 +106,13 @@ def _require_offered(planner: Planner, spec: Spec) -> None:
 
 def _holder_of_name(planner: Planner, spec: Spec) -> Tpu | None:
     """Locks and deploys go by zone and name, so a TPU of any kind holds its name against the others."""
-    session, own = planner.session, member_kind(spec.kind)
-    if is_request(spec.kind) and (found := session.read(spec.kind, spec.ref)):
-        return found.tpu
-    others = [kind for kind in session.kinds if kind != own and not is_request(kind)]
-    for kind, name in itertools.product((own, *others), spec.node_names):
-        try:
-            if found := session.read(kind, Ref(spec.zone, name)):
-                return found.tpu
-        except CloudError:
-            if api_of(kind) == api_of(own):
-                raise
-    return None
+    api = api_of(spec.kind)
+    found, troubles = planner.session.named(spec.refs, api)
+    if api in troubles:
+        raise troubles[api]
+    requests = [tpu for tpu in found if tpu.is_request and (tpu.kind, tpu.ref) == (spec.kind, spec.ref)]
+    tpus = [tpu for tpu in found if not tpu.is_request and tpu.name in spec.node_names]
+    return next(iter(requests + tpus), None)
 
 
 def waiting_for(holder: Tpu) -> WaitReady:

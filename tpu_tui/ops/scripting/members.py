@@ -96,7 +96,7 @@ def cluster(session: Session, patterns: Sequence[str], warn: Say) -> list[Launch
                     index=worker.number,
                     internal_ip=worker.internal_ip or None,
                     external_ip=worker.external_ip or None,
-                    port=worker.port or None,
+                    port=None if worker.name else worker.port or None,  # a VM of its own has only sshd's
                     hostname=identity.hostname or worker.name or None,
                     accelerator_type=tpu.accelerator_type,
                     zone=tpu.zone,
