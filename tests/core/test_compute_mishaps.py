@@ -10,12 +10,11 @@ import pytest
 from tests.support.compute import A, B, carry_out, create, everything, members, plan_of, rows, settings_of
 from tests.support.helpers import until
 from tests.support.scenes import calls, happened, once_at, session
-from tests.support.sweeps import ODDITIES, striking
+from tests.support.sweeps import ODDITIES, not_yet_in, striking
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.planning.planner import Planner
 
 SIZES = {"instance": {"accelerator_type": "v6e-4"}, "slice": {"accelerator_type": "v6e-8", "topology": "2x4"}}
-APART = 13  # requests between two odd replies, which is more than a plan needs to be made again
 both_kinds = pytest.mark.parametrize("kind", SIZES)
 
 
@@ -35,7 +34,7 @@ def just_one(kind):
     return {"instances": 2, "groups": 1, "disks": 2, "templates": 1, "policies": 1}
 
 
-def killed_then_resumed(sim, plan, nth):
+def killed_then_resumed(sim, plan, nth, until_zone="nowhere"):
     """Kill -9 at the nth chance; None if there were fewer.
 
     A request is a chance, before and after, if the journal or the cloud has changed since the last.
@@ -47,7 +46,7 @@ def killed_then_resumed(sim, plan, nth):
             changes.append(request)
         journal = job.folder / "events.jsonl"
         states.add((len(changes), journal.exists() and journal.stat().st_size))
-        return len(states) > nth
+        return len(states) > nth and all(change.zone != until_zone for change in changes)
 
     with once_at(sim, is_time, lambda: os.kill(until(lambda: runner)[0], signal.SIGKILL)) as fired:
         with mine.jobs.created(plan) as (job, _), warnings.catch_warnings(action="ignore"):
@@ -83,36 +82,38 @@ def test_a_recreate_killed_at_every_request_resumes_to_exactly_one_tpu(sim, kind
 
 def test_a_slice_killed_on_its_way_past_a_full_zone_leaves_nothing_there(sim):
     sim.fail("stockout", "create_group", zone=A, times=None)
-    for nth in itertools.count():
-        result = killed_then_resumed(sim, create(zone=f"{A},{B}", run=False, **SIZES["slice"]), nth)
+    for nth in itertools.count(6):  # the test above has the requests before the group's
+        plan = create(f"t{nth}", zone=f"{A},{B}", run=False, **SIZES["slice"])
+        result = killed_then_resumed(sim, plan, nth, until_zone=B)
         if result is None:
             break
-        assert result.status == "done", (nth, result.message)
-        assert (counts(sim), rows()["t"].zone) == (just_one("slice"), B), nth
-        assert (carry_out(plan_of("delete")).status, counts(sim)) == ("done", {}), nth
+        assert (result.status, result.place.zone) == ("done", B), (nth, result.message)
+        assert counts(sim) == {part: count * (nth - 5) for part, count in just_one("slice").items()}, nth
     assert nth > 15
 
 
 @pytest.mark.parametrize("oddity", ODDITIES)
 @both_kinds
 def test_an_odd_reply_at_any_request_of_a_recreate_leaves_exactly_one_tpu(sim, kind, oddity):
-    """A recreate makes every request that a create or a delete does. Each job meets several odd replies."""
+    """A recreate makes every request that a create or a delete does."""
     create(scheduling="spot", **SIZES[kind])
-    before, verbs = settings_of(sim), set()
-    for first in range(APART):
+    before, done, struck = settings_of(sim), set(), [None]
+    while struck:
         mine, old = session(), members(sim)
         found = mine.find(["t"])
         sim.events.clear()
-        with striking(sim, oddity, first, APART) as struck:
+        with striking(sim, oddity, not_yet_in(done)) as struck:
             result = carry_out(Planner(mine).recreate(found))
-        verbs.update(struck)
-        where = (first, struck, result.message)
+        where = (struck, result.message)
         if oddity == "permission" and {"delete_instance", "delete_group"}.intersection(struck):
             assert (result.status, members(sim)) == ("failed", old), where
         else:
             assert (result.status, happened(sim, "created")) == ("done", ["t"]), where
         assert (counts(sim), settings_of(sim)) == (just_one(kind), before), where
-    assert verbs >= {"compute_operation", "create_instance" if kind == "instance" else "create_template"}
+    assert {verb for _, verb, _ in done} >= {
+        "compute_operation",
+        "create_instance" if kind == "instance" else "create_template",
+    }
 
 
 @pytest.mark.parametrize("verb", ["create_policy", "create_template", "create_group", "delete_group"])

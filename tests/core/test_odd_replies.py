@@ -55,7 +55,7 @@ def test_one_odd_reply_at_any_request_leaves_exactly_one_tpu(sim, action, zones,
         old = sim.node(name)
         rows = mine.find([f"{A}/{name}"]) if old else []
 
-        with striking(sim, oddity, nth) as struck:
+        with striking(sim, oddity, lambda number, _, nth=nth: number == nth) as struck:
             result = carry_out(mine, planned(mine, action, rows, name, zones))
         if not struck:
             break
