@@ -22,25 +22,6 @@ REPLY_SECONDS = 120
 GREETING_SECONDS = 30
 WINDOW = 2 << 20  # bytes that a worker may send before it hears from us
 WIDE_WINDOW = 8 << 20  # about 100 MB/s at a round trip of 50 ms
-_LOAD_ORDER = (
-    "wire",
-    "state",
-    "times",
-    "login",
-    "processes",
-    "commands",
-    "supervisor",
-    "runs",
-    "logs",
-    "startup",
-    "files",
-    "listing",
-    "outbox",
-    "landing",
-    "inbox",
-    "host",
-    "agent",
-)
 _MAX_FRAME = 1 << 28
 _LINK_ERRORS = (asyncssh.Error, OSError, EOFError)
 OnOutput = Callable[[bytes], Awaitable[None] | None]  # while it is awaited, the worker is held back
@@ -50,8 +31,10 @@ OnOutput = Callable[[bytes], Awaitable[None] | None]  # while it is awaited, the
 def _program() -> tuple[str, bytes]:
     """The boot script, and the line of modules that it reads."""
     folder = resources.files("tpu_tui.remote.worker")
-    modules = [(name, (folder / f"{name}.py").read_text()) for name in _LOAD_ORDER]
-    return (folder / "boot.py").read_text(), json.dumps(modules).encode() + b"\n"
+    files = [file for file in folder.iterdir() if file.name.endswith(".py")]
+    modules = {file.name.removesuffix(".py"): file.read_text() for file in files}
+    boot = modules.pop("boot")
+    return boot, json.dumps(modules).encode() + b"\n"
 
 
 class Upload(Protocol):

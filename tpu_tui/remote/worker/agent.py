@@ -7,9 +7,20 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, Callable
 
-from . import commands, files, host, inbox, logs, outbox, runs, startup, wire
+from . import commands, files, host, logs, runs, startup, wire
+
+
+def _on_demand(module: str, function: str) -> Callable[..., Any]:
+    """For what few agents need, since every start would pay to compile it."""
+
+    def call(*given: Any, **named: Any) -> Any:
+        return getattr(import_module(f".{module}", __package__), function)(*given, **named)
+
+    return call
+
 
 _PLAIN: dict[str, Callable[..., Any]] = {
     "survey": files.survey,
@@ -26,12 +37,12 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 _TAKING_BYTES: dict[str, Callable[..., Any]] = {
     "sync": files.sync,
     "place": files.place,
-    "take_files": inbox.take_files,
+    "take_files": _on_demand("inbox", "take_files"),
 }
 _GIVING_BYTES: dict[str, Callable[..., Any]] = {
-    "needed_files": inbox.needed_files,
-    "list_files": outbox.list_files,
-    "send_files": outbox.send_files,
+    "needed_files": _on_demand("inbox", "needed_files"),
+    "list_files": _on_demand("outbox", "list_files"),
+    "send_files": _on_demand("outbox", "send_files"),
     "execute": commands.execute,
     "read_log": logs.read_log,
 }
