@@ -90,6 +90,14 @@ def test_a_launch_is_seen_through_by_the_host(ssh_sim, box, tmp_path, monkeypatc
     assert ssh_sim.nodes() == []
 
 
+def test_in_the_foreground_it_prints_the_log_and_gives_the_outcome(ssh_sim, box):
+    launch = ["launch", "pod", *NEW, "--run=cat code.txt; false", "--on=box"]
+    assert run_cli(*launch, "--dry-run").stdout.count("tpu-vm create pod") == 1
+    assert not ssh_sim.events
+    done = run_cli(*launch, "--yes", code=1)
+    assert ("[0] one" in done.stdout, "welcome" in done.stdout) == (True, False)
+
+
 def handovers(home):
     found = []
     for process in psutil.process_iter(["cmdline", "environ"]):

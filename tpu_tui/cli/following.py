@@ -10,7 +10,7 @@ import click
 
 from tpu_tui.cli.common import Callback, confirm, dry_run_option, say, yes_option
 from tpu_tui.ops.records.journal import Job, Progress
-from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ops.records.plan import Plan, Watch
 from tpu_tui.ops.session import Session
 from tpu_tui.text import one_line, printable, short_duration
 
@@ -69,6 +69,7 @@ def _wait_until_sent(job: Job) -> bool:
 def follow(session: Session, job: Job, *, owner: bool = False) -> bool:
     """Report on a job until it ends, and say whether it succeeded. Ctrl-C cancels it only for its `owner`."""
     shown: dict[int, object] = {}
+    announced: dict[int, int] = {}  # the step of each task whose title has been printed
     alerts = 0
     decode = codecs.getincrementaldecoder("utf-8")("replace").decode
     say(f"Job {job.id}")
@@ -87,7 +88,8 @@ def follow(session: Session, job: Job, *, owner: bool = False) -> bool:
                         bool(progress.times),
                     )
                     if shown.get(number) != state and progress.status == "running" and progress.times:
-                        say(f"{progress.task.ref.name}: {_doing(progress)}")
+                        _say_doing(progress, announced.get(number) == progress.step)
+                        announced[number] = progress.step
                     shown[number] = state
                 click.echo(printable(decode(output.read())), nl=False, err=True)
                 if launch_log:
@@ -119,6 +121,15 @@ def _launch_log(session: Session, job: Job) -> "LaunchLog | None":
     from tpu_tui.cli.launch_log import LaunchLog  # only a launch needs the code that reads logs
 
     return LaunchLog(replace(session.settings, project=job.plan.project, endpoints=job.plan.endpoints), job)
+
+
+def _say_doing(progress: Progress, announced: bool) -> None:
+    """A watch lasts for days, so after its title only its news is printed."""
+    name = progress.task.ref.name
+    if not (announced and isinstance(progress.task.steps[progress.step], Watch)):
+        say(f"{name}: {_doing(progress)}")
+    elif progress.note:
+        say(f"{name}: {progress.activity}")
 
 
 def _doing(progress: Progress) -> str:
