@@ -3,13 +3,14 @@
 import asyncio
 import os
 import time
-from contextlib import asynccontextmanager, chdir
+from contextlib import asynccontextmanager, chdir, nullcontext
 from unittest.mock import patch
 
 from textual import events
 from textual.keys import _character_to_key, key_to_character
 
 from tests.support.scenes import session
+from tpu_tui.cli.demo_story import story
 from tpu_tui.sim.demo import Demo
 from tpu_tui.ui.app import TpuApp
 from tpu_tui.ui.failures import bug_logs
@@ -123,11 +124,14 @@ class User:
 
 
 @asynccontextmanager
-async def running_demo(size=(160, 45), **settings):
-    """The app on the demo, with no random preemptions and no waiting for simulated changes."""
+async def running_demo(size=(160, 45), told=False, **settings):
+    """The app on the demo, with no random preemptions and no waiting for simulated changes.
+
+    With `told`, it has the story that the demo command opens on.
+    """
     with Demo(pace=0, preempt_every=None, seed=1) as demo, chdir(demo.project_dir):
         environment = demo.environment(os.environ) | {f"TPU_TUI_{k.upper()}": v for k, v in settings.items()}
-        with patch.dict(os.environ, environment, clear=True):
+        with patch.dict(os.environ, environment, clear=True), story(demo) if told else nullcontext():
             async with running_app(size, badge="DEMO") as user:
                 await user.until(lambda: user.main.fleet.rows)
                 yield user, demo

@@ -1,63 +1,96 @@
-"""Draws screenshots/ from the demo: make screenshots. It needs the DejaVu Sans Mono font."""
+"""Draws screenshots/ from the demo: make screenshots."""
 
 import asyncio
 import os
 import subprocess
 from pathlib import Path
 
-import resvg_py
-
 from tests.support.helpers import run_cli
 from tests.support.isolation import isolation
 from tests.support.pilot import running_demo
+from tests.tools.pictures import capture, picture, save_animation
 
 FOLDER = Path(__file__).parents[2] / "screenshots"
+MOST_ANIMATION_BYTES = 1_500_000
 
 
 async def shoot(user, name):
     await user.pilot.pause(0.3)
-    svg = user.app.export_screenshot(title="tpu-tui demo").replace("Fira Code", "DejaVu Sans Mono")
-    (FOLDER / f"{name}.png").write_bytes(bytes(resvg_py.svg_to_bytes(svg_string=svg, width=1800)))
+    picture(capture(user.app), scale=2).save(FOLDER / f"{name}.png")
 
 
-async def main():
-    async with running_demo((160, 36), refresh_interval="1") as (user, demo):
-        await user.go_to("llama-pretrain")
-        await user.press("n")
-        await user.sees("--version=")
-        await shoot(user, "create")
-        await user.press("escape", "r")
-        await user.sees("The same with gcloud")
-        await shoot(user, "confirm")
-        await user.press("escape", "p")
-        await user.sees("only differences")
-        await user.press("y")
-        await user.sees("running 4/4")
+async def tour(user):
+    """The morning: what ran, what broke and why, what is idle, and bringing a preempted TPU back."""
+    frames = []
 
-        holder = subprocess.Popen(["sleep", "600"])
-        for args in (
-            ["lock", "llama-pretrain", "--for=12h", "--note=baseline on the new data mix"],
-            ["lock", "gemma-finetune", "--note=do not touch before the deadline"],
-            ["reserve", holder.pid],
-            ["babysit", "diffusion-xl", "--yes", "--detach"],
-        ):
-            await asyncio.to_thread(run_cli, *args)
-        demo.sim.preempt("diffusion-xl")
-        await user.sees("watched ↻1")
-        with demo.sim.hold("create"):
-            await asyncio.to_thread(run_cli, "recreate", "vit-sweep", "--yes", "--async")
-            await user.sees("CREATING", "4/5 creating")
-            await user.press("1", "f", "escape")
-            await user.sees("step   100")
-            await shoot(user, "fleet")
+    async def film(seconds, *keys, sees=()):
+        await user.press(*keys)
+        await user.sees(*sees)
+        await user.pilot.pause(0.2)
+        frames.append((capture(user.app), seconds))
+
+    await film(3.5, "g")
+    await film(0.4, "j")
+    await film(3, "j", sees=["Last lines"])
+    await film(3, "h", sees=["EVENT"])
+    await film(0.4, "0", "slash")
+    for key in "idl":
+        await film(0.15, key)
+    await film(2, "e", "enter")
+    await film(0.6, "escape")
+    await user.go_to("diffusion-xl")
+    await film(0.6)
+    await film(0.5, "l", sees=["[3] step"])
+    for _ in range(4):
+        await asyncio.sleep(1)
+        await film(0.5)
+    await film(2.5, "2", sees=["GiB"])
+    await user.press("0")
+    await user.go_to("vit-sweep")
+    await film(1.5)
+    await film(3.5, "r", sees=["gcloud"])
+    await user.press("escape")
+    return frames
+
+
+async def stills(user):
+    await user.go_to("diffusion-xl")
+    await user.press("n")
+    await user.sees("--version=")
+    await shoot(user, "create")
+    await user.press("escape", "r")
+    await user.sees("gcloud")
+    await shoot(user, "confirm")
+    await user.press("escape")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as holder:
+        await asyncio.to_thread(run_cli, "reserve", holder.pid)
+        await asyncio.to_thread(run_cli, "babysit", "diffusion-xl", "--yes", "--detach")
+        await user.sees("watched")
+        await shoot(user, "fleet")
         await user.press("1", "f", "z")
         await shoot(user, "logs")
         await user.press("z", "2")
-        await user.until(lambda: user.main.chips.rows and len(user.main.chips.rows[0].duties) >= 12)
+        await user.until(lambda: user.main.chips.rows and len(user.main.chips.rows[0].duties) >= 6)
         await shoot(user, "chips")
+        await user.press("h")
+        await shoot(user, "history")
         await user.press("4", "T")
         await shoot(user, "reservations")
-        holder.kill()
+
+
+async def main():
+    async with running_demo((140, 40), told=True, refresh_interval="1") as (user, _):
+        await user.sees("running 4/4", "1 failed run", "% busy", "┤", "run failed on")
+        await user.until(lambda: all(user.main.state.activity_of(t) for t in sampled(user)))
+        frames = await tour(user)
+        await user.pilot.resize_terminal(160, 42)
+        await stills(user)
+    save_animation(FOLDER / "demo.gif", frames)
+    assert (FOLDER / "demo.gif").stat().st_size < MOST_ANIMATION_BYTES
+
+
+def sampled(user):
+    return [tpu for tpu in user.main.fleet.rows if tpu.state == "READY" and not tpu.managed_by]
 
 
 if __name__ == "__main__":

@@ -22,12 +22,16 @@ SCENES = {  # the keys that lead there, what then shows, and the keys that lead 
 def steady(screen):
     """Without what depends on the clock."""
     screen = re.sub(r"[ \d]\ds ago", "  … ago", screen)
+    screen = re.sub(r"3h [23]\dm", "3h …0m", screen)
     return re.sub(r"\d{4}-\d\d-\d\dT[\d:]{8}Z", lambda time: "…".ljust(len(time[0])), screen) + "\n"
 
 
 @pytest.mark.parametrize("size", [(80, 24), (160, 45)], ids=["80x24", "160x45"])
-async def test_screens(size):
-    async with running_demo(size) as (user, _):
+async def test_screens(size, monkeypatch):
+    for module in ("state.past", "widgets.overview"):
+        monkeypatch.setattr(f"tpu_tui.ui.{module}.clock_time", lambda _: "12:00")
+    async with running_demo(size, sample_use="false") as (user, _):
+        await user.sees("preempted: ", "TPUs (15)")
         for scene, (keys, drawn, back) in SCENES.items():
             await user.go_to("llama-pretrain")
             await user.press(*keys)

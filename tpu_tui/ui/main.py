@@ -164,12 +164,23 @@ class MainScreen(Guarded, Screen[None]):
 
     def on_key(self, event: events.Key) -> None:
         action = BY_KEY.get((self.pane, event.key))
-        if self.focused is self._search and event.key not in ("escape", "up", "down", "tab", "ctrl+c"):
-            return
-        if action:
+        if self.has_class("searching") and event.key not in ("escape", "up", "down", "tab", "ctrl+c"):
+            self._type_ahead(event)
+        elif action:
             event.stop()
             event.prevent_default()
             self.perform(action)
+
+    def _type_ahead(self, event: events.Key) -> None:
+        """Keys that came in one packet with the slash were on their way before the box had the focus."""
+        if event.key == "enter":
+            self.focus_pane(self.pane)
+        elif event.is_printable and event.character:
+            self._search.insert_text_at_cursor(event.character)
+            self._apply_search(self._search.value)
+        else:
+            return
+        event.stop()
 
     def on_bar_clicked(self, event: Bar.Clicked) -> None:
         self.perform(BY_LABEL[event.action])
@@ -300,6 +311,7 @@ class MainScreen(Guarded, Screen[None]):
             self.mount(self._search, before=self._footer)
         with self._search.prevent(Input.Changed):
             self._search.value = self._searched
+            self._search.cursor_position = len(self._searched)
         self._search.placeholder = _SEARCH_EXAMPLES.get(self.pane, "text in the log")
         self.add_class("searching")
         self.set_focus(self._search)

@@ -169,6 +169,7 @@ class WorkerFeeds:
 
     async def close(self) -> None:
         if self._workbench:
+            self._workbench.hand_over_deploys()
             await self._workbench.close()
         for feed in self.by_key.values():
             feed.log.close()

@@ -14,6 +14,7 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
+from tpu_tui.fleet.snapshot import ALL_ZONES
 from tpu_tui.model import Tpu
 from tpu_tui.ops.costs import burn_rate
 from tpu_tui.text import one_line, plural, short_duration
@@ -164,7 +165,8 @@ class Header(Bar):
         overdue = seconds > 3 * state.session.settings.refresh_interval + 5
         if snapshot.live and not state.problem and not overdue:
             return text_item(f"{short_duration(seconds):>3} ago", "muted")
-        partly = "partly " if snapshot.live and not overdue and "-" not in snapshot.errors else ""
+        some_fresh = snapshot.live and not overdue and ALL_ZONES not in snapshot.within("tpu").errors
+        partly = "partly " if some_fresh else ""
         return text_item(f"{partly}stale, {short_duration(seconds)} old", "warn bold")
 
 

@@ -113,12 +113,12 @@ class Overview:
         if tpu.detail and not any(part.text == tpu.detail for part in parts):
             parts.append(Span(tpu.detail, "warn"))
         lines = _wrapped("Now", parts, width)
+        if not (sample and sample.run) and (advice := self._advice()):
+            lines += _wrapped("" if parts else "Now", [Span(advice, "muted")], width)
         if sample and sample.command:
             lines.append(_labelled("Command", [Span(one_line(sample.command[:500]))]))
         if use := self._use():
             lines.append(_labelled("Chips", use))
-        if not (sample and sample.run) and (advice := self._advice()):
-            lines += _wrapped("" if parts else "Now", [Span(advice, "muted")], width)
         return lines
 
     def _use(self) -> Line:
