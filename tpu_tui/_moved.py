@@ -86,6 +86,7 @@ MOVED = {
     "ui.pods": "ui.flows.workers",
     "ui.pods:Pods": "ui.flows.workers:WorkerFlows",
     "ui.screens.main": "ui.main",
+    "ui.screens.sheets:JobSheet": "ui.screens.job:JobSheet",
     "ui.theme:worker_tone": "ui.spans:worker_tone",
     "ui.widgets.dock": "ui.panes.dock",
 }

@@ -4,9 +4,10 @@ import configparser
 import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
-from tpu_tui.errors import BadInput
+from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.tomlfile import is_absent, read_text
 
 # Here, as in gcloud, an empty variable switches a stored value off.
@@ -59,6 +60,16 @@ class GcloudConfig:
 
     def value(self, prop: str) -> str:
         return self.get(prop)[0]
+
+
+def stored_projects() -> dict[str, str]:
+    """The project of each configuration that names one and can be read."""
+    projects = {}
+    for path in sorted((config_dir() / "configurations").glob("config_*")):
+        with suppress(OSError, TpuTuiError):
+            if project := _read_properties(path).get("core", "project", fallback=""):
+                projects[path.name.removeprefix("config_")] = project
+    return projects
 
 
 def _active_name() -> str:

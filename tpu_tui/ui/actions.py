@@ -14,7 +14,14 @@ from tpu_tui.ui.flows.action import (
     read_only,
 )
 from tpu_tui.ui.flows.host import Host
-from tpu_tui.ui.flows.lazy import file_flows, lock_flows, tpu_flows, worker_flows
+from tpu_tui.ui.flows.lazy import (
+    file_flows,
+    launch_flows,
+    lock_flows,
+    switch_project,
+    tpu_flows,
+    worker_flows,
+)
 from tpu_tui.ui.panes.dock import DOCK_PANES
 from tpu_tui.ui.state.fleet import ABSENT
 
@@ -97,6 +104,8 @@ _TPUS = (
            why_not=no_target()),
     Action("TPUs", ("n",), "create", "Create a TPU", lambda host: tpu_flows(host).create(),
            why_not=_no_project, changes=True, footer=1),
+    Action("TPUs", ("N",), "launch", "Launch a run, and see it through",
+           lambda host: launch_flows(host).launch(), why_not=_no_project, changes=True, footer=6),
     Action("TPUs", ("r",), "recreate", "Recreate with the same settings",
            lambda host: tpu_flows(host).recreate(), why_not=no_target(_managed), changes=True, footer=2),
     Action("TPUs", ("i",), "reimage", "Reimage with a chosen runtime", lambda host: tpu_flows(host).reimage(),
@@ -164,6 +173,7 @@ _EVERYWHERE = (
     ),
     Action("Everywhere", ("z",), "maximise", "Maximise the pane", lambda host: host.toggle_zoom(), footer=18),
     Action("Everywhere", ("ctrl+r",), "refresh", "Refresh now", lambda host: host.refresh_soon()),
+    Action("Everywhere", ("ctrl+o",), "project", "Switch project or configuration", switch_project),
     Action("Everywhere", ("T",), "theme", "Light or dark", lambda host: host.toggle_theme()),
     Action("Everywhere", ("question_mark",), "help", "These keys", lambda host: host.show_help()),
     Action("Everywhere", ("ctrl+p",), "palette", "Find an action by name", lambda host: host.open_palette()),

@@ -69,6 +69,7 @@ class MainScreen(Guarded, Screen[None]):
         self._search = Input(id="search", compact=True, select_on_focus=False)
         self._update_pending = False
         self._replaced = False
+        self._offered_projects = False
         self._unsaid: list[tuple[str, Severity]] | None = None  # a list while the terminal is lent
 
     # The names that 0.1.0 released
@@ -124,11 +125,19 @@ class MainScreen(Guarded, Screen[None]):
         self._notice.set([text_item(f"▲ {notice.text}", f"{notice.tone} bold")] if notice else [])
         tpu = fleet.current
         self.dock.update(state, tpu, self.worker_feeds.find(tpu) if tpu else None)
+        self._offer_projects()
         self._show_summary()
         self._share_height()
         self._monitor.look_at(fleet.visible_rows, tpu)
         offered = sorted((a for a in ACTIONS if a.footer and self.pane in a.panes), key=lambda a: a.footer)
         self._footer.set([self._hint(a) for a in offered], [self._hint(BY_LABEL["help"])])
+
+    def _offer_projects(self) -> None:
+        if self.state.problem and not (self.state.session.settings.project or self._offered_projects):
+            from tpu_tui.ui.flows.projects import offer_projects
+
+            self._offered_projects = True
+            self.spawn(offer_projects(self))
 
     def _show_summary(self) -> None:
         past = self.state.past

@@ -98,7 +98,13 @@ def absent(tpu: Tpu) -> str:
     return "it does not exist at the moment" if tpu.state == ABSENT else ""
 
 
+def managed(tpu: Tpu) -> str:
+    return f"it belongs to the GKE cluster {tpu.cluster}".strip() if tpu.managed_by else ""
+
+
 def no_workers(tpu: Tpu) -> str:
+    if tpu.managed_by:
+        return managed(tpu)
     if tpu.legacy:
         return "a legacy TPU Node has no VMs to log in to"
     return "" if tpu.phase is Phase.READY and not tpu.is_request else f"it is {tpu.state}"
@@ -106,4 +112,4 @@ def no_workers(tpu: Tpu) -> str:
 
 def not_deployable(tpu: Tpu) -> str:
     """A deploy waits for a TPU that is still coming."""
-    return no_workers(tpu) if tpu.legacy or tpu.hopeless else ""
+    return no_workers(tpu) if tpu.managed_by or tpu.legacy or tpu.hopeless else ""

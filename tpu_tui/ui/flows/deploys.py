@@ -1,21 +1,24 @@
 """Deploying from the app: choosing a recipe, and showing each TPU's progress."""
 
 import asyncio
-from pathlib import Path
+from collections.abc import Sequence
+from functools import partial
 
-from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
+from tpu_tui.ops.workers.groups import starting_together
+from tpu_tui.ops.workers.unwatched import was_watched
 from tpu_tui.remote.deploys.progress import DeployResult
-from tpu_tui.remote.deploys.recipes import Recipe, find_file, load_recipes
+from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.store import latest_recipe
+from tpu_tui.remote.status import RunStatus
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.failures import explained
-from tpu_tui.ui.flows.action import not_deployable
+from tpu_tui.ui.flows.action import no_workers, not_deployable
 from tpu_tui.ui.flows.host import Host
-from tpu_tui.ui.flows.targets import ask_to_force, usable_targets
+from tpu_tui.ui.flows.launches import LaunchFlows
+from tpu_tui.ui.flows.recipes import recipe_choices
+from tpu_tui.ui.flows.targets import ask_to_force, names_of, usable_targets
 from tpu_tui.ui.screens.deploy import DeployDialog
-
-_LAST = "as last deployed"
 
 
 class DeployFlows:
@@ -30,79 +33,91 @@ class DeployFlows:
     async def deploy_again(self) -> None:
         targets = usable_targets(self._host, not_deployable).members
         known = await in_thread(lambda: {tpu: last for tpu in targets if (last := self._latest(tpu))})
-        if len(known) == len(targets):
-            await self._deploy(known)
-        else:
+        groups = starting_together(targets)
+        # Slices get one recipe, so where theirs differ the user chooses.
+        if len(known) < len(targets) or any(len({known[t] for t in g.members}) > 1 for g in groups):
             await self._ask_and_deploy(targets)
+        elif unwatched := await self._deploy(known):
+            self._host.say(f"Nothing watches {names_of(unwatched)} now. Press b to watch again.", "warning")
 
     async def _ask_and_deploy(self, targets: tuple[Tpu, ...]) -> None:
-        recipes = await self._choices(targets[0])
-        if recipe := await self._host.ask(DeployDialog(self._host.state.session.settings, targets, recipes)):
-            await self._deploy(dict.fromkeys(targets, recipe))
+        host = self._host
+        recipes = await recipe_choices(host, targets[0])
+        recipe = await host.ask(DeployDialog(host.state.session.settings, targets, recipes, self._read_run))
+        if recipe and (unwatched := await self._deploy(dict.fromkeys(targets, recipe))):
+            await LaunchFlows(host).offer_to_watch(unwatched)
 
     def _latest(self, tpu: Tpu) -> Recipe | None:
         return latest_recipe(self._host.state.session.settings, tpu.ref)
 
-    async def _choices(self, tpu: Tpu) -> dict[str, Recipe]:
-        """With the likeliest first. If either the last deploy or this folder cannot be read, the other."""
-        latest = None
-        try:
-            latest = await in_thread(lambda: self._latest(tpu))
-        except TpuTuiError as error:
-            self._host.say(str(error), "warning")
-        try:
-            recipes = await in_thread(_recipes_here)
-        except (OSError, TpuTuiError) as error:
-            if latest is None:
-                raise
-            self._host.say(str(explained(error)), "warning")
-            recipes = {}
-        if latest is None:
-            return dict(sorted(recipes.items(), key=lambda named: named[0] != "default"))
-        name = next((name for name, recipe in recipes.items() if recipe == latest), _LAST)
-        return {name: latest} | recipes
+    async def _read_run(self, tpu: Tpu) -> RunStatus:
+        return RunStatus(()) if no_workers(tpu) else await (await self._worker_feeds.workbench()).status(tpu)
 
-    async def _deploy(self, recipes: dict[Tpu, Recipe]) -> None:
-        if (force := await ask_to_force(self._host, list(recipes))) is None:
-            return
-        self._host.fleet.bring_into_view(list(recipes))
-        self._host.show_pane("logs")
-        await asyncio.gather(*(self._deploy_to(tpu, recipe, force) for tpu, recipe in recipes.items()))
+    async def _deploy(self, recipes: dict[Tpu, Recipe]) -> list[Tpu]:
+        """Returns the TPUs that have a new run, and no longer have their babysitter."""
+        host = self._host
+        if (force := await ask_to_force(host, list(recipes))) is None:
+            return []
+        host.fleet.bring_into_view(list(recipes))
+        host.show_pane("logs")
+        groups = [group.members for group in starting_together(recipes)]
+        outcomes = await asyncio.gather(*(self._deploy_to(tpus, recipes[tpus[0]], force) for tpus in groups))
+        started = [tpu for tpus in outcomes for tpu in tpus]
+        return await in_thread(lambda: [tpu for tpu in started if was_watched(host.state.session, tpu)])
 
-    async def _deploy_to(self, tpu: Tpu, recipe: Recipe, force: bool) -> None:
-        host, feed = self._host, self._worker_feeds.of(tpu)
-        if feed.deploying:
-            host.say(f"A deploy to {tpu.name} is already under way.", "warning")
-            return
-
-        def progressed(result: DeployResult) -> None:
-            feed.deploy = result
-            host.update_soon()
-
-        feed.deploy, feed.deploying = None, True
+    async def _deploy_to(self, tpus: Sequence[Tpu], recipe: Recipe, force: bool) -> list[Tpu]:
+        """All of them start, or none does. Returns those that did."""
+        host, feeds = self._host, [self._worker_feeds.of(tpu) for tpu in tpus]
+        if any(feed.deploying for feed in feeds):
+            host.say(f"A deploy to {names_of(tpus)} is already under way.", "warning")
+            return []
+        for feed in feeds:
+            feed.deploy, feed.deploying = None, True
         host.update()
         try:
-            workbench = await self._worker_feeds.workbench()
-            from tpu_tui.ops.workers.deployer import failed_deploy  # the workbench has loaded it
-
-            retry = await in_thread(lambda: failed_deploy(host.state.session.settings, tpu.ref))
-            feed.deploy = await workbench.deploy(
-                tpu, recipe, force=force, log=feed.log, on_progress=progressed, retry=retry
-            )
-            error, ready = feed.deploy.error, feed.deploy.tpu or tpu
+            results = await self._send(tpus, recipe, force)
         except Exception as failure:
-            error, ready = explained(failure), tpu
+            error = explained(failure)
+            for feed in feeds:
+                feed.log.note(str(error))
+            host.say(f"Deploy to {names_of(tpus)}: {error.message}", "error")
+            return []
         finally:
-            feed.deploying = False
-        if error:
-            feed.log.note(str(error))
-            host.say(f"Deploy to {tpu.name}: {error.message}", "error")
-        else:
-            self._worker_feeds.follow(ready)
-        if ready is not tpu:  # it came up meanwhile, which its row does not know yet
-            host.refresh_soon()
-        await self._worker_feeds.read_run(ready)
+            for feed in feeds:
+                feed.deploying = False
+            host.update_soon()
+        started = []
+        for tpu, feed, result in zip(tpus, feeds, results, strict=True):
+            feed.deploy, ready = result, result.tpu or tpu
+            if result.error:
+                feed.log.note(str(result.error))
+                host.say(f"Deploy to {tpu.name}: {result.error.message}", "error")
+            else:
+                self._worker_feeds.follow(ready)
+            if ready is not tpu:  # it came up meanwhile, which its row does not know yet
+                host.refresh_soon()
+            if result.started:
+                started.append(ready)
+            await self._worker_feeds.read_run(ready)
+        return started
 
+    async def _send(self, tpus: Sequence[Tpu], recipe: Recipe, force: bool) -> list[DeployResult]:
+        workbench, settings = await self._worker_feeds.workbench(), self._host.state.session.settings
+        from tpu_tui.ops.workers.deployer import Part, failed_deploy  # the workbench has loaded it
 
-def _recipes_here() -> dict[str, Recipe]:
-    return load_recipes(find_file()) or {"this folder": Recipe(source=Path.cwd())}
+        parts = []
+        for tpu in tpus:
+            retry = await in_thread(partial(failed_deploy, settings, tpu.ref))
+            log = self._worker_feeds.of(tpu).log
+            parts.append(Part(tpu, log, partial(self._progressed, tpu), retry.attempt))
+        deploy = asyncio.create_task(workbench.deploy_together(parts, recipe, force=force))
+        try:
+            return await asyncio.shield(deploy)
+        except asyncio.CancelledError:  # only the screen's end cancels it, so it must hear of that first
+            workbench.hand_over_deploys()
+            deploy.cancel()
+            raise
+
+    def _progressed(self, tpu: Tpu, result: DeployResult) -> None:
+        self._worker_feeds.of(tpu).deploy = result
+        self._host.update_soon()

@@ -3,23 +3,20 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tpu_tui.errors import Refused
-from tpu_tui.ops.planning.create_options import CreateOptions
-from tpu_tui.ops.planning.new_tpu import save_preset, unused_name, with_default_zone
+from tpu_tui.model import Tpu
+from tpu_tui.ops.planning.deletion import plan_delete
+from tpu_tui.ops.planning.new_tpu import save_preset
 from tpu_tui.ops.planning.planner import Options, Planner, summary_of
-from tpu_tui.ops.records.journal import UNFINISHED, Job, Progress
+from tpu_tui.ops.records.journal import UNFINISHED, Job
 from tpu_tui.ops.records.plan import Plan
-from tpu_tui.ops.session import Session
-from tpu_tui.remote.deploys.store import last_deploy
 from tpu_tui.settings import load_settings
 from tpu_tui.ui.background import in_thread
-from tpu_tui.ui.failures import explained
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.launches import LaunchFlows
+from tpu_tui.ui.flows.plans import PlanFlows
 from tpu_tui.ui.flows.targets import names_of, one_target
-from tpu_tui.ui.screens.confirm import Confirm
-from tpu_tui.ui.screens.create import CreateForm
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, Question, entry
-from tpu_tui.ui.screens.sheets import Describe, JobSheet
+from tpu_tui.ui.screens.job import JobSheet
+from tpu_tui.ui.screens.sheets import Describe
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT
 
@@ -27,15 +24,7 @@ from tpu_tui.ui.state.fleet import ABSENT
 _OPTIONS = Options(force=True, drop_unsupported=True, retry=60)
 
 
-class TpuFlows:
-    def __init__(self, screen: Host) -> None:
-        self._host = screen
-        self._ask = screen.ask
-
-    @property
-    def _session(self) -> Session:
-        return self._host.state.session
-
+class TpuFlows(PlanFlows):
     async def describe(self) -> None:
         if tpu := self._host.viewed:
             await self._ask(Describe(self._session, tpu))
@@ -46,18 +35,9 @@ class TpuFlows:
         self._host.say(f"Copied {names}")
 
     async def create(self) -> None:
-        session, fleet = self._session, self._host.fleet
-        try:
-            name = await in_thread(lambda: unused_name(session, fleet.all))
-        except (Refused, OSError) as error:
-            name = ""
-            self._host.say(str(explained(error)), "warning")
-        zone = await in_thread(lambda: with_default_zone(session, CreateOptions()).zone)
-        if not zone and (viewed := self._host.viewed):
-            zone = viewed.zone
-        planner = await in_thread(lambda: Planner(session))
-        if (plan := await self._ask(CreateForm(planner, name, zone))) and await self._start(plan):
-            fleet.select(plan.tasks[0].ref)
+        form = await self._create_forms()
+        if (plan := await self._ask(form(None))) and await self._start(plan):
+            self._host.fleet.select(plan.tasks[0].ref)
             self._host.update()
 
     async def recreate(self) -> None:
@@ -79,8 +59,8 @@ class TpuFlows:
             )
 
     async def delete(self) -> None:
-        targets = self._host.targets
-        await self._confirm("Delete", lambda planner: planner.delete(targets), danger=True)
+        targets = [_as_awaited(tpu) for tpu in self._host.targets]
+        await self._confirm("Delete", lambda planner: plan_delete(planner, targets), danger=True)
 
     async def power(self) -> None:
         targets = self._host.targets
@@ -107,25 +87,7 @@ class TpuFlows:
             await self._confirm("Restore", lambda planner: planner.restore([chosen]))
 
     async def babysit(self) -> None:
-        targets, state = self._host.targets, self._host.state
-        fresh = [tpu for tpu in targets if not state.watch_of(tpu) and tpu.state != ABSENT]
-        if not fresh:
-            watches = state.watches_of(targets)
-            names = ", ".join(progress.task.ref.name for _, progress in watches)
-            if await self._ask(Question("Stop babysitting", f"Leave {names} unwatched?", "Stop")):
-                for job, progress in watches:
-                    await self._cancel(job, progress)
-            return
-        options = Options()
-        if await in_thread(lambda: all(last_deploy(self._session.settings, tpu.ref) for tpu in fresh)):
-            choices = [
-                ([Span("Deploy the last code, and restart its run")], Options(deploy="")),
-                ([Span("Only bring the TPU back")], options),
-            ]
-            if (chosen := await self._ask(Choice("After each recovery", choices))) is None:
-                return
-            options = chosen
-        await self._confirm("Babysit", lambda planner: planner.babysit(fresh), options)
+        await LaunchFlows(self._host).babysit()
 
     async def save_preset(self) -> None:
         session = self._session
@@ -146,7 +108,7 @@ class TpuFlows:
 
     async def resume(self) -> None:
         job, jobs = self._host.jobs.current, self._session.jobs
-        if job is not None and await self._ask(Confirm("Resume", job.remaining)) is not None:
+        if job is not None and await self._ask(self._dialog("Resume", job.remaining)) is not None:
             await in_thread(lambda: jobs.resume(job))
             self._host.refresh_soon()
 
@@ -173,10 +135,6 @@ class TpuFlows:
         heading = "Cancel this job" if len(titles) == 1 else "Cancel these jobs"
         return await self._ask(Question(heading, text, "Stop it"))
 
-    async def _cancel(self, job: Job, progress: Progress | None) -> None:
-        await in_thread(lambda: self._session.jobs.cancel(job, progress))
-        self._host.refresh_soon()
-
     async def _confirm(
         self,
         verb: str,
@@ -185,16 +143,13 @@ class TpuFlows:
         *,
         danger: bool = False,
     ) -> None:
-        if plan := await self._ask(
-            Confirm(verb, lambda: build(Planner(self._session, options)), danger=danger)
-        ):
+        dialog = self._dialog(verb, lambda: build(Planner(self._session, options)), danger=danger)
+        if plan := await self._ask(dialog):
             await self._start(plan)
 
-    async def _start(self, plan: Plan) -> bool:
-        overrides = "\n\n".join(override for task in plan.tasks for override in task.overrides)
-        if overrides and not await self._ask(Question(f"{plan.title} all the same?", overrides, "Override")):
-            return False
-        await in_thread(lambda: self._session.jobs.start(plan))
-        self._host.fleet.marks.clear()
-        self._host.refresh_soon()
-        return True
+
+def _as_awaited(tpu: Tpu) -> Tpu:
+    """A row that stands in for a request means all of it, whichever slice it is named after."""
+    if tpu.state == ABSENT and tpu.queued_resource:
+        return replace(tpu, name=tpu.queued_resource, queued_resource="")
+    return tpu

@@ -19,7 +19,7 @@ class UpdateFlow(TpuFlows):
             # The plan names whatever this would override, and starting it asks about that a second time.
             return plan_update(Planner(self._session, Options(force=True)), tpus, edit)
 
-        form = UpdateForm(f"Update {names_of(tpus)}", tpus, self._read, make_plan)
+        form = UpdateForm(f"Update {names_of(tpus)}", tpus, self._read, make_plan, self._standing)
         if tpus and (plan := await self._ask(form)):
             await self._start(plan)
 

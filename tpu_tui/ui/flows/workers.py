@@ -1,9 +1,6 @@
 """What the app does on a TPU's workers."""
 
-import os
 import shutil
-import time
-from pathlib import Path
 
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Tpu
@@ -11,9 +8,9 @@ from tpu_tui.ops.workers.freeing import free, plan_free
 from tpu_tui.ops.workers.groups import each_member
 from tpu_tui.remote.status import parse_workers
 from tpu_tui.text import plural
-from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.flows.action import no_workers
 from tpu_tui.ui.flows.deploys import DeployFlows
+from tpu_tui.ui.flows.logs import LogFlows
 from tpu_tui.ui.flows.targets import ask_to_force, names_of, raise_any, usable_targets
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, Question, entry
 from tpu_tui.ui.screens.sheets import HostEntries
@@ -136,14 +133,4 @@ class WorkerFlows(DeployFlows):
             logs.refilter()
 
     async def save_log(self) -> None:
-        def new_file(text: str) -> Path:
-            if (path := Path(os.path.expanduser(text.strip())).absolute()).exists():
-                raise BadInput(f"{path} already exists.", "Choose another name.")
-            return path
-
-        if (tpu := self._host.viewed) is None:
-            return
-        log, name = self._worker_feeds.of(tpu).log, f"{tpu.name}-{time.strftime('%Y%m%d-%H%M%S')}.log"
-        if path := await self._host.ask(Prompt("Save the log", {"File": entry(name)}, new_file)):
-            await in_thread(lambda: log.save(path))
-            self._host.say(f"Saved {path}")
+        await LogFlows(self._host, self._host.viewed).save()

@@ -3,31 +3,50 @@
 from collections.abc import Callable, Iterator
 from typing import ClassVar
 
-from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Horizontal
 from textual.content import Content
 from textual.widget import Widget
 from textual.widgets import Input, Label, Static
 
-from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.failures import explained
+from tpu_tui.ui.screens.commands import Code, flag_to_a_line
 from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, page
+from tpu_tui.ui.screens.plan_view import Line, Standing, StandingOf, bulk_lines, single_lines, target_table
 from tpu_tui.ui.spans import Span
+
+_FRAME_WIDTH = 104  # as in the stylesheet
+_FRAME_EDGES = 7  # its border, its padding and a scrollbar
 
 
 class Confirm(Dialog[Plan]):
     AUTO_FOCUS = "#cancel"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "yes"), Binding("c", "copy"), Binding("n", "back")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("y", "yes"),
+        Binding("c", "copy"),
+        Binding("n", "back"),
+        Binding("m", "more"),
+    ]
     keys = "y confirm · c copy gcloud · esc cancel"
 
-    def __init__(self, verb: str, make_plan: Callable[[], Plan], *, danger: bool = False) -> None:
+    def __init__(
+        self,
+        verb: str,
+        make_plan: Callable[[], Plan],
+        *,
+        danger: bool = False,
+        standing: StandingOf = lambda _: Standing(),
+        more: Callable[[], Dialog[Plan]] | None = None,
+    ) -> None:
+        """`more` makes a form whose plan takes the place of this one."""
         super().__init__(verb, "danger" if danger else "")
         self.plan: Plan | None = None
         self._make_plan = make_plan
-        self._danger = danger
+        self._danger, self._standing, self._more = danger, standing, more
+        if more:
+            self.keys = "y confirm · m more choices · esc cancel"
 
     def body(self) -> ComposeResult:
         yield page(Static(self.paint(Span("Reading the current state…", "muted"))))
@@ -46,6 +65,8 @@ class Confirm(Dialog[Plan]):
             sheet.query_one(Static).update(self.paint_error(explained(error), "\n\n"))
             return
         await sheet.remove_children()
+        if plan.typed_confirmation:
+            self.add_class("danger")
         await sheet.mount_all(self._sections(plan))
         self.query_one("#frame").border_title = Content(f"{self.heading} · {plan.project}")
         if typed := plan.typed_confirmation:
@@ -55,34 +76,21 @@ class Confirm(Dialog[Plan]):
         self.plan = plan
 
     def _sections(self, plan: Plan) -> Iterator[Widget]:
-        if len(plan.tasks) > 1:  # so that no target can hide below the fold
-            names = ", ".join(task.ref.name for task in plan.tasks)
-            yield Static(self.paint(Span(f"{len(plan.tasks)} TPUs: ", "warn bold"), names), classes="block")
-        for skip in plan.skipped:
-            yield _labelled(
-                self.paint(Span("Skipped", "warn bold")), self.paint(f"{skip.ref}: {skip.message}")
-            )
-        for task in plan.tasks:
-            yield from self._task_lines(task)
-        if commands := plan.commands():
+        tasks, standings = plan.tasks, [self._standing(task) for task in plan.tasks]
+        if len(tasks) > 1:  # so that no target can hide below the fold
+            names = ", ".join(task.ref.name for task in tasks)
+            yield Static(self.paint(Span(f"{len(tasks)} TPUs: ", "warn bold"), names), classes="block")
+        skips = [Line(Span("Skipped", "warn bold"), [Span(f"{s.ref}: {s.message}")]) for s in plan.skipped]
+        yield from self.line_widgets(skips)
+        if len(tasks) > 1:
+            width = min(self.app.size.width, _FRAME_WIDTH) - _FRAME_EDGES
+            yield Static(self.paint(*target_table(tasks, standings, width)), classes="caption targets")
+            yield from self.line_widgets(list(bulk_lines(tasks, standings)))
+        elif tasks:
+            yield from self.line_widgets(list(single_lines(tasks[0], standings[0])))
+        if commands := flag_to_a_line(plan.commands()):
             yield Static(self.paint(Span("The same with gcloud", "muted")), classes="caption")
-            yield Static(self.paint_shell(commands), classes="code")
-
-    def _task_lines(self, task: Task) -> Iterator[Widget]:
-        name = Span(task.ref.name, "plain bold")
-        yield Static(
-            self.paint(name, Span(f"  {task.ref.zone} · {task.summary}", "muted")), classes="caption"
-        )
-        for number, step in enumerate(task.steps, 1):
-            yield _labelled(self.paint(Span(f"{number:>4}", "accent")), self.paint(step.title))
-        for label, tone, lines in (
-            ("Held", "bad bold", task.overrides),
-            ("Lost", "bad bold", task.losses),
-            ("Note", "muted bold", task.notes),
-        ):
-            for line in lines:
-                text = Span(line, "muted" if label == "Note" else "plain")
-                yield _labelled(self.paint(Span(label, tone)), self.paint(text))
+            yield Code(self.paint_shell(commands))
 
     def action_yes(self) -> None:
         if self.plan is None or not self.plan.tasks:
@@ -95,7 +103,11 @@ class Confirm(Dialog[Plan]):
 
     def action_copy(self) -> None:
         if self.plan:
-            self.copy(self.plan.commands())
+            self.copy(flag_to_a_line(self.plan.commands()))
+
+    def action_more(self) -> None:
+        if self._more:
+            self.hand_on(self._more())
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         event.input.add_class("wrong")
@@ -103,7 +115,3 @@ class Confirm(Dialog[Plan]):
 
     def on_input_changed(self, event: Input.Changed) -> None:
         event.input.remove_class("wrong")
-
-
-def _labelled(label: Text, text: Text) -> Horizontal:
-    return Horizontal(Label(label), Static(text), classes="labelled")

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Vertical, VerticalScroll
+from textual.containers import Container, VerticalScroll
 from textual.content import Content
 from textual.widget import Widget
-from textual.widgets import Checkbox, Collapsible, Input, Select, Static
+from textual.widgets import Checkbox, Collapsible, Input, Select
 
+from tpu_tui.cloud.sources import usual_api, usual_image
 from tpu_tui.cloud.tpu_api.changes import list_syntax
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet.select import full_zones
-from tpu_tui.model import SCHEDULINGS, split_type
+from tpu_tui.model import FLEX_START, SCHEDULINGS, Api, api_of, split_type
+from tpu_tui.ops.monitoring.quotas import Quotas
 from tpu_tui.ops.planning.create_fields import FIELDS, CreateField
 from tpu_tui.ops.planning.create_options import (
     BadCreateOption,
@@ -26,13 +29,19 @@ from tpu_tui.ops.planning.create_options import (
 )
 from tpu_tui.ops.planning.new_tpu import draft_create, plan_create
 from tpu_tui.ops.planning.planner import Planner
-from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ops.records.plan import Create, Plan
 from tpu_tui.text import parse_duration
 from tpu_tui.ui.background import in_thread
+from tpu_tui.ui.screens.commands import Code, flag_to_a_line
 from tpu_tui.ui.screens.confirm import Confirm
 from tpu_tui.ui.screens.dialogs import Dialog, Tick, buttons, entry, field, page
+from tpu_tui.ui.screens.offer import Chosen, Offer
+from tpu_tui.ui.screens.plan_view import Standing, StandingOf
 
-_MORE = {key: row for key, row in FIELDS.items() if row.label}
+PlanLaunch = Callable[[Planner, str, CreateOptions], Plan]
+_MORE = {key: row for key, row in FIELDS.items() if row.label and key != "api"}
+_ONLY_WITH = {"max_run_duration": FLEX_START, "reservation": "reserved"}  # shown with that scheduling
+_APIS = {"tpu": "Cloud TPU", "compute": "Compute Engine, which has TPU7x"}
 _PICKED = ("zone", "accelerator_type", "version", "scheduling")
 _NOTHING = [(Content("…"), "")]
 
@@ -42,20 +51,38 @@ class CreateForm(Dialog[Plan]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "yes"), Binding("c", "copy")]
     keys = "tab next · ctrl+s review · esc cancel"
 
-    def __init__(self, planner: Planner, name: str, zone: str) -> None:
-        super().__init__("Create a TPU")
+    def __init__(
+        self,
+        planner: Planner,
+        name: str,
+        zone: str,
+        look_up_quotas: Callable[[], Quotas] | None = None,
+        standing: StandingOf = lambda _: Standing(),
+        plan_launch: PlanLaunch | None = None,
+    ) -> None:
+        """With `plan_launch`, the TPU is for a launch, and that makes the plan."""
+        super().__init__("Launch a run · its TPU" if plan_launch else "Create a TPU")
+        self._look_up_quotas, self._standing, self._plan_launch = look_up_quotas, standing, plan_launch
         self._planner = planner
         self._settings = planner.session.settings
         self._first_name, self._first_zone = name, zone or self._settings.zone
         self._base = CreateOptions()  # the chosen preset, for values that a one-line field cannot hold
         self._offers: dict[str, list[str]] = {}
-        self._chosen_for: tuple[str, str] | None = None
+        self._chosen_for: tuple[str, str, Api] | None = None
         self._catalog_error: TpuTuiError | None = None
+        self._zones_error: TpuTuiError | None = None
+        self._api: Api = "tpu"
         self._bad_default_zone: BadCreateOption | None = None
         self._bad_preset: BadCreateOption | None = None
         self.draft: Plan | None = None
 
     def body(self) -> ComposeResult:
+        with Container(id="halves"):
+            yield from self._fields()
+            yield page(Code(id="preview"))
+        yield buttons("Review")
+
+    def _fields(self) -> ComposeResult:
         with VerticalScroll(id="fields", can_focus=False):
             yield field("Name", entry(self._first_name, id="name"))
             if self._settings.presets:
@@ -65,14 +92,23 @@ class CreateForm(Dialog[Plan]):
                 )
             for key, label in zip(_PICKED, ("Zone", "Type", "Runtime", "Scheduling"), strict=True):
                 yield field(label, Select(_NOTHING, allow_blank=False, id=key, compact=True))
-            yield field("Queued", _tick("queued", "wait in Google's queue for capacity"))
+            for key in _ONLY_WITH:
+                yield field(_MORE[key].label, _input(_MORE[key]))
+            yield field("Queued", _tick("queued", "wait in Google's queue"))
+            apis = [(Content(words), api) for api, words in _APIS.items()]
+            yield field("API", Select(apis, allow_blank=False, id="api", compact=True))
+            yield Offer(self._planner, self._look_up_quotas)
             with Collapsible(title="More settings"):
                 yield field("Other zones", entry("", "tried in turn, such as euw4a,usc1a", id="other_zones"))
                 yield field("Retry every", entry("", "60s, to outlast a stockout", id="retry"))
-                yield field("Replace", _tick("replace", "a dead TPU that has this name"))
-                for row in _MORE.values():
-                    yield field(row.label, _input(row))
-        yield Vertical(page(Static(id="preview", classes="code")), buttons("Review"), id="below")
+                if not self._plan_launch:  # which always does
+                    yield field("Replace", _tick("replace", "a dead TPU that has this name"))
+                yield from (
+                    field(row.label, _input(row)) for key, row in _MORE.items() if key not in _ONLY_WITH
+                )
+
+    def on_collapsible_toggled(self, event: Collapsible.Toggled) -> None:
+        self.set_class(not event.collapsible.collapsed, "unfolded")
 
     def on_mount(self) -> None:
         self._offer("scheduling", SCHEDULINGS, self._settings.scheduling)
@@ -88,17 +124,27 @@ class CreateForm(Dialog[Plan]):
             self._preview()
         self._offer("zone", known[:1], *known[:1])
         self.query_one("#other_zones", Input).value = ",".join(known[1:])
-        if zones := await self._ask(self._planner.catalog.zones):
-            self._offers["zone"] = zones
+        self._offer_zones()
+
+    @work(group="zones", exclusive=True)
+    async def _offer_zones(self) -> None:
+        try:
+            zones = await in_thread(lambda: self._planner.catalog_of(self._api).zones())
+        except TpuTuiError as error:  # it matters only while no zone is chosen
+            self._zones_error = error
+            self._preview()
+            return
+        self._offers["zone"], self._zones_error = zones, None
+        if zones:
             # No other zone stands in for a bad default: the user chooses.
             choices = ["", *zones] if self._bad_default_zone else zones
             self._offer("zone", choices, self._value("zone"))
 
     @work(group="offers", exclusive=True)
     async def _load_offers(self, zone: str) -> None:
-        catalog = self._planner.catalog
-        types = await self._ask(lambda: catalog.types(zone))
-        versions = await self._ask(lambda: catalog.versions(zone))
+        self._catalog_error, api = None, self._api
+        types = await self._ask(lambda: self._planner.catalog_of(api).types(zone))
+        versions = await self._ask(lambda: self._planner.catalog_of(api).versions(zone))
         family = self._settings.family or split_type(types[0] if types else "")[0]
         self._offers["version"] = versions
         wanted = self._base.accelerator_type or f"{family}-{self._base.size or 8}"
@@ -107,7 +153,6 @@ class CreateForm(Dialog[Plan]):
 
     async def _ask(self, call: Callable[[], list[str]]) -> list[str]:
         try:
-            self._catalog_error = None
             return await in_thread(call)
         except TpuTuiError as error:
             self._catalog_error = error
@@ -117,12 +162,15 @@ class CreateForm(Dialog[Plan]):
     def _choose_runtime(self) -> None:
         """A runtime goes with a family, so a choice of the user's stands until the family changes."""
         accelerator = self._value("accelerator_type")
-        family = (split_type(accelerator)[0], self._base.version)
+        family = (split_type(accelerator)[0], self._base.version, self._api)
         kept = self._value("version") if family == self._chosen_for else ""
         self._chosen_for = family
         preset_fits = split_type(self._base.accelerator_type)[0] in ("", family[0])
         of_preset = self._base.version if preset_fits else ""
-        usual = default_runtime(accelerator, self._settings)
+        in_compute_engine = accelerator and self._api == "compute"
+        usual = (
+            usual_image(accelerator) if in_compute_engine else default_runtime(accelerator, self._settings)
+        )
         preferred = [version for version in (kept, of_preset, usual) if version]
         self._offer("version", self._offers.get("version", ()), *preferred)
 
@@ -146,7 +194,16 @@ class CreateForm(Dialog[Plan]):
             self._load_offers(zone)
         elif key == "accelerator_type":
             self._choose_runtime()
+        elif key == "api":
+            self._use_api(self._value("api"))
         self._preview()
+
+    def _use_api(self, api: Api) -> None:
+        """Each has its own zones, types and runtimes."""
+        if api != self._api:
+            self._api = self.query_one("#api", Select).value = api
+            self._offer_zones()
+            self._picked("zone")
 
     def _apply_preset(self, name: str) -> None:
         try:
@@ -167,6 +224,7 @@ class CreateForm(Dialog[Plan]):
         self._offer("accelerator_type", ())
         self._offer("zone", dict.fromkeys([zones[0], *self._offers.get("zone", ())]), zones[0])
         self._picked("zone")
+        self._use_api("compute" if "compute" in (base.api, usual_api(base.accelerator_type)) else "tpu")
 
     def on_input_changed(self) -> None:
         self._preview()
@@ -179,45 +237,53 @@ class CreateForm(Dialog[Plan]):
 
     def action_copy(self) -> None:
         if self.draft:
-            self.copy(self.draft.commands())
+            self.copy(flag_to_a_line(self.draft.commands()))
 
     def action_yes(self) -> None:
-        if self.draft:
-            self.run_worker(self._review(*self._request(), self._value("replace")))
-
-    async def _review(self, planner: Planner, name: str, wishes: CreateOptions, replace_dead: bool) -> None:
-        confirm = Confirm("Create", lambda: plan_create(planner, name, wishes, replace_dead=replace_dead))
-        if plan := await self.app.push_screen_wait(confirm):
-            self.finish(plan)
+        if not self.draft:
+            return
+        if self._plan_launch:
+            verb, make_plan = "Launch", partial(self._plan_launch, *self._request())
+        else:
+            verb, make_plan = (
+                "Create",
+                partial(plan_create, *self._request(), replace_dead=self._value("replace")),
+            )
+        self.hand_on(Confirm(verb, make_plan, standing=self._standing))
 
     def _preview(self) -> None:
         self.query(".wrong").remove_class("wrong")
         self.draft = None
+        for key in _ONLY_WITH:
+            self.query_one(f"#{key}").ancestors[0].display = self._applies(key)
         try:
             if problem := self._catalog_error or self._bad_preset:
                 raise problem
-            if self._bad_default_zone and not self._value("zone"):
-                raise self._bad_default_zone
+            if not self._value("zone") and (problem := self._zones_error or self._bad_default_zone):
+                raise problem
             if all(map(self._value, _PICKED)):
                 self.draft = draft_create(*self._request())
-            notes = "".join(f"# {note}\n" for note in self.draft.tasks[0].notes) if self.draft else ""
-            text = self.paint_shell(
-                notes + self.draft.commands() if self.draft else "Choose a zone and a type."
-            )
+            text = self.paint_shell(_script(self.draft) if self.draft else "Choose a zone and a type.")
         except TpuTuiError as error:
             text = self.paint_error(error)
             if isinstance(error, BadCreateOption):
                 self.query(f"#{error.key}").add_class("wrong")
-        self.query_one("#preview", Static).update(text)
+        self.query_one(Code).show(text)
+        if self.draft:
+            self.query_one(Offer).show(_chosen(self.draft))
         self.query_one("#yes").disabled = self.draft is None
 
     def _request(self) -> tuple[Planner, str, CreateOptions]:
         values = {key: self._value(key) for key in (*_PICKED, "queued")}
-        values |= {key: self._parsed(row) for key, row in _MORE.items()}
+        values |= {key: self._parsed(row) for key, row in _MORE.items() if self._applies(key)}
+        values["api"] = "" if self._api == usual_api(values["accelerator_type"]) else self._api
         values["zone"] = f"{values['zone']},{self._value('other_zones')}"
         retry = parse_duration(self._value("retry")) if self._value("retry") else None
         self._planner.options = replace(self._planner.options, retry=retry)
         return self._planner, self._value("name"), CreateOptions(**values)
+
+    def _applies(self, key: str) -> bool:
+        return key not in _ONLY_WITH or self._value("scheduling") == _ONLY_WITH[key]
 
     def _parsed(self, row: CreateField) -> Any:
         value, of_preset = self._value(row.key), getattr(self._base, row.key)
@@ -231,6 +297,17 @@ class CreateForm(Dialog[Plan]):
         if value is Select.NULL:
             return ""
         return value.strip() if isinstance(value, str) else value
+
+
+def _script(draft: Plan) -> str:
+    notes = [note for note in draft.tasks[0].notes if not note.startswith("Cost: ")]  # it has its own line
+    return "".join(f"# {note}\n" for note in notes) + flag_to_a_line(draft.commands())
+
+
+def _chosen(draft: Plan) -> Chosen:
+    """From the plan, not the fields, since settings can overrule those."""
+    spec = next(step.specs[0] for step in draft.tasks[0].steps if isinstance(step, Create))
+    return Chosen(api_of(spec.kind), spec.accelerator_type, spec.scheduling, spec.zone, len(spec.node_names))
 
 
 def _options(choices: Iterable[str]) -> list[tuple[Content, str]]:

@@ -1,60 +1,71 @@
 """The deploy dialog. It opens on the last deploy, so repeating one is a single `y`."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, ClassVar
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import ClassVar
 
 from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Vertical
-from textual.content import Content
-from textual.widgets import Input, Select, Static
+from textual.widgets import Collapsible, Label, Select, Static
 
+from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
+from tpu_tui.remote.deploys.changes import Changes, changed_files
 from tpu_tui.remote.deploys.preview import preview
 from tpu_tui.remote.deploys.recipes import Recipe
+from tpu_tui.remote.deploys.secrecy import masked
+from tpu_tui.remote.status import RunStatus
 from tpu_tui.settings import Settings
-from tpu_tui.text import plural, printable
+from tpu_tui.text import one_line, plural, short_duration
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.failures import explained
-from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, field, page
+from tpu_tui.ui.screens.commands import Code, flag_to_a_line
+from tpu_tui.ui.screens.dialogs import Dialog, buttons, labelled, page
+from tpu_tui.ui.screens.recipe_fields import RecipeFields
 from tpu_tui.ui.spans import Span
 
-_FIELDS = {
-    "source": ("Source", "a folder on this machine"),
-    "dest": ("Destination", "under ~ on each worker; by default the folder's name"),
-    "setup": ("Setup", "runs on every worker first"),
-    "run": ("Run", "starts on every worker, detached"),
-}
+_MOST_NAMED = 6
 
 
 class DeployDialog(Dialog[Recipe]):
     AUTO_FOCUS = "#cancel"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "yes"), Binding("c", "copy")]
-    keys = "y deploy · tab edit · c copy gcloud · esc cancel"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "yes"), Binding("c", "copy"), Binding("s", "fold")]
+    keys = "y deploy · tab edit · s script · c copy it · esc cancel"
 
-    def __init__(self, settings: Settings, tpus: Sequence[Tpu], recipes: dict[str, Recipe]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        tpus: Sequence[Tpu],
+        recipes: dict[str, Recipe],
+        read_run: Callable[[Tpu], Awaitable[RunStatus]] | None = None,
+    ) -> None:
         super().__init__(f"Deploy to {', '.join(tpu.name for tpu in tpus)}")
-        self._settings, self._tpus, self._recipes = settings, tpus, recipes
-        self._recipe = next(iter(recipes.values()))
+        self._settings, self._tpus, self._read_run = settings, tpus, read_run
+        self._fields = RecipeFields(recipes)
         self._script = ""
+        self._compared: object = None  # what the line of changes was worked out for
 
     def body(self) -> ComposeResult:
-        options = [(Content(printable(label)), label) for label in self._recipes]
-        with Vertical(id="above"):
-            yield field("Recipe", Select(options, allow_blank=False, compact=True))
-            for key, (label, hint) in _FIELDS.items():
-                yield field(label, entry(self._text(key), hint, id=key))
-            yield Static(id="size", classes="caption")
-        yield page(Static(id="preview", classes="code"))
+        stops = self.paint(Span("any run that is going; looking…" if self._read_run else "any run", "muted"))
+        yield page(
+            labelled(Label("Stops"), Static(stops, id="stops")),
+            labelled(Label("Sends"), Static(id="size")),
+            labelled(Label("Changed"), Static(id="changes")),
+            labelled(Label("Starts"), Static(id="starts")),
+            self._fields.chooser().add_class("caption"),
+            *self._fields.rows(),
+            Collapsible(Code(id="preview"), title="The same with gcloud compute tpus tpu-vm ssh"),
+        )
         yield buttons("Deploy")
 
+    def on_mount(self) -> None:
+        if self._read_run:
+            self.run_worker(self._look_at_runs(self._read_run), group="runs")
+
     def on_select_changed(self, event: Select.Changed) -> None:
-        if (chosen := self._recipes[str(event.value)]) is not self._recipe:
-            self._recipe = chosen
-            for key in _FIELDS:
-                self.query_one(f"#{key}", Input).value = self._text(key)
+        self._fields.follow_choice()
         self.on_input_changed()
 
     def on_input_changed(self) -> None:
@@ -69,33 +80,81 @@ class DeployDialog(Dialog[Recipe]):
     def action_copy(self) -> None:
         self.copy(self._script)
 
+    def action_fold(self) -> None:
+        script = self.query_one(Collapsible)
+        script.collapsed = not script.collapsed
+
     @work(exclusive=True)
     async def _check(self, *, accept: bool) -> None:
         if (recipe := await self._measure()) and accept:
             self.finish(recipe)
 
     async def _measure(self) -> Recipe | None:
-        size, script = self.query_one("#size", Static), self.query_one("#preview", Static)
-        typed = {key: self.query_one(f"#{key}", Input).value for key in _FIELDS}
-        edits: dict[str, Any] = {key: text for key, text in typed.items() if text != self._text(key)}
         try:
-            recipe = self._recipe.override(**edits)
+            recipe = self._fields.recipe()
             found = await in_thread(lambda: preview(self._settings, self._tpus, recipe))
         except Exception as error:
-            self._script = ""
-            size.update("")
-            script.update(self.paint_error(explained(error)))
+            self._script, self._compared = "", None
+            self.workers.cancel_group(self, "changes")
+            self.query_one("#size", Static).update(self.paint_error(explained(error)))
+            self.query_one(Code).show(self.paint())
+            self._say("changes")
+            self._say("starts")
             return None
-        self._script = found.script
+        self._script = flag_to_a_line(found.script)
+        self.query_one(Code).show(self.paint_shell(self._script.strip()))
         workers = plural(sum(tpu.worker_count for tpu in self._tpus), "worker")
-        after = Span(f" to {workers}; only differences are sent. With gcloud:", "muted")
-        size.update(self.paint(Span(found.summary, "plain bold"), after))
-        script.update(self.paint_shell(found.script.strip()))
+        after = Span(f" to {workers}; only differences are sent", "muted")
+        self._say("size", Span(found.summary, "plain bold"), after)
+        run = one_line(masked(recipe.run, recipe.secret_env.values()))
+        self._say("starts", Span(run, "good") if run else Span("nothing: there is no run command", "warn"))
+        if (place := (recipe.name, recipe.source, recipe.dest)) != self._compared:
+            self._compared = place
+            self._compare(recipe)
         return recipe
 
-    def _text(self, key: str) -> str:
-        """A script of several lines is shown on one, and is kept as it was unless it is edited."""
-        value = getattr(self._recipe, key) or ""
-        if isinstance(value, Path) and value.is_relative_to(Path.home()):
-            value = "~" / value.relative_to(Path.home())
-        return printable(str(value)).strip().replace("\n", "; ")
+    @work(group="changes", exclusive=True)
+    async def _compare(self, recipe: Recipe) -> None:
+        refs = [tpu.ref for tpu in self._tpus]
+        try:
+            changes = await in_thread(lambda: changed_files(self._settings, refs, recipe))
+        except (OSError, TpuTuiError) as error:
+            self._say("changes", Span(f"not known. {explained(error).message}", "muted"))
+        else:
+            self._say("changes", *_change_spans(changes))
+
+    async def _look_at_runs(self, read_run: Callable[[Tpu], Awaitable[RunStatus]]) -> None:
+        statuses = await asyncio.gather(*map(read_run, self._tpus))
+        self._say("stops", *_stop_spans(list(zip(self._tpus, statuses, strict=True))))
+
+    def _say(self, line: str, *spans: Span) -> None:
+        self.query_one(f"#{line}", Static).update(self.paint(*spans))
+
+
+def _stop_spans(statuses: Sequence[tuple[Tpu, RunStatus]]) -> list[Span]:
+    lines: list[list[Span]] = []
+    for tpu, status in statuses:
+        if alive := next((worker for worker in status.workers if worker.state == "running"), None):
+            age = f" for {short_duration(time.time() - alive.started)}" if alive.started else ""
+            command = f": {one_line(masked(alive.command))}" if alive.command else ""
+            lines.append(
+                [Span(f"the run on {tpu.name}", "warn bold"), Span(f", {status.summary}{age}{command}")]
+            )
+    if unread := [tpu.name for tpu, status in statuses if status.counts["unknown"]]:
+        lines.append([Span(f"any run on {', '.join(unread)}, which could not be read yet", "warn")])
+    spans = [span for line in lines for span in (*line, Span("\n"))]
+    return spans[:-1] or [Span("nothing: no run is going", "muted")]
+
+
+def _change_spans(changes: Changes | None) -> list[Span]:
+    if changes is None:
+        return [Span("not known: this recipe has not been deployed there before", "muted")]
+    looks = (("~", "warn"), ("+", "good"), ("-", "bad"))
+    spans = [
+        Span(f"{sign}{one_line(path)}  ", tone)
+        for (sign, tone), paths in zip(looks, changes, strict=True)
+        for path in paths
+    ]
+    if len(spans) > _MOST_NAMED:
+        return [*spans[:_MOST_NAMED], Span(f"and {len(spans) - _MOST_NAMED} more", "muted")]
+    return spans or [Span("no file, since the last deploy", "muted")]

@@ -1,6 +1,6 @@
 """The frame that all dialogs share, and the small ones."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import ClassVar, Generic, TypeVar
 
 from rich.text import Text
@@ -17,16 +17,20 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.text import one_line, printable
 from tpu_tui.ui.boundary import GuardedDialog
 from tpu_tui.ui.failures import explained
+from tpu_tui.ui.screens.commands import Code
+from tpu_tui.ui.screens.plan_view import Line
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.theme import painted, style_of
 
 T = TypeVar("T")
 _SHELL_TONES = (
     (r"(?<=\s)--[a-z-]+=", "muted"),
-    (r"gcloud (alpha )?compute tpus \S+ \S+", "teal"),
+    (r"gcloud (alpha |beta )?compute (tpus |instance-groups )?\S+ \S+", "teal"),
+    (r"(?m)\\$", "border"),
     (r"(?m)^#.*", "muted"),
 )
 _SCROLLS = {"up": -1, "k": -1, "down": 1, "j": 1, "pageup": -10, "pagedown": 10, "g": -100_000, "G": 100_000}
+_SIDEWAYS = {"left": -20, "right": 20}
 
 
 class Dialog(GuardedDialog, ModalScreen[T | None], Generic[T]):
@@ -63,6 +67,25 @@ class Dialog(GuardedDialog, ModalScreen[T | None], Generic[T]):
     def finish(self, result: T | None) -> None:
         self.dismiss(result)
 
+    def hand_on(self, dialog: "Dialog[T]") -> None:
+        """The result of that dialog is this one's. Backing out of it comes back here."""
+
+        def answered(result: T | None) -> None:
+            if result:
+                self.finish(result)
+
+        if self.is_active:  # and not covered already, by a repeated key
+            self.app.push_screen(dialog, answered)
+
+    def line_widgets(self, lines: Sequence[Line]) -> Iterator[Widget]:
+        width = max((len(line.label.text) for line in lines if line.label is not None), default=0)
+        for label, spans in lines:
+            if label is None:
+                yield Static(self.paint(*spans), classes="caption")
+            else:
+                padded = Label(self.paint(Span(label.text.ljust(width), label.tone)))
+                yield labelled(padded, Static(self.paint(*spans)))
+
     def paint(self, *spans: Span | str) -> Text:
         safe = (Span(printable(s)) if isinstance(s, str) else Span(printable(s.text), s.tone) for s in spans)
         return painted(self.app.current_theme.dark, *safe)
@@ -82,9 +105,14 @@ class Dialog(GuardedDialog, ModalScreen[T | None], Generic[T]):
 
     def on_key(self, event: events.Key) -> None:
         """A long dialog scrolls even while a button has the focus."""
-        if event.key in _SCROLLS and not isinstance(self.focused, Input):
+        if isinstance(self.focused, Input):
+            return
+        if event.key in _SCROLLS:
             for page in self.query(".page"):
                 page.scroll_relative(y=_SCROLLS[event.key], animate=False)
+        elif event.key in _SIDEWAYS:
+            for code in self.query(Code):
+                code.scroll_relative(x=_SIDEWAYS[event.key], animate=False)
 
 
 def page(*children: Widget) -> VerticalScroll:
@@ -102,6 +130,10 @@ def buttons(yes: str, *before: Widget, danger: bool = False) -> Horizontal:
 
 def field(label: str, widget: Widget) -> Horizontal:
     return Horizontal(Label(label), widget, classes="field")
+
+
+def labelled(label: Label, text: Static) -> Horizontal:
+    return Horizontal(label, text, classes="labelled")
 
 
 class Notice(Dialog[None]):
@@ -124,13 +156,13 @@ class Question(Dialog[bool]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "yes"), Binding("n", "back")]
     keys = "y confirm · esc cancel"
 
-    def __init__(self, heading: str, text: str, yes: str) -> None:
-        super().__init__(heading, "small danger")
-        self._text, self._yes = text, yes
+    def __init__(self, heading: str, text: str, yes: str, danger: bool = True) -> None:
+        super().__init__(heading, "small danger" if danger else "small")
+        self._text, self._yes, self._danger = text, yes, danger
 
     def body(self) -> ComposeResult:
         yield page(Static(self.paint(self._text)))
-        yield buttons(self._yes, danger=True)
+        yield buttons(self._yes, danger=self._danger)
 
     def action_yes(self) -> None:
         self.finish(True)

@@ -1,9 +1,8 @@
-"""Dialogs that only show something: a TPU, a job, Host entries, the keys."""
+"""Dialogs that only show something: a TPU, Host entries, the keys."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
-from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
@@ -12,25 +11,24 @@ from textual.widgets import Static
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet import details
 from tpu_tui.model import Json, Tpu
-from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.session import Session
-from tpu_tui.text import short_duration
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.screens.dialogs import Dialog, page
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.theme import style_of
-from tpu_tui.ui.widgets.columns import JOB_LOOKS, state_span
+from tpu_tui.ui.widgets.looks import state_span
 
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
 
-_OUTPUT_TAIL = 4000
 _FILTER_HELP = {
     "llama 10.1": "Every word must appear",
     "state:preempted": "Also health: zone: type: name:",
     "scheduling:spot": "Also runtime: and kind:",
     "zone:eu,asia": "Either one",
     "team=ml": "A label; label:team for any value",
+    "run:failed": "Also idle, stalled and watched",
+    "idle>1h": "Also duty<5 and cost>=10",
     "!state:ready": "Not",
 }
 
@@ -59,7 +57,8 @@ class Describe(Dialog[None]):
 
     async def _load(self) -> None:
         try:
-            if found := await in_thread(lambda: self._session.read(self._tpu.kind, self._tpu.ref)):
+            kind, ref = self._tpu.kind, self._tpu.ref
+            if found := await in_thread(lambda: self._session.source(kind).read_in_full(kind, ref)):
                 self._tpu, self._raw = found
             else:
                 self._trouble = "It no longer exists."
@@ -87,56 +86,6 @@ class Describe(Dialog[None]):
         text = self.paint(*spans, details.raw_text(self._raw) if self._as_json else "")
         text.rstrip()
         self.query_one(Static).update(text)
-
-
-class JobSheet(Dialog[None]):
-    """Follows a job as it runs."""
-
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("c", "copy"), Binding("enter,d", "back")]
-    keys = "c copy gcloud · esc back"
-
-    def __init__(self, job: Job, latest: Callable[[], Job | None] = lambda: None) -> None:
-        super().__init__(f"{job.plan.title} · job {job.id}")
-        self._job, self._latest = job, latest
-
-    def body(self) -> ComposeResult:
-        yield page(*(Static(classes=classes) for _, classes in self._blocks()))
-
-    def on_mount(self) -> None:
-        self._draw()
-        self.set_interval(0.5, self._draw)
-
-    def action_copy(self) -> None:
-        self.copy(self._job.plan.commands())
-
-    def _draw(self) -> None:
-        self._job = self._latest() or self._job
-        for widget, (text, _) in zip(self.query(".page Static").results(Static), self._blocks(), strict=True):
-            if widget.content != text:
-                widget.update(text)
-            widget.display = bool(text)
-
-    def _blocks(self) -> Iterator[tuple[Text, str]]:
-        """Text and classes. Each is a widget of its own, so that a wrapped command keeps its indent."""
-        job = self._job
-        for progress in job.tasks:
-            yield from self._task_blocks(progress)
-        alerts = [f"{alert['text']}\n" for alert in job.alerts[-10:] if job.plan.watches]
-        yield self.paint(Span("".join([*alerts, _tail(job)]).rstrip(), "muted")), "caption"
-
-    def _task_blocks(self, progress: Progress) -> Iterator[tuple[Text, str]]:
-        tone = JOB_LOOKS[progress.status][1]
-        spans = [Span(str(progress.place), "plain bold"), Span(f"  {progress.status}\n", tone)]
-        spans += [Span(f"{progress.message}\n", tone)] if progress.message else []
-        yield self.paint(*spans, f"{progress.hint}\n" if progress.hint else ""), "caption"
-        for number, step in enumerate(progress.task.steps):
-            status, seconds = progress.status_of(number), progress.seconds(number)
-            took = "" if seconds is None else f"  {short_duration(seconds)}"
-            doing = f"  {progress.activity}" if status == "running" and progress.note else ""
-            symbol, colour = JOB_LOOKS[status]
-            spans = [Span(f"{symbol} ", colour), Span(step.title), Span(took, "muted"), Span(doing, "warn")]
-            yield self.paint(*spans), ""
-            yield self.paint(Span(self._job.plan.command(step) or "", "muted")), "indented"
 
 
 class HostEntries(Dialog[None]):
@@ -202,12 +151,3 @@ class Help(Dialog[None]):
         for column in columns:
             column.rstrip()
         yield page(Container(*map(Static, columns), id="columns"))
-
-
-def _tail(job: Job) -> str:
-    try:
-        with job.output_file.open("rb") as output:
-            output.seek(max(0, job.output_file.stat().st_size - _OUTPUT_TAIL))
-            return output.read(_OUTPUT_TAIL).decode(errors="replace")
-    except OSError:
-        return ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 from rich.text import Text
@@ -23,6 +24,7 @@ from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.failures import explained
 from tpu_tui.ui.screens.confirm import Confirm
 from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, field, page
+from tpu_tui.ui.screens.plan_view import StandingOf
 from tpu_tui.ui.spans import Span
 
 _FIELDS = {
@@ -49,9 +51,11 @@ class UpdateForm(Dialog[Plan]):
         tpus: Sequence[Tpu],
         read: Callable[[Tpu], Editable],
         make_plan: Callable[[Edit], Plan],
+        standing: StandingOf,
     ) -> None:
         super().__init__(heading)
         self._tpus, self._read, self._make_plan = tpus, read, make_plan
+        self._standing = standing
         in_compute_engine = any(tpu.api == "compute" for tpu in tpus)
         self._fields = [key for key in _FIELDS if not (in_compute_engine and key in _NOT_IN_COMPUTE_ENGINE)]
         self._now: Editable | None = None  # of a lone TPU, once it has been read
@@ -91,11 +95,7 @@ class UpdateForm(Dialog[Plan]):
 
     def action_yes(self) -> None:
         if self._edit:
-            self.run_worker(self._review(self._edit))
-
-    async def _review(self, edit: Edit) -> None:
-        if plan := await self.app.push_screen_wait(Confirm("Update", lambda: self._make_plan(edit))):
-            self.finish(plan)
+            self.hand_on(Confirm("Update", partial(self._make_plan, self._edit), standing=self._standing))
 
     def _preview(self) -> None:
         self.query(".wrong").remove_class("wrong")

@@ -136,6 +136,8 @@ class FleetTable(Table[Tpu]):
             return [Span("No TPU fits this filter.", "plain bold"), Span("esc clears it.", "muted")]
         if problem := state.problem:
             trying = Span("Trying again by itself; ctrl+r tries now.", "muted")
+            if not state.session.settings.project:
+                trying = Span("Or press ctrl+o to choose one here.", "muted")
             return [Span(problem.message, "bad bold"), Span(""), Span(problem.hint), Span(""), trying]
         if not state.snapshot.live:
             return [Span("Asking Google for your TPUs…", "muted")]

@@ -1,0 +1,218 @@
+"""The forms that say how a run is seen through: for a launch, and for a babysitter."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+from textual.content import Content
+from textual.widget import Widget
+from textual.widgets import Collapsible, Input, Select, Static
+
+from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.fleet.select import full_zones
+from tpu_tui.model import Tpu
+from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption
+from tpu_tui.ops.planning.launch import Launch
+from tpu_tui.ops.planning.policies import checked_policy
+from tpu_tui.ops.records.plan import Plan, RunPolicy
+from tpu_tui.remote.deploys.recipes import Recipe
+from tpu_tui.text import one_line, parse_duration, plural
+from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, field, page
+from tpu_tui.ui.screens.recipe_fields import RecipeFields
+from tpu_tui.ui.spans import Span
+
+_WHEN_DONE = {
+    "keep": "keep the TPU, which goes on being billed",
+    "stop": "stop the TPU",
+    "delete": "delete the TPU, once the results are home",
+}
+_TEXTS = {
+    "pull": ("Bring home", "paths on the workers, such as out; a comma between"),
+    "to": ("To", "a folder on this machine; by default this one"),
+    "restarts": ("Restarts", "0; how often a failed run is started again"),
+    "max_time": ("Max time", "12h; by default no limit"),
+    "fallback_zones": ("Other zones", "where else it may come back, such as euw4a,usc1a"),
+    "sweep": ("Sweep", "LR=1e-3,3e-4 or a count: one TPU for each"),
+}
+_MOST_RESTARTS = 10_000
+_NEW = -1
+
+
+class _PolicyForm(Dialog[Plan]):
+    """It checks what it can as it is typed, and hands on to the dialog that makes the plan."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "yes")]
+    keys = "tab next · ctrl+s review · esc cancel"
+
+    def _next_dialog(self) -> Dialog[Plan]:
+        raise NotImplementedError
+
+    def _outlook(self) -> str:
+        """What comes next, in a few words. Raises for a field that is wrong."""
+        raise NotImplementedError
+
+    def on_mount(self) -> None:
+        self._check()
+
+    def on_select_changed(self) -> None:
+        self._check()
+
+    def on_input_changed(self) -> None:
+        self._check()
+
+    def on_input_submitted(self) -> None:
+        self.action_yes()
+
+    def action_yes(self) -> None:
+        if self._check():
+            self.hand_on(self._next_dialog())
+
+    def _check(self) -> bool:
+        self.query(".wrong").remove_class("wrong")
+        try:
+            text, right = self.paint(Span(self._outlook(), "muted")), True
+        except TpuTuiError as error:
+            text, right = self.paint_error(error, " "), False
+            if isinstance(error, BadCreateOption):
+                self.query(f"#{error.key}").add_class("wrong")
+        self.query_one("#problem", Static).update(text)
+        self.query_one("#yes").disabled = not right
+        return right
+
+    def _policy(self) -> RunPolicy:
+        when_done: Any = self.query_one("#when_done", Select).value
+        return checked_policy(
+            RunPolicy(
+                restarts=self._read("restarts", _restarts, 0),
+                when_done=when_done,
+                max_time=self._read("max_time", parse_duration, None),
+                pull=self._read("pull", _paths, ()),
+                to=self._read("to", str, ""),
+                fallback_zones=self._read("fallback_zones", full_zones, ()),
+            )
+        )
+
+    def _read(self, key: str, parse: Callable[[str], Any], empty: Any) -> Any:
+        text = "".join(widget.value for widget in self.query(f"#{key}").results(Input)).strip()
+        try:
+            return parse(text) if text else empty
+        except BadInput as error:
+            raise BadCreateOption(key, error.message, error.hint) from error
+
+
+class BabysitForm(_PolicyForm):
+    AUTO_FOCUS = "#restarts"
+
+    def __init__(self, heading: str, review: Callable[[RunPolicy], Dialog[Plan]]) -> None:
+        super().__init__(heading)
+        self._review = review
+
+    def body(self) -> ComposeResult:
+        yield page(*_rows("restarts"), _when_done(), *_rows("pull", "to", "max_time", "fallback_zones"))
+        yield _foot("Review")
+
+    def _outlook(self) -> str:
+        self._policy()
+        return "Left as they are, it never ends a run, deletes a TPU or changes zone."
+
+    def _next_dialog(self) -> Dialog[Plan]:
+        return self._review(self._policy())
+
+
+class LaunchForm(_PolicyForm):
+    AUTO_FOCUS = "#tpu"
+
+    def __init__(
+        self,
+        tpus: Sequence[Tpu],
+        recipes: dict[str, Recipe],
+        review: Callable[[Tpu | None, Launch], Dialog[Plan]],
+    ) -> None:
+        """`review` gets None for a new TPU, and a launch that has yet to be given its TPU's name."""
+        super().__init__("Launch a run")
+        self._tpus, self._review = tpus, review
+        self._fields = RecipeFields(recipes)
+
+    def body(self) -> ComposeResult:
+        choices = [(Content("a new one"), _NEW)]
+        for number, tpu in enumerate(self._tpus):
+            choices.append((Content(one_line(f"{tpu.name}  {tpu.accelerator_type} · {tpu.zone}")), number))
+        more = [*_rows("restarts", "max_time", "to", "sweep"), *self._fields.rows("source", "dest", "setup")]
+        yield page(
+            field("TPU", Select(choices, allow_blank=False, id="tpu", compact=True)),
+            self._fields.chooser(),
+            *self._fields.rows("run", "env"),
+            *_rows("pull"),
+            _when_done(),
+            Collapsible(*more, title="Restarts, max time, a sweep and more"),
+        )
+        yield _foot("Next")
+
+    def _outlook(self) -> str:
+        self._fields.follow_choice()
+        launch, tpu = self._launch(), self._chosen()
+        if not launch.recipe.run.strip():
+            raise BadCreateOption("run", "There is no run to launch.", "Give its command.")
+        count = len(self._read("sweep", lambda _: launch.members, {})) or 1
+        if tpu is None:
+            return (
+                f"Next you describe the {'TPU' if count == 1 else plural(count, 'TPU')}, and see the price."
+            )
+        if launch.each or launch.count:
+            raise BadCreateOption("sweep", "A sweep makes its own TPUs.", "Choose a new one, above.")
+        return f"It replaces any run on {tpu.name}, and brings that TPU back whenever it dies."
+
+    def _next_dialog(self) -> Dialog[Plan]:
+        return self._review(self._chosen(), self._launch())
+
+    def _chosen(self) -> Tpu | None:
+        number = self.query_one("#tpu", Select).value
+        return self._tpus[number] if isinstance(number, int) and number != _NEW else None
+
+    def _launch(self) -> Launch:
+        launch = Launch("tpu", self._fields.recipe(), policy=self._policy())
+        sweep = self._read("sweep", str, "")
+        if _is_count(sweep):
+            return replace(launch, count=int(sweep))
+        return replace(launch, each=_axes(sweep))
+
+
+def _rows(*keys: str) -> list[Widget]:
+    return [field(_TEXTS[key][0], entry("", _TEXTS[key][1], id=key)) for key in keys]
+
+
+def _when_done() -> Widget:
+    choices = [(Content(words), key) for key, words in _WHEN_DONE.items()]
+    return field("When done", Select(choices, allow_blank=False, id="when_done", compact=True))
+
+
+def _foot(verb: str) -> Widget:
+    return Vertical(Static(id="problem"), buttons(verb), id="below")
+
+
+def _is_count(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 10
+
+
+def _restarts(text: str) -> int:
+    if not _is_count(text) or int(text) > _MOST_RESTARTS:
+        raise BadInput(f"{text!r} is not a number of restarts.", f"Give 0 to {_MOST_RESTARTS}.")
+    return int(text)
+
+
+def _paths(text: str) -> tuple[str, ...]:
+    return tuple(path.strip() for path in text.split(",") if path.strip())
+
+
+def _axes(text: str) -> tuple[str, ...]:
+    """`LR=1, 2 SEED=0,1` has two: a word with `=` in it begins one."""
+    axes: list[str] = []
+    for word in text.split():
+        if "=" in word or not axes:
+            axes.append(word)
+        else:
+            axes[-1] += f" {word}"
+    return tuple(axes)

@@ -1,0 +1,159 @@
+"""A plan as text. For several TPUs it is a table of them, and then what they share, said once."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from rich.cells import cell_len, set_cell_size
+
+from tpu_tui.ops.costs import Price
+from tpu_tui.ops.records.plan import Task
+from tpu_tui.text import one_line
+from tpu_tui.ui.spans import Span
+
+_NONE = Span("–", "muted")
+_LABELLED_NOTE = re.compile(r"(Cost|Source|Files|Prelude|Setup|Run|Variables): (.*)", re.DOTALL)
+_COST = re.compile(r"(.*? an hour|none|unknown\.|free)(.*)", re.DOTALL)
+_DIFFERENCE_TONES = {"+ ": "good", "- ": "bad", "~ ": "warn"}
+_GIVE_WAY = ("TYPE", "$/HOUR", "ZONE", "STATE")
+_GAP = "  "
+
+
+class Standing(NamedTuple):
+    """What the app knows of a task's TPU, beyond what the plan says."""
+
+    state: Span | None = None
+    run: Span | None = None
+    lock: Span | None = None
+    bill: Price | None = None  # that the task starts
+
+
+StandingOf = Callable[[Task], Standing]
+
+
+class Line(NamedTuple):
+    label: Span | None  # None for a heading
+    spans: Sequence[Span]
+
+
+def single_lines(task: Task, standing: Standing) -> Iterator[Line]:
+    yield Line(
+        None, [Span(task.ref.name, "plain bold"), Span(f"  {task.ref.zone} · {task.summary}", "muted")]
+    )
+    now = [span for span in (standing.run, standing.lock) if span]
+    if now:
+        yield Line(Span("Now", "muted bold"), [Span(span.text + _GAP, span.tone) for span in now])
+    yield from _step_lines([step.title for step in task.steps])
+    for kind, text in _remarks(task):
+        yield remark_line(kind, text)
+
+
+def bulk_lines(tasks: Sequence[Task], standings: Sequence[Standing]) -> Iterator[Line]:
+    shared = _Shared(tasks)
+    courses: dict[tuple[str, ...], list[Task]] = {}
+    remarks: dict[tuple[str, str], list[tuple[Task, str]]] = {}
+    for task in tasks:
+        courses.setdefault(tuple(shared.form(task, step.title) for step in task.steps), []).append(task)
+        for kind, text in _remarks(task):
+            remarks.setdefault((kind, shared.form(task, text)), []).append((task, text))
+    for titles, members in courses.items():
+        yield Line(None, [Span(f"For {_names(members) if len(courses) > 1 else 'each'}", "plain bold")])
+        yield from _step_lines(titles if len(members) > 1 else [step.title for step in members[0].steps])
+    if bills := [standing.bill for standing in standings if standing.bill]:
+        total = Price(sum(bill.per_hour for bill in bills), any(bill.at_most for bill in bills))
+        whose = "in all" if len(bills) == len(tasks) else f"for the {len(bills)} with a known price"
+        yield Line(Span("Cost", "warn bold"), [Span(total.phrase, "plain bold"), Span(f" {whose}")])
+    for (kind, text), about in sorted(remarks.items(), key=lambda each: _KINDS.index(each[0][0])):
+        label, spans = remark_line(kind, text if len(about) > 1 else about[0][1])
+        if len(about) < len(tasks):
+            spans = [Span(f"{_names([task for task, _ in about])}: ", "plain bold"), *spans]
+        elif kind == "cost":
+            spans = [Span("each: ", "muted"), *(Span(span.text, "muted") for span in spans)]
+        yield Line(Span("") if kind == "cost" and bills else label, spans)
+
+
+def target_table(tasks: Sequence[Task], standings: Sequence[Standing], width: int) -> list[Span]:
+    """Columns give way until it fits. The name, the run and the lock never do."""
+    columns = {
+        "NAME": [Span(task.ref.name, "plain bold") for task in tasks],
+        "ZONE": [Span(task.ref.zone, "muted") for task in tasks],
+        "TYPE": [Span(task.summary.partition(" · ")[0]) for task in tasks],
+        "STATE": [each.state or Span("new", "muted") for each in standings],
+        "$/HOUR": [Span(each.bill.short) if each.bill else _NONE for each in standings],
+        "RUN": [each.run or _NONE for each in standings],
+        "LOCK": [each.lock or _NONE for each in standings],
+    }
+    if not any(each.bill for each in standings):
+        del columns["$/HOUR"]
+    widths = {
+        heading: max(len(heading), *(cell_len(one_line(cell.text)) for cell in cells))
+        for heading, cells in columns.items()
+    }
+
+    def excess() -> int:
+        return sum(widths.values()) + len(_GAP) * (len(widths) - 1) - width
+
+    widths["LOCK"] = min(widths["LOCK"], max(12, widths["LOCK"] - excess()))
+    namesakes = len({task.ref.name for task in tasks}) < len(tasks)
+    for heading in _GIVE_WAY:
+        if excess() > 0 and not (heading == "ZONE" and namesakes):
+            widths.pop(heading, None)
+    rows = [[Span(heading, "muted") for heading in widths]]
+    rows += [[columns[heading][number] for heading in widths] for number in range(len(tasks))]
+    spans = []
+    for row in rows:
+        for cell, size, after in zip(row, widths.values(), [*[_GAP] * (len(row) - 1), "\n"], strict=True):
+            spans += [Span(_fitted(one_line(cell.text), size), cell.tone), Span(after)]
+    return spans[:-1]
+
+
+_KINDS = ("cost", "held", "lost", "note")
+
+
+def remark_line(kind: str, text: str) -> Line:
+    if kind in ("held", "lost"):
+        return Line(Span(kind.capitalize(), "bad bold"), [Span(text)])
+    if tone := _DIFFERENCE_TONES.get(text[:2]):
+        return Line(Span(f"{text[0]:>4}", f"{tone} bold"), [Span(text[2:], tone)])
+    if not (labelled := _LABELLED_NOTE.fullmatch(text)):
+        return Line(Span("Note", "muted bold"), [Span(text, "muted")])
+    label, rest = labelled.groups()
+    if kind == "cost" and (cost := _COST.fullmatch(rest)):
+        return Line(Span(label, "warn bold"), [Span(cost[1], "plain bold"), Span(cost[2], "muted")])
+    return Line(Span(label, "muted bold"), [Span(rest)])
+
+
+def _remarks(task: Task) -> list[tuple[str, str]]:
+    remarks = [("held", text) for text in task.overrides] + [("lost", text) for text in task.losses]
+    remarks += [("cost" if text.startswith("Cost: ") else "note", text) for text in task.notes]
+    return sorted(remarks, key=lambda remark: _KINDS.index(remark[0]))
+
+
+def _step_lines(titles: Sequence[str]) -> Iterator[Line]:
+    for number, title in enumerate(titles, 1):
+        yield Line(Span(f"{number:>4}", "accent"), [Span(title)])
+
+
+class _Shared:
+    """Finds the sentences that differ between tasks only in the name and the zone."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self._several_zones = len({task.ref.zone for task in tasks}) > 1
+        self._counts: Counter[str] = Counter()
+        for task in tasks:
+            self._counts.update({*(step.title for step in task.steps), *(text for _, text in _remarks(task))})
+
+    def form(self, task: Task, text: str) -> str:
+        if self._counts[text] > 1:  # word for word, though a TPU be named like one of its words
+            return text
+        text = re.sub(rf"(?<![\w-]){re.escape(task.ref.name)}(?![\w-])", "NAME", text)
+        return text.replace(task.ref.zone, "ZONE") if self._several_zones else text
+
+
+def _names(tasks: Sequence[Task]) -> str:
+    return ", ".join(task.ref.name for task in tasks)
+
+
+def _fitted(text: str, size: int) -> str:
+    return set_cell_size(text, size) if cell_len(text) <= size else set_cell_size(text, size - 1) + "…"
