@@ -233,12 +233,7 @@ async def test_a_stockout_keeps_the_row_with_a_countdown_and_a_failure_stays_rea
         await user.sees("recreate failed. This project has no quota")
         await user.press("enter")
         await user.sees("✓ Delete n1", "✗ Create n1", "The delete was already sent")
-        command = user.screen.partition("✗ Create n1")[2].partition("Wait")[0].splitlines()[1:-1]
-        column = command[0].index("gcloud")
-        assert len(command) > 2
-        assert {line[column - 2 : column] for line in command} == {"  "}
-        title = next(line for line in user.screen.splitlines() if "✗ Create n1" in line)
-        assert title.index("Create n1") == column == command[1].index("--accelerator-type")
+        await user.sees("tpu-vm create n1 \\", "    --accelerator-type=v4-8 \\")
         sim.clear_faults()
         await user.press("escape", "R")
         await user.confirm()

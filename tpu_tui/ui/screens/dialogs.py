@@ -79,11 +79,12 @@ class Dialog(GuardedDialog, ModalScreen[T | None], Generic[T]):
 
     def line_widgets(self, lines: Sequence[Line]) -> Iterator[Widget]:
         width = max((len(line.label.text) for line in lines if line.label is not None), default=0)
-        for label, spans in lines:
+        for before, (label, spans) in zip([None, *(line.label for line in lines)], lines, strict=False):
             if label is None:
                 yield Static(self.paint(*spans), classes="caption")
             else:
-                padded = Label(self.paint(Span(label.text.ljust(width), label.tone)))
+                word = "" if label == before and label.text.isalpha() else label.text  # "Note" is said once
+                padded = Label(self.paint(Span(word.ljust(width), label.tone)))
                 yield labelled(padded, Static(self.paint(*spans)))
 
     def paint(self, *spans: Span | str) -> Text:

@@ -40,7 +40,8 @@ class JobSheet(Dialog[None]):
             for _ in self._job.tasks:
                 yield Static(classes="task caption")
             yield Static(id="events", classes="caption")
-            yield Vertical(*self.line_widgets(list(self._terms())), classes="caption")
+            if terms := list(self._terms()):
+                yield Vertical(*self.line_widgets(terms), classes="caption")
             if self._commands:
                 yield Static(self.paint(Span("The same with gcloud", "muted")), classes="caption")
                 yield Code(self.paint_shell(self._commands))

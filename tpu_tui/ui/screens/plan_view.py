@@ -18,6 +18,7 @@ _COST = re.compile(r"(.*? an hour|none|unknown\.|free)(.*)", re.DOTALL)
 _DIFFERENCE_TONES = {"+ ": "good", "- ": "bad", "~ ": "warn"}
 _GIVE_WAY = ("TYPE", "$/HOUR", "ZONE", "STATE")
 _GAP = "  "
+_KINDS = ("held", "lost", "cost", "note")  # of remark, the weightiest first
 
 
 class Standing(NamedTuple):
@@ -60,17 +61,28 @@ def bulk_lines(tasks: Sequence[Task], standings: Sequence[Standing]) -> Iterator
     for titles, members in courses.items():
         yield Line(None, [Span(f"For {_names(members) if len(courses) > 1 else 'each'}", "plain bold")])
         yield from _step_lines(titles if len(members) > 1 else [step.title for step in members[0].steps])
-    if bills := [standing.bill for standing in standings if standing.bill]:
-        total = Price(sum(bill.per_hour for bill in bills), any(bill.at_most for bill in bills))
-        whose = "in all" if len(bills) == len(tasks) else f"for the {len(bills)} with a known price"
-        yield Line(Span("Cost", "warn bold"), [Span(total.phrase, "plain bold"), Span(f" {whose}")])
-    for (kind, text), about in sorted(remarks.items(), key=lambda each: _KINDS.index(each[0][0])):
+    if len(courses) > 1:
+        yield Line(Span(""), [])  # what follows is not about the last of them alone
+    total = _total_line(standings)
+    for kind, text in sorted(remarks, key=lambda key: (_KINDS.index(key[0]), len(remarks[key]) < len(tasks))):
+        about = remarks[kind, text]
         label, spans = remark_line(kind, text if len(about) > 1 else about[0][1])
         if len(about) < len(tasks):
             spans = [Span(f"{_names([task for task, _ in about])}: ", "plain bold"), *spans]
         elif kind == "cost":
             spans = [Span("each: ", "muted"), *(Span(span.text, "muted") for span in spans)]
-        yield Line(Span("") if kind == "cost" and bills else label, spans)
+        if kind == "cost" and total:
+            yield total
+            total, label = None, Span("")
+        yield Line(label, spans)
+
+
+def _total_line(standings: Sequence[Standing]) -> Line | None:
+    if not (bills := [standing.bill for standing in standings if standing.bill]):
+        return None
+    total = Price(sum(bill.per_hour for bill in bills), any(bill.at_most for bill in bills))
+    whose = "in all" if len(bills) == len(standings) else f"for the {len(bills)} with a known price"
+    return Line(Span("Cost", "warn bold"), [Span(total.phrase, "plain bold"), Span(f" {whose}")])
 
 
 def target_table(tasks: Sequence[Task], standings: Sequence[Standing], width: int) -> list[Span]:
@@ -106,9 +118,6 @@ def target_table(tasks: Sequence[Task], standings: Sequence[Standing], width: in
         for cell, size, after in zip(row, widths.values(), [*[_GAP] * (len(row) - 1), "\n"], strict=True):
             spans += [Span(_fitted(one_line(cell.text), size), cell.tone), Span(after)]
     return spans[:-1]
-
-
-_KINDS = ("cost", "held", "lost", "note")
 
 
 def remark_line(kind: str, text: str) -> Line:

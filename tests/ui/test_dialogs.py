@@ -1,0 +1,91 @@
+"""Plans, the create form and the project chooser, by keyboard."""
+
+from tests.support.pilot import running_app
+from tests.support.scenes import SPOT, ZONE, happened, session, start_job
+from tpu_tui.gcloud_config import config_dir
+from tpu_tui.model import Ref
+
+
+def configure(**projects):
+    (folder := config_dir() / "configurations").mkdir(parents=True, exist_ok=True)
+    for name, project in projects.items():
+        (folder / f"config_{name}").write_text(f"[core]\nproject = {project}\n")
+    (folder / "config_broken").write_text("not an ini file")
+
+
+async def test_a_bulk_plan_is_a_table_and_a_long_flag_is_never_broken(sim):
+    sim.add_node("a", state="PREEMPTED", schedulingConfig=SPOT, description="x" * 90 + "END")
+    sim.add_node("b", state="PREEMPTED", schedulingConfig=SPOT)
+    session().reservations.lock(Ref(ZONE, "b"), note="mine")
+    async with running_app((80, 60)) as user:
+        await user.sees_row("b")
+        await user.until(lambda: user.main.state.reservations)
+        await user.press("ctrl+a", "r")
+        await user.sees("2 TPUs: a, b", ": mine", "Delete NAME", "an hour in all", "--description=xxx")
+        assert user.screen.count("Save its settings") == 1
+        assert "END" not in user.screen
+        await user.press("right", "right", "c")
+        await user.sees("xxEND")
+        assert f"tpu-vm delete a \\\n    --project={sim.project} \\\n" in user.app.clipboard
+
+
+async def test_the_create_form_shows_price_quota_and_zones_and_follows_the_scheduling(sim, monkeypatch):
+    monkeypatch.setenv("CLOUDSDK_COMPUTE_ZONE", "us-east1-d")
+    monkeypatch.setenv("TPU_TUI_FAMILY", "v6e")
+    sim.set_quota("tpu-v6e", 4)
+    async with running_app() as user:
+        await user.sees("Press n to create one")
+        await user.press("n")
+        await user.sees("about $21.60 an hour", "about 4 of quota left: too little", "europe-west4-a")
+        assert "Run for" not in user.screen
+        await user.press("tab", "tab", "tab", "tab", "enter", "end", "enter")
+        await user.sees("about $10.80 an hour", "Run for")
+        await user.press("tab", *"4h")
+        await user.sees("--max-run-duration=", "queued-resources create")
+        await user.press("tab", "tab", "enter", "down", "enter")
+        await user.sees("gcloud compute instance")
+
+
+async def test_a_failed_quota_look_up_hides_only_the_quota(sim, monkeypatch):
+    monkeypatch.setenv("CLOUDSDK_COMPUTE_ZONE", ZONE)
+    monkeypatch.setenv("CLOUDSDK_API_ENDPOINT_OVERRIDES_SERVICEUSAGE", "http://127.0.0.1:9/")
+    async with running_app() as user:
+        await user.sees("Press n to create one")
+        await user.press("n", *"one")
+        await user.sees("about $12.88 an hour", "Offered in", "create one")
+        assert "Quota" not in user.screen
+        await user.press("ctrl+s")
+        await user.confirm()
+        await user.sees_row("one", "READY")
+
+
+async def test_deleting_a_row_that_a_job_is_bringing_back_calls_the_job_off(sim):
+    sim.add_node("n1", state="PREEMPTED", schedulingConfig=SPOT)
+    sim.fail("stockout", times=None)
+    job = start_job("recreate", "n1", "--retry=600")
+    async with running_app() as user:
+        await user.sees_row("n1", "ABSENT", "no capacity")
+        await user.press("ctrl+d")
+        await user.sees(f"Ends these jobs' work on it: {job.id}")
+        await user.confirm("n1")
+        await user.sees("Press n to create one")
+    assert not session().jobs.unfinished([Ref(ZONE, "n1")])
+    assert happened(sim, "created") == []
+
+
+async def test_a_first_run_offers_gclouds_projects_and_another_can_be_typed(sim, monkeypatch):
+    monkeypatch.delenv("CLOUDSDK_CORE_PROJECT")
+    configure(lab=sim.project, work="zz-other")
+    sim.add_node("here", state="STOPPED")
+    async with running_app() as user:
+        await user.sees("Choose a project", "configuration lab", "zz-other")
+        await user.press("enter")
+        await user.mark("here")
+        assert user.main.state.session.settings.configuration == "lab"
+        await user.press("ctrl+o")
+        await user.sees("configuration lab · now")
+        await user.press("end", "enter", *"a/b", "enter")
+        await user.sees("is not a project's ID")
+        await user.press("ctrl+u", *"typed", "enter")
+        await user.toasted("Now in typed")
+        assert (user.main.state.session.settings.project, user.main.fleet.marks) == ("typed", set())
