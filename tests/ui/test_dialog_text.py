@@ -1,6 +1,7 @@
 """The text of dialogs, with no terminal."""
 
 import random
+import re
 import subprocess
 
 from tpu_tui.model import Ref
@@ -10,7 +11,21 @@ from tpu_tui.ui.screens.commands import flag_to_a_line
 from tpu_tui.ui.screens.plan_view import Standing, bulk_lines, target_table
 from tpu_tui.ui.spans import Span
 
-PIECES = [" --x", "'", '"', "\\", "\n", "#", "\n# gcloud compute a --b", " gcloud ", ";", "&&", "$(id)", "\x1b", "a"]
+PIECES = [
+    " --x",
+    "'",
+    '"',
+    "\\",
+    "\n",
+    "#",
+    "\n# gcloud compute a --b",
+    " gcloud ",
+    ";",
+    "&&",
+    "$(id)",
+    "\x1b",
+    "a",
+]
 
 
 def said_to_gcloud(script):
@@ -25,10 +40,12 @@ def test_laying_out_a_script_never_changes_what_a_shell_does():
         values = ("".join(rng.choices(PIECES, k=rng.randrange(5))) for _ in range(3))
         return shell_line(["gcloud", "compute", "tpus", *(f"--flag={value}" for value in values)])
 
-    script = "\n".join(f"{shell_comment(call())}\n{{ {call()} ||\n{call()}; }} &&\n{call()}" for _ in range(200))
+    script = "\n".join(
+        f"{shell_comment(call())}\n{{ {call()} ||\n{call()}; }} &&\n{call()}" for _ in range(200)
+    )
     laid_out = flag_to_a_line(script)
     assert said_to_gcloud(laid_out) == said_to_gcloud(script) != ""
-    assert laid_out.count(" \\\n    --flag=") >= 200 * 3 * 3
+    assert len(re.findall(r" \\\n    '?--flag=", laid_out)) == 200 * 3 * 3
 
 
 def test_only_gclouds_flags_get_lines_of_their_own():

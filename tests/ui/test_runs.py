@@ -76,7 +76,9 @@ async def test_a_launch_gets_a_tpu_brings_the_results_home_and_deletes_it(ssh_si
         await user.press("ctrl+s")
         await user.sees("about $12.88 an hour", "deletes the TPU")
         await user.confirm()
-        await user.until(lambda: any(j.plan.watches and j.tasks[0].status == "done" for j in user.main.state.jobs))
+        await user.until(
+            lambda: any(j.plan.watches and j.tasks[0].status == "done" for j in user.main.state.jobs)
+        )
         await user.press("3", "G", "enter")
         await user.sees("Launch hp", "recoveries: 0", "Fetched out", "echo result > out")
     assert [path.read_text() for path in Path().rglob("out")] == ["result\n"]
@@ -125,7 +127,7 @@ async def test_b_stops_a_launch_takes_policies_and_is_offered_again_after_a_depl
 
 
 async def test_marked_slices_all_start_or_none_does(ssh_sim):
-    ssh_sim.add_queued("pair", slices=2)
+    ssh_sim.add_queued("pair", node_count=2)
     project("touch ~/ran; sleep 600", setup="test ! -e ~/broken")
     homes = [ssh_sim.worker_home(f"pair-{n}", 0) for n in (0, 1)]
     (homes[1] / "broken").touch()

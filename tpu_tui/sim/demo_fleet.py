@@ -66,6 +66,8 @@ def populate(sim: Simulator) -> None:
     queued("diffusion-xl", "us-west4-a", "v5litepod-16", 31, "vision", spot=True)
     queued("long-context", "us-east1-d", "v6e-32", 2.6, "pretrain", state="WAITING_FOR_RESOURCES")
     queued("reward-model", "us-central2-b", "v4-16", 24 * 3, "posttrain", spot=True, state="SUSPENDED")
+    sim.set_quota("tpu-v4s-pod", 64, "us-central2-b")  # v4's is 0 until it is granted
+    sim.set_quota("tpu-v4s-pod-preemptible", 256, "us-central2-b")
     _populate_compute_engine(sim)
 
 

@@ -13,7 +13,7 @@ _PIECES = re.compile(
     (?P<comment>^\#.*)
     | '[^']*' | "(?:\\.|[^"\\])*" | \\[\s\S]    # quoted, so left as it is
     | (?P<gcloud>(?<!\S)gcloud(?=[ ]))
-    | (?P<gap>[ ](?=--[a-z]))
+    | (?P<gap>[ ](?='?--[a-z]))
     | (?P<end>[\n;|&])
     """,
     re.VERBOSE | re.MULTILINE,

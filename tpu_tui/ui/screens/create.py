@@ -13,7 +13,7 @@ from textual.content import Content
 from textual.widget import Widget
 from textual.widgets import Checkbox, Collapsible, Input, Select
 
-from tpu_tui.cloud.sources import usual_api, usual_image
+from tpu_tui.cloud.sources import recommended_runtime, usual_api
 from tpu_tui.cloud.tpu_api.changes import list_syntax
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet.select import full_zones
@@ -169,7 +169,9 @@ class CreateForm(Dialog[Plan]):
         of_preset = self._base.version if preset_fits else ""
         in_compute_engine = accelerator and self._api == "compute"
         usual = (
-            usual_image(accelerator) if in_compute_engine else default_runtime(accelerator, self._settings)
+            recommended_runtime(accelerator, "compute")
+            if in_compute_engine
+            else default_runtime(accelerator, self._settings)
         )
         preferred = [version for version in (kept, of_preset, usual) if version]
         self._offer("version", self._offers.get("version", ()), *preferred)
