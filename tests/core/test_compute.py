@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -367,7 +368,24 @@ def test_a_zone_without_capacity_is_cleared_before_the_next_is_tried(sim, kind):
     assert len(sim.compute.templates()) == len(sim.compute.policies()) == (kind == "slice")
 
 
-def test_in_its_last_zone_a_slice_waits_and_shows_it(sim):
+def test_a_flex_start_host_whose_wait_runs_out_is_a_stockout_and_not_someones_delete(sim, monkeypatch):
+    now = SimpleNamespace(seconds=0)
+    monkeypatch.setattr(
+        "tpu_tui.sim.compute.instance_calls.time", SimpleNamespace(monotonic=lambda: now.seconds)
+    )
+    sim.fail("stockout", "create_instance")
+    flex = {"scheduling": "flex-start", "max_run_duration": "1h"}
+    job = session().jobs.start(create(accelerator_type="v6e-4", zone=f"{A},{B}", run=False, **flex))
+    until(lambda: job.refresh().tasks[0].note == "in the queue")
+    assert rows()["t"].state == "WAITING_FOR_RESOURCES"
+    assert not Planner(session()).subject([rows()["t"]]).spec.unsupported
+    now.seconds = 7201
+    assert (ended(job).status, rows()["t"].zone, len(sim.compute.disks())) == ("done", B, 1)
+
+
+@pytest.mark.parametrize("members_exist", [False, True])
+def test_in_its_last_zone_a_slice_waits_and_shows_it(sim, members_exist):
+    sim.compute.waiting_members_exist = members_exist
     sim.fail("stockout", "create_group")
     job = session().jobs.start(create(accelerator_type="v6e-16", run=False))
     until(lambda: job.refresh().tasks[0].note == "in the queue")

@@ -14,6 +14,7 @@ from tests.support.sweeps import ODDITIES, not_yet_in, striking
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.planning.planner import Planner
 
+pytestmark = pytest.mark.slow
 SIZES = {"instance": {"accelerator_type": "v6e-4"}, "slice": {"accelerator_type": "v6e-8", "topology": "2x4"}}
 both_kinds = pytest.mark.parametrize("kind", SIZES)
 
