@@ -1,7 +1,9 @@
 """A run whose command leaves the work to other processes, and what a worker says of a run."""
 
+import json
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -41,6 +43,28 @@ def test_a_launcher_runs_until_what_it_started_has_ended():
     assert state() == "running"
     (Path.home() / "told").touch()
     until(lambda: state() == "finished")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands a process its orphans")
+@pytest.mark.parametrize(
+    ("command", "launcher_seconds", "code"),
+    [
+        ("nohup sh -c 'ORPHANED; exit 3' &", 60, 3),
+        ("nohup sh -c 'ORPHANED; exit 3' | tee out &", 60, 3),
+        ("nohup sh -c 'ORPHANED; kill -9 $$' &", 60, 137),
+        ("sh -c 'ORPHANED; kill $$' &", 60, 0),
+        ("sh -c 'ORPHANED; sleep 0.5; exit 3' 9<~/chip & sleep 600 &", 0, 3),
+        ("sh -c 'ORPHANED; exit 3' &", 0, 0),
+    ],
+    ids=["crash", "pipeline", "out of memory", "dismissed helper", "holder", "no holder"],
+)
+def test_a_launcher_ends_as_what_it_started_does(command, launcher_seconds, code):
+    (Path.home() / "chip").touch()
+    orphaned = "while [ -e /proc/$LEADER ]; do sleep 0.02; done"
+    start(f"export LEADER=$$; {command.replace('ORPHANED', orphaned)}", launcher_seconds)
+    (end,) = until(lambda: list(Path.home().rglob("end.json")))
+    ended = json.loads(end.read_text())
+    assert (ended["state"], ended["code"]) == ("failed" if code else "finished", code)
 
 
 @pytest.mark.parametrize("server", ["its own", "the user's"])

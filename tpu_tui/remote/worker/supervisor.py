@@ -14,6 +14,8 @@ from . import processes, state, times
 
 PR_SET_CHILD_SUBREAPER = 36
 SHUTDOWN_CODES = (129, 137, 143)  # HUP, KILL and TERM
+DISMISSED_CODES = (129, 130, 141, 143)  # HUP, INT, PIPE and TERM
+DISMISSAL_SECONDS = 5  # a helper that ends so, this soon after a success, was only told that it is over
 LAUNCHER_SECONDS = 60  # a command that ends this soon has only launched what it leaves behind
 LATE_CHIPS_SECONDS = 300  # what a longer command leaves behind may take this long to open the chips
 
@@ -73,6 +75,8 @@ class _Run:
         self._members = processes.family(os.getpid())
         self._end_file = os.path.join(folder, "end.json")
         self._code: int | None = None
+        self._background_code = 0  # the first failure among the processes that the command left
+        self._last_success = -math.inf
         self._recorder, self._started = recorder, time.time()
 
     def watch(self) -> None:
@@ -80,45 +84,54 @@ class _Run:
         began = time.monotonic()
         while self._code is None:
             self._pause(0.1)
-        if self._code in SHUTDOWN_CODES:
-            # A preempted VM signals every process. Dying here marks the run as lost, not as over.
-            time.sleep(1)
         if self._code:
-            record_end(self._folder, "failed", self._code)
+            self._record_exit(self._code)
         elif time.monotonic() - began < LAUNCHER_SECONDS:
             self._members = processes.family(os.getpid(), processes.tmux_panes(self._started))
             self._wait_while(self._members)
-            record_end(self._folder, "finished", 0)
+            self._reap()
+            self._record_exit(self._background_code)
         else:
             self._finish_once_chips_are_free()
         self._wait_while(self._members)
 
     def stop(self, outcome: str, grace: float) -> None:
         over = self._code is not None and not self._members()  # by itself, just before the order
+        code = self._code
         while not processes.end(self._members, grace):
-            _reap(self._leader)
-        _reap(self._leader)
+            self._reap()
+        self._reap()
         if os.path.exists(self._end_file):
             return
-        if over or self._code:
-            record_end(self._folder, "failed" if self._code else "finished", self._code)
+        if over or code:
+            self._record_exit(code or self._background_code)
         else:
             record_end(self._folder, outcome)
 
+    def _record_exit(self, code: int) -> None:
+        if code in SHUTDOWN_CODES:
+            # A preempted VM signals every process. Dying here marks the run as lost, not as over.
+            time.sleep(1)
+        record_end(self._folder, "failed" if code else "finished", code)
+
     def _finish_once_chips_are_free(self) -> None:
         deadline = time.monotonic() + LATE_CHIPS_SECONDS
-        self._wait_for_holders()
-        record_end(self._folder, "finished", 0)
-        while self._members() and time.monotonic() < deadline:
+        code = self._wait_for_holders()
+        self._record_exit(code)
+        while not code and self._members() and time.monotonic() < deadline:
             self._pause(2)
             if self._holders():
                 os.replace(self._end_file, f"{self._end_file}.draft")  # its space stays set aside
-                self._wait_for_holders()
-                record_end(self._folder, "finished", 0)
+                code = self._wait_for_holders()
+                self._record_exit(code)
 
-    def _wait_for_holders(self) -> None:
+    def _wait_for_holders(self) -> int:
+        """The code that they end with. What failed while nothing held the chips was not the work."""
+        self._background_code = 0
         while holders := self._holders():
             self._wait_while(lambda: holders & self._members())
+            self._pause(0.1)  # for a shell around a holder to pass its code on
+        return self._background_code
 
     def _holders(self) -> set[int]:
         members = self._members()
@@ -137,22 +150,32 @@ class _Run:
             self._recorder.look()
             if ordered:
                 break
-        exited = _reap(self._leader)
-        if self._code is None:
-            self._code = exited
+        self._reap()
         if ordered:
             raise _Ordered(os.read(self._orders, 4096).split()[0].decode())
 
+    def _reap(self) -> None:
+        codes = _exited_children()
+        if 0 in codes.values():
+            self._last_success = time.monotonic()
+        if self._code is None:
+            self._code = codes.pop(self._leader, None)
+        if self._code is None:
+            return
+        winding_up = time.monotonic() - self._last_success < DISMISSAL_SECONDS
+        for code in codes.values():
+            if not (winding_up and code in DISMISSED_CODES):
+                self._background_code = self._background_code or code
 
-def _reap(leader: int) -> int | None:
-    """Collect every child that has exited; the leader's code, if it is among them."""
-    code = None
+
+def _exited_children() -> dict[int, int]:
+    """Collect every child that has exited, with its code."""
+    codes = {}
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             pid, status = ended
-            if pid == leader:
-                code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-    return code
+            codes[pid] = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    return codes
 
 
 def _adopt_orphans() -> None:
