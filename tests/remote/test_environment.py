@@ -1,7 +1,10 @@
 """Variables, secrets and the prelude."""
 
+import asyncio
 import json
+import shlex
 import shutil
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -163,6 +166,11 @@ async def test_the_prelude_precedes_setup_the_run_and_commands(ssh_sim, pair, be
     assert [(home / name).read_text() for name in ("set-up", "ran")] == ["x\nx1\n", "1\n"]
     assert await bench.run(pair, "echo $ACTIVE $PWD", "0", log=log) == {0: 0}
     assert printed(log) == [f"1 {home}"]
+
+    script = (await asyncio.to_thread(run_cli, "run", "pod", "--dry-run", "--", "echo $ACTIVE")).stdout
+    command = shlex.split(script)[-1].removeprefix("--command=")
+    pasted = subprocess.run(["bash", "-c", command], cwd=home, capture_output=True, text=True)
+    assert pasted.stdout == "1\n"
 
 
 async def test_every_item_of_a_setup_must_succeed(ssh_sim, pair, bench, project):

@@ -1,6 +1,7 @@
 """Worker commands on several TPUs, and gcloud's ssh flags."""
 
 import json
+import os
 import resource
 
 import pytest
@@ -48,6 +49,19 @@ def test_a_dead_or_reserved_tpu_is_named_and_does_not_stop_the_rest(ssh_sim, sli
     assert (alive(first), alive(second)) == (True, False)
     assert "Killed the run on worker 0 of ms-0" in run_cli("kill", "ms-*", "--force", code=1).stderr
     assert not alive(first)
+
+
+def test_kill_asks_on_a_terminal_before_a_glob_ends_several_runs(slices, project):
+    run_cli("deploy", "ms", "--source", project, "--run", HOLD)
+    pids = [until(lambda home=home: pids_in(home / "pid"))[0] for home in slices]
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "wb", buffering=0) as keys, open(terminal) as stdin:
+        keys.write(b"n\n")
+        assert "End the runs on ms-0, ms-1?" in run_cli("kill", "ms-*", stdin=stdin, code=1).stderr
+        assert all(map(alive, pids))
+        keys.write(b"y\n")
+        run_cli("kill", "ms-*", stdin=stdin)
+    assert not any(map(alive, pids))
 
 
 def test_many_connections_fit_under_a_low_limit_on_open_files(ssh_sim):

@@ -231,6 +231,13 @@ def test_another_users_lock_takes_force_and_stops_no_other_target(box):
     assert listed() == []
 
 
+def test_a_lock_folder_that_cannot_be_read_is_not_taken_for_empty(sim, tmp_path, monkeypatch):
+    (loop := tmp_path / "locks").symlink_to("locks")  # unreadable even for root
+    monkeypatch.setenv("TPU_TUI_LOCK_DIR", str(loop))
+    for command in (["reservations"], ["unlock", "pod"]):
+        assert f"Cannot use {loop}" in run_cli(*command, code=1).stderr
+
+
 def test_unlock_never_guesses_between_zones(sim):
     sim.add_node("big")
     sim.add_node("big", zone="europe-west4-a")

@@ -85,7 +85,7 @@ def unlock(session: Session, tpus: tuple[str, ...], force: bool) -> None:
     done, refusals = locks.unlock(session, named, force=force)
     for held in done:
         say(f"Unlocked {held.zone}/{held.name}.")
-    _end([*not_locked, *refusals])
+    _end([*(session.reservations.unreadable() or not_locked), *refusals])
 
 
 def _end(refusals: Sequence[TpuTuiError]) -> None:
@@ -100,6 +100,7 @@ def reservations(session: Session, format: str) -> None:
     """List who holds which TPU."""
     shown = _record if format == "json" else _row
     emit(format, [shown(held) for held in locks.in_chosen_zones(session)], _COLUMNS)
+    _end(session.reservations.unreadable())
 
 
 def _record(held: Reservation) -> dict[str, Any]:

@@ -42,6 +42,7 @@ def run(
     import shlex
 
     from tpu_tui.cli.worker_output import printing_log
+    from tpu_tui.ops.workers.preludes import shown_with_prelude
     from tpu_tui.remote.deploys.preview import gcloud_ssh
     from tpu_tui.remote.logs.buffer import prefix
     from tpu_tui.remote.status import parse_workers
@@ -55,7 +56,8 @@ def run(
         for member in group.members:
             numbers = parse_workers(worker, member.worker_count)
             chosen = "all" if len(numbers) == member.worker_count else ",".join(map(str, numbers))
-            script.append(gcloud_ssh(session.settings, member, shell_command, chosen))
+            shown = shown_with_prelude(session.settings, member.ref, shell_command)
+            script.append(gcloud_ssh(session.settings, member, shown, chosen))
         click.echo("\n".join(script))
         return
 

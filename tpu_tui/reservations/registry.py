@@ -49,6 +49,16 @@ class Reservations:
             claims = self._claims()
         return self._merged(slots, claims)
 
+    def unreadable(self) -> list[TpuTuiError]:
+        """Why `all` may be incomplete."""
+        problems = []
+        for read in (self._slots.all, self._claims):
+            try:
+                read()
+            except OSError as error:
+                problems.append(_unusable(error))
+        return problems
+
     def check(self, ref: Ref, requester: Requester) -> None:
         """Raise Reserved unless `requester` may disturb this TPU."""
         try:
@@ -253,8 +263,11 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        where = error.filename or "the lock files"
-        raise TpuTuiError(f"Cannot use {where}: {error.strerror}.", _FOLDER_HINT) from error
+        raise _unusable(error) from error
+
+
+def _unusable(error: OSError) -> TpuTuiError:
+    return TpuTuiError(f"Cannot use {error.filename or 'the lock files'}: {error.strerror}.", _FOLDER_HINT)
 
 
 def _reserved(held: Reservation) -> Reserved:
