@@ -1,9 +1,9 @@
 """How a watch has ended, in words and as the job's result."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Phase, Tpu
 from tpu_tui.ops.babysitting.goal import Outcome
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.records.plan import RunPolicy, Watch, own_command
@@ -14,7 +14,7 @@ class Ending:
     reason: str
     outcome: Outcome = ""
     wound_up: bool = True  # False when it stands down with its goal unmet
-    fate: str = ""  # what became of the TPU, if it is no longer up
+    fate: str = ""  # what became of the TPU
     kept_because: str = ""  # why it was not wound up as asked
     failed: bool = False
     hint: str = ""
@@ -23,7 +23,9 @@ class Ending:
         """The task's last words. They are raised unless the user got what they asked for."""
         place, words = work.progress.place, [f"{self.reason}."]
         if fetched := work.facts.get("fetched"):
-            words.append(f"Fetched {', '.join(fetched)} to {results_folder(work, step)}.")
+            words.append(f"Fetched {', '.join(fetched)} to {step.policy.to}.")
+        if missing := work.facts.get("missing"):
+            words.append(f"No worker had {', '.join(missing)}.")
         if self.kept_because:
             words += [self.kept_because, "The TPU was kept, and is still billed."]
         elif self.fate:
@@ -41,7 +43,5 @@ class Ending:
         return f"Stood down: {text}" if only_watched or not succeeded else f"Done: {text}"
 
 
-def results_folder(work: Work, step: Watch) -> Path:
-    """Each TPU of a job that has several gets a folder of its own."""
-    to = Path(step.policy.to)
-    return to / work.progress.task.ref.name if len(work.job.plan.tasks) > 1 else to
+def fate_of(tpu: Tpu) -> str:
+    return "still up, and billed" if tpu.phase is Phase.READY else tpu.state

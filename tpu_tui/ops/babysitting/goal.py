@@ -6,10 +6,11 @@ It is pure, so that whole histories can be tested.
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, assert_never
 
+from tpu_tui.model import QUEUE_STATES
 from tpu_tui.ops.babysitting.verdict import GONE, Memory, Policy, Sight, Verdict, decide, over_the_cap
 from tpu_tui.ops.records.plan import RunPolicy
 
-# "crashed" has failed on some workers while the rest run on; "lost" was ended by a reboot; "replaced" was
+# "crashed" has failed on some workers while the rest run on; "lost" died with no exit code; "replaced" was
 # stopped by a deploy that then started nothing.
 RunState = Literal[
     "unknown", "none", "deploying", "running", "stalled",
@@ -23,6 +24,9 @@ Action = Literal[
 ]
 # A read can lag behind with these, so they do not show that anything happened to the run.
 _HARMLESS = (GONE, "CREATING", "PROVISIONING", "ACTIVE")
+READ_ONLY = "read-only mode is on"
+_GOING_ON = ("running", "stalled", "crashed")
+_UNHEALTHY_PATIENCE = 5  # settle times: bad health can be the first sign of a preemption
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class RunSight:
     state: RunState = "none"
     id: str = ""
     detail: str = ""
+    rebooted: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class World:
     run: RunSight
     repair: Stage = ""
     read_only: bool = False
+    some_up: bool = False  # at least one slice, whatever has become of the others
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,7 @@ class RunMemory:
     restarts: int = 0
     outcome: Outcome = ""
     why: str = ""
+    told_of: str = ""  # the run whose crash has been notified
     collected: bool = False
 
 
@@ -88,11 +95,12 @@ def reconcile(memory: Memory, run: RunMemory, world: World, rules: Rules, now: f
     after, verdict = decide(memory, world.tpu, rules.tpu, now)
     if after.id != memory.id:
         run = on_new_tpu(run, rules)
-    if verdict.action == "stand_down":
+    if verdict.action == "stand_down" and not (run.collected and world.tpu.state in (GONE, "DELETING")):
         return Decision(after, run, Order("stand_down", verdict.reason))
+    results_wait = world.tpu.state == "READY" and world.run.state == "finished" and not run.owed
     if run.outcome:
         decision = _wind_up(after, run, world, verdict, rules)
-    elif verdict.action == "recover":
+    elif verdict.action == "recover" and not results_wait:
         decision = Decision(after, replace(run, seen=""), Order("recover", verdict.reason))
     elif world.repair or not rules.follows_run or world.tpu.id != after.id or world.tpu.busy:
         decision = Decision(after, run, Order("wait", verdict.reason))
@@ -102,7 +110,7 @@ def reconcile(memory: Memory, run: RunMemory, world: World, rules: Rules, now: f
     else:
         decision = _mind_run(after, run, world, rules, now)
     if world.read_only and _changes_something(decision, rules):
-        return decision._replace(order=Order("wait", "read-only mode is on", decision.order.event))
+        return decision._replace(order=Order("wait", READ_ONLY, decision.order.event))
     return decision
 
 
@@ -126,8 +134,8 @@ def on_started(run: RunMemory, now: float) -> RunMemory:
 
 def _out_of_time(run: RunMemory, world: World, rules: Rules, now: float) -> bool:
     limit = rules.run.max_time
-    if limit is None or (world.run.state == "finished" and world.tpu.ready and not world.repair):
-        return False
+    if limit is None or (not world.repair and (world.tpu.state is None or world.run.state == "finished")):
+        return False  # it may well have finished in time
     if not run.started and world.repair == "finishing":
         limit = max(limit, rules.first_deploy_time)
     return now - run.clock_from >= limit
@@ -145,12 +153,14 @@ def _mind_run(memory: Memory, run: RunMemory, world: World, rules: Rules, now: f
         sight = RunSight("failed", sight.id, run.setup_error)
     elif run.disturbed and sight.id == run.id and sight.state in ("finished", "failed", "crashed"):
         sight = replace(sight, state="lost")
+    elif sight.state == "none" and (sight.id or run.id):  # a worker has come back with an empty disk
+        sight = replace(sight, id=sight.id or run.id)
     if sight.state == "unknown":
         return Decision(memory, run, Order("wait", f"cannot reach its workers. {sight.detail}".strip()))
     seen = "failed" if sight.state == "crashed" else sight.state
     news = (sight.id, seen) != (run.id, run.seen)
     if news:
-        run = replace(run, id=sight.id, seen=seen, since=now, disturbed=seen == "lost")
+        run = replace(run, id=sight.id, seen=seen, since=now, disturbed=run.disturbed and seen == "lost")
     return _judge_run(memory, run, replace(world, run=sight), rules, now, news)
 
 
@@ -158,33 +168,40 @@ def _judge_run(
     memory: Memory, run: RunMemory, world: World, rules: Rules, now: float, news: bool
 ) -> Decision:
     state = world.run.state
+    # A preemption's notice ends a run too, in any way and with any exit code, before the TPU shows it.
+    settle_time = rules.settle_time * (_UNHEALTHY_PATIENCE if world.tpu.unhealthy else 1)
+    settled = not news and now - run.since >= settle_time
+    making_sure = Decision(memory, run, Order("wait", "its run has ended; making sure"))
     match state:
-        case "running" | "none" | "unknown" | "deploying":
+        case "running" | "unknown" | "deploying":
             return Decision(memory, run, Order("wait"))
         case "stalled":
             reason = "its run is silent, and its chips are idle"
             return Decision(memory, run, Order("wait", reason, "stalled" if news else ""))
         case "replaced":
             return Decision(memory, run, Order("wait", "a deploy stopped the run, and started nothing"))
+        case "none":
+            if not world.run.id:  # its deploy has no run command
+                return Decision(memory, run, Order("wait"))
+            return _again(memory, run, "deploy", rules, now) if settled else making_sure
         case "lost":
-            if news:
-                return Decision(memory, run, Order("wait", "its run is lost; looking again"))
-            if reason := over_the_cap(memory, rules.tpu, now):
-                return Decision(memory, run, Order("stand_down", reason))
-            memory = replace(memory, recoveries=(*memory.recoveries, now))
-            order = Order("start", "a worker has restarted", "run_restarted")
-            return Decision(memory, replace(run, owed="start", seen=""), order)
+            explained = not news and (world.run.rebooted or run.disturbed)
+            return _again(memory, run, "start", rules, now) if settled or explained else making_sure
         case "finished" | "failed" | "crashed" | "killed":
-            # A preemption's notice ends a run too, with any exit code, a little before the TPU shows it.
-            if news or world.tpu.unhealthy:
-                return Decision(
-                    memory, replace(run, since=now), Order("wait", "its run has ended; making sure")
-                )
-            if now - run.since < rules.settle_time:
-                return Decision(memory, run, Order("wait", "its run has ended; making sure"))
-            return Decision(memory, *_ended(run, world.run, rules))
+            return Decision(memory, *_ended(run, world.run, rules)) if settled else making_sure
         case _:
             assert_never(state)
+
+
+def _again(
+    memory: Memory, run: RunMemory, owed: Literal["deploy", "start"], rules: Rules, now: float
+) -> Decision:
+    """The machine ended the run, so this counts as a recovery and not as a restart."""
+    if reason := over_the_cap(memory, rules.tpu, now):
+        return Decision(memory, run, Order("stand_down", reason))
+    memory = replace(memory, recoveries=(*memory.recoveries, now))
+    order = Order(owed, "a worker has lost its run", "run_restarted")
+    return Decision(memory, replace(run, owed=owed, seen=""), order)
 
 
 def _ended(run: RunMemory, sight: RunSight, rules: Rules) -> tuple[RunMemory, Order]:
@@ -202,31 +219,51 @@ def _ended(run: RunMemory, sight: RunSight, rules: Rules) -> tuple[RunMemory, Or
         return again, Order(
             owed, f"{why} (restart {again.restarts} of {rules.run.restarts})", "run_restarted"
         )
-    event = "" if run.why == f"{sight.id} failed" else "run_failed"
+    event = "" if sight.id and run.told_of == sight.id else "run_failed"
     if sight.state == "crashed" and not rules.may_kill:
-        return replace(run, why=f"{sight.id} failed"), Order("wait", why, event)
+        return replace(run, told_of=sight.id), Order("wait", why, event)
     return replace(run, outcome="failed", why=why), Order("wait", why, event)
 
 
 def _wind_up(memory: Memory, run: RunMemory, world: World, verdict: Verdict, rules: Rules) -> Decision:
-    up = world.tpu.state == "READY" and world.tpu.id == memory.id and not world.tpu.busy
-    replaced = world.run.state == "deploying" or world.run.id not in ("", run.id)
-    reopened = replace(run, outcome="", why="", seen="", collected=False, setup_error="")
+    state, reopened = (
+        world.tpu.state,
+        replace(run, outcome="", why="", seen="", collected=False, setup_error=""),
+    )
     if world.repair:
         return Decision(memory, run, Order("cancel_repair"))
-    if up and replaced and run.outcome != "out_of_time":
-        return Decision(memory, reopened, Order("wait", "a later deploy has replaced the run"))
-    if verdict.action == "recover" and world.tpu.state not in ("READY", "UNKNOWN"):
+    if state is None or world.tpu.busy or world.tpu.id != memory.id:
+        return Decision(memory, run, Order("wait", verdict.reason))
+    if state == "READY":
+        return Decision(memory, *_wind_up_ready(run, reopened, world.run, rules))
+    if verdict.action != "wait" and state != "UNKNOWN":  # dead, or gone
         if run.outcome == "finished" and rules.run.pull and not run.collected:
             return Decision(memory, reopened, Order("recover", verdict.reason))
+        return Decision(memory, run, Order("collect" if world.some_up and not run.collected else "dispose"))
+    if state in QUEUE_STATES:
         return Decision(memory, run, Order("dispose"))
-    if world.tpu.state in (None, GONE) or world.tpu.busy or world.tpu.id != memory.id:
-        return Decision(memory, run, Order("wait", verdict.reason))
+    if state in ("STOPPED", "UNKNOWN"):  # these do not pass, so a fetch that fails has to say so
+        return Decision(memory, run, Order("dispose" if run.collected else "collect"))
+    return Decision(memory, run, Order("wait", verdict.reason))
+
+
+def _wind_up_ready(
+    run: RunMemory, reopened: RunMemory, sight: RunSight, rules: Rules
+) -> tuple[RunMemory, Order]:
+    if run.outcome == "out_of_time":
+        if sight.state == "finished" and not run.collected and not run.owed:
+            return reopened, Order("wait", "its run has ended; making sure")
+        if sight.state in _GOING_ON:
+            return replace(run, collected=False), Order("collect")
+    else:
+        begun_again = sight.state in _GOING_ON and (run.collected or run.outcome != "failed")
+        if sight.state == "deploying" or sight.id not in ("", run.id) or begun_again:
+            return reopened, Order("wait", "a later deploy has replaced the run")
     if not run.collected:
-        return Decision(memory, run, Order("collect"))
-    if rules.run.when_done != "keep" and (not up or world.run.state in ("unknown", "deploying")):
-        return Decision(memory, run, Order("wait", verdict.reason or "making sure that nothing runs on it"))
-    return Decision(memory, run, Order("dispose"))
+        return run, Order("collect")
+    if rules.run.when_done != "keep" and sight.state in ("unknown", "deploying"):
+        return run, Order("wait", "making sure that nothing runs on it")
+    return run, Order("dispose")
 
 
 def _changes_something(decision: Decision, rules: Rules) -> bool:

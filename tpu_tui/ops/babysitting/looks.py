@@ -24,6 +24,7 @@ class Lookout:
                 self.saved = self._session.saved.get(self.ref, self._kind) or self.saved
         self.seen: Tpu | None = None
         self.members: list[Tpu] = []
+        self.error: CloudError | None = None  # why the last look failed
         self._last_seen: list[Tpu] = []  # the watched resource and its members, even once they have gone
         self._saved_from: object = None
 
@@ -32,7 +33,13 @@ class Lookout:
         return Ref(self._work.progress.place.zone, self._name)
 
     def look(self, known_id: str) -> Sight:
-        """Raises CloudError if the cloud cannot be read."""
+        try:
+            sight, self.error = self._read(known_id), None
+        except CloudError as error:
+            sight, self.error = Sight(None), error
+        return sight
+
+    def _read(self, known_id: str) -> Sight:
         source = self._session.source(self._kind)
         found = source.read(self._kind, self.ref)
         members = source.members(found) if found else []

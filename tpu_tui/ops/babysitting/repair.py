@@ -11,6 +11,9 @@ from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.records.plan import Create, Plan
 
+FIRST = "bring up"
+RECOVERY = "recover"
+
 
 class Repair:
     """The one job, if any, that the babysitter has under way. The journal's `recovery` names it."""
@@ -26,6 +29,14 @@ class Repair:
     @property
     def progress(self) -> Progress | None:
         return self.job.refresh().tasks[0] if self.job else None
+
+    @property
+    def action(self) -> str:
+        return self.job.plan.action if self.job else ""
+
+    @property
+    def disposes(self) -> bool:
+        return self.action in ("delete", "stop")
 
     @property
     def running(self) -> bool:
@@ -70,8 +81,8 @@ class Repair:
 
     def drop(self, **facts: object) -> None:
         """End the job if it is unfinished, and forget it."""
-        self.cancel("It is no longer needed.")
         self._work.record(recovery=None, **facts)
+        self.cancel("It is no longer needed.")
         self.job = None
 
     def cancel(self, because: str = "") -> None:

@@ -3,8 +3,9 @@
 import asyncio
 import threading
 from collections import Counter
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,6 +32,7 @@ class RunWatch:
         self._thread = threading.Thread(target=self._loop.run_forever, name="workers", daemon=True)
         self._thread.start()
         self._bench = Workbench(work.session)
+        self._was_stalled = False
         self._copying: dict[Tpu, Future[None]] = {}
 
     def close(self) -> None:
@@ -39,17 +41,15 @@ class RunWatch:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
 
-    def look(self, members: Sequence[Tpu], not_before: float) -> RunSight:
-        """A run that began before `not_before` is somebody else's, and counts as none."""
+    def look(self, members: Sequence[Tpu]) -> RunSight:
         if self._deploying(members):
             return RunSight("deploying")
         statuses = self._wait(self._statuses(members))
         if self._deploying(members):  # one began while we looked
             return RunSight("deploying")
-        sight = summarise(members, statuses, not_before)
-        if sight.state == "running" and self._stalled(members, statuses):
-            return RunSight("stalled", sight.id)
-        return sight
+        sight = summarise(members, [RunStatus(tuple(map(self._as_ours, each.workers))) for each in statuses])
+        self._was_stalled = sight.state == "running" and self._stalled(members, statuses)
+        return RunSight("stalled", sight.id) if self._was_stalled else sight
 
     def copy_logs_of(self, members: Sequence[Tpu]) -> None:
         """Keep copying the logs of these, and of no others."""
@@ -68,14 +68,21 @@ class RunWatch:
         for tpu in members:
             self._wait(copy_logs(self._bench, tpu, follow=False))
 
-    def pull(self, members: Sequence[Tpu], paths: Sequence[str], to: Path) -> list[str]:
+    def pull(self, folders: Mapping[Tpu, Path], paths: Sequence[str]) -> list[str]:
         """The paths that no worker of any member has."""
         missing = list(paths)
-        for tpu in members:
-            folder = to / tpu.name if len(members) > 1 else to
+        for tpu, folder in folders.items():
             lacking = self._wait(pull_results(self._bench, tpu, paths, folder))
             missing = [path for path in missing if path in lacking]
         return missing
+
+    def _as_ours(self, worker: WorkerRun) -> WorkerRun:
+        """A run from before a launch is not its own. One that ended before a reboot was cut short."""
+        job = self._work.job
+        if worker.state != "unknown" and job.plan.action == "launch" and (worker.started or 0) < job.created:
+            return WorkerRun(worker.worker, "none")
+        ended_on_our_watch = worker.state in ("finished", "failed") and (worker.ended or 0) >= job.created
+        return replace(worker, state="lost") if worker.rebooted and ended_on_our_watch else worker
 
     async def _statuses(self, members: Sequence[Tpu]) -> list[RunStatus]:
         return list(await asyncio.gather(*map(self._bench.status, members)))
@@ -89,7 +96,7 @@ class RunWatch:
         try:
             chips = [self._wait(self._bench.chips(tpu)) for tpu in members]
         except TpuTuiError:
-            return False
+            return self._was_stalled
         return all(diagnose(*pair) == "stalled" for pair in zip(chips, statuses, strict=True))
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
@@ -103,25 +110,19 @@ class RunWatch:
             future.cancel()
 
 
-def summarise(members: Sequence[Tpu], statuses: Sequence[RunStatus], not_before: float) -> RunSight:
+def summarise(members: Sequence[Tpu], statuses: Sequence[RunStatus]) -> RunSight:
     workers = [
         (tpu, worker) for tpu, status in zip(members, statuses, strict=True) for worker in status.workers
     ]
-    states = Counter(_state(worker, not_before) for _, worker in workers)
+    states = Counter(worker.state for _, worker in workers)
     state = next((each for each in _TELLING if states[each]), "finished" if workers else "unknown")
-    tpu, telling = next((pair for pair in workers if _state(pair[1], not_before) == state), (None, None))
-    if tpu is None or telling is None or state == "none":
+    tpu, telling = next((pair for pair in workers if pair[1].state == state), (None, None))
+    if tpu is None or telling is None:
         return RunSight(state)
     if state == "unknown":
         return RunSight(state, detail=telling.error)
+    run_id = next((worker.run for _, worker in workers if worker.state != "none"), "")
+    rebooted = any(worker.rebooted for _, worker in workers)
     where = f"worker {telling.worker}" + (f" of {tpu.name}" if len(members) > 1 else "")
     detail = f"{where} exited with code {telling.code}" if state == "failed" else ""
-    return RunSight(
-        "crashed" if state == "failed" and states["running"] else state, workers[0][1].run, detail
-    )
-
-
-def _state(worker: WorkerRun, not_before: float) -> str:
-    if worker.state != "unknown" and not_before and (worker.started or 0) < not_before:
-        return "none"
-    return "lost" if worker.rebooted and worker.state in ("finished", "failed") else worker.state
+    return RunSight("crashed" if state == "failed" and states["running"] else state, run_id, detail, rebooted)

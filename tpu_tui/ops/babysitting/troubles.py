@@ -27,7 +27,8 @@ class Troubles:
 
     def report(self, topic: str, event: str, text: str, *, after: float = 0) -> None:
         """Notify once a trouble of this topic has lasted `after` seconds, and not again until it is over."""
-        lasted = awake() - self._since.setdefault(topic, awake())
+        now = awake()
+        lasted = now - self._since.setdefault(topic, now)
         if lasted >= after and topic not in self._told:
             self._told.add(topic)
             self._work.alert(event, text)

@@ -18,12 +18,8 @@ class Sight:
     ended_by_user: bool = False
     busy: bool = False  # another job is working on it
     ours: bool = False  # a tpu-tui job created what is there, or deleted what was
-    run: Literal["", "over", "failed"] = ""  # how the deployed run has ended on all workers, if it has
+    run: Literal["", "over", "failed"] = ""  # for callers with no `goal`, which judges runs itself
     expired: bool = False  # a flex-start that has run its time
-
-    @property
-    def ready(self) -> bool:
-        return self.state == "READY" and not self.unhealthy
 
 
 @dataclass(frozen=True)

@@ -134,8 +134,9 @@ def _run_steps(work: Work, run: RunStep) -> str | None:
             work.pause(0)
             work.write("step", step=number)
             closing = run(work, task.steps[number])
-            if not plan.watches:
-                _add_to_history(work, task.steps[number])
+            if plan.watches:  # a babysitter goes through its own steps
+                break
+            _add_to_history(work, task.steps[number])
     return closing
 
 

@@ -70,10 +70,11 @@ def plan_launch(planner: Planner, launch: Launch) -> Plan:
         plain = launch.recipe.override(env=members[name]).plain_env
         values = [f"{variable}={plain.get(variable, MASK)}" for variable in members[name]]
         own = [f"Its environment has {', '.join(values)}."] if COUNT_VARIABLE in members[name] else []
-        return with_watch_checked(planner, replace(begun, notes=(*begun.notes, *about_code, *own)))
+        return with_watch_checked(
+            planner, replace(begun, notes=(*begun.notes, *about_code, *own)), own_folder=bool(own)
+        )
 
-    plan = planner.plan("launch", [(Ref(zone, name), name) for name in members], task)
-    return replace(plan, tasks=tuple(replace(t, notes=tuple(dict.fromkeys(t.notes))) for t in plan.tasks))
+    return planner.plan("launch", [(Ref(zone, name), name) for name in members], task)
 
 
 def start_launch(session: Session, plan: Plan, launch: Launch) -> Job:

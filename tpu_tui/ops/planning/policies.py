@@ -31,7 +31,7 @@ def checked_policy(policy: RunPolicy) -> RunPolicy:
     return replace(policy, to=str(to))
 
 
-def with_watch_checked(planner: Planner, task: Task) -> Task:
+def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool) -> Task:
     """The task with its watch's notes and claims. Raises if the policy could not be honoured."""
     watch = task.steps[-1]
     assert isinstance(watch, Watch)
@@ -47,6 +47,8 @@ def with_watch_checked(planner: Planner, task: Task) -> Task:
             planner.require_offered(spec.in_zone(zone))
             if session.read(spec.kind, Ref(zone, spec.name)):
                 raise Refused(f"{zone} has another {spec.name}.", "Leave that zone out, or delete that one.")
+    if own_folder and policy.pull:
+        policy = replace(policy, to=os.path.join(policy.to, task.ref.name))
     zones = tuple(dict.fromkeys((spec.zone, *policy.fallback_zones)))  # so that it may also come home
     watch = replace(watch, policy=replace(policy, fallback_zones=zones if len(zones) > 1 else ()))
     claims, notes = claims_of(map(spec.in_zone, zones)), (*task.notes, *watch_notes(session.settings, watch))
@@ -64,4 +66,6 @@ def plan_babysit(planner: Planner, tpus: Sequence[Tpu], interval: float | None, 
     if about_run and planner.options.deploy is None:
         planner = Planner(planner.session, replace(planner.options, deploy=""), planner.requester)
     plan = planner.babysit(tpus, interval, policy)
-    return replace(plan, tasks=tuple(with_watch_checked(planner, task) for task in plan.tasks))
+    several = len(plan.tasks) + len(plan.skipped) > 1
+    tasks = tuple(with_watch_checked(planner, task, own_folder=several) for task in plan.tasks)
+    return replace(plan, tasks=tasks)

@@ -14,7 +14,7 @@ from pathlib import Path
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.model import Key, Ref
 from tpu_tui.ops.records.journal import UNFINISHED, Job, Progress
-from tpu_tui.ops.records.plan import Plan, Save, restore_command
+from tpu_tui.ops.records.plan import Plan, Save, own_command, restore_command
 from tpu_tui.settings import Settings
 from tpu_tui.storage import lock_file, lock_waits, private_dir, state_dir, unreadable_file
 
@@ -98,7 +98,12 @@ class Jobs:
             if each.status in UNFINISHED and (progress is None or each.task is progress.task):
                 status, message = ("done", because) if because else ("cancelled", "Cancelled.")
                 job.append(
-                    "stop", number, sync=True, status=status, message=message, hint=next_step(job, each)
+                    "stop",
+                    number,
+                    sync=True,
+                    status=status,
+                    message=message,
+                    hint="" if because else next_step(job, each),
                 )
                 with suppress(BadInput):
                     if recovery := self.get(job.id).tasks[number].facts.get("recovery"):
@@ -136,9 +141,10 @@ class Jobs:
 
 def next_step(job: Job, progress: Progress) -> str:
     """What a task that stops early leaves the user to do."""
-    if job.plan.watches:
-        return ""
     resume = f"tpu-tui jobs resume {job.id}"
+    if job.plan.watches:
+        delete = own_command("delete", progress.place, job.plan.project)
+        return f"Its TPU or queued request, if any, stands, and is billed. To go on: {resume}, or: {delete}"
     if progress.created or (progress.attempt and progress.attempt.operation):
         return f"The create was already sent, and stands. To go on: {resume}"
     saves = [step for step in progress.task.steps if isinstance(step, Save)]
