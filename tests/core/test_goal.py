@@ -118,7 +118,7 @@ def test_without_a_policy_a_crash_on_one_worker_is_told_once_and_nothing_is_kill
 
 def test_preemptions_do_not_use_up_restarts():
     cycle = [("PREEMPTED", "none", 1), ("READY", "none", 1), ("READY", "running", 1)]
-    seen = orders(RunPolicy(restarts=1), *cycle, *cycle, ("READY", "crashed", 12))
+    seen = orders(RunPolicy(restarts=1), *cycle, *cycle, ("READY", "crashed", 6), ("READY", "failed", 6))
     assert seen == ["recover", "deploy"] * 2 + ["run_restarted", "run_failed", "collect", "dispose"]
 
 

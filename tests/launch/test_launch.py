@@ -209,3 +209,9 @@ def test_slices_are_one_job_and_come_back_as_a_whole(ssh_sim):
     go()
     assert (ended(job).status, result("ms-0"), result("ms-1")) == ("done", "one\n", "one\n")
     assert (ssh_sim.nodes(), ssh_sim.queued("ms")) == ([], None)
+
+
+def test_detach_returns_once_google_has_the_request(ssh_sim):
+    with ssh_sim.hold("create"):
+        start_job("launch", "pod", *NEW, "--run=true")
+        assert ssh_sim.node("pod")["state"] == "CREATING"

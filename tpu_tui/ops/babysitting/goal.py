@@ -43,6 +43,7 @@ class World:
     run: RunSight
     repair: Stage = ""
     read_only: bool = False
+    held_up: bool = False  # our repair is in a queue, or waiting to try again
     some_up: bool = False  # at least one slice, whatever has become of the others
 
 
@@ -70,7 +71,7 @@ class Rules:
     follows_run: bool
     may_kill: bool
     settle_time: float
-    first_deploy_time: float  # a short max_time does not cut the first deploy off sooner than this
+    first_deploy_time: float  # a short max_time does not cut a launch's set-up off sooner than this
 
 
 class Order(NamedTuple):
@@ -136,7 +137,7 @@ def _out_of_time(run: RunMemory, world: World, rules: Rules, now: float) -> bool
     limit = rules.run.max_time
     if limit is None or (not world.repair and (world.tpu.state is None or world.run.state == "finished")):
         return False  # it may well have finished in time
-    if not run.started and world.repair == "finishing":
+    if not run.started and world.repair and not world.held_up:
         limit = max(limit, rules.first_deploy_time)
     return now - run.clock_from >= limit
 

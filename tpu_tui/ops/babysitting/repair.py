@@ -43,6 +43,11 @@ class Repair:
         return self._thread is not None and self._thread.is_alive()
 
     @property
+    def held_up(self) -> bool:
+        progress = self.progress
+        return progress is not None and bool(progress.until or progress.since or progress.status == "failed")
+
+    @property
     def just_ended(self) -> bool:
         return self._thread is not None and not self._thread.is_alive()
 

@@ -7,7 +7,8 @@ from tpu_tui.ops.babysitting.goal import READ_ONLY, Order, World
 from tpu_tui.ops.babysitting.repair import FIRST, RECOVERY
 from tpu_tui.ops.babysitting.state import WatchState
 from tpu_tui.ops.execution.context import READ_ONLY_NOTE
-from tpu_tui.ops.records.journal import LOGIN_NOTE
+from tpu_tui.ops.records.journal import LOGIN_NOTE, Progress
+from tpu_tui.ops.records.plan import Redeploy
 
 
 class Reporter:
@@ -50,6 +51,9 @@ class Reporter:
             with suppress(OSError):  # it is only for show
                 work.job.append("step", work.number, step=step)
             work.job.refresh()
+        if not work.facts.get("under_way") and repair.action == FIRST and _has_begun(repair.progress):
+            with suppress(OSError):
+                work.record(under_way=True)  # which `--detach` waits for
         if progress is None:
             work.note(self._state.troubles.last_failure or self._reason)
             return
@@ -62,3 +66,9 @@ class Reporter:
         repair = self._state.repair
         progress = repair.progress if repair.running else None
         return (progress.note or progress.task.steps[progress.step].activity) if progress else ""
+
+
+def _has_begun(progress: Progress | None) -> bool:
+    return progress is not None and (
+        progress.under_way or isinstance(progress.task.steps[progress.step], Redeploy)
+    )

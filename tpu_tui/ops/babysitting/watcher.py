@@ -76,7 +76,7 @@ def _turn(state: WatchState, reporter: Reporter) -> Ending | None:
 def _look(state: WatchState) -> World:
     stage, read_only = state.repair.stage, state.work.session.read_only
     if stage in ("clearing", "creating"):  # that job is reading the cloud, and knows what it has sent
-        return World(Sight(None), RunSight("unknown"), stage, read_only)
+        return World(Sight(None), RunSight("unknown"), stage, read_only, state.repair.held_up)
     adopt_new_tpu(state)
     sight, run = state.lookout.look(state.memory.id), RunSight()
     if state.step.deploy is not None and sight.state is not None:
@@ -85,7 +85,7 @@ def _look(state: WatchState) -> World:
         if up and not stage:
             run = state.workers.look(state.lookout.members)
     some_up = any(member.phase is Phase.READY for member in state.lookout.members)
-    return World(sight, run, stage, read_only, some_up)
+    return World(sight, run, stage, read_only, state.repair.held_up, some_up)
 
 
 def _obey(state: WatchState, order: Order) -> Ending | None:

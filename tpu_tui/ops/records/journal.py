@@ -100,7 +100,7 @@ class Progress:
         """Whether Google has accepted a request of this task, or the task has settled down to wait."""
         sent = self.facts.get("operation") or any(f and f.operation for f in (self.attempt, self.deleting))
         waiting = bool(self.times) and isinstance(self.task.steps[self.step], Watch | WaitReady)
-        return waiting or bool(self.until or self.note) or bool(sent)
+        return waiting or bool(self.until or self.note) or bool(sent or self.facts.get("under_way"))
 
     @property
     def last_active(self) -> float:
