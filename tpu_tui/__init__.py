@@ -5,7 +5,7 @@ import warnings
 
 from tpu_tui._moved import Finder
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 sys.meta_path.insert(0, Finder())
 

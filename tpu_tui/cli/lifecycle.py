@@ -159,7 +159,7 @@ def sweep(session: Session, tpus: tuple[str, ...], yes: bool, dry_run: bool, det
         carry_out(session, replace(plan, skipped=()), yes=yes, dry_run=dry_run, detach=detach)
     else:
         say("There is nothing to sweep.")
-    if problem := snapshot.problem():
+    if problem := snapshot.within("tpu").problem():
         raise problem
 
 

@@ -188,7 +188,9 @@ def _judge_run(
         case "lost":
             explained = not news and (world.run.rebooted or run.disturbed)
             return _again(memory, run, "start", rules, now) if settled or explained else making_sure
-        case "finished" | "failed" | "crashed" | "killed":
+        case "killed":  # only an order of ours gives this
+            return making_sure if news else Decision(memory, *_ended(run, world.run, rules))
+        case "finished" | "failed" | "crashed":
             return Decision(memory, *_ended(run, world.run, rules)) if settled else making_sure
         case _:
             assert_never(state)
@@ -212,7 +214,7 @@ def _ended(run: RunMemory, sight: RunSight, rules: Rules) -> tuple[RunMemory, Or
             "wait", "its run has finished", "run_finished"
         )
     if sight.state == "killed":
-        return replace(run, outcome="killed", why="its run was killed"), Order("wait")
+        return replace(run, outcome="killed", why="its run has ended: it was killed"), Order("wait")
     why = f"its run has failed: {sight.detail}" if sight.detail else "its run has failed"
     if run.restarts < rules.run.restarts:
         owed = run.owed or "start"

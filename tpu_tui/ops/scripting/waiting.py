@@ -207,7 +207,7 @@ def _read_once(session: Session, target: Tpu) -> list[Tpu]:
 def _require_hope(rows: Sequence[Tpu]) -> None:
     for row in rows:
         if _hopeless(row):
-            if row.dead:
+            if row.dead or (row.state == "STOPPED" and row.why_not_power):
                 hint = f"Bring it back with: tpu-tui recreate {row.ref}"
             elif row.phase is Phase.STOPPED:
                 hint = f"Start it with: tpu-tui start {row.ref}"
