@@ -11,12 +11,13 @@ from tests.support.pilot import running_demo
 from tests.tools.pictures import capture, picture, save_animation
 
 FOLDER = Path(__file__).parents[2] / "screenshots"
+STILL, ANIMATED = (160, 42), (132, 40)
 MOST_ANIMATION_BYTES = 1_500_000
 
 
 async def shoot(user, name):
     await user.pilot.pause(0.3)
-    picture(capture(user.app), scale=2).save(FOLDER / f"{name}.png")
+    picture(capture(user.app), scale=2).quantize(255).save(FOLDER / f"{name}.png")
 
 
 async def tour(user):
@@ -64,9 +65,6 @@ async def stills(user):
     await user.press("escape")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as holder:
         await asyncio.to_thread(run_cli, "reserve", holder.pid)
-        await asyncio.to_thread(run_cli, "babysit", "diffusion-xl", "--yes", "--detach")
-        await user.sees("watched")
-        await shoot(user, "fleet")
         await user.press("1", "f", "z")
         await shoot(user, "logs")
         await user.press("z", "2")
@@ -79,11 +77,15 @@ async def stills(user):
 
 
 async def main():
-    async with running_demo((140, 40), told=True, refresh_interval="1") as (user, _):
+    async with running_demo(STILL, told=True, refresh_interval="1") as (user, _):
         await user.sees("running 4/4", "1 failed run", "% busy", "┤", "run failed on")
         await user.until(lambda: all(user.main.state.activity_of(t) for t in sampled(user)))
+        await asyncio.to_thread(run_cli, "babysit", "diffusion-xl", "--yes", "--detach")
+        await user.sees("watched")
+        await shoot(user, "fleet")
+        await user.pilot.resize_terminal(*ANIMATED)
         frames = await tour(user)
-        await user.pilot.resize_terminal(160, 42)
+        await user.pilot.resize_terminal(*STILL)
         await stills(user)
     save_animation(FOLDER / "demo.gif", frames)
     assert (FOLDER / "demo.gif").stat().st_size < MOST_ANIMATION_BYTES

@@ -7,6 +7,7 @@ from tpu_tui.model import Tpu
 from tpu_tui.ui.flows.action import (
     PANES_OF_GROUP,
     Action,
+    managed,
     no_target,
     no_workers,
     not_deployable,
@@ -38,17 +39,13 @@ _FAR = 10**6  # pages
 _PANE_LETTERS = {"history": "h"}
 
 
-def _managed(tpu: Tpu) -> str:
-    return f"it belongs to the GKE cluster {tpu.cluster}".strip() if tpu.managed_by else ""
-
-
 def _no_power(tpu: Tpu) -> str:
-    return _managed(tpu) or tpu.why_not_power
+    return managed(tpu) or tpu.why_not_power
 
 
 def _not_deletable(host: Host) -> str:
     """To delete a TPU that a job is bringing back calls that job off."""
-    reason = no_target(_managed)(host)
+    reason = no_target(managed)(host)
     return "" if reason and any(tpu.state == ABSENT for tpu in host.targets) else reason
 
 
@@ -74,7 +71,7 @@ def _not_watchable(host: Host) -> str:
     targets, state = host.targets, host.state
     starts = any(tpu.state != ABSENT and not state.watch_of(tpu) for tpu in targets)
     if starts:
-        return read_only(host) or no_target(_managed)(host)
+        return read_only(host) or no_target(managed)(host)
     return "" if state.watches_of(targets) else no_target()(host)
 
 
@@ -107,9 +104,9 @@ _TPUS = (
     Action("TPUs", ("N",), "launch", "Launch a run, and see it through",
            lambda host: launch_flows(host).launch(), why_not=_no_project, changes=True, footer=6),
     Action("TPUs", ("r",), "recreate", "Recreate with the same settings",
-           lambda host: tpu_flows(host).recreate(), why_not=no_target(_managed), changes=True, footer=2),
+           lambda host: tpu_flows(host).recreate(), why_not=no_target(managed), changes=True, footer=2),
     Action("TPUs", ("i",), "reimage", "Reimage with a chosen runtime", lambda host: tpu_flows(host).reimage(),
-           why_not=no_target(_managed), changes=True, footer=3),
+           why_not=no_target(managed), changes=True, footer=3),
     Action("TPUs", ("ctrl+d",), "delete", "Delete", lambda host: tpu_flows(host).delete(),
            why_not=_not_deletable, changes=True, footer=4),
     Action("TPUs", ("t",), "start/stop", "Start or stop", lambda host: tpu_flows(host).power(),

@@ -16,7 +16,7 @@ class TpuApp(GuardedApp):
     CSS_PATH = "app.tcss"
     DEFAULT_MODE = "session-0"  # each session is a mode: a main screen and the dialogs above it
     ENABLE_COMMAND_PALETTE = False  # the action table opens our own, from the main screen only
-    HORIZONTAL_BREAKPOINTS = [(0, "tiny"), (24, "narrow"), (110, "broad")]  # noqa: RUF012
+    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (110, "broad")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "short"), (30, "tall")]  # noqa: RUF012
 
     def __init__(

@@ -97,7 +97,9 @@ class MainScreen(Guarded, Screen[None]):
         self.call_after_refresh(self.update)
 
     async def on_unmount(self) -> None:
-        await asyncio.gather(self._monitor.close(), self.worker_feeds.close())
+        self.workers.cancel_node(self)  # or they would go on using connections that are closing
+        await self.worker_feeds.close()
+        await self._monitor.close()
 
     # Keeping up to date
 

@@ -43,7 +43,7 @@ async def read_chips(connection: asyncssh.SSHClientConnection, port: int) -> tup
         if error.code == asyncssh.OPEN_CONNECT_FAILED:
             return None
         raise TpuTuiError("The worker's sshd does not allow port forwarding, which metrics need.") from error
-    except (asyncssh.Error, OSError) as error:
+    except (asyncssh.Error, OSError, AssertionError) as error:  # asyncssh asserts if it closes meanwhile
         raise ConnectionLost from error
     try:
         return _by_chip(*await _fetch(listener.get_port()))

@@ -20,8 +20,8 @@ Line = list[Span]
 _TWO_COLUMNS = 110
 _LABEL = 9
 _GAUGE = 20
-_TALLEST_CURVE = 10
-_MINOR_FACTS = ("Created", "Runtime", "Address", "Request", "Labels")  # they make room for events
+_TALLEST_CURVE = 14
+_MINOR_FACTS = ("Created", "Runtime", "Address", "Through", "Labels")  # they make room for events
 _RULE = Span(" │ ", "border")
 
 
@@ -72,7 +72,7 @@ class Overview:
             else [],
             "Runtime": [Span(tpu.runtime_version)],
             "Address": [Span(address(tpu))],
-            "Request": [Span(tpu.queued_resource)],
+            "Through": [Span(f"queued resource {tpu.queued_resource}")] if tpu.queued_resource else [],
             "Labels": [Span(", ".join(f"{key}={value}" for key, value in tpu.labels.items()))],
             "Lock": [lock_span(self._state, tpu), Span(held.note if held else "")],
         }
@@ -137,7 +137,7 @@ class Overview:
         gauge = [Span("━" * full, "bad" if sample.stalled else "good"), Span("━" * (_GAUGE - full), "field")]
         duties = self._state.samples.duties(self._tpu)
         recent = charts.blocks(duties) if len(duties) > 2 else ""
-        return [*gauge, Span(f" {sample.duty:.0f}% busy  "), Span(recent, "teal")]
+        return [*gauge, Span(f" {sample.duty:.0f}% busy  "), Span(recent, "border")]
 
     def _advice(self) -> str:
         """Why there is no run to show, and the key that changes that."""
@@ -163,7 +163,8 @@ class Overview:
         heading = 2 if headed else 0
         curves = [(name, values) for name, values in sample.curves.items() if len(values) > 1]
         lines: list[Line] = []
-        tall = min(_TALLEST_CURVE, (room - 2 * heading - len(curves) + 1) // 2)
+        shared = room - 2 * heading - len(curves) + 1
+        tall = min(_TALLEST_CURVE, max(shared // 2, shared - len(sample.lines)))
         if curves and headed and tall >= 3:
             (name, values), *curves = curves
             lines += _section(f"{name} {_number(values[-1])}", _chart(values, width, tall), width)
