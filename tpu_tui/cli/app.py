@@ -13,7 +13,7 @@ from typing import TextIO
 
 import click
 
-from tpu_tui.cli.common import global_options, open_session, say
+from tpu_tui.cli.common import HandedOver, global_options, open_session, say
 from tpu_tui.cli.fleet import print_fleet
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.fleet.select import full_zones
@@ -50,7 +50,8 @@ def leave(code: int) -> None:
 @click.pass_context
 def top(context: click.Context, tpus: tuple[str, ...]) -> None:
     """Open the app, for all TPUs or just these."""
-    leave(show(lambda: open_session(context), tpus))
+    badge = f"on {context.obj.host}" if isinstance(context.obj, HandedOver) else ""
+    leave(show(lambda: open_session(context), tpus, badge))
 
 
 @click.command("demo", params=[*global_options()])

@@ -6,6 +6,7 @@ from tpu_tui.model import Tpu
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.planning.update import plan_update
 from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.flows.targets import names_of, usable_targets
 from tpu_tui.ui.flows.tpus import TpuFlows
 from tpu_tui.ui.screens.update import UpdateForm
@@ -19,8 +20,12 @@ class UpdateFlow(TpuFlows):
             # The plan names whatever this would override, and starting it asks about that a second time.
             return plan_update(Planner(self._session, Options(force=True)), tpus, edit)
 
-        form = UpdateForm(f"Update {names_of(tpus)}", tpus, self._read, make_plan, self._standing)
-        if tpus and (plan := await self._ask(form)):
+        if not tpus:
+            return
+        each = await in_thread(lambda: [set(self._session.source(tpu.kind).editable_parts) for tpu in tpus])
+        parts = set.intersection(*each)
+        form = UpdateForm(f"Update {names_of(tpus)}", tpus, self._read, make_plan, self._standing, parts)
+        if plan := await self._ask(form):
             await self._start(plan)
 
     def _read(self, tpu: Tpu) -> Editable:

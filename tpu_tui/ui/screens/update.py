@@ -1,6 +1,6 @@
 """The form for an edit. It shows the difference as it is typed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -36,7 +36,12 @@ _FIELDS = {
     "attach_disk": ("Attach disks", "source=NAME,mode=read-only; a space between disks"),
     "detach_disk": ("Detach disks", "names, with a space between"),
 }
-_NOT_IN_COMPUTE_ENGINE = ("description", "attach_disk", "detach_disk")
+_FIELDS_OF_PART = {
+    "labels": ("update_labels", "remove_labels"),
+    "metadata": ("update_metadata", "remove_metadata"),
+    "description": ("description",),
+    "disks": ("attach_disk", "detach_disk"),
+}
 _TONES = {"+": "good", "-": "bad", "~": "warn"}
 
 
@@ -52,12 +57,12 @@ class UpdateForm(Dialog[Plan]):
         read: Callable[[Tpu], Editable],
         make_plan: Callable[[Edit], Plan],
         standing: StandingOf,
+        parts: Collection[str],
     ) -> None:
         super().__init__(heading)
         self._tpus, self._read, self._make_plan = tpus, read, make_plan
         self._standing = standing
-        in_compute_engine = any(tpu.api == "compute" for tpu in tpus)
-        self._fields = [key for key in _FIELDS if not (in_compute_engine and key in _NOT_IN_COMPUTE_ENGINE)]
+        self._fields = [key for part, keys in _FIELDS_OF_PART.items() if part in parts for key in keys]
         self._now: Editable | None = None  # of a lone TPU, once it has been read
         self._description = ""  # what its field holds until the user changes it
         self._edit: Edit | None = None
