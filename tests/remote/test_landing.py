@@ -7,7 +7,7 @@ import pytest
 
 from tests.remote.support import listing, write
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.remote.transfer.paths import wishes
+from tpu_tui.remote.transfer.paths import wanted_paths
 from tpu_tui.remote.transfer.pull import Pull
 from tpu_tui.remote.worker import wire
 from tpu_tui.remote.worker.files import digest
@@ -46,7 +46,7 @@ async def refused(worker, tmp_path, cause, paths=("out",)):
     """Nothing changes, in the destination or beside it."""
     before = listing(write(tmp_path, {"to/.profile": "mine", "to/out/old": "old", "beside": "mine"}))
     with pytest.raises(TpuTuiError, match=cause):
-        await Pull(wishes(paths), tmp_path / "to", lambda _: None, final=True).take_from(worker, "", 0)
+        await Pull(wanted_paths(paths), tmp_path / "to", lambda _: None, final=True).take_from(worker, "", 0)
     assert listing(tmp_path) == before
     assert not any(path.is_symlink() for path in tmp_path.rglob("*"))
 
@@ -82,7 +82,7 @@ async def test_two_names_that_the_disk_takes_for_one_are_refused(tmp_path, monke
     def folding(call):
         return lambda *names, **options: call(*(str(name).lower() for name in names), **options)
 
-    job = Pull(wishes(["out"]), tmp_path, lambda _: None, final=True)
+    job = Pull(wanted_paths(["out"]), tmp_path, lambda _: None, final=True)
     with monkeypatch.context() as patch, pytest.raises(TpuTuiError, match="the same name as out/A"):
         stat = os.stat
         patch.setattr(os, "stat", lambda name, **at: (folding(stat) if "dir_fd" in at else stat)(name, **at))

@@ -82,16 +82,16 @@ def deploy(
 
     from tpu_tui.ops.workers.groups import starting_together
 
-    wishes = _Wishes(session, recipe, len(targets) > 1, follow, retry_failed, force)
+    asked = _DeployCommand(session, recipe, len(targets) > 1, follow, retry_failed, force)
     groups = starting_together(targets)
     codes = with_workbench(
-        session, lambda bench: asyncio.gather(*(wishes.deploy(bench, group) for group in groups))
+        session, lambda bench: asyncio.gather(*(asked.deploy(bench, group) for group in groups))
     )
     sys.exit(max(codes))
 
 
 @dataclass(frozen=True)
-class _Wishes:
+class _DeployCommand:
     session: Session
     recipe: "Recipe"
     several: bool

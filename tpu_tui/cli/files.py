@@ -61,9 +61,9 @@ def pull(session: Session, tpu: str, paths: tuple[str, ...], to: str, worker: st
     workers go to DIR/worker-N, and those from several TPUs to DIR/NAME.
     """
     from tpu_tui.ops.workers import transfers
-    from tpu_tui.remote.transfer.paths import wishes
+    from tpu_tui.remote.transfer.paths import wanted_paths
 
-    wishes(paths, "dest")  # refuses bad paths before anything is looked up
+    wanted_paths(paths, "dest")  # refuses bad paths before anything is looked up
     group = find_group(session, tpu)
 
     def folder(member: Tpu) -> Path:

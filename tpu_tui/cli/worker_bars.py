@@ -69,7 +69,7 @@ class Footer:
         self._drawn = True
 
 
-class Sampler:
+class BarPrinter:
     """Prints the bars that have changed, ever less often, so that a night's run makes a short file."""
 
     def __init__(self, source: Rows) -> None:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from itertools import groupby
 
 from tpu_tui.cli.common import say
-from tpu_tui.cli.worker_bars import Sampler, footer, on_terminal, write_lines
+from tpu_tui.cli.worker_bars import BarPrinter, footer, on_terminal, write_lines
 from tpu_tui.remote.failures import name_workers
 from tpu_tui.remote.logs.buffer import LogBuffer, prefix
 from tpu_tui.remote.logs.lines import mentions
@@ -34,9 +34,9 @@ def printing_log(label: str = "", search: str = "", member: str = "", timestamps
         if in_place:
             footer.show(unfinished)
         else:
-            sampler.changed()
+            bar_printer.changed()
 
-    in_place, sampler = on_terminal(), Sampler(lambda: shown(log.bars()))
+    in_place, bar_printer = on_terminal(), BarPrinter(lambda: shown(log.bars()))
     log = LogBuffer(
         1,
         keep_file=False,

@@ -11,7 +11,7 @@ from tpu_tui.remote.deploys.store import last_deploy, latest_recipe
 from tpu_tui.remote.failures import combined, name_workers
 from tpu_tui.remote.ssh.pod import Pod
 from tpu_tui.remote.status import parse_workers
-from tpu_tui.remote.transfer.paths import places_of, wishes
+from tpu_tui.remote.transfer.paths import places_of, wanted_paths
 from tpu_tui.remote.transfer.progress import OnProgress, Transfer
 from tpu_tui.remote.transfer.pull import Pull
 from tpu_tui.remote.transfer.push import Push, gather
@@ -52,7 +52,7 @@ async def pull(
     """From one worker to `to/BASENAME`, and from several to `to/worker-N/BASENAME`."""
     pod = await bench.pod(tpu)
     numbers, folder = parse_workers(workers, len(pod.links)), await _start_folder(pod)
-    job = Pull(wishes(paths, folder), to, on_progress or _ignore, final=False)
+    job = Pull(wanted_paths(paths, folder), to, on_progress or _ignore, final=False)
     lacking = await _pull(bench, pod, job, numbers, lambda number: len(numbers) > 1)
     if nowhere := [path for path in lacking if lacking[path] == numbers]:
         raise TpuTuiError(
@@ -76,7 +76,9 @@ async def pull_results(
         return []
     pod = await bench.pod(tpu)
     numbers = [link.number for link in pod.links]
-    job = Pull(wishes(paths, await _start_folder(pod) if folder is None else folder), to, _ignore, final=True)
+    job = Pull(
+        wanted_paths(paths, await _start_folder(pod) if folder is None else folder), to, _ignore, final=True
+    )
     lacking = await _pull(bench, pod, job, numbers, lambda number: number > 0)
     return [path for path in lacking if lacking[path] == numbers]
 
@@ -91,7 +93,7 @@ async def _pull(
     )
     if errors:
         raise combined(f"Not everything came home from {pod.tpu.name}", errors)
-    lacking = {wish.typed: [number for number in numbers if wish in missing[number]] for wish in job.wishes}
+    lacking = {path.typed: [number for number in numbers if path in missing[number]] for path in job.paths}
     return {path: without for path, without in lacking.items() if without}
 
 

@@ -15,7 +15,7 @@ from tpu_tui.remote.worker.files import fingerprint
 OnSent = Callable[[float], None]  # told how much of an upload has gone, from 0 to 1
 
 
-class Survey(NamedTuple):
+class FolderState(NamedTuple):
     """What earlier deploys put in a worker's folder, and which of those files have changed there."""
 
     held: Listing
@@ -55,7 +55,7 @@ class Sync:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def connected(self, link: Link) -> Survey:
+    async def connected(self, link: Link) -> FolderState:
         return await self._surveys[link.number]
 
     def survey_again(self, link: Link) -> None:
@@ -87,15 +87,15 @@ class Sync:
             await self._upload(link, "place", files, paths, on_sent)
         return len(paths)
 
-    async def _survey(self, link: Link) -> Survey:
+    async def _survey(self, link: Link) -> FolderState:
         await link.connect(self._pod.settings.ssh_wait)
         if not self._recipe.source:
-            return Survey({}, set(), await link.ask("startup"))
+            return FolderState({}, set(), await link.ask("startup"))
         reply = await link.ask("survey", dest=self._recipe.folder, expected=self._expected)
         held = self._previous
         if reply["files"] is not None:
             held = {path: tuple(entry) for path, entry in reply["files"].items()}
-        return Survey(held, set(reply["drifted"]), reply["startup"])
+        return FolderState(held, set(reply["drifted"]), reply["startup"])
 
     async def _upload(
         self, link: Link, call: str, files: Listing, paths: list[str], on_sent: OnSent, **arguments: Any

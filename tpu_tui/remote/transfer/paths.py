@@ -13,7 +13,7 @@ from tpu_tui.remote.worker.listing import has_wildcard
 
 
 @dataclass(frozen=True)
-class Wish:
+class WantedPath:
     typed: str
     name: str  # what it is called at home, unless it turns out to be a glob
     places: tuple[str, ...]  # to try in order; absolute, or relative to the worker's home
@@ -52,20 +52,20 @@ def places_of(typed: str, folder: str) -> tuple[str, ...]:
     return (place, meant) if meant else (place,)
 
 
-def wishes(paths: Sequence[str], folder: str = "") -> list[Wish]:
+def wanted_paths(paths: Sequence[str], folder: str = "") -> list[WantedPath]:
     """Raises BadInput for paths that no worker could satisfy."""
-    by_name: dict[str, Wish] = {}
+    by_name: dict[str, WantedPath] = {}
     found = []
     for typed in dict.fromkeys(paths):
         places = places_of(typed, folder)
-        wish = Wish(typed, _name(typed, places[-1]), places)
-        other = wish if has_wildcard(typed) else by_name.setdefault(wish.name, wish)
+        path = WantedPath(typed, _name(typed, places[-1]), places)
+        other = path if has_wildcard(typed) else by_name.setdefault(path.name, path)
         if posixpath.normpath(other.places[0]) != posixpath.normpath(places[0]):
             raise BadInput(
-                f"{other.typed} and {typed} would both arrive as {wish.name}.",
+                f"{other.typed} and {typed} would both arrive as {path.name}.",
                 "Name the folder that holds both, or a glob that fits both.",
             )
-        found.append(wish)
+        found.append(path)
     return found
 
 
@@ -81,3 +81,6 @@ def _name(typed: str, place: str) -> str:
     if name in ("", ".."):
         raise BadInput(f"{typed} has no name to arrive under.", "Name a file or a folder inside it.")
     return "home" if name == "." else name
+
+
+wishes = wanted_paths

@@ -9,7 +9,7 @@ from pathlib import Path
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.failures import ConnectionLost
 from tpu_tui.remote.ssh.pod import Link
-from tpu_tui.remote.transfer.paths import Wish, require_writable
+from tpu_tui.remote.transfer.paths import WantedPath, require_writable
 from tpu_tui.remote.transfer.progress import OnProgress, Transfer, left_behind
 from tpu_tui.remote.transfer.receiver import CHANGING, Receiver
 from tpu_tui.remote.worker import wire
@@ -28,15 +28,17 @@ class Pull:
     With `final`, a file that is still being written is read again, and in the end counts as a failure.
     """
 
-    def __init__(self, wishes: Sequence[Wish], to: Path, on_progress: OnProgress, *, final: bool) -> None:
+    def __init__(
+        self, paths: Sequence[WantedPath], to: Path, on_progress: OnProgress, *, final: bool
+    ) -> None:
         require_writable(to)
-        self.wishes, self.final, self.progress = wishes, final, Transfer()
+        self.paths, self.final, self.progress = paths, final, Transfer()
         self.landing = Landing(str(to))
         self._to, self._on_progress = to, on_progress
         self._turns = asyncio.Semaphore(_WORKERS_AT_ONCE)
 
-    async def take_from(self, link: Link, prefix: str, patience: float) -> list[Wish]:
-        """Everything lands under `prefix`. Returns the wishes that match nothing on this worker."""
+    async def take_from(self, link: Link, prefix: str, patience: float) -> list[WantedPath]:
+        """Everything lands under `prefix`. Returns the paths that match nothing on this worker."""
         try:
             return await _WorkerPull(self, link, prefix, patience, self._turns).run()
         except OSError as error:
@@ -62,11 +64,11 @@ class _WorkerPull:
         self._pull, self._link, self._prefix = pull, link, prefix
         self._patience, self._turns = patience, turns
         self._entries: list[Entry] = []
-        self._missing: list[Wish] = []
+        self._missing: list[WantedPath] = []
         self._arrived: dict[str, Entry] = {}
         self._problems: dict[str, str] = {}
 
-    async def run(self) -> list[Wish]:
+    async def run(self) -> list[WantedPath]:
         """It lists again after reading, to catch files that were renamed or finished meanwhile."""
         readings = losses = 0
         while True:
@@ -96,10 +98,10 @@ class _WorkerPull:
         def take(output: bytes) -> None:
             entries.extend(Entry(*message["entry"]) for message, _ in wire.frames(output))
 
-        wishes = self._pull.wishes
-        wanted = [(wish.name, wish.places) for wish in wishes]
+        paths = self._pull.paths
+        wanted = [(path.name, path.places) for path in paths]
         missing = await self._link.call("list_files", on_output=take, wanted=wanted)
-        self._missing = [wishes[position] for position in missing]
+        self._missing = [paths[position] for position in missing]
         self._entries = [entry for entry in entries if self._was_asked_for(entry)]
         listed = {entry.name for entry in entries}
         self._problems = {name: problem for name, problem in self._problems.items() if name in listed}
@@ -109,7 +111,7 @@ class _WorkerPull:
         try:
             for name in (entry.name, entry.source) if entry.kind == "link" else (entry.name,):
                 top = parts_of(name)[0]
-                if not any(wish.allows(top) for wish in self._pull.wishes):
+                if not any(path.allows(top) for path in self._pull.paths):
                     raise wire.Problem("it was not asked for")
         except wire.Problem as error:
             self._problems[entry.name] = entry.source if entry.kind == "problem" else str(error)

@@ -37,7 +37,7 @@ class _Output:
 
 
 def list_files(emit: Emit, wanted: list[Any]) -> list[int]:
-    """Each wish is a name and the paths to try for it. Returns the positions of those that match nothing."""
+    """Each item is a name and the paths to try for it. Returns the positions of those that match nothing."""
     output, walk, missing = _Output(emit), listing.Walk(), []
     for position, (name, paths) in enumerate(wanted):
         try:
@@ -70,7 +70,7 @@ def _first_matches(name: str, paths: list[str]) -> dict[str, str]:
 
 
 def send_files(emit: Emit, wanted: list[Any]) -> None:
-    """Each wish is a path, and the digest of the copy that the client has, or nothing.
+    """Each item is a path, and the digest of the copy that the client has, or nothing.
 
     For each, in order: its bytes, unless that copy is right, and then a frame that says how it ended.
     """
