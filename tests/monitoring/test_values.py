@@ -1,6 +1,7 @@
 """Values in log lines, idle times, and words about use in a filter."""
 
 import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -99,6 +100,22 @@ def test_words_about_use_add_to_what_the_listing_finds(query, names, by_listing)
     assert [tpu.name for tpu in filter(matcher(query, use_of), TPUS)] == names.split()
     assert [tpu.name for tpu in filter(matcher(query), TPUS)] == by_listing.split()
     assert depends_on_use(query) and not depends_on_use("state:ready team=ml")
+
+
+@pytest.mark.parametrize(
+    ("query", "names"),
+    [
+        ("state=READY", "a ab"),
+        ("name=a", "a"),
+        ("acceleratorType:v4 AND labels.team=ml", "a"),
+        ("type=big", "c"),
+    ],
+)
+def test_gclouds_plain_filters_find_what_gcloud_would(query, names):
+    ready = Tpu("lab", "us-central2-b", "a", state="READY", accelerator_type="v4-8", labels={"team": "ml"})
+    stopped = replace(ready, name="c", state="STOPPED", labels={"type": "big"})
+    fleet = [ready, replace(ready, name="ab", labels={}), stopped]
+    assert [tpu.name for tpu in filter(matcher(query), fleet)] == names.split()
 
 
 @given(st.lists(st.sampled_from([*"!<>=:,$.1h ", "idle", "cost", "run", "is"])).map("".join))

@@ -33,6 +33,7 @@ _FIELDS: dict[str, Callable[[Tpu], str]] = {
     "runtime": lambda tpu: tpu.runtime_version,
     "kind": lambda tpu: tpu.kind,
 }
+_GCLOUD_FIELDS = {"acceleratortype": "type", "runtimeversion": "runtime"}
 # These match from the start, or else `health:healthy` would find the unhealthy.
 _BY_PREFIX = ("state", "health", "zone", "scheduling", "kind")
 _FLAGS: dict[str, Callable[[Use], bool]] = {
@@ -55,7 +56,7 @@ def matcher(query: str, use_of: UseOf | None = None) -> Callable[[Tpu], bool]:
 
     With `use_of`, words such as `idle` and `run:failed` also find TPUs by their use.
     """
-    words = [word for word in query.lower().split() if word.lstrip("!")]
+    words = [word.lower() for word in query.split() if word.lstrip("!") and word != "AND"]
     tests = [(word.startswith("!"), _either_test(word.lstrip("!"), use_of)) for word in words]
     return lambda tpu: all(test(tpu) != negated for negated, test in tests)
 
@@ -134,7 +135,10 @@ def _run_words(use: Use) -> tuple[str, ...]:
 
 
 def _test(word: str) -> Callable[[Tpu], bool]:
+    if equality := _equality_test(word):
+        return equality
     key, colon, wanted = word.partition(":")
+    key = _GCLOUD_FIELDS.get(key, key)
     if colon and key in _FIELDS:
         field, choices = _FIELDS[key], tuple(filter(None, wanted.split(","))) or ("",)
         if key in _BY_PREFIX:
@@ -143,8 +147,18 @@ def _test(word: str) -> Callable[[Tpu], bool]:
     if colon and key == "label":
         return _label_test(wanted)
     if colon or "=" in word:
-        return _label_test(word.replace(":", "=", 1))
+        return _label_test(word.removeprefix("labels.").replace(":", "=", 1))
     return lambda tpu: word in _all_text(tpu)
+
+
+def _equality_test(word: str) -> Callable[[Tpu], bool] | None:
+    """gcloud's `state=READY`. It still finds a label that spells it."""
+    key, equals, wanted = word.partition("=")
+    field = _FIELDS.get(_GCLOUD_FIELDS.get(key, key))
+    if not (equals and field):
+        return None
+    by_label = _label_test(word)
+    return lambda tpu: field(tpu).lower() == wanted or by_label(tpu)
 
 
 def _label_test(text: str) -> Callable[[Tpu], bool]:
