@@ -83,7 +83,8 @@ def _reserve_when_free(
             answered |= isinstance(error, NoFreeTpu)
             if not (wait and (isinstance(error, NoFreeTpu) or may_pass(error, answered))):
                 raise
-            if said != (headline := error.message.partition("\n")[0]):
+            headline = error.message.partition("\n")[0]
+            if headline != said:
                 say(f"Waiting. {error.message}")
                 said = headline
         time.sleep(session.settings.poll_interval)

@@ -252,11 +252,13 @@ def _all_of(commands: list[str]) -> str:
 
 def _env_table(table: Any, where: str) -> dict[str, str]:
     """Checked here, since the usual complaint would quote the whole table, secrets and all."""
-    if isinstance(table, dict) and all(isinstance(value, str) for value in table.values()):
-        return table
-    names = [name for name in table if not isinstance(table[name], str)] if isinstance(table, dict) else []
-    problem = f"{where}: {names[0]} is not text in quotes." if names else f"{where} is not a table."
-    raise BadInput(problem, 'It must be a table of text, like { key = "value" }.')
+    hint = 'It must be a table of text, like { key = "value" }.'
+    if not isinstance(table, dict):
+        raise BadInput(f"{where} is not a table.", hint)
+    for name, value in table.items():
+        if not isinstance(value, str):
+            raise BadInput(f"{where}: {name} is not text in quotes.", hint)
+    return table
 
 
 def _variables(env: dict[str, str], where: str) -> dict[str, str]:

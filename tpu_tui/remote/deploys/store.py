@@ -249,7 +249,9 @@ def latest_recipe(settings: Settings, ref: Ref) -> Recipe | None:
 
 def ever_deployed(settings: Settings, tpus: Iterable[Tpu]) -> list[Tpu]:
     stored = {path.name for path in (state_dir() / _FOLDER).glob("*")}
-    return [tpu for tpu in tpus if _key(settings, tpu.ref) in stored] if stored else []
+    if not stored:
+        return []
+    return [tpu for tpu in tpus if _key(settings, tpu.ref) in stored]
 
 
 def _key(settings: Settings, ref: Ref) -> str:
