@@ -419,6 +419,11 @@ def test_an_edit_reaches_every_vm_and_outlives_a_recreate(sim, kind):
         carry_out(plan_of("recreate"))
 
 
+def test_a_full_resource_name_is_answered_with_how_to_write_it(sim):
+    with pytest.raises(BadInput, match=f"Write it as: {A}/t --project=p1"):
+        session().find([f"projects/p1/locations/{A}/nodes/t"])
+
+
 def test_a_name_is_held_against_every_kind(sim):
     sim.add_node("t", zone=A, type="v6e-4")
     with pytest.raises(Refused, match="already exists"):

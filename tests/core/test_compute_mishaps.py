@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 
-from tests.support.compute import A, B, carry_out, create, everything, members, plan_of, rows, settings_of
+from tests.support.compute import A, B, carry_out, create, everything, members, plan_of, settings_of
 from tests.support.helpers import until
 from tests.support.scenes import calls, happened, once_at, session
 from tests.support.sweeps import ODDITIES, not_yet_in, striking

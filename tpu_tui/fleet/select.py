@@ -18,6 +18,9 @@ class NoSuchTpu(BadInput):
 
 def split_pattern(pattern: str) -> tuple[str, str]:
     """The zone, empty if there is none, and the rest."""
+    if path := re.fullmatch(r"(?:.*/)?projects/([^/]+)/(?:locations|zones)/([^/]+)/[^/]+/([^/]+)", pattern):
+        hint = f"Write it as: {path[2]}/{path[3]} --project={path[1]}"
+        raise BadInput(f"{pattern!r} is a resource's full name.", hint)
     zone, slash, name = pattern.rpartition("/")
     return full_zone(zone) if slash and zone != "*" else "", name
 

@@ -34,7 +34,7 @@ class Change:
     token: str = field(default="", compare=False)  # the same for every resend of one request
     alpha: bool = False  # a create that only v2alpha1 takes
     edit: Edit = field(default_factory=Edit)  # of an update
-    target_id: str = ""  # of the TPU that an update is for
+    target_id: str = field(default="", compare=False)  # of the TPU that an update or a delete is for
 
     def gcloud(self, project: str) -> Gcloud:
         group = "tpu-vm" if self.kind == "node" else "queued-resources"
