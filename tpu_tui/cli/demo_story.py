@@ -33,12 +33,12 @@ _IDLE_HOURS = 2.7
 # Hours ago, and what happened then.
 _NIGHT = (
     (17.3, "deployed", IDLE, "Deployed train: python3 -u train.py"),
-    (8.6, "preempted", IDLE, "llama-pretrain is PREEMPTED; bringing it back."),
-    (8.4, "recovered", IDLE, "llama-pretrain is back, and its run has been restarted."),
+    (8.6, "preempted", TRAINING, "diffusion-xl is PREEMPTED; bringing it back."),
+    (8.4, "recovered", TRAINING, "diffusion-xl is back, and its run has been restarted."),
     (6.1, "preempted", _SWEEP, "vit-sweep is PREEMPTED."),
     (5.2, "created", FAILED, "Created gemma-finetune, a spot v6e-8."),
-    (_IDLE_HOURS, "run_finished", IDLE, "The run on llama-pretrain has finished."),
     (1.2, "created", _EVALS, "Created eval-harness, a spot v5litepod-4."),
+    (0.4, "run_finished", _EVALS, "The run on eval-harness has finished."),
 )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from tpu_tui.errors import BadInput
 from tpu_tui.model import Group, Tpu
 from tpu_tui.remote.status import parse_workers
-from tpu_tui.remote.transfer.paths import wishes
+from tpu_tui.remote.transfer.paths import wanted_paths
 from tpu_tui.remote.transfer.ports import TENSORBOARD, Ports, parse_ports
 from tpu_tui.remote.transfer.progress import OnProgress, Transfer
 from tpu_tui.ui.flows.action import no_workers
@@ -58,7 +58,7 @@ class FileFlows:
             return
 
         def parse(text: str, to: str, workers: str) -> tuple[list[str], Path, str]:
-            wishes(paths := _paths(text), "dest")
+            wanted_paths(paths := _paths(text), "dest")
             for tpu in group.members:
                 parse_workers(workers, tpu.worker_count)
             return paths, Path(os.path.expanduser(to.strip())).absolute(), workers
