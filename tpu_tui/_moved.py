@@ -40,6 +40,7 @@ MOVED = {
     "ops.sidecar": "ops.scripting.waiting",
     "ops.sidecar:ProcessWork": "ops.scripting.waiting:WatchedProcess",
     "ops.verdict": "ops.babysitting.verdict",
+    "ops.verdict:Sight": "ops.babysitting.verdict:Observation",
     "ops.wishes": "ops.planning.create_options",
     "ops.wishes:BadWish": "ops.planning.create_options:BadCreateOption",
     "ops.wishes:Wishes": "ops.planning.create_options:CreateOptions",

@@ -22,7 +22,7 @@ from tests.support.scenes import (
     settings_of,
     start_job,
 )
-from tpu_tui.ops.babysitting.verdict import GONE, Memory, Policy, Sight, decide
+from tpu_tui.ops.babysitting.verdict import GONE, Memory, Observation, Policy, decide
 
 
 def watch(*args):
@@ -194,7 +194,7 @@ STATES = [
     "NEW",
 ]
 SIGHTS = st.builds(
-    Sight,
+    Observation,
     st.sampled_from(STATES),
     st.sampled_from("aaab"),
     *[st.booleans()] * 4,
@@ -236,8 +236,8 @@ def test_every_recovery_is_justified_and_the_cap_holds(policy, history):
     st.sampled_from(["", "failed"]),
 )
 def test_a_dead_tpu_is_recovered_even_if_its_run_died_first(policy, state, run):
-    memory, _ = decide(Memory("a"), Sight("READY", "a", run=run), policy, 0)
-    assert decide(memory, Sight(state, "a"), policy, 1)[1].action == "recover"
+    memory, _ = decide(Memory("a"), Observation("READY", "a", run=run), policy, 0)
+    assert decide(memory, Observation(state, "a"), policy, 1)[1].action == "recover"
 
 
 def test_a_short_soak(sim):

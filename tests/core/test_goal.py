@@ -6,8 +6,16 @@ from typing import get_args
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tpu_tui.ops.babysitting.goal import Rules, RunMemory, RunSight, RunState, World, on_started, reconcile
-from tpu_tui.ops.babysitting.verdict import GONE, Memory, Policy, Sight
+from tpu_tui.ops.babysitting.goal import (
+    Rules,
+    RunMemory,
+    RunObservation,
+    RunState,
+    World,
+    on_started,
+    reconcile,
+)
+from tpu_tui.ops.babysitting.verdict import GONE, Memory, Observation, Policy
 from tpu_tui.ops.records.plan import RunPolicy
 
 SETTLE = 90
@@ -42,8 +50,14 @@ def history(rules, stretches):
         for _ in range(looks):
             now += 40
             known = run_state not in ("unknown", "none", "deploying")
-            sight = RunSight(run_state, f"run-{runs}" if known else "") if state == "READY" else RunSight()
-            world = World(Sight(state, f"tpu-{tpus}" if state else "", ours=True), sight, read_only=read_only)
+            sight = (
+                RunObservation(run_state, f"run-{runs}" if known else "")
+                if state == "READY"
+                else RunObservation()
+            )
+            world = World(
+                Observation(state, f"tpu-{tpus}" if state else "", ours=True), sight, read_only=read_only
+            )
             memory, run, order = reconcile(memory, run, world, rules, now)
             yield now, world, run, order
             if order.action in ("stand_down", "dispose"):

@@ -183,5 +183,14 @@ def test_a_journal_with_any_one_value_changed_opens_whole_or_is_named(tmp_path, 
 
 def test_a_plan_that_uses_nothing_new_is_written_as_the_first_release_wrote_it():
     stored = json.loads((SAMPLES / "job-1/plan.json").read_text())["plan"]
-    stored["tasks"][0]["steps"][2].setdefault("only_if_unhealthy", False)  # the sample predates it
+    stored["tasks"][0]["steps"][2] |= {
+        "only_if_unhealthy": False,
+        "force": False,
+    }  # the sample lacks these defaults
     assert codec.encode(Job(SAMPLES / "job-1").plan) == stored
+
+
+def test_gclouds_quiet_works_wherever_yes_does(sim):
+    sim.add_node("n1")
+    run_cli("delete", "n1", "--quiet")
+    assert not sim.nodes()

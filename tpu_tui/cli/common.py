@@ -28,7 +28,9 @@ format_option = click.option(
     help="How to print.",
 )
 tpus_argument = click.argument("tpus", nargs=-1, required=True, metavar="TPU...")
-yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask. This overrides no guard.")
+yes_option = click.option(
+    "--yes", "-y", "--quiet", "-q", "yes", is_flag=True, help="Do not ask. This overrides no guard."
+)
 dry_run_option = click.option("--dry-run", is_flag=True, help="Change nothing; print a shell script.")
 force_option = click.option("--force", is_flag=True, help="Override someone's reservation.")
 

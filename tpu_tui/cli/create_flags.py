@@ -114,7 +114,6 @@ def _options() -> Iterator[_Decorator]:
             yield _option(field)
         if field.key == "version":
             yield click.option("--runtime-version", metavar="RUNTIME", help="The same as --version.")
-    yield click.option("--quiet", "-q", "yes", is_flag=True, help="The same as --yes.")
     yield click.option("--verbosity", hidden=True, expose_value=False)
     yield click.option(*_IGNORED_SWITCHES, is_flag=True, hidden=True, expose_value=False)
     for flag in _REFUSED:

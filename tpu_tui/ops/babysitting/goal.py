@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, assert_never
 
 from tpu_tui.model import QUEUE_STATES
-from tpu_tui.ops.babysitting.verdict import GONE, Memory, Policy, Sight, Verdict, decide, over_the_cap
+from tpu_tui.ops.babysitting.verdict import GONE, Memory, Observation, Policy, Verdict, decide, over_the_cap
 from tpu_tui.ops.records.plan import RunPolicy
 
 # "crashed" has failed on some workers while the rest run on; "lost" died with no exit code; "replaced" was
@@ -30,7 +30,7 @@ _UNHEALTHY_PATIENCE = 5  # settle times: bad health can be the first sign of a p
 
 
 @dataclass(frozen=True)
-class RunSight:
+class RunObservation:
     state: RunState = "none"
     id: str = ""
     detail: str = ""
@@ -39,8 +39,8 @@ class RunSight:
 
 @dataclass(frozen=True)
 class World:
-    tpu: Sight
-    run: RunSight
+    tpu: Observation
+    run: RunObservation
     repair: Stage = ""
     read_only: bool = False
     held_up: bool = False  # our repair is in a queue, or waiting to try again
@@ -151,7 +151,7 @@ def _mind_run(memory: Memory, run: RunMemory, world: World, rules: Rules, now: f
     if run.owed and not run.setup_error:
         return Decision(memory, run, Order(run.owed))
     if run.setup_error:
-        sight = RunSight("failed", sight.id, run.setup_error)
+        sight = RunObservation("failed", sight.id, run.setup_error)
     elif run.disturbed and sight.id == run.id and sight.state in ("finished", "failed", "crashed"):
         sight = replace(sight, state="lost")
     elif sight.state == "none" and (sight.id or run.id):  # a worker has come back with an empty disk
@@ -207,7 +207,7 @@ def _again(
     return Decision(memory, replace(run, owed=owed, seen=""), order)
 
 
-def _ended(run: RunMemory, sight: RunSight, rules: Rules) -> tuple[RunMemory, Order]:
+def _ended(run: RunMemory, sight: RunObservation, rules: Rules) -> tuple[RunMemory, Order]:
     if sight.state == "finished":
         why = "its run has ended"
         return replace(run, outcome="finished", why=why), Order(
@@ -251,7 +251,7 @@ def _wind_up(memory: Memory, run: RunMemory, world: World, verdict: Verdict, rul
 
 
 def _wind_up_ready(
-    run: RunMemory, reopened: RunMemory, sight: RunSight, rules: Rules
+    run: RunMemory, reopened: RunMemory, sight: RunObservation, rules: Rules
 ) -> tuple[RunMemory, Order]:
     if run.outcome == "out_of_time":
         if sight.state == "finished" and not run.collected and not run.owed:

@@ -8,9 +8,9 @@ from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.model import FLEX_START, Phase, Ref, Tpu
-from tpu_tui.ops.babysitting.verdict import GONE, Sight
+from tpu_tui.ops.babysitting.verdict import GONE, Observation
 from tpu_tui.ops.execution.context import Work
-from tpu_tui.ops.records.plan import Create, Delete, Watch
+from tpu_tui.ops.records.plan import Delete, Watch
 from tpu_tui.ops.records.saved_specs import Saved, capture
 
 
@@ -32,19 +32,19 @@ class Lookout:
     def ref(self) -> Ref:
         return Ref(self._work.progress.place.zone, self._name)
 
-    def look(self, known_id: str) -> Sight:
+    def look(self, known_id: str) -> Observation:
         try:
             sight, self.error = self._read(known_id), None
         except CloudError as error:
-            sight, self.error = Sight(None), error
+            sight, self.error = Observation(None), error
         return sight
 
-    def _read(self, known_id: str) -> Sight:
+    def _read(self, known_id: str) -> Observation:
         source = self._session.source(self._kind)
         found = source.read(self._kind, self.ref)
         members = source.members(found) if found else []
         self.seen, self.members = found.tpu if found else None, [member.tpu for member in members]
-        sight = _sight(found.tpu, self.members) if found else Sight(GONE, known_id)
+        sight = _sight(found.tpu, self.members) if found else Observation(GONE, known_id)
         if found and found.tpu.id == known_id:
             self._last_seen = [found.tpu, *self.members]
         if (sight.state, sight.id) != ("READY", known_id):
@@ -71,7 +71,7 @@ class Lookout:
         self.saved, self._last_seen = Saved(spec, created_id, time.time()), []
         self._session.saved.save(spec, created_id)
 
-    def _with_our_jobs(self, sight: Sight, known_id: str) -> Sight:
+    def _with_our_jobs(self, sight: Observation, known_id: str) -> Observation:
         """The journals tell a recreate made through tpu-tui from somebody else's delete."""
         key = self._session.key(self._kind, self.ref)
         tasks = [
@@ -80,7 +80,7 @@ class Lookout:
             for progress in job.tasks
             if not job.plan.watches and key in job.plan.keys(progress.task)
         ]
-        rebuilding = [p for _, p in tasks if any(isinstance(step, Create) for step in p.task.steps)]
+        rebuilding = [p for _, p in tasks if p.task.creates]
         if sight.id == known_id:
             ours, unsure = any(p.deleting and p.deleting.id == sight.id for p in rebuilding), False
         else:
@@ -114,7 +114,7 @@ class Lookout:
             self._saved_from = readings
 
 
-def _sight(tpu: Tpu, members: list[Tpu]) -> Sight:
+def _sight(tpu: Tpu, members: list[Tpu]) -> Observation:
     """A request that is up is as well off as its worst slice, since slices only work together."""
     state = tpu.state
     if tpu.is_request and tpu.phase is Phase.READY and members:
@@ -123,4 +123,4 @@ def _sight(tpu: Tpu, members: list[Tpu]) -> Sight:
         if worst.dead or (whole and worst.phase is not Phase.GOING):  # the request will say why one is going
             state = worst.state
     by_user = tpu.ended_by_user and tpu.phase in (Phase.GOING, Phase.DEAD)
-    return Sight(state, tpu.id, any(member.unwell for member in members), by_user)
+    return Observation(state, tpu.id, any(member.unwell for member in members), by_user)

@@ -6,7 +6,7 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.planning.planner import Options, Planner, claims_of, summary_of
-from tpu_tui.ops.records.plan import CallOff, Create, Delete, Plan, Redeploy, Task, Watch
+from tpu_tui.ops.records.plan import CallOff, Delete, Plan, Redeploy, Task, Watch
 from tpu_tui.ops.records.saved_specs import Saved
 
 
@@ -37,7 +37,7 @@ class RepairPlans:
         return self._alone(Task(members[0].ref, summary_of(saved.spec), steps, saved.spec.refs))
 
     def call_off(self, unfinished: Task) -> Plan:
-        specs = next(step.specs for step in unfinished.steps if isinstance(step, Create))
+        specs = unfinished.creates
         return self._alone(Task(unfinished.ref, unfinished.summary, (CallOff(specs),), ()))
 
     def disposal(self, seen: Tpu) -> Plan:
@@ -67,7 +67,7 @@ class RepairPlans:
         """The code must be at hand in whichever zone the TPU comes back."""
         from tpu_tui.ops.workers.frozen import copy_deploy
 
-        home, *others = next(step.specs for step in plan.tasks[0].steps if isinstance(step, Create))
+        home, *others = plan.tasks[0].creates
         try:
             for spec in others:
                 for name in spec.node_names:

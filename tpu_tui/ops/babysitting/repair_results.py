@@ -12,7 +12,7 @@ from tpu_tui.ops.babysitting.state import WatchState
 from tpu_tui.ops.babysitting.verdict import Memory
 from tpu_tui.ops.records.facts import Created
 from tpu_tui.ops.records.journal import Progress
-from tpu_tui.ops.records.plan import CallOff, Create, Power, Redeploy
+from tpu_tui.ops.records.plan import CallOff, Power, Redeploy
 
 _NOUNS = {RECOVERY: "recovery", FIRST: "launch"}
 
@@ -34,7 +34,7 @@ def adopt_new_tpu(state: WatchState) -> None:
     progress = state.repair.progress
     if progress is None or (created := progress.created) is None or created.id == state.memory.id:
         return
-    specs = next(step.specs for step in progress.task.steps if isinstance(step, Create))
+    specs = progress.task.creates
     with suppress(TpuTuiError):  # the next look saves it
         state.lookout.adopt(next(spec for spec in specs if spec.zone == created.zone), created.id)
     memory = Memory(created.id, recoveries=state.memory.recoveries, former_id=state.memory.id)

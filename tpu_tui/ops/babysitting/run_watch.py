@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
-from tpu_tui.ops.babysitting.goal import RunSight, RunState
+from tpu_tui.ops.babysitting.goal import RunObservation, RunState
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.workers.frozen import is_deploying
 from tpu_tui.ops.workers.log_copies import copy_logs
@@ -41,15 +41,15 @@ class RunWatch:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
 
-    def look(self, members: Sequence[Tpu]) -> RunSight:
+    def look(self, members: Sequence[Tpu]) -> RunObservation:
         if self._deploying(members):
-            return RunSight("deploying")
+            return RunObservation("deploying")
         statuses = self._wait(self._statuses(members))
         if self._deploying(members):  # one began while we looked
-            return RunSight("deploying")
+            return RunObservation("deploying")
         sight = summarise(members, [RunStatus(tuple(map(self._as_ours, each.workers))) for each in statuses])
         self._was_stalled = sight.state == "running" and self._stalled(members, statuses)
-        return RunSight("stalled", sight.id) if self._was_stalled else sight
+        return RunObservation("stalled", sight.id) if self._was_stalled else sight
 
     def copy_logs_of(self, members: Sequence[Tpu]) -> None:
         """Keep copying the logs of these, and of no others."""
@@ -110,7 +110,7 @@ class RunWatch:
             future.cancel()
 
 
-def summarise(members: Sequence[Tpu], statuses: Sequence[RunStatus]) -> RunSight:
+def summarise(members: Sequence[Tpu], statuses: Sequence[RunStatus]) -> RunObservation:
     workers = [
         (tpu, worker) for tpu, status in zip(members, statuses, strict=True) for worker in status.workers
     ]
@@ -118,11 +118,13 @@ def summarise(members: Sequence[Tpu], statuses: Sequence[RunStatus]) -> RunSight
     state = next((each for each in _TELLING if states[each]), "finished" if workers else "unknown")
     tpu, telling = next((pair for pair in workers if pair[1].state == state), (None, None))
     if tpu is None or telling is None:
-        return RunSight(state)
+        return RunObservation(state)
     if state == "unknown":
-        return RunSight(state, detail=telling.error)
+        return RunObservation(state, detail=telling.error)
     run_id = next((worker.run for _, worker in workers if worker.state != "none"), "")
     rebooted = any(worker.rebooted for _, worker in workers)
     where = f"worker {telling.worker}" + (f" of {tpu.name}" if len(members) > 1 else "")
     detail = f"{where} exited with code {telling.code}" if state == "failed" else ""
-    return RunSight("crashed" if state == "failed" and states["running"] else state, run_id, detail, rebooted)
+    return RunObservation(
+        "crashed" if state == "failed" and states["running"] else state, run_id, detail, rebooted
+    )

@@ -11,7 +11,7 @@ _DAY = 86400
 
 
 @dataclass(frozen=True)
-class Sight:
+class Observation:
     state: str | None  # None: the read failed. GONE: the API answered 404
     id: str = ""
     unhealthy: bool = False
@@ -45,7 +45,7 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
-def decide(memory: Memory, sight: Sight, policy: Policy, now: float) -> tuple[Memory, Verdict]:
+def decide(memory: Memory, sight: Observation, policy: Policy, now: float) -> tuple[Memory, Verdict]:
     if sight.state is None or sight.busy:
         return memory, Verdict("wait", "cannot read it" if sight.state is None else "another job has it")
     if sight.state != GONE and memory.former_id and sight.id == memory.former_id:
@@ -78,7 +78,7 @@ def over_the_cap(memory: Memory, policy: Policy, now: float) -> str:
     return f"it was recovered {today} times in a day, the most allowed" if capped else ""
 
 
-def _judge(memory: Memory, sight: Sight, policy: Policy, now: float, confirmed: bool) -> Verdict:
+def _judge(memory: Memory, sight: Observation, policy: Policy, now: float, confirmed: bool) -> Verdict:
     if sight.ended_by_user or (sight.state == "DELETING" and not memory.was_dead and not sight.ours):
         return Verdict("stand_down", "someone deleted it")
     if sight.expired and sight.state != "READY":

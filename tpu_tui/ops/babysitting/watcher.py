@@ -11,12 +11,12 @@ from tpu_tui.clock import awake
 from tpu_tui.errors import Gone, TpuTuiError
 from tpu_tui.model import Phase
 from tpu_tui.ops.babysitting.ending import Ending, fate_of
-from tpu_tui.ops.babysitting.goal import Order, RunSight, World, reconcile
+from tpu_tui.ops.babysitting.goal import Order, RunObservation, World, reconcile
 from tpu_tui.ops.babysitting.repair import FIRST, RECOVERY
 from tpu_tui.ops.babysitting.repair_results import adopt_new_tpu, drop_repair, tend_repair
 from tpu_tui.ops.babysitting.reporting import Reporter
 from tpu_tui.ops.babysitting.state import WatchState
-from tpu_tui.ops.babysitting.verdict import Sight
+from tpu_tui.ops.babysitting.verdict import Observation
 from tpu_tui.ops.babysitting.winding_up import collect, dispose
 from tpu_tui.ops.execution.context import Stopped, Work
 from tpu_tui.ops.records.plan import Step, Watch
@@ -76,9 +76,9 @@ def _turn(state: WatchState, reporter: Reporter) -> Ending | None:
 def _look(state: WatchState) -> World:
     stage, read_only = state.repair.stage, state.work.session.read_only
     if stage in ("clearing", "creating"):  # that job is reading the cloud, and knows what it has sent
-        return World(Sight(None), RunSight("unknown"), stage, read_only, state.repair.held_up)
+        return World(Observation(None), RunObservation("unknown"), stage, read_only, state.repair.held_up)
     adopt_new_tpu(state)
-    sight, run = state.lookout.look(state.memory.id), RunSight()
+    sight, run = state.lookout.look(state.memory.id), RunObservation()
     if state.step.deploy is not None and sight.state is not None:
         up = sight.state == "READY" and sight.id == state.memory.id
         state.workers.copy_logs_of(state.lookout.members if up else [])

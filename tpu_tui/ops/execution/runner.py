@@ -102,7 +102,11 @@ def _run_task(work: Work, run: RunStep) -> None:
         message, hint = error.message, error.hint
         failure = _failure_class(error)
     except OSError as error:
-        message, hint, failure = f"Stopped by this machine: {error}.", "Is the disk full?", "passing"
+        message, hint, failure = (
+            f"Stopped by this machine: {error}.",
+            "Check the disk, and that file.",
+            "passing",
+        )
     except Exception as error:
         traceback.print_exc()
         message, hint = f"tpu-tui has a bug: {error!r}", f"Please report it, with {job.output_file}"

@@ -14,7 +14,6 @@ from tpu_tui.ops.planning.policies import checked_policy, with_watch_checked
 from tpu_tui.ops.planning.sweeps import COUNT_VARIABLE, sweep_members
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import (
-    Create,
     Plan,
     Redeploy,
     RunPolicy,
@@ -100,7 +99,7 @@ def variables_by_tpu(plan: Plan, launch: Launch) -> dict[Ref, Mapping[str, str]]
 
 def _on_new(planner: Planner, launch: Launch, name: str) -> Task:
     task = plan_create(planner, name, launch.tpu).tasks[0]
-    specs = next(step.specs for step in task.steps if isinstance(step, Create))
+    specs = task.creates
     policy = replace(launch.policy, fallback_zones=tuple(spec.zone for spec in specs))
     watch = _watch(launch, Target(specs[0].kind, specs[0].ref, ""), specs[0], policy)
     return replace(task, steps=(*task.steps, watch))

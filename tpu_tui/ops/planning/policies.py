@@ -15,7 +15,7 @@ from tpu_tui.ops.records.saved_specs import Saved
 
 def checked_policy(policy: RunPolicy) -> RunPolicy:
     """With its folder made absolute, since the job outlives the shell."""
-    from tpu_tui.remote.transfer.paths import wishes
+    from tpu_tui.remote.transfer.paths import wanted_paths
 
     if policy.max_time == 0:
         raise BadInput("--max-time must be above 0.", "Write it like 12h.")
@@ -23,7 +23,7 @@ def checked_policy(policy: RunPolicy) -> RunPolicy:
         if policy.to:
             raise BadInput("--to says where --pull puts the results.", "Add --pull PATH.")
         return policy
-    wishes(policy.pull)
+    wanted_paths(policy.pull)
     to = Path(os.path.abspath(os.path.expanduser(policy.to or ".")))
     nearest = next(path for path in (to, *to.parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):

@@ -161,7 +161,7 @@ class Job:
         self._log = folder / "events.jsonl"
         self._offset = 0
         self._reading = threading.Lock()
-        self._view: JobView | None = None
+        self._view: Job | None = None  # a view is its own view
         stored = _read_plan(folder / "plan.json")
         self.created, self.plan = stored.created, stored.plan
         self.tasks = [Progress(task) for task in self.plan.tasks]
@@ -223,7 +223,9 @@ class Job:
                 os.fsync(descriptor)
 
     def refresh(self) -> "Job":
-        """Take in new events, and notice a runner that has gone."""
+        """Take in new events, and notice a runner that has gone. A view stays as it is."""
+        if self._view is self:
+            return self
         with self._reading:
             self._read()
             if self.status == "running" and (probe := self._probe()) is not None:
@@ -242,7 +244,12 @@ class Job:
         with self._reading:
             view = self._view
             if view is None or (view._offset, view.status) != (self._offset, self.status):
-                view = self._view = JobView(self)
+                view = copy.copy(self)
+                view.alerts = list(self.alerts)
+                view.tasks = [
+                    replace(p, times=copy.deepcopy(p.times), facts=dict(p.facts)) for p in self.tasks
+                ]
+                self._view = view._view = view
             return view
 
     def _probe(self) -> int | None:
@@ -278,17 +285,6 @@ class Job:
         else:
             for progress in self.tasks if event["task"] is None else [self.tasks[event["task"]]]:
                 progress.apply(event)
-
-
-class JobView(Job):
-    def __init__(self, job: Job) -> None:
-        vars(self).update(vars(job))
-        self._view = self
-        self.alerts = list(job.alerts)
-        self.tasks = [replace(p, times=copy.deepcopy(p.times), facts=dict(p.facts)) for p in job.tasks]
-
-    def refresh(self) -> Job:
-        return self
 
 
 def _fits_format_1(plan: Plan) -> bool:

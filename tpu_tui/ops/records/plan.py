@@ -256,11 +256,15 @@ class Task:
     undo: str = ""
 
     @property
+    def creates(self) -> tuple[Spec, ...]:
+        """What it creates: one spec for each zone that it may try."""
+        return next((step.specs for step in self.steps if isinstance(step, Create)), ())
+
+    @property
     def destroys(self) -> Literal["", "the dead", "the living"]:
         """What it deletes of TPUs that were there before it."""
-        creates = any(isinstance(step, Create) for step in self.steps)
         for step in self.steps:
-            deletes_later = isinstance(step, Watch) and step.policy.when_done == "delete" and not creates
+            deletes_later = isinstance(step, Watch) and step.policy.when_done == "delete" and not self.creates
             if deletes_later or isinstance(step, CallOff):
                 return "the living"
             if isinstance(step, Delete):
@@ -276,7 +280,7 @@ class Task:
         if old is None:
             return (change.ref,)
         dead = any(isinstance(s, Delete) and s.only_if_dead and s.change == change for s in self.steps)
-        rebuilt = any(new.rebuilds(old) for s in self.steps if isinstance(s, Create) for new in s.specs)
+        rebuilt = any(new.rebuilds(old) for new in self.creates)
         return () if dead and rebuilt else old.refs
 
 

@@ -81,6 +81,3 @@ def _name(typed: str, place: str) -> str:
     if name in ("", ".."):
         raise BadInput(f"{typed} has no name to arrive under.", "Name a file or a folder inside it.")
     return "home" if name == "." else name
-
-
-wishes = wanted_paths
