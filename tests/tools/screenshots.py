@@ -78,7 +78,7 @@ async def stills(user):
 
 async def main():
     async with running_demo(STILL, told=True, refresh_interval="1") as (user, _):
-        await user.sees("running 4/4", "1 failed run", "% busy", "┤", "run failed on")
+        await user.sees("running 4/4", "1 failed run", "% busy", "┤")
         await user.until(lambda: all(user.main.state.activity_of(t) for t in sampled(user)))
         await asyncio.to_thread(run_cli, "babysit", "diffusion-xl", "--yes", "--detach")
         await user.sees("watched")

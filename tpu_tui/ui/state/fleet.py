@@ -218,7 +218,7 @@ class FleetState:
 
     def _read_reservations(self) -> list[TpuTuiError]:
         self.reservations = self.session.reservations.all()
-        return []
+        return self.session.reservations.unreadable()
 
     def _read_history(self) -> list[TpuTuiError]:
         self.past.read(self.session.settings)

@@ -14,7 +14,7 @@ from tpu_tui.ui.theme import painted
 
 def padded(widget: Widget, strip: Strip) -> Strip:
     """The strip on the widget's background, at its full width."""
-    base = widget.rich_style
+    base = widget.visual_style.rich_style  # cached, unlike `widget.rich_style`
     return strip.apply_style(base).crop_extend(0, widget.size.width, base)
 
 

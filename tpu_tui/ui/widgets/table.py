@@ -5,7 +5,7 @@ Textual's DataTable takes 100 ms for any update at 2,000 rows, and its cursor fo
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -151,7 +151,8 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
             self._fit_columns()
             if dropped != self._dropped:  # a cell may speak for a column that has given way
                 cells = [self._cells(row) for row in visible]
-            lines = [self._heading(), *map(self._line, visible, cells, self._scroll_marks(room))]
+            draw = partial(self._line, self.app.current_theme.dark)
+            lines = [self._heading(), *map(draw, visible, cells, self._scroll_marks(room))]
         else:
             lines = centred(self, self.empty)
         if dirty := changed_lines(self._lines, lines):
@@ -261,13 +262,13 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
         )
         return _draw((Span(" " * _GUTTER),), cells, self._slots, self.app.current_theme.dark, "")
 
-    def _line(self, row: T, cells: tuple[Cell, ...], scroll: str) -> Strip:
+    def _line(self, dark: bool, row: T, cells: tuple[Cell, ...], scroll: str) -> Strip:
         here = self._identity(row) == self._cursor
         if self.dimmed(row):
             cells = tuple(tuple(Span(span.text, "muted") for span in cell) for cell in cells)
         gutter = (Span("▌" if here else " ", "accent"), Span("✓" if self.marked(row) else " ", "warn bold"))
         on = ("cursor" if self.has_focus else "surface") if here else ""
-        return _draw(gutter, cells, self._slots, self.app.current_theme.dark, on, scroll)
+        return _draw(gutter, cells, self._slots, dark, on, scroll)
 
 
 def _width(cell: Cell) -> int:
