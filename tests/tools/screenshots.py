@@ -11,7 +11,7 @@ from tests.support.pilot import running_demo
 from tests.tools.pictures import capture, picture, save_animation
 
 FOLDER = Path(__file__).parents[2] / "screenshots"
-STILL, ANIMATED = (160, 42), (132, 40)
+STILL, ANIMATED = (160, 42), (140, 40)
 MOST_ANIMATION_BYTES = 1_500_000
 
 
@@ -45,7 +45,7 @@ async def tour(user):
     for _ in range(4):
         await asyncio.sleep(1)
         await film(0.5)
-    await film(2.5, "2", sees=["GiB"])
+    await film(2.5, "2", sees=["HELD BY"])
     await user.press("0")
     await user.go_to("vit-sweep")
     await film(1.5)
@@ -68,7 +68,7 @@ async def stills(user):
         await user.press("1", "f", "z")
         await shoot(user, "logs")
         await user.press("z", "2")
-        await user.until(lambda: user.main.chips.rows and len(user.main.chips.rows[0].duties) >= 6)
+        await user.until(lambda: user.main.chips.rows and len(user.main.chips.rows[0].duties) >= 5)
         await shoot(user, "chips")
         await user.press("h")
         await shoot(user, "history")
@@ -84,10 +84,9 @@ async def main():
         await user.sees("watched")
         await shoot(user, "fleet")
         await user.pilot.resize_terminal(*ANIMATED)
-        frames = await tour(user)
+        save_animation(FOLDER / "demo.gif", await tour(user))
         await user.pilot.resize_terminal(*STILL)
         await stills(user)
-    save_animation(FOLDER / "demo.gif", frames)
     assert (FOLDER / "demo.gif").stat().st_size < MOST_ANIMATION_BYTES
 
 
