@@ -13,11 +13,12 @@ from tests.tools.pictures import capture, picture, save_animation
 FOLDER = Path(__file__).parents[2] / "screenshots"
 STILL, ANIMATED = (160, 42), (140, 40)
 MOST_ANIMATION_BYTES = 1_500_000
+captured = {}  # drawn after the app has ended, since drawing would hold up its loop until samples time out
 
 
 async def shoot(user, name):
     await user.pilot.pause(0.3)
-    picture(capture(user.app), scale=2).quantize(255).save(FOLDER / f"{name}.png")
+    captured[name] = capture(user.app)
 
 
 async def tour(user):
@@ -84,9 +85,12 @@ async def main():
         await user.sees("watched")
         await shoot(user, "fleet")
         await user.pilot.resize_terminal(*ANIMATED)
-        save_animation(FOLDER / "demo.gif", await tour(user))
+        frames = await tour(user)
         await user.pilot.resize_terminal(*STILL)
         await stills(user)
+    for name, strips in captured.items():
+        picture(strips, scale=2).quantize(255).save(FOLDER / f"{name}.png")
+    save_animation(FOLDER / "demo.gif", frames)
     assert (FOLDER / "demo.gif").stat().st_size < MOST_ANIMATION_BYTES
 
 

@@ -143,7 +143,8 @@ class MainScreen(Guarded, Screen[None]):
 
     def _show_summary(self) -> None:
         past = self.state.past
-        summary = None if past.summary_seen else past.summary
+        no_rows_yet = self.state.snapshot.time is None
+        summary = None if past.summary_seen or no_rows_yet else past.summary
         self._summary.display = summary is not None
         if summary:
             text = text_item(
