@@ -10,7 +10,7 @@ from tests.support.helpers import run_cli, until
 from tests.support.scenes import DISKS, SPOT, ZONE, calls, ended, kill_runner, once_at, session, start_job
 from tpu_tui.cli.update import update
 from tpu_tui.cloud.edit import Edit
-from tpu_tui.cloud.secrecy import looks_secret
+from tpu_tui.cloud.secrecy import must_be_hidden
 from tpu_tui.errors import Reserved, TpuTuiError
 from tpu_tui.model import Requester
 from tpu_tui.ops.execution.runner import run_job
@@ -252,7 +252,7 @@ def test_a_secret_is_set_but_never_shown(sim):
     ],
 )
 def test_what_looks_like_a_secret(key, value, secret):
-    assert looks_secret(key, value) is secret
+    assert must_be_hidden(key, value) is secret
 
 
 @pytest.mark.parametrize("size", [4, 16])

@@ -17,7 +17,7 @@ _SECRET_TEXT = re.compile(
 _LONG_WORD = re.compile(r"[A-Za-z0-9+=]{24,}")
 
 
-def looks_secret(key: str, value: str) -> bool:
+def must_be_hidden(key: str, value: str) -> bool:
     """It errs towards hiding."""
     if not value:
         return False

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tpu_tui.cloud.edit import Edit, Editable, why_not_update
-from tpu_tui.cloud.secrecy import HIDDEN, looks_secret
+from tpu_tui.cloud.secrecy import HIDDEN, must_be_hidden
 from tpu_tui.errors import Refused
 from tpu_tui.model import Tpu
 from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
@@ -26,7 +26,7 @@ def plan_update(planner: Planner, tpus: Sequence[Tpu], edit: Edit) -> Plan:
 def _task(planner: Planner, rows: list[Tpu], edit: Edit) -> Task:
     rows[0].require_unmanaged()
     subject = planner.subject(rows)
-    _require_editable(subject, edit)
+    _require_editable(planner, subject, edit)
     source, spec = planner.session.source(subject.target.kind), subject.spec
     steps: list[Update] = []
     notes: list[str] = []
@@ -57,7 +57,7 @@ def _task(planner: Planner, rows: list[Tpu], edit: Edit) -> Task:
     )
 
 
-def _require_editable(subject: Subject, edit: Edit) -> None:
+def _require_editable(planner: Planner, subject: Subject, edit: Edit) -> None:
     owner = subject.resource.tpu
     for tpu in (owner, *(node.tpu for node in subject.nodes)):
         tpu.require_unmanaged()
@@ -65,7 +65,7 @@ def _require_editable(subject: Subject, edit: Edit) -> None:
             raise Refused(f"Cannot update {tpu.name}: {reason}.", "Update it once it is up.")
     if not subject.nodes:
         raise Refused(f"{owner.name} has no TPU to update yet.", "Update it once it is up.")
-    if owner.api == "compute" and (others := set(edit.parts) - {"labels", "metadata"}):
+    if others := set(edit.parts) - set(planner.session.source(owner.kind).editable_parts):
         what = " or ".join(sorted(others))
         message = f"In Compute Engine, tpu-tui cannot change the {what} of {owner.name}."
         raise Refused(message, "Use: gcloud compute instances")
@@ -103,7 +103,7 @@ def differences(edit: Edit, now: Editable) -> list[str]:
 def shown_value(key: str, value: str) -> str:
     if "\n" in value.strip():
         return f"<{plural(len(value.splitlines()), 'line')}>"
-    if looks_secret(key, value):
+    if must_be_hidden(key, value):
         return HIDDEN
     return one_line(value) if len(value) <= _LONGEST_SHOWN else f"<{len(value)} characters>"
 

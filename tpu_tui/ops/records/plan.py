@@ -6,7 +6,7 @@ from typing import Literal, assert_never
 from tpu_tui import codec
 from tpu_tui.cloud.edit import Edit
 from tpu_tui.cloud.reading import Reading
-from tpu_tui.cloud.secrecy import HIDDEN, looks_secret
+from tpu_tui.cloud.secrecy import HIDDEN, must_be_hidden
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import gcloud_lines
 from tpu_tui.cloud.tpu_api.changes import Change, Gcloud
@@ -124,7 +124,7 @@ class Update:
     @property
     def change(self) -> Change:
         """As it is shown."""
-        metadata = {k: HIDDEN if looks_secret(k, v) else v for k, v in self.edit.metadata.items()}
+        metadata = {k: HIDDEN if must_be_hidden(k, v) else v for k, v in self.edit.metadata.items()}
         return self.change_for(replace(self.edit, metadata=metadata))
 
     def change_for(self, edit: Edit) -> Change:
