@@ -1,7 +1,7 @@
 """Plans, the create form and the project chooser, by keyboard."""
 
 from tests.support.pilot import running_app
-from tests.support.scenes import SPOT, ZONE, happened, session, start_job
+from tests.support.scenes import SPOT, ZONE, calls, session, start_job
 from tpu_tui.gcloud_config import config_dir
 from tpu_tui.model import Ref
 
@@ -71,7 +71,7 @@ async def test_deleting_a_row_that_a_job_is_bringing_back_calls_the_job_off(sim)
         await user.sees("Press n to create one")
         await user.toasted("Delete n1: done")
     assert not list(session().jobs.unfinished([Ref(ZONE, "n1")], watching=False))
-    assert happened(sim, "created") == []
+    assert (sim.nodes(), len(calls(sim, "create"))) == ([], 1)
 
 
 async def test_a_first_run_offers_gclouds_projects_and_another_can_be_typed(sim, monkeypatch):
