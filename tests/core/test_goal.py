@@ -16,7 +16,7 @@ from tpu_tui.ops.babysitting.goal import (
     reconcile,
 )
 from tpu_tui.ops.babysitting.verdict import GONE, Memory, Observation, Policy
-from tpu_tui.ops.records.plan import RunPolicy
+from tpu_tui.ops.records.steps import RunPolicy
 
 SETTLE = 90
 STATES = ["READY"] * 12 + [None, GONE, "CREATING", "RESTARTING", "STOPPED", "PREEMPTED", "UNKNOWN"]

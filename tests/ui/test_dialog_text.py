@@ -5,7 +5,8 @@ import re
 import subprocess
 
 from tpu_tui.model import Ref
-from tpu_tui.ops.records.plan import Delete, Target, Task
+from tpu_tui.ops.records.plan import Task
+from tpu_tui.ops.records.steps import Delete, Target
 from tpu_tui.text import shell_comment, shell_line
 from tpu_tui.ui.screens.commands import flag_to_a_line
 from tpu_tui.ui.screens.plan_view import Standing, bulk_lines, target_table

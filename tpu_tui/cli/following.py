@@ -10,7 +10,8 @@ import click
 
 from tpu_tui.cli.common import Callback, confirm, dry_run_option, say, yes_option
 from tpu_tui.ops.records.journal import Job, Progress
-from tpu_tui.ops.records.plan import Plan, Watch
+from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ops.records.steps import Watch
 from tpu_tui.ops.session import Session
 from tpu_tui.text import one_line, printable, short_duration
 

@@ -11,7 +11,7 @@ from tpu_tui.cli.following import carry_out
 from tpu_tui.cli.lifecycle import planner_for, retry_options
 from tpu_tui.cli.on_host import chosen_host, launch_on
 from tpu_tui.cli.policy_flags import policy_flags
-from tpu_tui.ops.records.plan import RunPolicy
+from tpu_tui.ops.records.steps import RunPolicy
 from tpu_tui.ops.session import Session
 
 

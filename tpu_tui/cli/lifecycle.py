@@ -25,7 +25,8 @@ from tpu_tui.model import Kind
 from tpu_tui.ops.planning.deletion import find_for_delete, plan_delete
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.planning.policies import plan_babysit
-from tpu_tui.ops.records.plan import Plan, RunPolicy
+from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ops.records.steps import RunPolicy
 from tpu_tui.ops.session import Session
 
 version_option = click.option("--version", default="", metavar="RUNTIME", help="The runtime it gets.")

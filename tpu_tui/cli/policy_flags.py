@@ -7,7 +7,7 @@ import click
 
 from tpu_tui.cli.common import Callback, Duration
 from tpu_tui.errors import BadInput
-from tpu_tui.ops.records.plan import RunPolicy
+from tpu_tui.ops.records.steps import RunPolicy
 
 _OPTIONS = (
     click.option(

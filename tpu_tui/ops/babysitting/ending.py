@@ -6,7 +6,8 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Phase, Tpu
 from tpu_tui.ops.babysitting.goal import Outcome
 from tpu_tui.ops.execution.context import Work
-from tpu_tui.ops.records.plan import RunPolicy, Watch, own_command
+from tpu_tui.ops.records.plan import own_command
+from tpu_tui.ops.records.steps import RunPolicy, Watch
 
 
 @dataclass(frozen=True)

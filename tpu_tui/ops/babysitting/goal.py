@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, assert_never
 
 from tpu_tui.model import QUEUE_STATES
 from tpu_tui.ops.babysitting.verdict import GONE, Memory, Observation, Policy, Verdict, decide, over_the_cap
-from tpu_tui.ops.records.plan import RunPolicy
+from tpu_tui.ops.records.steps import RunPolicy
 
 # "crashed" has failed on some workers while the rest run on; "lost" died with no exit code; "replaced" was
 # stopped by a deploy that then started nothing.

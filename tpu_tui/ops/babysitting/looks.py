@@ -10,8 +10,8 @@ from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.model import FLEX_START, Phase, Ref, Tpu
 from tpu_tui.ops.babysitting.verdict import GONE, Observation
 from tpu_tui.ops.execution.context import Work
-from tpu_tui.ops.records.plan import Delete, Watch
 from tpu_tui.ops.records.saved_specs import Saved, capture
+from tpu_tui.ops.records.steps import Delete, Watch
 
 
 class Lookout:

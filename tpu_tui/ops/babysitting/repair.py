@@ -9,7 +9,8 @@ from tpu_tui.ops.babysitting.goal import Stage
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.records.journal import Job, Progress
-from tpu_tui.ops.records.plan import Create, Plan
+from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ops.records.steps import Create
 
 FIRST = "bring up"
 RECOVERY = "recover"

@@ -6,8 +6,9 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.planning.planner import Options, Planner, claims_of, summary_of
-from tpu_tui.ops.records.plan import CallOff, Delete, Plan, Redeploy, Task, Watch
+from tpu_tui.ops.records.plan import Plan, Task
 from tpu_tui.ops.records.saved_specs import Saved
+from tpu_tui.ops.records.steps import CallOff, Delete, Redeploy, Watch
 
 
 class RepairPlans:

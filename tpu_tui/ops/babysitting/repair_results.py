@@ -12,7 +12,7 @@ from tpu_tui.ops.babysitting.state import WatchState
 from tpu_tui.ops.babysitting.verdict import Memory
 from tpu_tui.ops.records.facts import Created
 from tpu_tui.ops.records.journal import Progress
-from tpu_tui.ops.records.plan import CallOff, Power, Redeploy
+from tpu_tui.ops.records.steps import CallOff, Power, Redeploy
 
 _NOUNS = {RECOVERY: "recovery", FIRST: "launch"}
 

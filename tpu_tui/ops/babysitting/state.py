@@ -12,7 +12,7 @@ from tpu_tui.ops.babysitting.repair_plans import RepairPlans
 from tpu_tui.ops.babysitting.troubles import Troubles
 from tpu_tui.ops.babysitting.verdict import Memory, Policy
 from tpu_tui.ops.execution.context import Work
-from tpu_tui.ops.records.plan import Watch
+from tpu_tui.ops.records.steps import Watch
 
 if TYPE_CHECKING:
     from tpu_tui.ops.babysitting.run_watch import RunWatch

@@ -19,7 +19,7 @@ from tpu_tui.ops.babysitting.state import WatchState
 from tpu_tui.ops.babysitting.verdict import Observation
 from tpu_tui.ops.babysitting.winding_up import collect, dispose
 from tpu_tui.ops.execution.context import Stopped, Work
-from tpu_tui.ops.records.plan import Step, Watch
+from tpu_tui.ops.records.steps import Step, Watch
 
 
 def babysit(work: Work, step: Step) -> str:

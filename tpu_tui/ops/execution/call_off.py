@@ -7,7 +7,7 @@ from tpu_tui.errors import Refused
 from tpu_tui.ops.execution.context import LOOKS, Work
 from tpu_tui.ops.execution.delete import delete, save, tidy
 from tpu_tui.ops.records.journal import Job, Progress
-from tpu_tui.ops.records.plan import CallOff, Delete, Save, Target
+from tpu_tui.ops.records.steps import CallOff, Delete, Save, Target
 
 
 def call_off(work: Work, step: CallOff) -> None:

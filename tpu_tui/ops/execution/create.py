@@ -8,7 +8,7 @@ from tpu_tui.errors import CloudError, Failure, Refused
 from tpu_tui.ops.execution.attempt import Vanished, attempt, clear_failed_attempt, give_up_attempt
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.execution.delete import tidy
-from tpu_tui.ops.records.plan import Create
+from tpu_tui.ops.records.steps import Create
 
 _QUOTA_PATIENCE = 5  # quota is not cured by a quick retry, so wait this many intervals
 _RESENDS = 3  # of a create that failed in a way that may pass, or that has to be confirmed

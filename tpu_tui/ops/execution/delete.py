@@ -8,8 +8,8 @@ from tpu_tui.errors import CloudError, Failure, Refused
 from tpu_tui.model import Kind, Ref
 from tpu_tui.ops.execution.context import LOOKS, Work
 from tpu_tui.ops.records.facts import Deleting
-from tpu_tui.ops.records.plan import Delete, Save, require_same
 from tpu_tui.ops.records.saved_specs import capture, is_dead
+from tpu_tui.ops.records.steps import Delete, Save, require_same
 
 
 def save(work: Work, step: Save) -> None:

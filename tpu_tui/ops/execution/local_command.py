@@ -8,7 +8,7 @@ from pathlib import Path
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Ref, tpu_variables
 from tpu_tui.ops.execution.context import Stopped, Work
-from tpu_tui.ops.records.plan import RunCommand
+from tpu_tui.ops.records.steps import RunCommand
 from tpu_tui.storage import private_dir
 from tpu_tui.text import printable
 

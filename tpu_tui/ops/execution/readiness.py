@@ -5,7 +5,8 @@ from tpu_tui.errors import CloudError, Failure, Gone, Refused, TpuTuiError
 from tpu_tui.model import Kind, Phase, Ref, Tpu, member_kind
 from tpu_tui.ops.execution.attempt import wait_for_capacity
 from tpu_tui.ops.execution.context import Work
-from tpu_tui.ops.records.plan import Power, Task, WaitReady, require_same, specs_of
+from tpu_tui.ops.records.plan import Task
+from tpu_tui.ops.records.steps import Power, WaitReady, require_same, specs_of
 
 
 def power(work: Work, step: Power) -> None:

@@ -9,7 +9,7 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Group
 from tpu_tui.ops.execution.context import TimedOut, Work
 from tpu_tui.ops.execution.readiness import living
-from tpu_tui.ops.records.plan import Redeploy
+from tpu_tui.ops.records.steps import Redeploy
 from tpu_tui.ops.workers.redeploys import redeploy_group
 from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.remote.deploys.progress import DeployResult

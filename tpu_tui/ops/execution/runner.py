@@ -19,7 +19,7 @@ from tpu_tui.ops.execution.update import update
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.jobs import held, next_step
 from tpu_tui.ops.records.journal import Job
-from tpu_tui.ops.records.plan import (
+from tpu_tui.ops.records.steps import (
     CallOff,
     Check,
     Create,

@@ -20,7 +20,8 @@ from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.launch import Launch, plan_launch, variables_by_tpu
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.records.journal import Job
-from tpu_tui.ops.records.plan import Plan, RunPolicy
+from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ops.records.steps import RunPolicy
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.frozen import copy_deploy, explaining_disk_trouble
 from tpu_tui.remote.deploys.preview import recipe_lines

@@ -9,7 +9,8 @@ from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Key, Tpu
 from tpu_tui.ops.planning.planner import Planner, summary_of
 from tpu_tui.ops.records.awaited import Awaited, awaited
-from tpu_tui.ops.records.plan import CallOff, Plan, Task
+from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.steps import CallOff
 from tpu_tui.ops.session import Session
 
 

@@ -1,6 +1,6 @@
 """What a babysitter's plan says that it will do, and every way in which it can end."""
 
-from tpu_tui.ops.records.plan import Watch
+from tpu_tui.ops.records.steps import Watch
 from tpu_tui.settings import Settings
 from tpu_tui.text import exact_duration, plural
 

@@ -13,15 +13,8 @@ from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
 from tpu_tui.ops.planning.policies import checked_policy, with_watch_checked
 from tpu_tui.ops.planning.sweeps import COUNT_VARIABLE, sweep_members
 from tpu_tui.ops.records.journal import Job
-from tpu_tui.ops.records.plan import (
-    Plan,
-    Redeploy,
-    RunPolicy,
-    Target,
-    Task,
-    Watch,
-    specs_of,
-)
+from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.steps import Redeploy, RunPolicy, Target, Watch, specs_of
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.deploys.preview import recipe_lines
 from tpu_tui.remote.deploys.recipes import Recipe

@@ -12,7 +12,8 @@ from tpu_tui.model import Phase, Ref, Tpu, api_of, member_kind
 from tpu_tui.ops.catalog import NotOffered
 from tpu_tui.ops.planning.create_options import CreateOptions, build_specs, create_options_of
 from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
-from tpu_tui.ops.records.plan import Create, Plan, Save, Step, Task, WaitReady
+from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.steps import Create, Save, Step, WaitReady
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import store_setting
 

@@ -14,27 +14,23 @@ from tpu_tui.model import Api, Ref, Requester, Tpu, api_of, is_request, member_k
 from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.costs import bill_note
 from tpu_tui.ops.planning.subject import Subject, by_owner, read_subject
-from tpu_tui.ops.records.plan import (
+from tpu_tui.ops.records.plan import Plan, Skipped, Task, own_command, restore_command
+from tpu_tui.ops.records.saved_specs import Saved
+from tpu_tui.ops.records.steps import (
     Check,
     Create,
     Delete,
-    Plan,
     Power,
     Redeploy,
     RunCommand,
     RunPolicy,
     Save,
-    Skipped,
     Step,
     Target,
-    Task,
     Update,
     WaitReady,
     Watch,
-    own_command,
-    restore_command,
 )
-from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.session import Session
 from tpu_tui.reservations import current_requester
 

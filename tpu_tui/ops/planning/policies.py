@@ -9,8 +9,9 @@ from tpu_tui.errors import BadInput, Refused
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.planning.endings import watch_notes
 from tpu_tui.ops.planning.planner import Planner, claims_of
-from tpu_tui.ops.records.plan import Plan, RunPolicy, Task, Watch
+from tpu_tui.ops.records.plan import Plan, Task
 from tpu_tui.ops.records.saved_specs import Saved
+from tpu_tui.ops.records.steps import RunPolicy, Watch
 
 
 def checked_policy(policy: RunPolicy) -> RunPolicy:

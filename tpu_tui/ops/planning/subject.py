@@ -8,8 +8,8 @@ from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import paths_of_delete
 from tpu_tui.errors import Gone, Refused
 from tpu_tui.model import Kind, Phase, Ref, Tpu
-from tpu_tui.ops.records.plan import Delete, Target, require_same
 from tpu_tui.ops.records.saved_specs import capture, is_dead, live_nodes
+from tpu_tui.ops.records.steps import Delete, Target, require_same
 from tpu_tui.ops.session import Session
 
 

@@ -11,7 +11,8 @@ from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
 from tpu_tui.ops.planning.subject import Subject, by_owner
 from tpu_tui.ops.planning.tpu_values import require_few_labels
 from tpu_tui.ops.planning.update_disks import disk_name, type_notes, with_exact_disks
-from tpu_tui.ops.records.plan import Plan, Target, Task, Update
+from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.steps import Target, Update
 from tpu_tui.text import one_line, plural
 
 _LONGEST_SHOWN = 60

@@ -9,8 +9,8 @@ from tpu_tui.fleet.select import fits
 from tpu_tui.model import Tpu
 from tpu_tui.ops.records.jobs import Jobs
 from tpu_tui.ops.records.journal import Job, Progress
-from tpu_tui.ops.records.plan import Create, Watch
 from tpu_tui.ops.records.saved_specs import Saved
+from tpu_tui.ops.records.steps import Create, Watch
 
 
 class Awaited(NamedTuple):

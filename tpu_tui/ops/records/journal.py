@@ -13,7 +13,8 @@ from tpu_tui import codec
 from tpu_tui.errors import Refused, TpuTuiError
 from tpu_tui.model import Json, Ref
 from tpu_tui.ops.records.facts import TYPES, Attempt, Created, Deleting, read_fact
-from tpu_tui.ops.records.plan import Check, Delete, Plan, Save, Task, WaitReady, Watch, specs_of
+from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.steps import Check, Delete, Save, WaitReady, Watch, specs_of
 from tpu_tui.storage import damaged, read_record, try_flock, write_record
 from tpu_tui.text import short_duration
 

@@ -9,7 +9,8 @@ from tpu_tui.ops.planning.create_options import CreateOptions
 from tpu_tui.ops.planning.launch import Launch, plan_launch, start_launch
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.planning.policies import plan_babysit
-from tpu_tui.ops.records.plan import Plan, RunPolicy, Watch
+from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ops.records.steps import RunPolicy, Watch
 from tpu_tui.remote.deploys.store import last_deploy
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.flows.action import absent

@@ -2,7 +2,8 @@
 
 from tpu_tui.model import Tpu
 from tpu_tui.ops.costs import Price, price
-from tpu_tui.ops.records.plan import Create, Power, Task
+from tpu_tui.ops.records.plan import Task
+from tpu_tui.ops.records.steps import Create, Power
 from tpu_tui.ui.flows.action import no_workers
 from tpu_tui.ui.flows.host import Host
 from tpu_tui.ui.screens.plan_view import Standing

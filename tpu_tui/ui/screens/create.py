@@ -29,7 +29,8 @@ from tpu_tui.ops.planning.create_options import (
 )
 from tpu_tui.ops.planning.new_tpu import draft_create, plan_create
 from tpu_tui.ops.planning.planner import Planner
-from tpu_tui.ops.records.plan import Create, Plan
+from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ops.records.steps import Create
 from tpu_tui.text import parse_duration
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.screens.commands import Code, flag_to_a_line

@@ -12,7 +12,7 @@ from tpu_tui import codec
 from tpu_tui.ops.babysitting.goal import RunMemory
 from tpu_tui.ops.monitoring.recap import BAD_EVENTS, clock_time
 from tpu_tui.ops.records.journal import Job, Progress
-from tpu_tui.ops.records.plan import Watch
+from tpu_tui.ops.records.steps import Watch
 from tpu_tui.text import exact_duration, short_duration
 from tpu_tui.ui.screens.commands import Code, flag_to_a_line
 from tpu_tui.ui.screens.dialogs import Dialog, page

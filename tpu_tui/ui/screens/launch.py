@@ -17,7 +17,8 @@ from tpu_tui.model import Tpu
 from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption
 from tpu_tui.ops.planning.launch import Launch
 from tpu_tui.ops.planning.policies import checked_policy
-from tpu_tui.ops.records.plan import Plan, RunPolicy
+from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ops.records.steps import RunPolicy
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.text import one_line, parse_duration, plural
 from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, field, page

@@ -15,8 +15,8 @@ from tpu_tui.ops.costs import Price, cost
 from tpu_tui.ops.monitoring.sampler import Sampler, can_sample
 from tpu_tui.ops.monitoring.use import use_of
 from tpu_tui.ops.records.journal import LOGIN_NOTE, UNFINISHED, Job, Progress
-from tpu_tui.ops.records.plan import Create, Watch
 from tpu_tui.ops.records.saved_specs import Saved
+from tpu_tui.ops.records.steps import Create, Watch
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.telemetry.activity import Activity
 from tpu_tui.reservations import Reservation

@@ -4,7 +4,8 @@ share one, and two requests can ask for the same node."""
 from typing import NamedTuple
 
 from tpu_tui.model import Key, Kind, Ref, Scope, Tpu
-from tpu_tui.ops.records.plan import Plan, Task, WaitReady
+from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.steps import WaitReady
 
 
 class FeedKey(NamedTuple):

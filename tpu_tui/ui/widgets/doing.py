@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tpu_tui.fleet.details import age
 from tpu_tui.model import Phase, Tpu
-from tpu_tui.ops.records.plan import Watch
+from tpu_tui.ops.records.steps import Watch
 from tpu_tui.remote.telemetry.activity import Activity
 from tpu_tui.text import short_duration, time_left
 from tpu_tui.ui.spans import Span
