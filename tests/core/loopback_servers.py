@@ -2,12 +2,12 @@
 
 import json
 import os
-import select
 import socket
 import socketserver
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
+from multiprocessing.connection import wait
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -67,7 +67,7 @@ def _relay(client, port, first=b"", origin=b""):
     with suppress(OSError), socket.create_connection(("127.0.0.1", port)) as server:
         server.sendall(first.replace(origin, b"", 1))
         while True:
-            for ready in select.select([client, server], [], [])[0]:
+            for ready in wait([client, server]):
                 if not (data := ready.recv(65536)):
                     return
                 if ready is server:

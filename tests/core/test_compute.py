@@ -226,7 +226,10 @@ def test_the_type_picks_the_machine_and_its_disk(sim, size, zone, machine, vms, 
         ({"queued": True}, "no queued resources"),
         ({"data_disks": ("source=d1",)}, "read-only"),
         ({"version": "no-such-image"}, "does not offer no-such-image"),
-        ({"accelerator_type": "tpu7x-8"}, "These zones offer tpu7x-8: us-central1-c, us-east5-a"),
+        (
+            {"accelerator_type": "tpu7x-8"},
+            "These zones offer tpu7x-8: europe-west4-b, us-central1-c, us-east5-a",
+        ),
     ],
 )
 def test_what_compute_engine_cannot_make_is_refused_before_anything_is_sent(sim, options, words):

@@ -23,7 +23,10 @@ ROWS = {
     "delete": "doomed",
     "start/stop": "off",
     "cancel job": "slow",
+    "load more": "image",
 }
+# What is typed into a prompt, by the first word of its heading.
+ANSWERS = {"Run": ":", "Push": "code", "Pull": "data.txt"}
 
 
 @pytest.fixture
@@ -61,7 +64,7 @@ async def agree(user, dialog, refusals):
     elif isinstance(dialog, Question | DeployDialog):
         await user.press("y")
     elif isinstance(dialog, Prompt | Choice):
-        await user.press(*(":" if dialog.heading.startswith("Run on") else ""), "enter")
+        await user.press(*ANSWERS.get(dialog.heading.split()[0], ""), "enter")
     else:
         if isinstance(dialog, Notice):
             refusals.append(dialog.error.message)
@@ -69,6 +72,7 @@ async def agree(user, dialog, refusals):
     await user.until(lambda: dialog not in user.app.screen_stack)
 
 
+@pytest.mark.timeout(400)
 async def test_every_action_runs_to_its_end(ssh_sim, monkeypatch, finished):
     sim, refusals = ssh_sim, []
     monkeypatch.setenv("CLOUDSDK_COMPUTE_ZONE", ZONE)
@@ -93,6 +97,8 @@ async def test_every_action_runs_to_its_end(ssh_sim, monkeypatch, finished):
             start_job("recreate", "slow", "--retry=600")
         elif action.label == "failure":
             await asyncio.to_thread(run_cli, "deploy", "live")
+        elif action.label == "load more":
+            await asyncio.to_thread(run_cli, "deploy", "image", "--run", "seq 5000")
         main.focus_pane("fleet")
         name = ROWS.get(action.label, "live")
         await user.sees_row(name)

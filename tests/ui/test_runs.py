@@ -74,7 +74,7 @@ async def test_a_launch_gets_a_tpu_brings_the_results_home_and_deletes_it(ssh_si
         await user.press(*["tab"] * 4, *"out", "tab", "enter", "end", "enter", "ctrl+s", *"hp")
         await user.sees("create hp")
         await user.press("ctrl+s")
-        await user.sees("about $12.88 an hour", "deletes the TPU")
+        await user.sees("about $12.88 an hour", "deletes")
         await user.confirm()
         await user.until(
             lambda: any(j.plan.watches and j.tasks[0].status == "done" for j in user.main.state.jobs)

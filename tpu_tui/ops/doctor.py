@@ -21,10 +21,6 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-class _Optional(TpuTuiError):
-    """Something is unavailable that many users do without."""
-
-
 def examine(open_session: Callable[[], Session]) -> Iterator[Finding]:
     try:
         session = open_session()
@@ -37,7 +33,6 @@ def examine(open_session: Callable[[], Session]) -> Iterator[Finding]:
         ("project", _project, set()),
         ("credentials", _credentials, set()),
         ("API access", _api, {"project", "credentials"}),
-        ("Compute Engine", _compute, {"project", "credentials"}),
         ("SSH key", _ssh_key, set()),
         ("lock folder", _lock_folder, set[str]()),
     ):
@@ -46,8 +41,8 @@ def examine(open_session: Callable[[], Session]) -> Iterator[Finding]:
                 yield Finding(name, "skipped", f"Needs {missing} first.")
             else:
                 yield Finding(name, "ok", check(session))
-        except _Optional as lack:
-            yield Finding(name, "skipped", lack.message, lack.hint)
+                if check is _api:
+                    yield from _without_compute(session)
         except TpuTuiError as error:
             failed.add(name)
             yield Finding(name, "failed", error.message, error.hint)
@@ -95,12 +90,12 @@ def _api(session: Session) -> str:
     return f"Listed {plural(len(snapshot.tpus), 'TPU')}."
 
 
-def _compute(session: Session) -> str:
+def _without_compute(session: Session) -> Iterator[Finding]:
+    """Many users do without Compute Engine, so its absence is a remark and not a failure."""
     try:
-        found, _ = session.compute.survey()
+        session.compute.survey()
     except CloudError as error:
-        raise _Optional(f"Its TPUs are not shown. {error.message}", error.hint) from error
-    return f"Listed {plural(len(found), 'TPU')} there."
+        yield Finding("Compute Engine", "skipped", f"Its TPUs are not shown. {error.message}", error.hint)
 
 
 def _ssh_key(session: Session) -> str:

@@ -111,7 +111,7 @@ _TPUS = (
            why_not=_not_deletable, changes=True, footer=4),
     Action("TPUs", ("t",), "start/stop", "Start or stop", lambda host: tpu_flows(host).power(),
            why_not=no_target(_no_power), changes=True, footer=10),
-    Action("TPUs", ("e",), "update", "Edit labels, metadata, description and disks",
+    Action("TPUs", ("e",), "update", "Edit labels, metadata and disks",
            _update, why_not=no_target(why_not_update), changes=True),
     Action("TPUs", ("u",), "restore", "Restore a deleted TPU", lambda host: tpu_flows(host).restore(),
            why_not=_no_project, changes=True),

@@ -25,6 +25,8 @@ def tend_repair(state: WatchState) -> Ending | None:
     if (progress := repair.progress) and not repair.running and not state.troubles.backing_off:
         if repair.disposes and progress.status != "done" and not _past_return(progress):
             repair.drop()  # someone may have started a run since, so the next look decides afresh
+        elif isinstance(progress.task.steps[progress.step], Redeploy) and progress.status != "done":
+            drop_repair(state)  # it may have started the run already; the next look says what is owed
         elif repair.disposes or repair.stage != "finishing" or _still_there(state):
             repair.resume()
     return None

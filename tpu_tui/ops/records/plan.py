@@ -61,7 +61,8 @@ class Task:
         old = next((spec for spec in saved if (spec.kind, spec.ref) == (change.kind, change.ref)), None)
         if old is None:
             return (change.ref,)
-        dead = any(isinstance(s, Delete) and s.only_if_dead and s.change == change for s in self.steps)
+        deletes = [step for step in self.steps if isinstance(step, Delete) and step.target.ref == old.ref]
+        dead = change.verb == "delete" and bool(deletes) and all(step.only_if_dead for step in deletes)
         rebuilt = any(new.rebuilds(old) for new in self.creates)
         return () if dead and rebuilt else old.refs
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import ClassVar
 
 from textual import work
@@ -45,6 +46,7 @@ class DeployDialog(Dialog[Recipe]):
         self._settings, self._tpus, self._read_run = settings, tpus, read_run
         self._fields = RecipeFields(recipes)
         self._script = ""
+        self._checked: Recipe | None = None
         self._compared: object = None  # what the line of changes was worked out for
 
     def body(self) -> ComposeResult:
@@ -75,6 +77,10 @@ class DeployDialog(Dialog[Recipe]):
         self.action_yes()
 
     def action_yes(self) -> None:
+        with suppress(TpuTuiError):  # the check says what is wrong
+            if (recipe := self._fields.recipe()) == self._checked:
+                self.finish(recipe)  # at once, so that the next key reaches the main screen
+                return
         self._check(accept=True)
 
     def action_copy(self) -> None:
@@ -94,14 +100,14 @@ class DeployDialog(Dialog[Recipe]):
             recipe = self._fields.recipe()
             found = await in_thread(lambda: preview(self._settings, self._tpus, recipe))
         except Exception as error:
-            self._script, self._compared = "", None
+            self._script, self._compared, self._checked = "", None, None
             self.workers.cancel_group(self, "changes")
             self.query_one("#size", Static).update(self.paint_error(explained(error)))
             self.query_one(Code).show(self.paint())
             self._say("changes")
             self._say("starts")
             return None
-        self._script = flag_to_a_line(found.script)
+        self._script, self._checked = flag_to_a_line(found.script), recipe
         self.query_one(Code).show(self.paint_shell(self._script.strip()))
         workers = plural(sum(tpu.worker_count for tpu in self._tpus), "worker")
         after = Span(f" to {workers}; only differences are sent", "muted")

@@ -138,8 +138,8 @@ class Help(Dialog[None]):
             self._groups.setdefault(action.group, {})[action.shown_keys] = action.help
 
     def body(self) -> ComposeResult:
-        blocks = []
-        for group, keys in (self._groups | {"Filter": _FILTER_HELP}).items():
+        blocks, groups = [], list(self._groups.items())
+        for group, keys in [*groups[:3], ("Filter", _FILTER_HELP), *groups[3:]]:
             width = max(9, *map(len, keys))
             lines = [
                 s
