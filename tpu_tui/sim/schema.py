@@ -24,7 +24,7 @@ class Output:
 class Alpha:
     """A field that only v2alpha1 has."""
 
-    kind: Any
+    kind: Any = str
 
 
 class Int64:
