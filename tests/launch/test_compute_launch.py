@@ -37,3 +37,12 @@ def test_a_spot_tpu_that_was_shut_down_keeps_its_disk(ssh_sim, kind):
     assert (happened(ssh_sim, "deleted"), len(ssh_sim.compute.disks())) == ([], workers)
     if job.refresh().status == "running":
         kill_runner(job)
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+def test_a_run_that_fails_starts_again_on_the_same_tpu(ssh_sim, kind):
+    shape, workers, _ = SHAPES[kind]
+    job = launched(*SPOT, *shape, counted("exit 3"), "--restarts=1", workers=workers)
+    go()
+    assert ended(job).status == "failed"
+    assert (starts() > workers, happened(ssh_sim, "deleted")) == (True, [])

@@ -34,7 +34,7 @@ class RepairPlans:
 
     def deploy(self, members: list[Tpu], saved: Saved, *, start_only: bool) -> Plan:
         recipe = self._step.deploy or ""
-        steps = tuple(Redeploy(member.ref, recipe, start_only) for member in members)
+        steps = tuple(Redeploy(member.ref, recipe, start_only, member.kind) for member in members)
         return self._alone(Task(members[0].ref, summary_of(saved.spec), steps, saved.spec.refs))
 
     def call_off(self, unfinished: Task) -> Plan:

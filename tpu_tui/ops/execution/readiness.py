@@ -6,7 +6,7 @@ from tpu_tui.model import Kind, Phase, Ref, Tpu, member_kind
 from tpu_tui.ops.execution.attempt import wait_for_capacity
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.records.plan import Task
-from tpu_tui.ops.records.steps import Power, WaitReady, require_same, specs_of
+from tpu_tui.ops.records.steps import Power, Redeploy, WaitReady, require_same, specs_of
 
 
 def power(work: Work, step: Power) -> None:
@@ -72,4 +72,5 @@ def _kind_of(task: Task) -> Kind:
     """Of the TPUs that a task brings up or waits for."""
     waited = [step.kind for step in task.steps if isinstance(step, WaitReady)]
     specified = [member_kind(spec.kind) for step in task.steps for spec in specs_of(step)]
-    return next(iter((*waited, *specified)), "node")
+    deployed = [step.kind for step in task.steps if isinstance(step, Redeploy)]
+    return next(iter((*waited, *specified, *deployed)), "node")

@@ -165,6 +165,7 @@ class Redeploy:
     tpu: Ref
     recipe: str = ""
     start_only: bool = codec.added(False)
+    kind: Kind = codec.added("node")  # needed where no other step of the task says it
     activity = "deploying"
 
     @property
