@@ -158,7 +158,7 @@ def night(sim, folder, launches, events, seed):
                 60 + 10 * launches,
             )
     for name, job in story.jobs.items():
-        if not job.succeeded:
+        if not job.refresh().succeeded:
             print(name, job.status, job.detail)
     return dict(story.counts) | {
         "unfinished": sum(not (job.succeeded and story.is_home(name)) for name, job in story.jobs.items()),
