@@ -18,6 +18,16 @@ class Terminal:
     def press(self, *keys):
         self.tmux("send-keys", *keys)
 
+    def quit(self):
+        """While a deploy is under way the app asks first, so decline until it no longer does."""
+
+        def gone():
+            asks = "Quit?" in self.tmux("capture-pane", "-p", check=False)
+            self.tmux("send-keys", "Escape" if asks else "q", check=False)
+            return not self.tmux("list-sessions", check=False)
+
+        until(gone)
+
     def sees(self, *texts):
         try:
             until(lambda: all(text in self.tmux("capture-pane", "-p") for text in texts))

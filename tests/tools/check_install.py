@@ -9,7 +9,6 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from tests.support.helpers import until
 from tests.support.isolation import isolation
 from tests.support.tmux import terminal
 
@@ -37,8 +36,7 @@ def try_demo(program):
         window.sees("The same with gcloud")
         window.press("y")
         window.sees("Recreate vit-sweep: done")
-        window.press("q")
-        until(lambda: not window.tmux("list-sessions", check=False))
+        window.quit()
 
 
 def repository(folder):

@@ -123,7 +123,7 @@ def test_the_demo_leaves_no_process_or_file(tmp_path, monkeypatch, ending):
         window.press("y")
         window.sees("watched")
         if ending == "quit":
-            window.press("q")
+            window.quit()
             until(lambda: not processes())
     until(lambda: not processes())
     assert not list(scratch.glob("tpu-tui-*"))
