@@ -111,7 +111,7 @@ def test_the_trace_has_every_request_and_no_secret(sim, monkeypatch):
     with proxy() as (port, _):
         configure_gcloud(proxy_section(port) + "username = me\npassword = canary-2\n")
         listing = run_cli("--log-http", "list").stderr
-        assert len(re.findall(r"(GET|POST) http\S+ 200 \d+ ms", listing)) == len(sim.requests) == 4
+        assert len(re.findall(r"(GET|POST) http\S+ 200 \d+ ms", listing)) == len(sim.requests) == 6
         job = start_job("recreate", f"{ZONE}/a", "--log-http")
         assert ended(job).status == "done"
     output = job.output_file.read_text()

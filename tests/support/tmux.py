@@ -28,6 +28,9 @@ class Terminal:
 
         until(gone)
 
+    def no_longer_sees(self, text):
+        until(lambda: text not in self.tmux("capture-pane", "-p"))
+
     def sees(self, *texts):
         try:
             until(lambda: all(text in self.tmux("capture-pane", "-p") for text in texts))

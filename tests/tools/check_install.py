@@ -27,6 +27,7 @@ def try_demo(program):
         window.press("p")
         window.sees("only differences")
         window.press("y")
+        window.no_longer_sees("only differences")
         window.sees("running 4/4", "[3] step", "1 Logs")
         window.press("2")
         window.sees("HBM % BY CHIP", "▆")

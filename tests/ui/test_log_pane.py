@@ -32,7 +32,7 @@ async def test_a_log_opens_at_its_end_and_older_lines_load_in_place(run, tmp_pat
         await user.press("slash", *"step 17.", "enter")
         await user.sees("Found 0 lines in the last 1,00")
         await user.press("escape", "ctrl+s", *str(tmp_path / "all.log"), "enter")
-        await user.toasted("the run's whole log")
+        await user.toasted("with the run's whole log")
         assert Path(tmp_path / "all.log").read_text().count("step") == 9000
 
         await user.press("g")
