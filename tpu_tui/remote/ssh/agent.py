@@ -65,7 +65,7 @@ class Agent:
         command = f"exec python3 -I -S -X utf8 -c {shlex.quote(loader)} tpu-tui {idle_seconds} 2>&1"
         try:
             # Bytes, because one bad character closes a text channel; unread stderr would block stdout.
-            process = await connection.create_process(
+            process: asyncssh.SSHClientProcess[bytes] = await connection.create_process(
                 command, encoding=None, stderr=asyncssh.DEVNULL, window=window
             )
             process.stdin.write(boot.encode() + modules)

@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import asyncssh
 
@@ -90,11 +91,13 @@ async def _negotiate(
     pairs: Sequence[asyncssh.SSHKeyPair],
     host_keys: Sequence[asyncssh.SSHKey],
 ) -> asyncssh.SSHClientConnection:
+    # asyncssh's annotation asks for an SSH channel, but any transport serves.
+    tunnel: Any = wire if isinstance(wire, Proxy) else None
     return await asyncssh.connect(
         route.host,
         route.port,
         sock=wire if isinstance(wire, socket.socket) else None,
-        tunnel=wire if isinstance(wire, Proxy) else None,
+        tunnel=tunnel,
         username=user,
         client_factory=lambda: client,
         config=None,  # asyncssh rejects many valid ~/.ssh/config files
