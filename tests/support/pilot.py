@@ -59,10 +59,12 @@ class User:
             else:
                 event = events.Key(key, key_to_character(key))
             event.set_sender(self.app)
-            route = [self.app, *(self.app.focused or self.app.screen).ancestors_with_self]
             self.app.post_message(event)
-            for node in route:
-                await self._drained(node)
+            await self._drained(self.app)
+            handled = asyncio.ensure_future(self.app.typed.join())
+            while not (handled.done() or self.app._exit):
+                await asyncio.wait([handled], timeout=0.05)
+            handled.cancel()
             await self._settle()
 
     async def type(self, text):

@@ -157,6 +157,6 @@ async def test_a_key_acts_on_the_row_that_it_was_pressed_on_whatever_follows_in_
     async with running_app() as user:
         await user.go_to("a")
         for key in ("K", "j"):
-            user.main.post_message(Key(key, key))
+            user.app.post_message(Key(key, key))
         await user.sees("End the run")
         assert "all workers of a," in user.screen

@@ -29,6 +29,20 @@ def test_a_recreate_finishes_after_the_terminal_is_closed(sim):
     assert happened(sim, "created") == ["n1"]
 
 
+def test_keys_that_arrive_together_act_in_order_and_confirm_nothing_unseen(ssh_sim):
+    ssh_sim.add_node("alpha")
+    ssh_sim.add_node("vit-sweep", state="PREEMPTED")
+    with terminal(TPU_TUI) as window:
+        window.sees("alpha", "PREEMPTED", "s ago")
+        window.press("/", "vix", "BSpace", "t-sweep", "Enter", "r", "y", "Tab", "Enter")
+        window.sees("vit-sweep", "The same with gcloud")
+        window.press("n", "/", "C-u", "alpha", "Enter", "!", "echo $((6 * 7))x", "Enter")
+        window.sees("[0] 42x")
+        window.press("n", "train")
+        window.sees("Create a TPU", "create train")
+    assert not ssh_sim.events
+
+
 @pytest.mark.parametrize("theme", ["dark", "light"])
 @pytest.mark.parametrize("term", ["xterm", "xterm-256color"])
 def test_the_cursor_row_stands_out_with_fewer_colours(sim, term, theme):

@@ -5,13 +5,13 @@ import sys
 from collections.abc import Callable, Sequence
 
 from tpu_tui.ops.session import Session
-from tpu_tui.ui.boundary import GuardedApp
+from tpu_tui.ui.keyboard import OrderedKeysApp
 from tpu_tui.ui.main import MainScreen
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.theme import theme_name, themes
 
 
-class TpuApp(GuardedApp):
+class TpuApp(OrderedKeysApp):
     TITLE = "tpu-tui"
     CSS_PATH = "app.tcss"
     DEFAULT_MODE = "session-0"  # each session is a mode: a main screen and the dialogs above it
@@ -43,6 +43,10 @@ class TpuApp(GuardedApp):
         if self.theme != self._styled_for:
             self._styled_for = self.theme
             super().refresh_css(animate)
+
+    @property
+    def preparing(self) -> bool:
+        return self.main.preparing
 
     def get_default_screen(self) -> MainScreen:
         return self.main

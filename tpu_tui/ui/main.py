@@ -1,6 +1,6 @@
 """The main screen: it lays out the panes, turns keys into actions, and is their `Host`."""
 
-import asyncio
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -22,7 +22,7 @@ from tpu_tui.ui.flows.lazy import lock_flows, tpu_flows, worker_flows
 from tpu_tui.ui.panes.dock import Dock
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import FleetState
-from tpu_tui.ui.state.listener import Severity
+from tpu_tui.ui.state.listener import Severity, Spawned
 from tpu_tui.ui.state.monitor import Monitor
 from tpu_tui.ui.state.workers import WorkerFeeds
 from tpu_tui.ui.terminal import lend
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from tpu_tui.ui.screens.dialogs import Dialog
 
 T = TypeVar("T")
+_HOLD_SECONDS = 2  # the longest that keys wait for a dialog to open
 _TABLE_FRAME = 3  # lines: two borders and the heading
 _EMPTY_TABLE = 16  # room for an obstacle and its fix
 _SEARCH_EXAMPLES = {
@@ -69,6 +70,8 @@ class MainScreen(Guarded, Screen[None]):
         self._search = Input(id="search", compact=True, select_on_focus=False)
         self._update_pending = False
         self._replaced = False
+        self._unanswered: Spawned | None = None
+        self._asked_at = 0.0
         self._offered_projects = False
         self._unsaid: list[tuple[str, Severity]] | None = None  # a list while the terminal is lent
 
@@ -175,24 +178,12 @@ class MainScreen(Guarded, Screen[None]):
     # Keys and the mouse
 
     def on_key(self, event: events.Key) -> None:
-        action = BY_KEY.get((self.pane, event.key))
         if self.has_class("searching") and event.key not in ("escape", "up", "down", "tab", "ctrl+c"):
-            self._type_ahead(event)
-        elif action:
+            return
+        if action := BY_KEY.get((self.pane, event.key)):
             event.stop()
             event.prevent_default()
             self.perform(action)
-
-    def _type_ahead(self, event: events.Key) -> None:
-        """Keys that came in one packet with the slash were on their way before the box had the focus."""
-        if event.key == "enter":
-            self.focus_pane(self.pane)
-        elif event.is_printable and event.character:
-            self._search.insert_text_at_cursor(event.character)
-            self._apply_search(self._search.value)
-        else:
-            return
-        event.stop()
 
     def on_bar_clicked(self, event: Bar.Clicked) -> None:
         self.perform(BY_LABEL[event.action])
@@ -211,8 +202,15 @@ class MainScreen(Guarded, Screen[None]):
     def perform(self, action: Action) -> None:
         if self._replaced:  # a key that was typed ahead
             return
-        perform(self, action)
-        self.call_next(asyncio.sleep, 0)  # a flow reads its targets before the next key can move the cursor
+        flow = perform(self, action)
+        if "fleet" in action.panes:  # a pane's own flows load lines, and should not hold up scrolling
+            self._unanswered, self._asked_at = flow, time.monotonic()
+
+    @property
+    def preparing(self) -> bool:
+        """Whether the latest key's flow is under way, and has shown nothing yet."""
+        flow = self._unanswered
+        return flow is not None and not flow.is_finished and time.monotonic() < self._asked_at + _HOLD_SECONDS
 
     # For flows
 
@@ -238,6 +236,7 @@ class MainScreen(Guarded, Screen[None]):
         cast(GuardedApp, self.app).report(error)
 
     async def ask(self, dialog: "Dialog[T]") -> T | None:
+        self._unanswered = None
         return None if self._replaced else await self.app.push_screen_wait(dialog)
 
     async def ask_passphrase(self, prompt: str) -> str | None:
@@ -278,6 +277,7 @@ class MainScreen(Guarded, Screen[None]):
         move(lines + pages * max(1, height - 2))
 
     def show_pane(self, pane: str) -> None:
+        self._unanswered = None
         if pane != "fleet":
             self.dock.show(pane)
         self.update()

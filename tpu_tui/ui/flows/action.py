@@ -8,6 +8,7 @@ from tpu_tui.model import Phase, Tpu
 from tpu_tui.ui.failures import explained
 from tpu_tui.ui.flows.host import Host
 from tpu_tui.ui.state.fleet import ABSENT
+from tpu_tui.ui.state.listener import Spawned
 
 WhyNot = Callable[[Host], str]
 PANES_OF_GROUP: dict[str, tuple[str, ...]] = {}  # filled by the action table, which knows the panes
@@ -52,13 +53,15 @@ class Action:
         return self.why_not(screen)
 
 
-def perform(host: Host, action: Action) -> None:
+def perform(host: Host, action: Action) -> Spawned | None:
+    """Returns the flow that it started, if the action has one."""
     if reason := action.reason(host):
         host.say(f"Cannot {action.label}: {reason}.", "warning")
     elif inspect.iscoroutine(flow := action.run(host)):
-        host.spawn(_see_through(host, flow))
+        return host.spawn(_see_through(host, flow))
     else:
         host.update()
+    return None
 
 
 async def _see_through(host: Host, flow: Awaitable[object]) -> None:

@@ -1,5 +1,6 @@
 """The frame that all dialogs share, and the small ones."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import ClassVar, Generic, TypeVar
 
@@ -42,6 +43,7 @@ class Dialog(GuardedDialog, ModalScreen[T | None], Generic[T]):
     def __init__(self, heading: str, classes: str = "") -> None:
         super().__init__(classes=classes)
         self.heading = heading
+        self._opened_at = time.monotonic()  # the clock of Textual's events
 
     def body(self) -> ComposeResult:
         raise NotImplementedError
@@ -106,9 +108,13 @@ class Dialog(GuardedDialog, ModalScreen[T | None], Generic[T]):
         self.notify("Copied. If your terminal ignores that, select the text with the mouse.")
 
     def on_key(self, event: events.Key) -> None:
+        if event.time < self._opened_at and event.key != "escape" and self.query("#yes"):
+            event.stop()  # nobody agrees to what they have not seen
+        elif not isinstance(self.focused, Input):
+            self._scroll(event)
+
+    def _scroll(self, event: events.Key) -> None:
         """A long dialog scrolls even while a button has the focus."""
-        if isinstance(self.focused, Input):
-            return
         if event.key in _SCROLLS:
             for page in self.query(".page"):
                 page.scroll_relative(y=_SCROLLS[event.key], animate=False)
