@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import SPOT, ZONE, calls, ended, happened, once_at, session, start_job
-from tests.support.sweeps import ODDITIES, striking
+from tests.support.sweeps import ODDITIES, not_yet_in, striking
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.planning.create_options import CreateOptions
@@ -44,7 +44,7 @@ def planned(mine, action, rows, name, zones):
 @pytest.mark.parametrize("zones", [(A,), (A, B)], ids=["one zone", "two zones"])
 @pytest.mark.parametrize("action", ["create", "recreate", "queued recreate"])
 def test_one_odd_reply_at_any_request_leaves_exactly_one_tpu(sim, action, zones, oddity):
-    mine, struck_verbs = session(), set()
+    mine, done = session(), set()
     sim.add_node("bystander", zone=A, type="v2-8")
     for nth in itertools.count():
         name = f"n{nth}"
@@ -55,11 +55,10 @@ def test_one_odd_reply_at_any_request_leaves_exactly_one_tpu(sim, action, zones,
         old = sim.node(name)
         rows = mine.find([f"{A}/{name}"]) if old else []
 
-        with striking(sim, oddity, lambda number, _, nth=nth: number == nth) as struck:
+        with striking(sim, oddity, not_yet_in(done, apart=10**9, alike=6)) as struck:
             result = carry_out(mine, planned(mine, action, rows, name, zones))
         if not struck:
             break
-        struck_verbs.update(struck)
         where = (nth, struck, result.message)
         nodes = [node for node in sim.nodes() if node["name"].endswith(f"/{name}")]
         if oddity == "permission" and struck[0].startswith("delete"):
@@ -70,7 +69,7 @@ def test_one_odd_reply_at_any_request_leaves_exactly_one_tpu(sim, action, zones,
             assert (result.status, [node["state"] for node in nodes]) == ("done", ["READY"]), where
             assert nodes != [old], where
             assert happened(sim, "created").count(name) == 1, where
-    assert {verb.removesuffix("_queued") for verb in struck_verbs} >= {"get", "create", "operation"}
+    assert {verb.removesuffix("_queued") for _, verb, _ in done} >= {"get", "create", "operation"}
 
 
 @pytest.mark.parametrize("lag", [2, 8, 30])

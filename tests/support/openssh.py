@@ -37,9 +37,10 @@ class OpenSsh:
         self.root, self._sshd, self._servers = root, need("sshd"), []
         (root / "bin").mkdir(parents=True)
         (root / "bin/python3").symlink_to(Path(oldest_python()).resolve())
-        with ExitStack() as held:
-            sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(workers)]
-            self.ports = [listener.getsockname()[1] for listener in sockets]
+        self._held = ExitStack()
+        self.ports = [self._reserve_port() for _ in range(workers)]
+        if sys.platform != "linux":  # only there can sshd listen on a port that we hold
+            self._held.close()
         for worker in range(workers):
             self.home(worker).mkdir(parents=True)
         self.key, self.host_key = make_key(root / "key"), make_key(root / "host_key")
@@ -64,6 +65,7 @@ class OpenSsh:
 
     def __exit__(self, *exception):
         self.stop()
+        self._held.close()
 
     def home(self, worker):
         """A `.sshrc` in it is sourced before every command."""
@@ -104,6 +106,13 @@ class OpenSsh:
 
     def drop_connections(self):
         self._end(self.connections())
+
+    def _reserve_port(self):
+        """Bound but not listening, so that no connection of another test is given this port."""
+        holder = self._held.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        return holder.getsockname()[1]
 
     def _start_server(self, ports, options):
         config, log = self.root / f"{ports[0]}.conf", self.root / f"{ports[0]}.log"

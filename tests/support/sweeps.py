@@ -24,20 +24,21 @@ def striking(sim, oddity, is_due):
     sim.on_request = None
 
 
-def not_yet_in(done):
-    """For long jobs, which then meet several odd replies each, until `done` holds every request.
+def not_yet_in(done, apart=_APART, alike=3):
+    """Due are the requests that `done` lacks, at least `apart` from each other. Repeat until none is.
 
-    A request is known by the last change before it, its verb, and whether it is the first, second or a later.
+    A request is known by the last change before it, its verb, and how many such came before, up to `alike`.
+    Its number would not do: how often a job polls depends on the machine.
     """
-    change, asked, last = None, Counter(), -_APART
+    change, asked, last = None, Counter(), -apart
 
     def is_due(number, request):
         nonlocal change, last
         if request.verb.startswith(("create", "delete")):
             change = request.verb
         asked[change, request.verb] += 1
-        key = (change, request.verb, min(asked[change, request.verb], 3))
-        if key in done or number - last < _APART:
+        key = (change, request.verb, min(asked[change, request.verb], alike))
+        if key in done or number - last < apart:
             return False
         done.add(key)
         last = number
