@@ -6,6 +6,7 @@ import pytest
 
 from tests.launch.support import NEW, counted, events, go, launched, starts
 from tests.support.helpers import run_cli, until
+from tests.support.openssh import make_key
 from tests.support.scenes import ZONE, calls, ended, happened, kill_runner, session, start_job
 from tpu_tui.remote.logs.copies import run_copies
 
@@ -53,6 +54,14 @@ def test_the_plan_says_how_it_can_end_and_changes_nothing(ssh_sim):
 def test_what_cannot_work_is_refused_before_anything_is_created(ssh_sim, flags, code, words):
     assert words in run_cli("launch", "pod", *NEW, *flags, "--yes", code=code).stderr
     assert not ssh_sim.events
+
+
+def test_a_key_that_the_job_could_not_use_is_refused_before_anything_is_created(
+    ssh_sim, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TPU_TUI_SSH_KEY", str(make_key(tmp_path / "locked", passphrase="sesame")))
+    assert "ssh-add" in run_cli("launch", "pod", *NEW, "--run=true", "--yes", code=1).stderr
+    assert (ssh_sim.events, session().jobs.all()) == ([], [])
 
 
 def test_a_tpu_that_arrives_later_gets_the_code_as_it_was(ssh_sim):

@@ -5,6 +5,7 @@ import getpass
 import os
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -86,6 +87,21 @@ async def test_a_missing_key_is_made_and_added_beside_every_other_entry(ssh_sim,
     expected = {"ssh-keys": f"bob:ssh-rsa AAAA bob\n{user}:{public} {user}", "startup-script": "x"}
     assert ssh_sim.node("pod")["metadata"] == expected
     assert changes(ssh_sim) == ["patch", "patch"]
+
+
+async def test_jobs_that_make_the_key_at_once_end_with_one_whole_pair(monkeypatch):
+    """Each is held until all have written their drafts, which is the order that could mix two keys."""
+    all_written, link = threading.Barrier(3), os.link
+
+    def link_together(*paths):
+        all_written.wait(60)
+        link(*paths)
+
+    monkeypatch.setattr(os, "link", link_together)
+    keyrings = [Keyring(load_settings(), None) for _ in range(3)]
+    await asyncio.gather(*(keyring.pairs(quietly=False) for keyring in keyrings))
+    public = Path(f"{keyrings[0].path}.pub").read_text().strip()
+    assert [await keyring.public_line() for keyring in keyrings] == [public] * 3
 
 
 async def test_a_key_is_added_without_the_right_to_read_the_project(ssh_sim, pair, own_key, log):

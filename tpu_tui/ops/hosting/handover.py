@@ -28,6 +28,7 @@ from tpu_tui.remote.deploys.preview import recipe_lines
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.store import DeployStore, Listing, StoredDeploy
 from tpu_tui.remote.deploys.tree import select
+from tpu_tui.remote.ssh.keys import require_unattended_key
 from tpu_tui.remote.transfer.paths import places_of
 from tpu_tui.remote.worker.wire import PIECE
 from tpu_tui.settings import Settings
@@ -126,6 +127,7 @@ class Reception:
         """Waits for the code. Raises EOFError, with nothing changed, if the user backs out."""
         code, settings = codec.decode(_Code, self._channel.receive()), self.session.settings
         self.session.require_writable()
+        require_unattended_key(settings)
         with _scratch_store(settings) as (scratch, store), explaining_disk_trouble(store):
             self._take_blobs(code, private_dir(store.folder / "blobs"))
             store.blobs.pack(code.blob_sizes).verify()

@@ -72,8 +72,10 @@ def plan_launch(planner: Planner, launch: Launch) -> Plan:
 def start_launch(session: Session, plan: Plan, launch: Launch) -> Job:
     """The code is frozen now, so that a TPU which arrives hours later gets what was meant."""
     from tpu_tui.ops.workers.frozen import freeze
+    from tpu_tui.remote.ssh.keys import require_unattended_key
 
     session.require_writable()
+    require_unattended_key(session.settings)
     freeze(session.settings, launch.recipe, variables_by_tpu(plan, launch))
     return session.jobs.start(plan)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -88,11 +89,24 @@ class Keyring:
     def _generate(self) -> None:
         # The type and size that gcloud makes, since it shares this file.
         key = asyncssh.generate_private_key("ssh-rsa", key_size=3072)
-        draft = self.path.with_name(f".{self.path.name}.{os.getpid()}")
+        draft = self.path.with_name(f".{self.path.name}.{secrets.token_hex(6)}")
         write_atomic(draft, key.export_private_key())
         try:
-            with suppress(FileExistsError):  # another process got there first, and its key stands
+            with suppress(FileExistsError):  # another job got there first, and its key stands
                 os.link(draft, self.path)
                 write_atomic(Path(f"{self.path}.pub"), key.export_public_key(), 0o644)
         finally:
             draft.unlink()
+
+
+def require_unattended_key(settings: Settings) -> None:
+    """A job has nobody to ask for a passphrase, so its TPU would be billed and never used. It blocks."""
+
+    async def load() -> None:
+        keyring = Keyring(settings, None)
+        try:
+            await keyring.pairs(quietly=False)
+        finally:
+            await keyring.close()
+
+    asyncio.run(load())
