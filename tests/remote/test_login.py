@@ -28,7 +28,7 @@ def shell_says(command, **env):
         import subprocess
         from worker import login
         login.RC_SECONDS = float(os.environ.get("RC_SECONDS", 60))
-        process = processes.shell({command!r}, "", {env!r}, {{}}, stdout=subprocess.PIPE)
+        process = login.shell({command!r}, "", {env!r}, {{}}, stdout=subprocess.PIPE)
         print(json.dumps(process.stdout.read().decode()))
     """)
 

@@ -8,43 +8,30 @@ import signal
 import sys
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, Callable
+from typing import Any
 
-from . import commands, files, host, logs, runs, startup, wire
+from . import wire
 
-
-def _on_demand(module: str, function: str) -> Callable[..., Any]:
-    """For what few agents need, since every start would pay to compile it."""
-
-    def call(*given: Any, **named: Any) -> Any:
-        return getattr(import_module(f".{module}", __package__), function)(*given, **named)
-
-    return call
-
-
-_PLAIN: dict[str, Callable[..., Any]] = {
-    "survey": files.survey,
-    "lacking": files.lacking,
-    "start": runs.start,
-    "stop": runs.stop,
-    "status": runs.status,
-    "list_logs": logs.list_logs,
-    "inspect": host.inspect,
-    "sample": host.sample,
-    "free": host.free,
-    "startup": startup.status,
+# Each call's module, which is compiled only once it is needed. The function has the call's name.
+_PLAIN = {
+    "survey": "files",
+    "lacking": "files",
+    "start": "runs",
+    "stop": "runs",
+    "status": "reports",
+    "list_logs": "logs",
+    "inspect": "host",
+    "sample": "host",
+    "free": "host",
+    "startup": "startup",
 }
-_TAKING_BYTES: dict[str, Callable[..., Any]] = {
-    "sync": files.sync,
-    "place": files.place,
-    "take_files": _on_demand("inbox", "take_files"),
-}
-_GIVING_BYTES: dict[str, Callable[..., Any]] = {
-    "needed_files": _on_demand("inbox", "needed_files"),
-    "list_files": _on_demand("outbox", "list_files"),
-    "send_files": _on_demand("outbox", "send_files"),
-    "execute": commands.execute,
-    "read_log": logs.read_log,
+_TAKING_BYTES = {"sync": "files", "place": "files", "take_files": "inbox"}
+_GIVING_BYTES = {
+    "needed_files": "inbox",
+    "list_files": "outbox",
+    "send_files": "outbox",
+    "execute": "commands",
+    "read_log": "logs",
 }
 
 
@@ -57,6 +44,7 @@ def serve(idle_seconds: int) -> None:
         _write(wire.GREETING)
         while True:
             _answer(idle_seconds)
+    os._exit(0)  # tidying up would cost a tenth of a short life
 
 
 def _answer(idle_seconds: int) -> None:
@@ -66,11 +54,11 @@ def _answer(idle_seconds: int) -> None:
     call, arguments = message["call"], message["arguments"]
     try:
         if call in _TAKING_BYTES:
-            reply = {"result": _TAKING_BYTES[call](payload, **arguments)}
+            reply = {"result": _function(_TAKING_BYTES, call)(payload, **arguments)}
         elif call in _GIVING_BYTES:
-            reply = {"result": _GIVING_BYTES[call](_emit, **arguments)}
+            reply = {"result": _function(_GIVING_BYTES, call)(_emit, **arguments)}
         else:
-            reply = {"result": _PLAIN[call](**arguments)}
+            reply = {"result": _function(_PLAIN, call)(**arguments)}
     except (EOFError, BrokenPipeError):
         raise
     except OSError as error:
@@ -79,6 +67,10 @@ def _answer(idle_seconds: int) -> None:
         reply = {"error": str(error) if isinstance(error, wire.Problem) else repr(error)}
     payload.discard()
     _write(wire.head(reply, 0))
+
+
+def _function(modules: dict[str, str], call: str) -> Any:
+    return getattr(import_module(f".{modules[call]}", __package__), call)
 
 
 def _read(size: int, idle_seconds: int) -> bytearray:

@@ -18,7 +18,7 @@ def execute(emit: Callable[[bytes], None], login_age: float = 0, **launch: Any) 
     """Pass on the command's output, and return its exit code as a shell would give it."""
     if login.changed_within(login_age):
         return login.STALE
-    process = processes.shell(**launch, stdout=subprocess.PIPE, start_new_session=True)
+    process = login.shell(**launch, stdout=subprocess.PIPE, start_new_session=True)
     try:
         _relay(process, emit)
     except BaseException:

@@ -14,7 +14,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
-from . import startup, state
+from . import state
+from .startup import startup
 from .wire import PIECE, Payload, Problem
 
 LINK_MODE = stat.S_IFLNK | 0o777
@@ -75,7 +76,7 @@ def survey(dest: str, expected: str) -> dict[str, Any]:
         if _stamp(f"{root}/{path}") != entry[2:] and _identify(f"{root}/{path}") != entry[:2]
     ]
     listing = None if fingerprint(files) == expected else {path: entry[:2] for path, entry in files.items()}
-    return {"files": listing, "drifted": drifted, "startup": startup.status()}
+    return {"files": listing, "drifted": drifted, "startup": startup()}
 
 
 def sync(

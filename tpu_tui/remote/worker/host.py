@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import pwd
 import re
-import shutil
 import time
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from . import processes, runs, state
+from . import processes, reports, state
 
 TAIL_BYTES = 4096
 _WINDOWS, _WINDOW_BYTES = 120, 8192
@@ -19,19 +18,20 @@ _hidden_holders = processes._hidden_holders  # where 0.1.0 had it
 
 
 def inspect(devices: list[str]) -> dict[str, Any]:
-    disk = shutil.disk_usage(state.at_home(""))
+    disk = os.statvfs(state.at_home(""))
+    used = (disk.f_blocks - disk.f_bfree) * disk.f_frsize
     return {
         "load": os.getloadavg()[0],
         "cpus": os.cpu_count(),
         "memory": _memory(),
-        "disk": [disk.used, disk.used + disk.free],
+        "disk": [used, used + disk.f_bavail * disk.f_frsize],
         "holders": _described(processes.chip_holders(devices)),
     }
 
 
 def sample(devices: list[str], lockfile: str, plot: list[str]) -> dict[str, Any]:
     """The run, the end of its log and the use of the chips, in one reply. It writes nothing."""
-    run, now = runs.status(), time.time()
+    run, now = reports.status(), time.time()
     tail, excerpt = "", []
     if run["size"]:
         with suppress(FileNotFoundError), open(state.path("runs", run["run"], "log"), "rb") as log:

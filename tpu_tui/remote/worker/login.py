@@ -1,4 +1,4 @@
-"""The environment that the user would have in a shell on this worker, and whether it has changed."""
+"""Shells with the environment that the user would have on this worker, and whether it has changed."""
 
 from __future__ import annotations
 
@@ -12,6 +12,9 @@ import string
 import subprocess
 import time
 from contextlib import suppress
+from typing import Any
+
+from . import state
 
 STALE = "stale login"  # the answer to a command that was not run, and needs a fresh login
 RC_SECONDS = 10
@@ -37,6 +40,20 @@ _SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD", "PS1", "PROMPT_COMMAND", "HISTFILE
 
 def bash() -> str | None:
     return shutil.which("bash") or shutil.which("bash", path=os.defpath)
+
+
+def shell(command: str, folder: str, env: dict[str, str], defaults: dict[str, str], **options: Any) -> Any:
+    """Start `command`. The worker's own variables beat `defaults`, and `env` beats both."""
+    program = bash()
+    return subprocess.Popen(
+        ["bash", "--norc", "-c", command] if program else ["sh", "-c", command],
+        executable=program or "/bin/sh",
+        cwd=state.at_home(folder),
+        env=environment(defaults, env),
+        stdin=subprocess.DEVNULL,
+        stderr=subprocess.STDOUT,
+        **options,
+    )
 
 
 def changed_within(seconds: float) -> bool:

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any, Callable
 
-from . import runs, state, times
+from . import reports, state, times
 
 CHUNK = 1 << 18
 _BLOCK = 1 << 16
@@ -16,7 +16,7 @@ _BLOCK = 1 << 16
 
 def list_logs() -> list[dict[str, Any]]:
     """Every run that is kept, oldest first."""
-    return [_describe(name) for name in runs.names()]
+    return [_describe(name) for name in reports.names()]
 
 
 def read_log(
@@ -34,11 +34,11 @@ def read_log(
     """
     deadline = time.monotonic() + wait
     while True:
-        names = runs.names()
+        names = reports.names()
         if names and run not in names:
             run, offset, seen = names[-1], 0, ""
         # The state is read before the log, so a run that is reported as over has no output to come.
-        report = _describe(run) if names else runs.NO_RUN
+        report = _describe(run) if names else reports.NO_RUN
         data, emptied = b"", report["size"] < offset  # as `> /dev/stderr` in the run does
         if emptied:
             offset = 0
@@ -84,7 +84,7 @@ def _times(name: str) -> str:
 
 
 def _describe(name: str) -> dict[str, Any]:
-    report = runs.describe(name)
+    report = reports.describe(name)
     written = began = report["now"] - report.get("silent", 0)
     with suppress(OSError):  # 0.1.0 recorded no start, but made this then
         began = min(written, os.stat(state.path("runs", name, "orders")).st_mtime)

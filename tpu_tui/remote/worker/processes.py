@@ -1,4 +1,4 @@
-"""Starting, finding and ending processes, always by id and never by name."""
+"""Finding and ending processes, always by id and never by name."""
 
 from __future__ import annotations
 
@@ -6,33 +6,20 @@ import glob
 import os
 import signal
 import stat
-import subprocess
 import time
 from contextlib import suppress
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
-from . import login, state
+from . import state
 
 PROC = "/proc"
 KILL_SECONDS = 5
 
 
-def shell(command: str, folder: str, env: dict[str, str], defaults: dict[str, str], **options: Any) -> Any:
-    """Start `command`. The worker's own variables beat `defaults`, and `env` beats both."""
-    bash = login.bash()
-    return subprocess.Popen(
-        ["bash", "--norc", "-c", command] if bash else ["sh", "-c", command],
-        executable=bash or "/bin/sh",
-        cwd=state.at_home(folder),
-        env=login.environment(defaults, env),
-        stdin=subprocess.DEVNULL,
-        stderr=subprocess.STDOUT,
-        **options,
-    )
-
-
 def output(*argv: str, timeout: float | None = None) -> str:
     """What a program prints; nothing if it is not installed, or takes too long."""
+    import subprocess  # most samples need none
+
     try:
         done = subprocess.run(
             argv, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True, timeout=timeout

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import shutil
 import time
-from contextlib import suppress
 from typing import Any, Sequence
 
-from . import login, processes, state, supervisor
+from . import login, processes, reports, state, supervisor
+from .reports import describe, names, order
 from .wire import Problem
 
 KEPT_RUNS = 10
-NO_RUN: dict[str, Any] = {"run": "", "state": "none", "size": 0}
+status = reports.status  # where 0.1.0 had it
 
 
 def start(
@@ -31,7 +31,7 @@ def start(
         kept = names()
         if any(name.endswith(f"-{run_id}") for name in kept):
             return None
-        if kept and _order(kept[-1]):
+        if kept and order(kept[-1]):
             raise Problem("another run has just started here")
         for name in kept[: 1 - KEPT_RUNS]:
             shutil.rmtree(state.path("runs", name), ignore_errors=True)
@@ -58,52 +58,12 @@ def stop(outcome: str, grace: float) -> bool:
     if not (kept := names()):
         return False
     name = kept[-1]
-    was_alive = _order(name, f"{outcome}\n".encode())
+    was_alive = order(name, f"{outcome}\n".encode())
     deadline = time.monotonic() + grace + processes.KILL_SECONDS + 5
-    while _order(name):
+    while order(name):
         if time.monotonic() > deadline:
             raise Problem("some of the run's processes will not end, even with KILL")
         time.sleep(0.01)
     if outcome == "killed" and describe(name)["state"] in ("lost", "replaced"):
         supervisor.record_end(state.path("runs", name), outcome)
     return was_alive
-
-
-def status() -> dict[str, Any]:
-    kept = names()
-    return describe(kept[-1]) if kept else NO_RUN
-
-
-def names() -> list[str]:
-    try:
-        return sorted(name for name in os.listdir(state.path("runs")) if name[:8].isdigit())
-    except FileNotFoundError:
-        return []
-
-
-def _order(name: str, order: bytes = b"") -> bool:
-    """Whether the run's supervisor is alive. Only it reads the FIFO, so no stored PID is ever trusted."""
-    try:
-        fifo = os.open(state.path("runs", name, "orders"), os.O_WRONLY | os.O_NONBLOCK)
-    except OSError:
-        return False
-    with suppress(BrokenPipeError), open(fifo, "wb") as stream:
-        stream.write(order)
-    return True
-
-
-def describe(name: str) -> dict[str, Any]:
-    """Its times are by the worker's clock, which reads `now`."""
-    alive = _order(name)
-    began = state.read(state.path("runs", name, "start.json"))  # 0.1.0 wrote none
-    end = state.read(state.path("runs", name, "end.json")) or {"state": "running" if alive else "lost"}
-    now = time.time()
-    report = {**began, **end, "ended": end.get("at"), "run": name, "now": now, "size": 0}
-    with suppress(FileNotFoundError):
-        log = os.stat(state.path("runs", name, "log"))
-        report.update(size=log.st_size, silent=max(0, now - log.st_mtime))
-    if began:
-        report["rebooted"] = began["boot"] != state.boot_id()
-    else:
-        report["rebooted"] = not alive and report.get("silent", 0) > state.uptime()
-    return report

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from . import processes, runs, state
+from . import processes, reports, state
 
 UNIT = "google-startup-scripts.service"
 LAST_LINES = 10
@@ -18,9 +18,9 @@ _ENDED = re.compile(
 )
 
 
-def status(excuse: bool = False) -> dict[str, Any]:
+def startup(excuse: bool = False) -> dict[str, Any]:
     """`over`, or else `running` or `failed` with its last lines. `excuse` makes it over for this boot."""
-    note, run = state.path("startup", "over.json"), runs.status()
+    note, run = state.path("startup", "over.json"), reports.status()
     if state.read(note).get("boot") == state.boot_id() or (run["run"] and not run["rebooted"]):
         return _OVER
     report = _OVER if excuse else _ask_systemd()

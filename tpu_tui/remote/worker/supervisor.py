@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from typing import Any, Callable, Sequence
 
-from . import processes, state, times
+from . import login, processes, state, times
 
 PR_SET_CHILD_SUBREAPER = 36
 SHUTDOWN_CODES = (129, 137, 143)  # HUP, KILL and TERM
@@ -51,7 +51,7 @@ def _supervise(
         _adopt_orphans()
         try:
             # In a group of its own, so that a script's `kill 0` spares the supervisor.
-            process = processes.shell(**launch, stdout=log, preexec_fn=os.setpgrp)
+            process = login.shell(**launch, stdout=log, preexec_fn=os.setpgrp)
         except OSError as error:
             os.write(log.fileno(), f"{error}\n".encode(errors="replace"))
             record_end(folder, "failed", 127)
