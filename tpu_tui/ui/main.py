@@ -94,7 +94,8 @@ class MainScreen(Guarded, Screen[None]):
 
     def on_mount(self) -> None:
         self.update()
-        self.call_after_refresh(self._monitor.start)  # Google's library loads behind the first frame
+        # Google's library loads behind the first frame, which waits for the app's own start as well.
+        self.app.call_later(self.call_after_refresh, self._monitor.start)
 
     def on_resize(self) -> None:
         self.call_after_refresh(self.update)
