@@ -129,10 +129,7 @@ def idle():
     with project(50) as (sim, _):
         with Program(TPU_TUI) as app:
             app.shows("tpu-0001")
-            app.idle(3)
-            cpu = app.cpu
-            app.idle(30)
-            yield f"Idle, 50 TPUs: {(app.cpu - cpu) / 30:.1%} of a core (target 2%)"
+            yield f"Idle, 50 TPUs: {app.idle_share(after=3, seconds=30):.1%} of a core (target 2%)"
         with Program(TPU_TUI, TPU_TUI_REFRESH_INTERVAL="0.01") as app:
             sizes, deadline = [], time.monotonic() + 300
             for more in (200, 1000):

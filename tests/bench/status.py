@@ -33,10 +33,8 @@ def status():
         )
         with Program(TPU_TUI) as app:
             app.shows("tpu-1")
-            app.idle(15)
-            cpu = app.cpu
-            app.idle(60)
-            yield f"Idle, sampling {TPUS} TPUs: {(app.cpu - cpu) / 60:.1%} of a core (target 2%)"
+            share = app.idle_share(after=15, seconds=60)
+            yield f"Idle, sampling {TPUS} TPUs: {share:.1%} of a core (target 2%)"
 
 
 @contextmanager

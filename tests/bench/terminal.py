@@ -60,5 +60,12 @@ class Program:
         while (left := end - time.perf_counter()) > 0:
             self._read(left)
 
+    def idle_share(self, after, seconds):
+        """The part of a core that it takes once it has settled."""
+        self.idle(after)
+        cpu = self.cpu
+        self.idle(seconds)
+        return (self.cpu - cpu) / seconds
+
     def _read(self, timeout):
         return os.read(self._screen, 1 << 16) if select.select([self._screen], [], [], timeout)[0] else b""

@@ -77,6 +77,9 @@ def test_a_launch_is_seen_through_by_the_host(ssh_sim, box, tmp_path, monkeypatc
     assert SECRET not in (tmp_path / "ssh_lines").read_text()
     assert [path.stat().st_mode & 0o777 for path in holding(box, SECRET)] == [0o600]
 
+    (row,) = json.loads(run_cli("status", "--format=json", "--on=box").stdout)
+    assert (row["name"], row["run"], row["watched"]) == ("pod-0", "running", True)
+
     pipe = subprocess.PIPE
     with subprocess.Popen([*TPU_TUI, "--on=box", "logs", "pod-0", "-f"], stdout=pipe) as following:
         assert following.stdout.readline() == b"[0] training\n"
@@ -88,6 +91,8 @@ def test_a_launch_is_seen_through_by_the_host(ssh_sim, box, tmp_path, monkeypatc
     run_cli("jobs", "follow", job, "--on=box")
     assert [path.read_text() for path in results.rglob("result")] == ["one 15 file 3\n"]
     assert ssh_sim.nodes() == []
+    events = [each["event"] for each in json.loads(run_cli("history", "--format=json", "--on=box").stdout)]
+    assert {"created", "deployed", "run_finished", "deleted"} <= set(events)
 
 
 def test_in_the_foreground_it_prints_the_log_and_gives_the_outcome(ssh_sim, box):
@@ -131,6 +136,7 @@ def test_the_app_of_the_host_opens_on_this_terminal(ssh_sim, box):
         while b"far-away" not in drawn:
             drawn += os.read(screen, 1 << 16)
         assert b"\x1b[?1049h" in drawn  # the app, and not the plain list
+        assert b"on box" in drawn
         os.write(screen, b"q")
         with pytest.raises(OSError, match="Input/output"):
             while os.read(screen, 1 << 16):

@@ -41,7 +41,7 @@ def test_every_released_name_takes_its_old_arguments_at_its_old_path():
             for name in dotted.split("."):
                 is_field = name in getattr(value, "__dataclass_fields__", ())
                 value = None if is_field else getattr(value, name)
-            if arguments and value is not None:
+            if inspect.isfunction(value) or inspect.isclass(value):
                 _call_shape(value, arguments)
         except (AttributeError, AssertionError) as error:
             broken.append(f"{place}: {error}")
@@ -49,7 +49,10 @@ def test_every_released_name_takes_its_old_arguments_at_its_old_path():
 
 
 def _call_shape(function, released):
-    parameters = list(inspect.signature(function).parameters.values())
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # a class whose constructor is built in
+        parameters = []
     assert set(released) <= {each.name for each in parameters}, "an argument has gone"
     positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
     kept = [name for name in released if name in positional]
