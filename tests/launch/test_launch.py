@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.launch.support import NEW, counted, events, go, launched, starts
-from tests.support.helpers import run_cli, until
+from tests.support.helpers import TPU_TUI, run_cli, until
 from tests.support.openssh import make_key
 from tests.support.scenes import ZONE, calls, ended, happened, kill_runner, session, start_job
 from tpu_tui.remote.logs.copies import run_copies
@@ -30,6 +30,37 @@ def test_one_command_sees_a_run_through_to_its_results(ssh_sim):
         "run_finished",
         "deleted",
     ]
+
+
+def following(pattern):
+    pipe = subprocess.PIPE
+    reader = subprocess.Popen([*TPU_TUI, "logs", pattern, "-f"], stdout=pipe, stderr=pipe, text=True)
+    assert "Waiting for job" in reader.stderr.readline()
+    return reader
+
+
+def test_following_the_log_waits_for_the_launch_and_skips_an_earlier_run(ssh_sim):
+    ssh_sim.add_node("pod")
+    run_cli("deploy", "pod", "--run=echo earlier", "--follow")
+    gate = f"until [ -e {Path.cwd().parent}/go ]; do sleep 0.05; done"
+    start_job("launch", "pod", f"--setup={gate}", "--run=echo launched")
+    with following("pod") as reader:
+        go()
+        printed = reader.stdout.read()
+    assert (reader.returncode, printed) == (0, "[0] launched\n")
+
+
+@pytest.mark.parametrize(("pattern", "printed"), [("hp-0", ""), ("hp-*", "launched\n")])
+def test_following_the_log_says_which_launch_started_nothing(ssh_sim, pattern, printed):
+    ssh_sim.fail("stockout", name="hp-0", times=None)
+    with ssh_sim.hold("create"):
+        job = start_job("launch", "hp", *NEW, "--count=2", "--run=echo launched")
+        reader = following(pattern)
+    with reader:
+        session().jobs.cancel(job, job.tasks[0])
+        output, errors = reader.communicate()
+    assert (reader.returncode, output.partition("] ")[2]) == (1, printed)
+    assert "The launch of hp-0 has started no run. Cancelled." in errors
 
 
 def test_the_plan_says_how_it_can_end_and_changes_nothing(ssh_sim):

@@ -99,6 +99,7 @@ def logs(
     """
     with bulk_import():
         from tpu_tui.cli.worker_output import conclude, folding_log, printing_log
+        from tpu_tui.ops.babysitting.first_run import wait_for_first_run
         from tpu_tui.ops.workers.past_logs import RunLogs, find_logged
         from tpu_tui.remote.logs.pieces import Extent
 
@@ -121,9 +122,10 @@ def logs(
                 status = await runs.latest(log, Extent(tail), follow=follow)
         return conclude(status, log, label, copied=runs.copy is not None)
 
+    all_began = wait_for_first_run(session, tpu, say) if follow and not previous else True
     group = Group(tuple(find_logged(session, tpu)))
     outcomes = on_each(session, group, read)
-    finish(outcomes, failed=follow and not all(outcomes.results.values()))
+    finish(outcomes, failed=follow and not (all_began and all(outcomes.results.values())))
 
 
 @command("kill")
