@@ -90,3 +90,14 @@ async def test_a_first_run_offers_gclouds_projects_and_another_can_be_typed(sim,
         await user.press("ctrl+u", *"typed", "enter")
         await user.toasted("Now in typed")
         assert (user.main.state.session.settings.project, user.main.fleet.marks) == ("typed", set())
+
+
+async def test_a_toast_is_drawn_once_when_a_dialog_opens(sim):
+    sim.add_node("a", schedulingConfig=SPOT)
+    async with running_app((80, 24), toasts=True) as user:
+        await user.sees_row("a")
+        user.app.notify("Some news", timeout=600)
+        await user.sees("Some news")
+        await user.press("exclamation_mark")
+        await user.sees("Run on a", "Some news")
+        assert user.screen.count("Some news") == 1
