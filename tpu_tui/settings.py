@@ -68,7 +68,9 @@ class Settings:
         "auto", "How workers are reached", choices=("auto", "external", "internal", "iap", "proxy")
     )
     ssh_proxy_command: str = _key("", "A template of the command that reaches a worker's SSH port")
-    ssh_handshakes: int = _key(16, "The most SSH connections being opened at once", least=1)
+    ssh_handshakes: int = _key(
+        16, "The most SSH connections being opened at once; if unset, 64 without a proxy or IAP", least=1
+    )
     ssh_wait: float = _key(180.0, "Seconds to wait for a fresh VM to accept SSH")
     max_deploy_mb: float = _key(200.0, "A deploy larger than this is refused")
     worker_devices: tuple[str, ...] = _key(

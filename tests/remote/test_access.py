@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,11 +21,12 @@ from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.failures import HostKeyChanged, LoginRefused, Unreachable
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.ssh.agent import Agent
+from tpu_tui.remote.ssh.handshake import CONNECT_SECONDS
 from tpu_tui.remote.ssh.hostkeys import Pins
 from tpu_tui.remote.ssh.keys import Keyring
 from tpu_tui.remote.ssh.login import WorkerLogin
 from tpu_tui.remote.ssh.pod import Pod
-from tpu_tui.remote.ssh.routes import route_to
+from tpu_tui.remote.ssh.routes import handshake_limit, route_to
 from tpu_tui.settings import Settings, load_settings
 
 RELAY = f"{sys.executable} {Path(__file__).with_name('relay.py')}"
@@ -285,6 +287,41 @@ async def test_a_failing_proxy_is_quoted_and_handshakes_are_capped(ssh_sim, log)
             await bench.shell_argv(find(), 2)
     alone = f"mkdir busy && sleep 0.1 && rmdir busy && exec {RELAY} {{host}} {{port}}"
     assert await reaches(log, ssh_proxy_command=alone, ssh_handshakes=1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "limit"),
+    [
+        ({}, 64),
+        ({"ssh_route": "internal"}, 64),
+        ({"ssh_route": "external", "ssh_proxy_command": "unused"}, 64),
+        ({"ssh_route": "iap"}, 16),
+        ({"ssh_proxy_command": "ssh -W %h:%p bastion"}, 16),
+        ({"ssh_handshakes": 16}, 16),
+        ({"ssh_handshakes": 100, "ssh_route": "iap"}, 100),
+    ],
+)
+def test_more_direct_connections_open_at_once_unless_the_user_chose_a_limit(settings, limit):
+    assert handshake_limit(load_settings(**settings)) == limit
+    assert handshake_limit(Settings(ssh_handshakes=2)) == 2
+
+
+async def test_a_pod_of_32_is_greeted_all_at_once(ssh_sim, log):
+    greeted = []
+
+    async def stay_silent(reader, writer):
+        with closing(writer):
+            greeted.append(await reader.readline())
+            await reader.read()
+
+    async with await asyncio.start_server(stay_silent, "127.0.0.1", 0) as server:
+        address = {"ipAddress": "127.0.0.1", "port": server.sockets[0].getsockname()[1]}
+        ssh_sim.add_node("pod", type="v4-256", networkEndpoints=[address] * 32)
+        trying = asyncio.ensure_future(reaches(log))
+        await eventually(lambda: len(greeted) == 32, timeout=CONNECT_SECONDS - 1)
+        trying.cancel()
+        await asyncio.wait([trying])
+    assert all(line.startswith(b"SSH-2.0-") for line in greeted)
 
 
 @pytest.mark.parametrize(

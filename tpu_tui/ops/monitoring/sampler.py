@@ -21,7 +21,6 @@ CURSOR_PAUSE, IN_VIEW_PAUSE, OUT_OF_VIEW_PAUSE, LONGEST_PAUSE = 2, 6, 60, 120
 MAX_KEPT_WORKERS = 128
 MAX_TPUS_AT_ONCE = 64
 COMMAND_SECONDS = 60.0
-_THREADS = 16
 # Connections that are not kept are rationed: this many at once, then five in each refresh interval.
 _BURST, _RATION = 64, 5
 _AT_ONCE_IN_APP = 16
@@ -47,7 +46,7 @@ async def sample_once(session: Session, tpus: Sequence[Tpu]) -> dict[Tpu, Activi
     if not wanted:
         return {}
     # Each TPU's host keys take a call, and the default pool has only a few threads on a small machine.
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MAX_TPUS_AT_ONCE))
     prober, turns = _new_prober(session), asyncio.Semaphore(MAX_TPUS_AT_ONCE)
     late = Activity(time.time(), error=f"Not sampled within {COMMAND_SECONDS:.0f} seconds. Name fewer TPUs.")
     found = dict.fromkeys(wanted, late)

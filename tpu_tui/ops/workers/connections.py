@@ -13,6 +13,7 @@ from tpu_tui.ops.session import Session
 from tpu_tui.remote.ssh.keys import AskPassphrase, Keyring
 from tpu_tui.remote.ssh.login import Access, WorkerLogin
 from tpu_tui.remote.ssh.pod import Pod
+from tpu_tui.remote.ssh.routes import handshake_limit
 from tpu_tui.text import exact_duration
 
 FRESH_SECONDS = 900  # a VM this young may still be starting its sshd
@@ -45,7 +46,7 @@ class Connections:
         self._session, self._settings = session, session.settings
         _allow_more_open_files()
         self._keyring = Keyring(self._settings, ask_passphrase)
-        self._handshakes = asyncio.Semaphore(self._settings.ssh_handshakes)
+        self._handshakes = asyncio.Semaphore(handshake_limit(self._settings))
         # A stop and start keeps the id but changes the addresses.
         self._pods: dict[tuple[Ref, str, tuple[Worker, ...]], Pod] = {}
 

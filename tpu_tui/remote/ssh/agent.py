@@ -6,6 +6,7 @@ import inspect
 import json
 import shlex
 import time
+import zlib
 from collections.abc import Awaitable, Callable, Iterator
 from importlib import resources
 from typing import Any, Protocol, Self
@@ -29,12 +30,13 @@ OnOutput = Callable[[bytes], Awaitable[None] | None]  # while it is awaited, the
 
 @functools.cache
 def _program() -> tuple[str, bytes]:
-    """The boot script, and the line of modules that it reads."""
+    """The boot script, and the modules that it reads. Every agent is sent them, often over a slow uplink."""
     folder = resources.files("tpu_tui.remote.worker")
     files = [file for file in folder.iterdir() if file.name.endswith(".py")]
     modules = {file.name.removesuffix(".py"): file.read_text() for file in files}
     boot = modules.pop("boot")
-    return boot, json.dumps(modules).encode() + b"\n"
+    packed = zlib.compress(json.dumps(modules).encode())
+    return boot, b"%d\n" % len(packed) + packed
 
 
 class Upload(Protocol):

@@ -11,6 +11,7 @@ from tpu_tui.settings import Settings
 from tpu_tui.text import suggestion
 
 IAP = "gcloud compute start-iap-tunnel {hostname} {port} --listen-on-stdin --project={project} --zone={zone}"
+_DIRECT_HANDSHAKES = 64
 _FIELD = re.compile(r"(?<!\$)\{(\w+)\}|%([hp%])")
 _OPENSSH_TOKENS = {"h": "host", "p": "port"}
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]*")
@@ -24,10 +25,23 @@ class Route:
     hint: str = ""  # what to try if it leads nowhere
 
 
+def handshake_limit(settings: Settings) -> int:
+    """A bastion refuses a crowd, and each tunnel is a process. Direct ones wait only for round trips."""
+    chosen = "ssh_handshakes" in settings.origins or settings.ssh_handshakes != Settings.ssh_handshakes
+    relayed = _relay(settings) is not None
+    return settings.ssh_handshakes if chosen or relayed else _DIRECT_HANDSHAKES
+
+
+def _relay(settings: Settings) -> str | None:
+    if settings.ssh_route in ("iap", "proxy"):
+        return settings.ssh_route
+    return "proxy" if settings.ssh_route == "auto" and settings.ssh_proxy_command else None
+
+
 def route_to(settings: Settings, tpu: Tpu, worker: Worker, hostname: str) -> Route:
-    kind = settings.ssh_route
+    kind = _relay(settings) or settings.ssh_route
     if kind == "auto":
-        kind = "proxy" if settings.ssh_proxy_command else "external" if worker.external_ip else "internal"
+        kind = "external" if worker.external_ip else "internal"
     host = {"external": worker.external_ip, "proxy": worker.external_ip or worker.internal_ip}.get(
         kind, worker.internal_ip
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+import zlib
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -29,5 +30,6 @@ class Modules:
 if __name__ == "__main__":
     package = sys.modules["worker"] = ModuleType("worker")
     package.__path__ = []
-    sys.meta_path.insert(0, Modules(json.loads(sys.stdin.buffer.readline())))
+    packed = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
+    sys.meta_path.insert(0, Modules(json.loads(zlib.decompress(packed))))
     import_module("worker.agent").serve(int(sys.argv[-1]))
