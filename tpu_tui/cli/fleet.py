@@ -5,7 +5,6 @@ from typing import get_args
 import click
 
 from tpu_tui.cli.common import command, emit, format_option
-from tpu_tui.cloud.sources import recommended_runtime
 from tpu_tui.errors import BadInput, Gone
 from tpu_tui.fleet import details
 from tpu_tui.fleet.query import matcher
@@ -76,6 +75,8 @@ def zones(session: Session, format: str, api: Api = "tpu") -> None:
 @format_option
 def types(session: Session, format: str, api: Api = "tpu") -> None:
     """List the accelerator types that a zone offers."""
+    from tpu_tui.cloud.sources import recommended_runtime
+
     records = [
         {
             "zone": zone,

@@ -8,7 +8,8 @@ from tpu_tui.cli.common import command, confirm, dry_run_option, emit, format_op
 from tpu_tui.cli.following import follow
 from tpu_tui.errors import Refused
 from tpu_tui.model import Json
-from tpu_tui.ops.records.journal import UNFINISHED, Job
+from tpu_tui.ops.records.journal import Job
+from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ops.session import Session
 from tpu_tui.text import iso_time, printable, short_duration
 

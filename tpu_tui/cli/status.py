@@ -16,7 +16,7 @@ from tpu_tui.ops import costs
 from tpu_tui.ops.monitoring.recap import clock_time
 from tpu_tui.ops.monitoring.use import status_record, use_of
 from tpu_tui.ops.records import history
-from tpu_tui.ops.records.journal import UNFINISHED
+from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.telemetry.activity import FAILED_STATES, Activity
 from tpu_tui.text import iso_time, one_line, plural, shell_word, short_duration, suggestion

@@ -4,7 +4,6 @@ import json
 import time
 from typing import Any
 
-from tpu_tui.cloud.sources import particulars
 from tpu_tui.model import Json, Tpu
 from tpu_tui.text import iso_time, printable, short_duration
 
@@ -46,6 +45,8 @@ def record(tpu: Tpu) -> Json:
 
 def sections(tpu: Tpu, raw: Json) -> list[Section]:
     """`raw` is the API's own JSON, or empty if that has yet to be read."""
+    from tpu_tui.cloud.sources import particulars  # the first frame needs no API
+
     more = particulars(tpu.kind, raw)
     overview = {
         "Zone": tpu.zone,

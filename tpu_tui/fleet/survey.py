@@ -4,13 +4,15 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from tpu_tui.cloud.source import Surveyor
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.fleet.snapshot import ALL_ZONES, unreachable
 from tpu_tui.model import Tpu
 from tpu_tui.zones import region_of
+
+if TYPE_CHECKING:  # a session loads no API until it is used
+    from tpu_tui.cloud.source import Surveyor
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 3  # for the second API, once the first has given what is needed
@@ -35,7 +37,7 @@ def in_background(ask: Callable[[], T]) -> Future[T]:
 
 
 class Survey:
-    def __init__(self, api: Surveyor, zones: Sequence[str], known: Iterable[Tpu]) -> None:
+    def __init__(self, api: "Surveyor", zones: Sequence[str], known: Iterable[Tpu]) -> None:
         self.kinds = api.kinds
         self.tpus = tuple(tpu for tpu in known if tpu.kind in api.kinds)
         self.errors: dict[str, CloudError] = {}

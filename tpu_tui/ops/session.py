@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING
 
 from tpu_tui.cloud import vm
 from tpu_tui.cloud.reading import Reading
-from tpu_tui.cloud.source import Source, Surveyor
-from tpu_tui.cloud.sources import Sources
 from tpu_tui.errors import BadInput, CloudError, Failure, Refused, TpuTuiError
 from tpu_tui.fleet import cache
-from tpu_tui.fleet.poller import Poller
 from tpu_tui.fleet.select import NoSuchTpu, fits, full_zones, is_glob, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.fleet.survey import PATIENCE_SECONDS, in_background
 from tpu_tui.model import Api, Key, Kind, Ref, Requester, Tpu, api_of
-from tpu_tui.ops.records.jobs import Jobs
-from tpu_tui.ops.records.saved_specs import SavedSpecs
 from tpu_tui.reservations import Pool, Reservations, current_requester
 from tpu_tui.settings import Settings, load_settings
 from tpu_tui.storage import config_file
 
 if TYPE_CHECKING:
+    from tpu_tui.cloud.source import Source, Surveyor
+    from tpu_tui.cloud.sources import Sources
     from tpu_tui.cloud.tpu_api.client import Cloud
+    from tpu_tui.fleet.poller import Poller
+    from tpu_tui.ops.records.jobs import Jobs
+    from tpu_tui.ops.records.saved_specs import SavedSpecs
 
 _MOST_READ_BY_NAME = 4
 
@@ -32,14 +32,29 @@ _MOST_READ_BY_NAME = 4
 class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = replace(settings, zones=full_zones(settings.zones))
-        self.jobs = Jobs(settings)
-        self.saved = SavedSpecs(self.settings)
-        self._sources = Sources(self.settings)
 
-    def source(self, kind: Kind) -> Source:
+    @cached_property
+    def jobs(self) -> "Jobs":
+        from tpu_tui.ops.records.jobs import Jobs
+
+        return Jobs(self.settings)
+
+    @cached_property
+    def saved(self) -> "SavedSpecs":
+        from tpu_tui.ops.records.saved_specs import SavedSpecs
+
+        return SavedSpecs(self.settings)
+
+    @cached_property
+    def _sources(self) -> "Sources":
+        from tpu_tui.cloud.sources import Sources
+
+        return Sources(self.settings)
+
+    def source(self, kind: Kind) -> "Source":
         return self._sources.of(kind)
 
-    def api(self, name: Api) -> Source:
+    def api(self, name: Api) -> "Source":
         return self._sources.named(name)
 
     @property
@@ -59,7 +74,7 @@ class Session:
         return self._sources.tpu_api
 
     @property
-    def compute(self) -> Surveyor:
+    def compute(self) -> "Surveyor":
         return self._sources.compute
 
     @cached_property
@@ -74,8 +89,10 @@ class Session:
     def reservations(self) -> Reservations:
         return Reservations(self.settings, self.pool)
 
-    def poller(self, zones: Sequence[str] = (), known: Snapshot | None = None) -> Poller:
+    def poller(self, zones: Sequence[str] = (), known: Snapshot | None = None) -> "Poller":
         """For every API. One that is given what is `known` is meant to be polled again and again."""
+        from tpu_tui.fleet.poller import Poller
+
         beside = self.compute if self._sources.compute_is_on else None
         return Poller(self.cloud, zones or self.settings.zones, known, beside)
 

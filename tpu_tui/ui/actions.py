@@ -2,7 +2,6 @@
 
 from operator import methodcaller
 
-from tpu_tui.cloud.edit import why_not_update
 from tpu_tui.model import Tpu
 from tpu_tui.ui.flows.action import (
     PANES_OF_GROUP,
@@ -41,6 +40,12 @@ _PANE_LETTERS = {"history": "h"}
 
 def _no_power(tpu: Tpu) -> str:
     return managed(tpu) or tpu.why_not_power
+
+
+def _no_update(tpu: Tpu) -> str:
+    from tpu_tui.cloud.edit import why_not_update  # not for the first frame
+
+    return why_not_update(tpu)
 
 
 def _not_deletable(host: Host) -> str:
@@ -112,7 +117,7 @@ _TPUS = (
     Action("TPUs", ("t",), "start/stop", "Start or stop", lambda host: tpu_flows(host).power(),
            why_not=no_target(_no_power), changes=True, footer=10),
     Action("TPUs", ("e",), "update", "Edit labels, metadata and disks",
-           _update, why_not=no_target(why_not_update), changes=True),
+           _update, why_not=no_target(_no_update), changes=True),
     Action("TPUs", ("u",), "restore", "Restore a deleted TPU", lambda host: tpu_flows(host).restore(),
            why_not=_no_project, changes=True),
     Action("TPUs", ("b",), "babysit", "Babysit, or stop babysitting", lambda host: tpu_flows(host).babysit(),

@@ -7,7 +7,8 @@ from tpu_tui.ops.babysitting.goal import READ_ONLY, Order, World
 from tpu_tui.ops.babysitting.repair import FIRST, RECOVERY
 from tpu_tui.ops.babysitting.state import WatchState
 from tpu_tui.ops.execution.context import READ_ONLY_NOTE
-from tpu_tui.ops.records.journal import LOGIN_NOTE, Progress
+from tpu_tui.ops.records.journal import Progress
+from tpu_tui.ops.records.statuses import LOGIN_NOTE
 from tpu_tui.ops.records.steps import Redeploy
 
 

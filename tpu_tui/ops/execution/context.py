@@ -15,7 +15,8 @@ from tpu_tui.model import Json, Kind, Ref
 from tpu_tui.ops.execution.notify import notify
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.facts import stored
-from tpu_tui.ops.records.journal import LOGIN_NOTE, Job
+from tpu_tui.ops.records.journal import Job
+from tpu_tui.ops.records.statuses import LOGIN_NOTE
 from tpu_tui.ops.session import Session
 
 if TYPE_CHECKING:

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.model import Key, Ref
-from tpu_tui.ops.records.journal import UNFINISHED, Job, Progress
+from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.records.plan import Plan, own_command, restore_command
+from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ops.records.steps import Save
 from tpu_tui.settings import Settings
 from tpu_tui.storage import lock_file, lock_waits, private_dir, state_dir, unreadable_file

@@ -14,14 +14,14 @@ from tpu_tui.errors import Refused, TpuTuiError
 from tpu_tui.model import Json, Ref
 from tpu_tui.ops.records.facts import TYPES, Attempt, Created, Deleting, read_fact
 from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.statuses import LOGIN_NOTE as LOGIN_NOTE
+from tpu_tui.ops.records.statuses import UNFINISHED as UNFINISHED
 from tpu_tui.ops.records.steps import Check, Delete, Save, WaitReady, Watch, specs_of
 from tpu_tui.storage import damaged, read_record, try_flock, write_record
 from tpu_tui.text import short_duration
 
 FORMAT = 1
 NEWEST_FORMAT = 2  # only for plans that need it, since a job that began before an upgrade reads the others
-LOGIN_NOTE = "paused until you log in"
-UNFINISHED = ("running", "interrupted")
 _FORMAT_1_STEPS = (
     "Check",
     "Save",
@@ -70,6 +70,11 @@ class Progress:
     @property
     def unfinished(self) -> bool:
         return self.status in UNFINISHED
+
+    @property
+    def watching(self) -> bool:
+        """Whether it is at a watch, and not at a step before or after one."""
+        return isinstance(self.task.steps[self.step], Watch)
 
     @property
     def attempt(self) -> Attempt | None:

@@ -1,7 +1,7 @@
 """A babysitter ends with the run that it watches, so the next run on that TPU has none."""
 
 from tpu_tui.model import Ref, Tpu
-from tpu_tui.ops.records.journal import UNFINISHED
+from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ops.session import Session
 
 

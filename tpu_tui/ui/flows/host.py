@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from tpu_tui.model import Tpu
-from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.session import Session
 from tpu_tui.reservations import Reservation
 from tpu_tui.ui.state.listener import Listener
@@ -13,7 +12,8 @@ from tpu_tui.ui.widgets.fleet import FleetTable
 from tpu_tui.ui.widgets.log import LogPane
 from tpu_tui.ui.widgets.table import Table
 
-if TYPE_CHECKING:  # the first frame needs no dialog
+if TYPE_CHECKING:  # the first frame needs no dialog and no job
+    from tpu_tui.ops.records.journal import Job
     from tpu_tui.ui.screens.dialogs import Dialog
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class Host(Listener, Protocol):
     pane: str  # the id of the one that has the keys
     fleet: FleetTable
     logs: LogPane
-    jobs: Table[Job]
+    jobs: Table["Job"]
     reservations: Table[Reservation]
 
     @property

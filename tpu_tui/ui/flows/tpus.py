@@ -7,8 +7,9 @@ from tpu_tui.model import Tpu
 from tpu_tui.ops.planning.deletion import plan_delete
 from tpu_tui.ops.planning.new_tpu import save_preset
 from tpu_tui.ops.planning.planner import Options, Planner, summary_of
-from tpu_tui.ops.records.journal import UNFINISHED, Job
+from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.settings import load_settings
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.flows.launches import LaunchFlows

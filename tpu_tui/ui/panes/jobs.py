@@ -1,7 +1,9 @@
 """The pane for jobs."""
 
+from typing import TYPE_CHECKING
+
 from tpu_tui.model import Tpu
-from tpu_tui.ops.records.journal import UNFINISHED, Job
+from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ui.flows.action import Action, WhyNot
 from tpu_tui.ui.flows.host import Host
 from tpu_tui.ui.flows.lazy import tpu_flows
@@ -10,6 +12,9 @@ from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.state.workers import Feed
 from tpu_tui.ui.widgets.panes import jobs_table
 from tpu_tui.ui.widgets.table import Table
+
+if TYPE_CHECKING:  # the first frame needs no job
+    from tpu_tui.ops.records.journal import Job
 
 
 def _no_job(*statuses: str) -> WhyNot:
@@ -24,7 +29,7 @@ def _no_job(*statuses: str) -> WhyNot:
 class JobsPane(Pane):
     id = "jobs"
     title = "Jobs"
-    widget: Table[Job]
+    widget: Table["Job"]
     # fmt: off
     actions = (
         Action(title, ("enter", "d"), "follow", "Follow its steps and commands",

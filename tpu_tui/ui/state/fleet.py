@@ -3,20 +3,17 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet import cache
-from tpu_tui.fleet.poller import Poller
 from tpu_tui.fleet.query import Use
 from tpu_tui.fleet.select import fits
 from tpu_tui.model import Key, Ref, Scope, Tpu
 from tpu_tui.ops.costs import Price, cost
 from tpu_tui.ops.monitoring.sampler import Sampler, can_sample
 from tpu_tui.ops.monitoring.use import use_of
-from tpu_tui.ops.records.journal import LOGIN_NOTE, UNFINISHED, Job, Progress
-from tpu_tui.ops.records.saved_specs import Saved
-from tpu_tui.ops.records.steps import Create, Watch
+from tpu_tui.ops.records.statuses import LOGIN_NOTE, UNFINISHED
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.telemetry.activity import Activity
 from tpu_tui.reservations import Reservation
@@ -26,14 +23,18 @@ from tpu_tui.ui.state.keys import FeedKey, feed_key, row_keys, task_keys
 from tpu_tui.ui.state.past import Past
 from tpu_tui.ui.state.samples import Samples
 
+if TYPE_CHECKING:  # the first frame needs no job and no API
+    from tpu_tui.fleet.poller import Poller
+    from tpu_tui.ops.records.journal import Job, Progress
+
 ABSENT = "ABSENT"  # the state of a row that stands for a job whose TPU does not exist
 _FAILURE_SHOWN_SECONDS = 86400
 _RECACHE_SECONDS = 60
 
 
 class JobTask(NamedTuple):
-    job: Job
-    progress: Progress
+    job: "Job"
+    progress: "Progress"
 
 
 class StandIn(NamedTuple):
@@ -253,6 +254,9 @@ class FleetState:
 
     def _stand_ins(self) -> tuple[StandIn, ...]:
         """Between a delete and a create there is no node, but the TPU must not drop out of sight."""
+        from tpu_tui.ops.records.saved_specs import Saved
+        from tpu_tui.ops.records.steps import Create, Watch
+
         rows = {}
         for _, progress in (*self.watches, *self.changes):
             task = progress.task

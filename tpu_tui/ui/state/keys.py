@@ -1,11 +1,12 @@
 """What a row or a job's task is about. A name alone does not say: a node and a queued resource can
 share one, and two requests can ask for the same node."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tpu_tui.model import Key, Kind, Ref, Scope, Tpu
-from tpu_tui.ops.records.plan import Plan, Task
-from tpu_tui.ops.records.steps import WaitReady
+
+if TYPE_CHECKING:  # the first frame needs no job
+    from tpu_tui.ops.records.plan import Plan, Task
 
 
 class FeedKey(NamedTuple):
@@ -24,7 +25,9 @@ def row_keys(scope: Scope, tpu: Tpu) -> tuple[Key, ...]:
     return (request,) if tpu.is_request else (request, own)  # a stand-in bears its node's name
 
 
-def task_keys(plan: Plan, task: Task) -> set[Key]:
+def task_keys(plan: "Plan", task: "Task") -> set[Key]:
+    from tpu_tui.ops.records.steps import WaitReady
+
     if keys := plan.keys(task):
         return keys
     # It only waits, for a TPU that already existed.

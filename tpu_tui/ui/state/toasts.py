@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from tpu_tui.model import Tpu
-from tpu_tui.ops.records.journal import UNFINISHED
+from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.state.listener import Severity
 

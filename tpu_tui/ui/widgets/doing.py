@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from tpu_tui.fleet.details import age
 from tpu_tui.model import Phase, Tpu
-from tpu_tui.ops.records.steps import Watch
 from tpu_tui.remote.telemetry.activity import Activity
 from tpu_tui.text import short_duration, time_left
 from tpu_tui.ui.spans import Span
@@ -31,7 +30,7 @@ def doing(state: FleetState, tpu: Tpu, *, terse: bool = False) -> list[Span]:
     if state.snapshot.live and state.snapshot.is_stale(tpu):
         parts.append(Span("stale", "warn"))
     watch = state.watch_of(tpu)
-    if watch and not isinstance(watch.progress.task.steps[watch.progress.step], Watch):
+    if watch and not watch.progress.watching:
         return [*parts, _job(watch, named=True)]
     if watch:
         parts.append(_watch(watch, terse))

@@ -3,8 +3,8 @@
 import re
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from tpu_tui.ops.records.journal import Job
 from tpu_tui.remote.telemetry.readings import Usage, percent_used
 from tpu_tui.reservations import Reservation
 from tpu_tui.text import short_duration, time_left
@@ -14,17 +14,20 @@ from tpu_tui.ui.widgets.charts import block, blocks
 from tpu_tui.ui.widgets.looks import JOB_LOOKS
 from tpu_tui.ui.widgets.table import Column, Table
 
+if TYPE_CHECKING:  # the first frame needs no job
+    from tpu_tui.ops.records.journal import Job
 
-def jobs_table() -> Table[Job]:
-    def status(job: Job) -> Span:
+
+def jobs_table() -> Table["Job"]:
+    def status(job: "Job") -> Span:
         symbol, tone = JOB_LOOKS[job.status]
         return Span(f"{symbol} {job.status}", tone)
 
-    def took(job: Job) -> Span:
+    def took(job: "Job") -> Span:
         seconds = max(progress.took for progress in job.tasks)
         return Span(short_duration(seconds), "muted")
 
-    table = Table[Job](
+    table = Table["Job"](
         [
             Column("JOB", lambda job: Span(job.plan.title, "plain bold"), most=36),
             Column("STATUS", status),
