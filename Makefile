@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test quick lint wheel soak bench screenshots docs
+.PHONY: demo test quick lint wheel soak bench screenshots gallery docs
 
 demo: .venv/installed
 	$(BIN)/tpu-tui demo
@@ -31,6 +31,9 @@ bench: .venv/bench/installed
 
 screenshots: .venv/installed-dev
 	$(BIN)/python -m tests.tools.screenshots
+
+gallery: .venv/installed-dev
+	$(BIN)/python -m tests.tools.gallery $(ARGS)
 
 docs: .venv/installed-dev
 	$(BIN)/python -m tests.tools.reference

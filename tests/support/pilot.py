@@ -126,7 +126,7 @@ class User:
 
 
 @asynccontextmanager
-async def running_demo(size=(160, 45), told=False, **settings):
+async def running_demo(size=(160, 45), told=False, toasts=False, **settings):
     """The app on the demo, with no random preemptions and no waiting for simulated changes.
 
     With `told`, it has the story that the demo command opens on.
@@ -134,7 +134,7 @@ async def running_demo(size=(160, 45), told=False, **settings):
     with Demo(pace=0, preempt_every=None, seed=1) as demo, chdir(demo.project_dir):
         environment = demo.environment(os.environ) | {f"TPU_TUI_{k.upper()}": v for k, v in settings.items()}
         with patch.dict(os.environ, environment, clear=True), story(demo) if told else nullcontext():
-            async with running_app(size, badge="DEMO") as user:
+            async with running_app(size, badge="DEMO", toasts=toasts) as user:
                 await user.until(lambda: user.main.fleet.rows)
                 yield user, demo
 

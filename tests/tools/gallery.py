@@ -1,0 +1,141 @@
+"""Every screen at both sizes and in both themes, a sheet for each, to be looked at: make gallery."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from PIL import Image
+
+from tests.support.helpers import run_cli
+from tests.support.isolation import isolation
+from tests.support.pilot import running_app, running_demo
+from tests.tools.pictures import capture, picture
+
+SIZES, THEMES = ((160, 45), (80, 24)), ("dark", "light")
+# The row to start on, then keys. A `?text` waits for that text, and a `>text` is typed.
+SCENES = {
+    "fleet": ("diffusion-xl", "?running 4/4"),
+    "failed": ("gemma-finetune", "?failed"),
+    "idle": ("llama-pretrain", "?idle"),
+    "unhealthy": ("moe-ablation",),
+    "preempted": ("vit-sweep",),
+    "queued": ("long-context",),
+    "filter": ("lab-0", "slash", ">zone:us"),
+    "filter-empty": ("lab-0", "slash", ">nothing", "?No TPU fits"),
+    "zoomed": ("lab-0", "space", "space", "z"),
+    "logs": ("diffusion-xl", "l", "?step"),
+    "logs-search": ("diffusion-xl", "l", "?step", "t", "f", "slash", ">loss", "enter", "k"),
+    "logs-failed": ("gemma-finetune", "l", "?exited", "e"),
+    "logs-workers": ("diffusion-xl", "l", "w"),
+    "logs-save": ("diffusion-xl", "l", "ctrl+s", "?File"),
+    "chips": ("diffusion-xl", "2", "?HBM", "?%"),
+    "jobs-empty": ("lab-0", "3"),
+    "reservations": ("lab-0", "4", "?EXPIRES"),
+    "extend": ("lab-0", "4", "e", "?Extend"),
+    "history": ("lab-0", "h", "?EVENT"),
+    "event": ("lab-0", "h", "enter", "?Copy"),
+    "describe": ("moe-ablation", "d", "?Symptoms"),
+    "help": ("lab-0", "question_mark", "?Reimage"),
+    "palette": ("lab-0", "ctrl+p", ">re", "?Recreate"),
+    "create": ("lab-0", "n", "?--version="),
+    "create-types": ("lab-0", "n", "?--version=", "tab", "tab", "enter"),
+    "create-wrong": ("lab-0", "n", "?--version=", ">Bad Name", "?✗"),
+    "launch": ("gemma-finetune", "N", "?Launch"),
+    "recreate": ("vit-sweep", "r", "?Save"),
+    "runtime": ("vit-sweep", "i", "?Runtime for"),
+    "reimage": ("vit-sweep", "i", "?Runtime for", "j", "enter", "?Save"),
+    "delete": ("diffusion-xl", "ctrl+d", "?Save"),
+    "override": ("lab-0", "ctrl+d", "?Save", "y", ">lab-0", "enter", "?Override"),
+    "delete-many": ("gemma-finetune", *["space"] * 4, "ctrl+d", "?4 TPUs"),
+    "start": ("notebook", "t", "?gcloud compute"),
+    "sweep": ("lab-0", "S", "?reward-model  "),
+    "update": ("llama-pretrain", "e", "?Labels"),
+    "preset": ("llama-pretrain", "ctrl+s", "?preset"),
+    "lock": ("eval-harness", "L", "?Note"),
+    "lock-wrong": ("eval-harness", "L", "?Note", ">soon", "enter", "?✗"),
+    "deploy": ("diffusion-xl", "p", "?Deploy", "?Environment"),
+    "run": ("diffusion-xl", "exclamation_mark", "?Run on"),
+    "shell": ("diffusion-xl", "s", "?Shell on"),
+    "hosts": ("diffusion-xl", "H", "?HostName"),
+    "kill": ("diffusion-xl", "K", "?Kill the run"),
+    "free": ("diffusion-xl", "F", "?Cancel"),
+    "push": ("diffusion-xl", "U", "?Push to"),
+    "pull": ("diffusion-xl", "D", "?Pull from"),
+    "not-done": ("diffusion-xl", "D", "?Pull from", ">missing", "enter", "?Not done"),
+    "forward": ("diffusion-xl", "B", "?Forward a port"),
+    "switch": ("lab-0", "ctrl+o", "?Switch project"),
+    "unavailable": ("yolo-serving", "r", "r", "?GKE manages"),
+    "babysit-choice": ("diffusion-xl", "b", "?After each"),
+    "babysit-form": ("diffusion-xl", "b", "?After each", "j", "j", "enter", "?Restarts"),
+    "babysit": ("diffusion-xl", "b", "?After each", "enter", "?m more"),
+    # These change the fleet, so they come last.
+    "deleted": ("vit-sweep", "ctrl+d", "?Save", "y", "?vit-sweep: done"),
+    "restore": ("lab-0", "u", "?Restore"),
+    "watched": ("diffusion-xl", "b", "?After each", "enter", "?m more", "?   1 ", "y", "?◉"),
+    "unwatch": ("diffusion-xl", "b", "?unwatched"),
+    "jobs": ("lab-0", "3", "?Babysit"),
+    "job": ("lab-0", "3", "j", "enter", "?gcloud"),
+    "cancel": ("lab-0", "3", "g", "x", "?Cancel this job"),
+}
+
+
+async def play(user, row, *steps):
+    fleet = user.main.fleet
+    await user.press("g", *"j" * [tpu.name for tpu in fleet.rows].index(row))
+    for step in steps:
+        if step.startswith("?"):
+            await user.until(lambda text=step[1:]: text in user.screen, timeout=8)
+        else:
+            await user.press(*(step[1:] if step.startswith(">") else [step]))
+
+
+async def shoot_all(size, theme, wanted, shots, holder):
+    async with running_demo(size, told=True, toasts=True, theme=theme, refresh_interval="1") as (user, _):
+        await user.sees("running 4/4", "failed")
+        await asyncio.to_thread(run_cli, "reserve", holder)
+        for name in filter(SCENES.__contains__, wanted):
+            try:
+                await play(user, *SCENES[name])
+            except AssertionError:  # the picture shows why
+                print(f"{name} did not come up at {size}", file=sys.stderr)
+            await user.pilot.pause(0.5)
+            shots[name].append(capture(user.app))
+            await user.press(*["escape"] * 5)
+            user.main.state.past.summary_seen = False
+            user.app.clear_notifications()
+    if "first-run" in wanted:
+        os.environ["TPU_TUI_THEME"] = theme
+        async with running_app(size) as user:
+            await user.sees("No Google Cloud project")
+            shots["first-run"].append(capture(user.app))
+
+
+def sheet(captures):
+    """A row for each theme: the large picture, and the small one beside it."""
+    pictures = [picture(strips) for strips in captures]
+    large, small = pictures[:2]
+    page = Image.new("RGB", (large.width + small.width + 8, 2 * large.height + 8), "grey")
+    for number, each in enumerate(pictures):
+        page.paste(each, (number % 2 * (large.width + 8), number // 2 * (large.height + 8)))
+    return page
+
+
+def main(wanted):
+    folder, shots = Path(tempfile.gettempdir(), "tpu-tui-gallery"), defaultdict(list)
+    folder.mkdir(exist_ok=True)
+    for theme in THEMES:
+        for size in SIZES:
+            with isolation(), subprocess.Popen(["cat"], stdin=subprocess.PIPE) as holder:
+                os.environ["COLORTERM"] = "truecolor"
+                asyncio.run(shoot_all(size, theme, wanted, shots, holder.pid))
+    for name, captures in shots.items():
+        sheet(captures).save(folder / f"{name}.png")
+    print(f"{len(shots)} sheets are in {folder}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or [*SCENES, "first-run"])
