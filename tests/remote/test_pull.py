@@ -66,7 +66,7 @@ async def test_paths_start_at_the_deploy_and_may_be_globs(pair, homes, bench, pr
         "worker-0/runs/a/m.json", "worker-0/runs/b/m.json", "worker-0/train.py", "worker-1/train.py"
     ]  # fmt: skip
     with pytest.raises(
-        TpuTuiError, match=r"pod has no top on worker 0.\nA relative path starts at ~/project"
+        TpuTuiError, match=r"pod has no 'top' on worker 0.\nA relative path starts at ~/project"
     ):
         await pull(bench, pair, ["top"], to)
     for bad in (["runs/a/m.json", "runs/b/m.json"], ["/"], [""]):

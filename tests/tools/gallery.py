@@ -36,14 +36,18 @@ SCENES = {
     "jobs-empty": ("lab-0", "3"),
     "reservations": ("lab-0", "4", "?EXPIRES"),
     "extend": ("lab-0", "4", "e", "?Extend"),
-    "history": ("lab-0", "h", "?EVENT"),
-    "event": ("lab-0", "h", "enter", "?Copy"),
+    "history": ("lab-0", "h", "?MESSAGE"),
+    "event": ("lab-0", "h", "enter", "?c copy"),
+    "raw": ("lab-1", "d", "?Topology", "r", "?acceleratorType"),
     "describe": ("moe-ablation", "d", "?Symptoms"),
     "help": ("lab-0", "question_mark", "?Reimage"),
     "palette": ("lab-0", "ctrl+p", ">re", "?Recreate"),
     "create": ("lab-0", "n", "?--version="),
     "create-types": ("lab-0", "n", "?--version=", "tab", "tab", "enter"),
     "create-wrong": ("lab-0", "n", "?--version=", ">Bad Name", "?✗"),
+    "create-more": ("lab-0", "n", "?--version=", *["tab"] * 7, "enter"),
+    "create-review": ("lab-0", "n", "?--version=", "ctrl+s", "?Cost"),
+    "launch-more": ("gemma-finetune", "N", "?Launch", *["tab"] * 6, "enter"),
     "launch": ("gemma-finetune", "N", "?Launch"),
     "recreate": ("vit-sweep", "r", "?Save"),
     "runtime": ("vit-sweep", "i", "?Runtime for"),
@@ -58,6 +62,7 @@ SCENES = {
     "lock": ("eval-harness", "L", "?Note"),
     "lock-wrong": ("eval-harness", "L", "?Note", ">soon", "enter", "?✗"),
     "deploy": ("diffusion-xl", "p", "?Deploy", "?Environment"),
+    "deploy-script": ("diffusion-xl", "p", "?Starts", "s", "G"),
     "run": ("diffusion-xl", "exclamation_mark", "?Run on"),
     "shell": ("diffusion-xl", "s", "?Shell on"),
     "hosts": ("diffusion-xl", "H", "?HostName"),
@@ -68,18 +73,22 @@ SCENES = {
     "not-done": ("diffusion-xl", "D", "?Pull from", ">missing", "enter", "?Not done"),
     "forward": ("diffusion-xl", "B", "?Forward a port"),
     "switch": ("lab-0", "ctrl+o", "?Switch project"),
-    "unavailable": ("yolo-serving", "r", "r", "?GKE manages"),
+    "unavailable": ("yolo-serving", "r", "r", "?Cannot recreate"),
     "babysit-choice": ("diffusion-xl", "b", "?After each"),
     "babysit-form": ("diffusion-xl", "b", "?After each", "j", "j", "enter", "?Restarts"),
     "babysit": ("diffusion-xl", "b", "?After each", "enter", "?m more"),
     # These change the fleet, so they come last.
     "deleted": ("vit-sweep", "ctrl+d", "?Save", "y", "?vit-sweep: done"),
+    "ran": ("llama-pretrain", "exclamation_mark", ">uname", "enter", "?exit codes"),
+    "deploying": ("llama-pretrain", "p", "?Starts", "y", "?[3]"),
+    "forwards": ("diffusion-xl", "B", "?Port", "enter", "?leads to", "B", "?New forward"),
     "restore": ("lab-0", "u", "?Restore"),
     "watched": ("diffusion-xl", "b", "?After each", "enter", "?m more", "?   1 ", "y", "?◉"),
     "unwatch": ("diffusion-xl", "b", "?unwatched"),
     "jobs": ("lab-0", "3", "?Babysit"),
     "job": ("lab-0", "3", "j", "enter", "?gcloud"),
     "cancel": ("lab-0", "3", "g", "x", "?Cancel this job"),
+    "outage": ("diffusion-xl", "?Showing old data"),
 }
 
 
@@ -88,16 +97,18 @@ async def play(user, row, *steps):
     await user.press("g", *"j" * [tpu.name for tpu in fleet.rows].index(row))
     for step in steps:
         if step.startswith("?"):
-            await user.until(lambda text=step[1:]: text in user.screen, timeout=8)
+            await user.until(lambda text=step[1:]: text in user.screen, timeout=20)
         else:
             await user.press(*(step[1:] if step.startswith(">") else [step]))
 
 
 async def shoot_all(size, theme, wanted, shots, holder):
-    async with running_demo(size, told=True, toasts=True, theme=theme, refresh_interval="1") as (user, _):
+    async with running_demo(size, told=True, toasts=True, theme=theme, refresh_interval="1") as (user, demo):
         await user.sees("running 4/4", "failed")
         await asyncio.to_thread(run_cli, "reserve", holder)
         for name in filter(SCENES.__contains__, wanted):
+            if name == "outage":
+                demo.sim.fail("outage", times=None)
             try:
                 await play(user, *SCENES[name])
             except AssertionError:  # the picture shows why

@@ -36,7 +36,7 @@ async def test_the_create_form_shows_price_quota_and_zones_and_follows_the_sched
     async with running_app() as user:
         await user.sees("Press n to create one")
         await user.press("n")
-        await user.sees("about $21.60 an hour", "about 4 of quota left: too little", "europe-west4-a")
+        await user.sees("about $21.60 an hour", "about 4 cores left: too few", "europe-west4-a")
         assert "Run for" not in user.screen
         await user.press("tab", "tab", "tab", "tab", "enter", "end", "enter")
         await user.sees("about $10.80 an hour", "Run for")

@@ -77,7 +77,7 @@ async def test_create_deploy_read_lock_reimage_recreate_delete(ssh_sim, monkeypa
 
         await user.press("ctrl+d")
         await user.confirm("story")
-        await user.toasted(f"Undo with: tpu-tui restore {ZONE}/story")
+        await user.toasted("Press u to restore it.")
         await user.sees("Press n to create one")
         await user.press("u")
         await user.sees("Restore", "story")

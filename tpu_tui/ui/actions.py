@@ -98,7 +98,7 @@ _TPUS = (
     Action("TPUs", ("slash",), "filter", "Filter as you type", lambda host: host.open_search(), footer=7),
     Action("TPUs", ("space",), "mark", "Mark, to act on several", lambda host: host.fleet.toggle_mark(),
            why_not=nothing_viewed, footer=12),
-    Action("TPUs", ("ctrl+a",), "mark all", "Mark all that the filter shows, or none",
+    Action("TPUs", ("ctrl+a",), "mark all", "Mark all that are shown, or none",
            lambda host: host.fleet.toggle_all_marks(), why_not=_no_rows),
     Action("TPUs", ("o",), "sort", "Sort by the next column", lambda host: host.fleet.sort_by_next()),
     Action("TPUs", ("O",), "reverse", "Reverse the order", lambda host: host.fleet.reverse()),

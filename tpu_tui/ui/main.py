@@ -161,13 +161,13 @@ class MainScreen(Guarded, Screen[None]):
         fleet, dock = self.fleet, self.dock
         room = self.app.size.height - 2 - self._notice.display - self._summary.display
         rows = len(fleet.all if self.has_class("searching") else fleet.rows)  # no jumps while one types
-        needed = rows + _TABLE_FRAME if fleet.rows else _EMPTY_TABLE
+        needed = rows + _TABLE_FRAME if rows else _EMPTY_TABLE
         if self.has_class("zoomed"):
             height = room
         elif self.pane != "fleet" or (dock.pane.in_use and not dock.previewing):
             height = min(needed, room // 2)
         else:
-            height = min(needed, room - room * 2 // 5 if fleet.rows else room - 3)
+            height = min(needed, room - room * 2 // 5 if rows else room - 3)
         if (height := max(height, _TABLE_FRAME + 1)) != self._table_height:
             fleet.styles.height = self._table_height = height
 
@@ -289,6 +289,7 @@ class MainScreen(Guarded, Screen[None]):
             self.dock.show(pane)
             self.dock.pane.opened(self)
         self.remove_class("searching")
+        self.fleet.settle()
         self.set_class(pane != "fleet", "in-dock")
         self.update()
         self.set_focus(self.fleet if pane == "fleet" else self.dock.shown)

@@ -17,6 +17,14 @@ class Span(NamedTuple):
     tone: str = "plain"  # a colour of the theme, optionally followed by " bold"
 
 
+Paragraph = Span | list[Span]
+
+
+def with_keys(text: str) -> list[Span]:
+    """A hint of our own, whose `keys` look as they do in the footer. A lone letter would read as a slip."""
+    return [Span(part, "accent bold" if n % 2 else "muted") for n, part in enumerate(text.split("`"))]
+
+
 def worker_tone(worker: int) -> str:
     return _WORKER_TONES[worker % len(_WORKER_TONES)]
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tpu_tui.model import FLEX_START, INTERRUPTIBLE, Phase, Tpu, split_type
 from tpu_tui.ops.session import Session
+from tpu_tui.text import plural
 from tpu_tui.zones import region_of
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Room(NamedTuple):
 
     @property
     def phrase(self) -> str:
-        return "no quota limit" if self.left is None else f"about {self.left} of quota left"
+        return "no quota limit" if self.left is None else f"about {plural(self.left, 'core')} left"
 
 
 class Quotas:

@@ -36,6 +36,16 @@ class FreePlan:
         ]
 
     @property
+    def by_command(self) -> list[str]:
+        """Each command once, since a pod's workers mostly run the same one, and under it where it runs."""
+        places: dict[str, list[str]] = {}
+        for member, holders in self.holders.items():
+            for holder in holders:
+                place = f"{self.readings.group.label(member)} worker {holder.worker}, PID {holder.pid}"
+                places.setdefault(holder.command, []).append(f"    {place.strip()}, owner {holder.user}")
+        return [line for command, lines in places.items() for line in (command, *lines)]
+
+    @property
     def unread(self) -> list[TpuTuiError]:
         """The workers whose holders are not known."""
         found = []

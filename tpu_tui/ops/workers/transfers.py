@@ -15,7 +15,6 @@ from tpu_tui.remote.transfer.paths import places_of, wanted_paths
 from tpu_tui.remote.transfer.progress import OnProgress, Transfer
 from tpu_tui.remote.transfer.pull import Pull
 from tpu_tui.remote.transfer.push import Push, gather
-from tpu_tui.text import one_line
 
 
 async def push(
@@ -56,7 +55,7 @@ async def pull(
     lacking = await _pull(bench, pod, job, numbers, lambda number: len(numbers) > 1)
     if nowhere := [path for path in lacking if lacking[path] == numbers]:
         raise TpuTuiError(
-            f"{tpu.name} has no {one_line(', '.join(nowhere))} on {name_workers(numbers)}.",
+            f"{tpu.name} has no {', '.join(map(repr, nowhere))} on {name_workers(numbers)}.",
             f"A relative path starts at ~/{folder}. To look around: tpu-tui ssh {tpu.name}",
         )
     for path, without in lacking.items():

@@ -64,7 +64,7 @@ class FileFlows:
             return paths, Path(os.path.expanduser(to.strip())).absolute(), workers
 
         fields = {
-            "Paths": entry("", "out, ~/data or ckpt/*.pt"),
+            "Paths": entry("", "such as out ckpt/*.pt ~/data"),
             "To": entry(".", "a folder here"),
             "Workers": entry("0", "all, 0, 1,4 or 1-3"),
         }

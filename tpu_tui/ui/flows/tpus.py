@@ -134,7 +134,7 @@ class TpuFlows(PlanFlows):
         stops = "\n".join(f"{title} stops where it is." for title in titles)
         text = f"{stops}\n\nCancelling never deletes, and what was already sent stands."
         heading = "Cancel this job" if len(titles) == 1 else "Cancel these jobs"
-        return await self._ask(Question(heading, text, "Stop it"))
+        return await self._ask(Question(heading, text, "Stop it", no="Go back"))
 
     async def _confirm(
         self,

@@ -109,8 +109,8 @@ class WorkerFlows(DeployFlows):
         if not plan.holders:
             raise_any(plan.readings.problems)
         unknown = [problem.message for problem in (*plan.readings.problems, *plan.unread)]
-        if plan.lines:
-            lines = [*plan.lines, *unknown, "", "End these, then remove the libtpu lock file?"]
+        if holders := plan.by_command:
+            lines = ["End these, then remove the libtpu lock file?", "", *unknown, *holders]
         else:
             lines = [*(unknown or ["Nobody holds the chips."]), "", "Remove the libtpu lock file?"]
         if not await host.ask(Question(f"Free {names}", "\n".join(lines), "Free")):

@@ -1,9 +1,11 @@
 """The pane for chip use, and who holds the chips."""
 
+from collections.abc import Sequence
+
 from tpu_tui.model import Phase, Tpu
 from tpu_tui.ui.flows.host import Host
 from tpu_tui.ui.panes.pane import Pane, not_ready
-from tpu_tui.ui.spans import Span
+from tpu_tui.ui.spans import Paragraph, Span, with_keys
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.state.workers import ChipRow, Feed
 from tpu_tui.ui.widgets.panes import chips_table
@@ -32,11 +34,11 @@ class ChipsPane(Pane):
             host.worker_feeds.open(tpu)
 
 
-def _why_empty(tpu: Tpu | None, feed: Feed | None) -> list[Span]:
+def _why_empty(tpu: Tpu | None, feed: Feed | None) -> Sequence[Paragraph]:
     if tpu is None or tpu.phase is not Phase.READY or tpu.managed_by:
         return not_ready(tpu)
     if feed and feed.chips_error:
         return [Span(feed.chips_error, "bad")]
     if feed and feed.opened:
         return [Span(f"Asking the workers of {tpu.name}…", "muted")]
-    return [Span(f"2 shows the chips of {tpu.name}.", "muted")]
+    return [with_keys(f"`2` shows the chips of {tpu.name}.")]

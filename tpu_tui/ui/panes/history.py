@@ -21,12 +21,10 @@ def _toggle(host: Host) -> None:
 
 
 async def _read(host: Host) -> None:
-    from tpu_tui.ui.screens.dialogs import Question
+    from tpu_tui.ui.screens.sheets import Excerpt
 
     if event := host.pane_of(HistoryPane).widget.current:
-        heading = f"{clock_time(event.time)} · {event.ref}"
-        if await host.ask(Question(heading, event.message, "Copy")):
-            host.copy(event.message)
+        await host.ask(Excerpt(f"{clock_time(event.time)} · {event.ref}", event.message))
 
 
 def _no_event(host: Host) -> str:
@@ -52,8 +50,8 @@ class HistoryPane(Pane):
                 Column("TIME", lambda event: Span(clock_time(event.time), "muted"), right=True),
                 Column("TPU", lambda event: Span(event.name, "plain bold"), 2, most=32),
                 Column("ZONE", lambda event: Span(event.zone, "muted"), 8),
-                Column("EVENT", lambda event: event_span(event.event), 1),
-                Column("MESSAGE", lambda event: Span(event.message), least=24, most=100, fills=True),
+                Column("EVENT", lambda event: event_span(event.event), 3, shrinks=True),
+                Column("MESSAGE", lambda event: Span(event.message), least=36, most=100, fills=True),
             ],
             lambda event: event,
             id="history",

@@ -1,5 +1,6 @@
 """The pane for the run's log."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from tpu_tui.ui.flows.action import Action
 from tpu_tui.ui.flows.host import Host
 from tpu_tui.ui.flows.lazy import worker_flows
 from tpu_tui.ui.panes.pane import Pane, not_ready
-from tpu_tui.ui.spans import Span
+from tpu_tui.ui.spans import Paragraph, with_keys
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.state.workers import Feed
 from tpu_tui.ui.widgets.log import LogPane
@@ -63,13 +64,13 @@ class LogsPane(Pane):
                why_not=_no_failure, footer=7),
         Action(title, ("ctrl+s",), "save", "Save the whole log", lambda host: _flows(host).save(),
                why_not=_no_log, footer=8),
-        Action(title, ("m",), "load more", "Load older lines, as scrolling up does",
+        Action(title, ("m",), "load more", "Load older lines; so does scrolling",
                lambda host: _flows(host).load_older(), why_not=_nothing_older, footer=9),
         Action(title, ("t",), "times", "Show when each line was written",
                lambda host: host.logs.toggle_times(), footer=10),
         Action(title, ("v",), "previous run", "The run before the latest, and back",
                lambda host: _flows(host).toggle_previous(), why_not=_no_tpu, footer=11),
-        Action(title, ("c",), "copies", "Open a log that was copied home, as of a deleted TPU",
+        Action(title, ("c",), "copies", "Copied logs, also of deleted TPUs",
                lambda host: _flows(host).choose_copy(), footer=12),
     )
     # fmt: on
@@ -123,11 +124,11 @@ def _load_older_quietly(host: Host) -> None:
         host.spawn(_flows(host).load_older())
 
 
-def _why_empty(tpu: Tpu | None, feed: Feed | None) -> list[Span]:
+def _why_empty(tpu: Tpu | None, feed: Feed | None) -> Sequence[Paragraph]:
     if tpu is None or tpu.phase is not Phase.READY:
         return not_ready(tpu)
     if feed and feed.follower:
-        lines = [f"No output from {tpu.name} yet.", "p deploys code and starts a run."]
+        lines = [f"No output from {tpu.name} yet.", "`p` deploys code and starts a run."]
     else:
-        lines = [f"l shows the run on {tpu.name}.", "p deploys code and starts a new one."]
-    return [Span(line, "muted") for line in lines]
+        lines = [f"`l` shows the run on {tpu.name}.", "`p` deploys code and starts a new one."]
+    return list(map(with_keys, lines))

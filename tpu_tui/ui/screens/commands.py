@@ -44,10 +44,10 @@ def flag_to_a_line(script: str) -> str:
 class Code(HorizontalScroll, can_focus=False):
     """It wraps only between words. Where one is wider than the dialog, it scrolls sideways."""
 
-    def __init__(self, text: Text | None = None, *, id: str | None = None) -> None:
+    def __init__(self, text: Text | None = None, *, id: str | None = None, wrap: bool = True) -> None:
         self._lines = Static()
         super().__init__(self._lines, id=id, classes="code")
-        self._text = text
+        self._text, self._wrap = text, wrap
 
     def on_mount(self) -> None:
         self.show(self._text or Text())
@@ -55,6 +55,6 @@ class Code(HorizontalScroll, can_focus=False):
     def show(self, text: Text) -> None:
         self._text = text
         if self._lines.is_attached:
-            unbreakable = re.findall(r"(?m)(?:^#? *)?\S+(?: \\$)?", text.plain)
+            unbreakable = re.findall(r"(?m)(?:^#? *)?\S+(?: \\$)?" if self._wrap else ".+", text.plain)
             self._lines.styles.min_width = max(map(cell_len, unbreakable), default=0)
             self._lines.update(text)

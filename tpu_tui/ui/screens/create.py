@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
-from textual import work
+from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
@@ -108,6 +108,7 @@ class CreateForm(Dialog[Plan]):
                     field(row.label, _input(row)) for key, row in _MORE.items() if key not in _ONLY_WITH
                 )
 
+    @on(Collapsible.Toggled)  # by its name alone, it would miss the two kinds that are really sent
     def on_collapsible_toggled(self, event: Collapsible.Toggled) -> None:
         self.set_class(not event.collapsible.collapsed, "unfolded")
 

@@ -31,6 +31,7 @@ _SHELL_TONES = (
     (r"(?m)^#.*", "muted"),
 )
 _SCROLLS = {"up": -1, "k": -1, "down": 1, "j": 1, "pageup": -10, "pagedown": 10, "g": -100_000, "G": 100_000}
+_ALIGNED_CHOICES = 28  # a longer name pushes only its own remark along
 _SIDEWAYS = {"left": -20, "right": 20}
 
 
@@ -127,17 +128,19 @@ def page(*children: Widget) -> VerticalScroll:
     return VerticalScroll(*children, classes="page", can_focus=False)
 
 
-def buttons(yes: str, *before: Widget, danger: bool = False) -> Horizontal:
+def buttons(yes: str, *before: Widget, danger: bool = False, no: str = "Cancel") -> Horizontal:
     return Horizontal(
         *before,
-        Button("Cancel", id="cancel", compact=True),
+        Button(no, id="cancel", compact=True),
         Button(yes, id="yes", compact=True, classes="danger" if danger else ""),
         id="buttons",
     )
 
 
-def field(label: str, widget: Widget) -> Horizontal:
-    return Horizontal(Label(label), widget, classes="field")
+def field(label: str, widget: Widget, label_width: int | None = None) -> Horizontal:
+    caption = Label(label)
+    caption.styles.width = label_width
+    return Horizontal(caption, widget, classes="field")
 
 
 def labelled(label: Label, text: Static) -> Horizontal:
@@ -164,13 +167,14 @@ class Question(Dialog[bool]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "yes"), Binding("n", "back")]
     keys = "y confirm · esc cancel"
 
-    def __init__(self, heading: str, text: str, yes: str, danger: bool = True) -> None:
+    def __init__(self, heading: str, text: str, yes: str, danger: bool = True, no: str = "Cancel") -> None:
         super().__init__(heading, "small danger" if danger else "small")
-        self._text, self._yes, self._danger = text, yes, danger
+        self._text, self._yes, self._no, self._danger = text, yes, no, danger
+        self.keys = f"y confirm · esc {no.lower()}"
 
     def body(self) -> ComposeResult:
         yield page(Static(self.paint(self._text)))
-        yield buttons(self._yes, danger=self._danger)
+        yield buttons(self._yes, danger=self._danger, no=self._no)
 
     def action_yes(self) -> None:
         self.finish(True)
@@ -186,7 +190,8 @@ class Prompt(Dialog[T]):
         self._fields, self._parse = fields, parse
 
     def body(self) -> ComposeResult:
-        yield from (field(label, entry) for label, entry in self._fields.items())
+        for label, entry in self._fields.items():
+            yield field(label, entry, label_width=max(map(len, self._fields)) + 2)
         yield Static(id="problem")
 
     def on_input_submitted(self) -> None:
@@ -194,6 +199,7 @@ class Prompt(Dialog[T]):
             self.finish(self._parse(*(entry.value for entry in self._fields.values())))
         except Exception as error:
             self.query_one("#problem", Static).update(self.paint_error(explained(error)))
+            self.add_class("refused")
 
 
 def entry(value: str = "", hint: str = "", *, id: str | None = None, password: bool = False) -> Input:
@@ -217,8 +223,15 @@ class Choice(Dialog[T]):
         self._options, self._first = list(options), first
 
     def body(self) -> ComposeResult:
+        leading = (spans[0].text for spans, _ in self._options if len(spans) > 1)
+        width = min(max(map(len, leading), default=0), _ALIGNED_CHOICES)
         texts = (
-            Content.assemble(*((one_line(s.text) + "  ", "dim" if s.tone == "muted" else "") for s in spans))
+            Content.assemble(
+                *(
+                    (one_line(text).ljust(0 if n else width) + "  ", "dim" if tone == "muted" else "")
+                    for n, (text, tone) in enumerate(spans)
+                )
+            )
             for spans, _ in self._options
         )
         choices = OptionList(*texts, compact=True)

@@ -91,7 +91,7 @@ class Offer(Vertical):
             return []
         if room.fits(chosen.accelerator_type, chosen.slices):
             return [Span(room.phrase, "good")]
-        return [Span(f"{room.phrase}: too little", "warn")]
+        return [Span(f"{room.phrase}: too few", "warn")]
 
     def _say(self, key: str, *spans: Span) -> None:
         line = self.query_one(f"#{key}", Static)

@@ -67,8 +67,10 @@ def bulk_lines(tasks: Sequence[Task], standings: Sequence[Standing]) -> Iterator
     for kind, text in sorted(remarks, key=lambda key: (_KINDS.index(key[0]), len(remarks[key]) < len(tasks))):
         about = remarks[kind, text]
         label, spans = remark_line(kind, text if len(about) > 1 else about[0][1])
+        names_itself = len(about) == 1 and about[0][1].startswith(f"{about[0][0].ref.name} ")
         if len(about) < len(tasks):
-            spans = [Span(f"{_names([task for task, _ in about])}: ", "plain bold"), *spans]
+            whose = "" if names_itself else f"{_names([task for task, _ in about])}: "
+            spans = [Span(whose, "plain bold"), *spans]
         elif kind == "cost":
             spans = [Span("each: ", "muted"), *(Span(span.text, "muted") for span in spans)]
         if kind == "cost" and total:

@@ -1,6 +1,7 @@
-"""Dialogs that only show something: a TPU, Host entries, the keys."""
+"""Dialogs that only show something: a TPU, an event, Host entries, the keys."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from textual.app import ComposeResult
@@ -13,6 +14,7 @@ from tpu_tui.fleet import details
 from tpu_tui.model import Json, Tpu
 from tpu_tui.ops.session import Session
 from tpu_tui.ui.background import in_thread
+from tpu_tui.ui.screens.commands import Code
 from tpu_tui.ui.screens.dialogs import Dialog, page
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.theme import style_of
@@ -21,12 +23,13 @@ from tpu_tui.ui.widgets.looks import state_span
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
 
+_THREE_COLUMNS = 160
 _FILTER_HELP = {
     "llama 10.1": "Every word must appear",
     "state:preempted": "Also health: zone: type: name:",
     "scheduling:spot": "Also runtime: and kind:",
     "zone:eu,asia": "Either one",
-    "team=ml": "A label; label:team for any value",
+    "team=ml": "A label; label:team for any",
     "run:failed": "Also idle, stalled and watched",
     "idle>1h": "Also duty<5 and cost>=10",
     "!state:ready": "Not",
@@ -80,20 +83,43 @@ class Describe(Dialog[None]):
             spans.append(Span(f"{title}\n", "accent bold"))
             width = max([15, *(len(label) for label, _ in lines)])
             for label, value in lines:
-                shown = state_span(value) if label == "State" else Span(value)
-                spans += [Span(f"  {label:{width}}  ", "muted"), shown, "\n"]
+                spans += [Span(f"  {label:{width}}  ", "muted"), _fact(title, label, value), "\n"]
             spans.append("\n")
         text = self.paint(*spans, details.raw_text(self._raw) if self._as_json else "")
         text.rstrip()
+        if self._as_json:
+            text.highlight_regex(r'(?m)^ *"[^"]*":', style_of(self.app.current_theme.dark, "muted"))
         self.query_one(Static).update(text)
+
+
+def _fact(section: str, label: str, value: str) -> Span:
+    if label == "State":
+        return state_span(value)
+    unhealthy = label == "Health" and value.startswith(("UNHEALTHY", "TIMEOUT"))
+    return Span(value, "warn" if unhealthy or section == "Symptoms" else "plain")
+
+
+class Excerpt(Dialog[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("c", "copy"), Binding("enter,d", "back")]
+    keys = "c copy · esc back"
+
+    def __init__(self, heading: str, text: str) -> None:
+        super().__init__(heading, "small")
+        self._text = text
+
+    def body(self) -> ComposeResult:
+        yield page(Static(self.paint(self._text)))
+
+    def action_copy(self) -> None:
+        self.copy(self._text)
 
 
 class HostEntries(Dialog[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("c", "copy"), Binding("enter,H", "back")]
-    keys = "c copy · esc back"
+    keys = "c copy · ←↑↓→ scroll · esc back"
 
     def __init__(self, workbench: "Workbench", tpus: Sequence[Tpu]) -> None:
-        super().__init__(f"For ~/.ssh/config · {', '.join(tpu.name for tpu in tpus)}", "wide")
+        super().__init__(f"For ~/.ssh/config · {', '.join(tpu.name for tpu in tpus)}", "widest")
         self._workbench, self._tpus = workbench, tpus
         self._entries = ""
 
@@ -107,7 +133,11 @@ class HostEntries(Dialog[None]):
         self._entries, problems = await self._workbench.host_entries(self._tpus)
         entries = self.paint_shell(self._entries.strip())
         entries.highlight_regex(r"(?m)^Host .*", style_of(self.app.current_theme.dark, "accent bold"))
-        self.query_one(Static).update(self.paint("\n\n").join([*map(self.paint_error, problems), entries]))
+        sheet = self.query_one(".page")
+        await sheet.remove_children()
+        await sheet.mount_all(Static(self.paint_error(problem), classes="caption") for problem in problems)
+        if entries:
+            await sheet.mount(Code(entries, wrap=False))
 
     def action_copy(self) -> None:
         if self._entries:
@@ -147,7 +177,9 @@ class Help(Dialog[None]):
                 for s in (Span(f"\n{key:{width}}  ", "accent bold"), Span(text))
             ]
             blocks.append(self.paint(Span(group, "muted bold"), *lines, "\n\n"))
-        columns = [self.paint().join(half) for half in (blocks[:3], blocks[3:])]
+        starts = [0, 2, 6] if self.app.size.width >= _THREE_COLUMNS else [0, 3]
+        self.set_class(len(starts) == 3, "widest")
+        columns = [self.paint().join(blocks[start:end]) for start, end in pairwise([*starts, len(blocks)])]
         for column in columns:
             column.rstrip()
         yield page(Container(*map(Static, columns), id="columns"))

@@ -106,6 +106,9 @@ class UpdateForm(Dialog[Plan]):
         self.query(".wrong").remove_class("wrong")
         self._edit = None
         options = self._options()
+        if self._now:
+            caption = "It has now" if options == UpdateOptions() else "What changes"
+            self.query_one("#now", Static).update(self.paint(Span(caption, "muted")))
         try:
             text = self._current() if options == UpdateOptions() else self._difference(edit_of(options))
         except TpuTuiError as error:

@@ -45,7 +45,13 @@ class Toasts:
                 quiet = job.plan.parent or job.plan.watches  # those speak through alerts
                 if was in UNFINISHED and progress.status in ("done", "cancelled") and not quiet:
                     title = f"{job.plan.action.capitalize()} {progress.task.ref.name}: {progress.status}."
-                    yield f"{title}\n{progress.hint}".strip(), "information"
+                    restorable = job.plan.action == "delete" and progress.task.undo
+                    hint = (
+                        "Press u to restore it."
+                        if restorable and progress.status == "done"
+                        else progress.hint
+                    )
+                    yield f"{title}\n{hint}".strip(), "information"
 
     def preempted(self) -> list[Tpu]:
         """Those that have died since the last look, unless a babysitter will report it."""

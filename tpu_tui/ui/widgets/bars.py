@@ -165,9 +165,12 @@ class Header(Bar):
         overdue = seconds > 3 * state.session.settings.refresh_interval + 5
         if snapshot.live and not state.problem and not overdue:
             return text_item(f"{short_duration(seconds):>3} ago", "muted")
-        some_fresh = snapshot.live and not overdue and ALL_ZONES not in snapshot.within("tpu").errors
-        partly = "partly " if some_fresh else ""
-        return text_item(f"{partly}stale, {short_duration(seconds)} old", "warn bold")
+        some_answered = ALL_ZONES not in snapshot.within("tpu").errors or not all(
+            map(snapshot.is_stale, snapshot.tpus)
+        )
+        if snapshot.live and not overdue and some_answered:  # then `seconds` is the age of the fresh rows
+            return text_item("partly stale", "warn bold")
+        return text_item(f"stale, {short_duration(seconds)} old", "warn bold")
 
 
 def set_border(

@@ -13,7 +13,7 @@ from tpu_tui.ui.widgets.doing import doing, idle_span, joined
 from tpu_tui.ui.widgets.looks import JOB_LOOKS, health_span, state_span
 from tpu_tui.ui.widgets.table import Column
 
-__all__ = ["BY_SAMPLES", "JOB_LOOKS", "activity", "fleet_columns", "lock_span", "state_span"]
+__all__ = ["BY_SAMPLES", "JOB_LOOKS", "activity", "fleet_columns", "listed_state", "lock_span", "state_span"]
 
 BY_SAMPLES = ("USE", "ACTIVITY")  # a new sample can change their order
 _RUN_ORDER = ("failed", "lost", "running", "killed", "replaced", "finished")
@@ -24,10 +24,6 @@ _UNKNOWN = Span("?", "muted")
 
 def fleet_columns(board: FleetState, dropped: Callable[[str], bool] = lambda _: False) -> list[Column[Tpu]]:
     """`dropped` says whether a column, by its title, has had to give way."""
-
-    def state(tpu: Tpu) -> Span:
-        span = state_span(tpu.state)
-        return Span(f"{span.text}?", "muted") if board.snapshot.is_stale(tpu) else span
 
     def scheduling(tpu: Tpu) -> Span:
         return Span(tpu.scheduling, "teal" if tpu.interruptible or tpu.scheduling == FLEX_START else "muted")
@@ -61,7 +57,7 @@ def fleet_columns(board: FleetState, dropped: Callable[[str], bool] = lambda _: 
         Column("NAME", lambda t: Span(t.name, "plain bold"), 0, most=32, key=lambda t: natural_key(t.name)),
         Column("ZONE", lambda t: Span(t.zone, "muted"), 5),
         Column("TYPE", lambda t: Span(t.accelerator_type), 3, key=lambda t: natural_key(t.accelerator_type)),
-        Column("STATE", state, 0, least=11, key=lambda t: t.state),
+        Column("STATE", lambda t: listed_state(board, t), 0, least=11, key=lambda t: t.state),
         Column("HEALTH", health_span, 1, least=9),
         Column("SCHED", scheduling, 6),
         Column("VMS", lambda t: Span(str(t.worker_count or "")), 9, right=True, key=lambda t: t.worker_count),
@@ -80,6 +76,11 @@ def activity(board: FleetState, tpu: Tpu) -> Span:
     parts = doing(board, tpu)
     tone = next((part.tone for part in reversed(parts) if part.tone != "muted"), "muted")
     return Span(" · ".join(part.text for part in parts), tone)
+
+
+def listed_state(state: FleetState, tpu: Tpu) -> Span:
+    span = state_span(tpu.state)
+    return Span(f"{span.text}?", "muted") if state.snapshot.is_stale(tpu) else span
 
 
 def lock_span(state: FleetState, tpu: Tpu) -> Span:

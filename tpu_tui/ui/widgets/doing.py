@@ -37,7 +37,7 @@ def doing(state: FleetState, tpu: Tpu, *, terse: bool = False) -> list[Span]:
     sample = state.activity_of(tpu)
     run = _run(state, tpu, sample)
     idle = idle_span(sample) if terse else None
-    if idle and not (sample and sample.failed):
+    if idle and not (sample and sample.failed) and not state.run_of(tpu):
         parts.append(idle)
     parts += run
     if terse and sample and sample.duty is not None and not idle:

@@ -1,13 +1,15 @@
 """The table of TPUs, with its filter and marks."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
+
+from rich.cells import cell_len
 
 from tpu_tui.fleet.query import depends_on_use, matcher
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.text import natural_key
-from tpu_tui.ui.spans import Span
+from tpu_tui.ui.spans import Paragraph, Span, with_keys
 from tpu_tui.ui.state.fleet import ABSENT, FleetState
 from tpu_tui.ui.widgets.bars import set_border
 from tpu_tui.ui.widgets.columns import BY_SAMPLES, activity, fleet_columns
@@ -23,6 +25,7 @@ class FleetTable(Table[Tpu]):
         self.all: list[Tpu] = []
         self.spell_out = True  # the cursor's activity, on the lower border
         self._state = board
+        self._displaced_from: Tpu | None = None  # by a filter that is being typed
         self._marked: tuple[list[Tpu], int, list[Tpu]] | None = None  # rows, count of marks, those marked
         self._built_with: object = None
         self._built_from: tuple[object, ...] = ()
@@ -74,10 +77,24 @@ class FleetTable(Table[Tpu]):
         self.sort(self.columns[(self.columns.index(self.sorted_by) + 1) % len(self.columns)])
 
     def filter(self, text: str) -> None:
+        """A half-typed word may hide the cursor's row, so the cursor goes back once that row does."""
         self.query_text = text
+        chosen = self._displaced_from or self.current
         self._rebuild()
+        if chosen and _mark(chosen) in map(_mark, self.rows):
+            self.select(self._row_id(chosen))
+            return
         if self.current is None and self.rows:  # the user's own doing, unlike a refresh
             self.select(self._row_id(self.rows[0]))
+        self._displaced_from = chosen
+
+    def select(self, identity: Hashable) -> None:
+        self.settle()
+        super().select(identity)
+
+    def settle(self) -> None:
+        """The row that the cursor is on now is the user's choice."""
+        self._displaced_from = None
 
     def update(self) -> None:
         state = self._state
@@ -98,10 +115,16 @@ class FleetTable(Table[Tpu]):
             f"{hidden} hidden or gone, and left out": hidden,
         }
         # The column is often too narrow for a whole error, so the cursor's row gets the border as well.
-        doing = activity(state, self.current).text if self.current and self.spell_out else ""
+        doing = self._cut_activity(self.current) if self.current and self.spell_out else ""
         set_border(
             self, [(f"TPUs ({count})", "bold")], [text for text, shown in details.items() if shown], doing
         )
+
+    def _cut_activity(self, tpu: Tpu) -> str:
+        """Empty if its cell has room for it. A cell that stands in for the use column has more to hold."""
+        text = activity(self._state, tpu).text
+        needed = self.columns[-1].text(tpu) if self.dropped("USE") else text
+        return text if cell_len(needed) > self.filling_width else ""
 
     def _outdated(self) -> bool:
         """Whether a sample or a babysitter may have changed which rows show, or their order."""
@@ -130,21 +153,21 @@ class FleetTable(Table[Tpu]):
         fits = matcher(self.query_text, self._state.use_of)
         self.show(list(filter(fits, self.all)) if self.query_text else self.all)
 
-    def _why_empty(self) -> list[Span]:
+    def _why_empty(self) -> list[Paragraph]:
         state = self._state
         if self.all and self.query_text:
-            return [Span("No TPU fits this filter.", "plain bold"), Span("esc clears it.", "muted")]
+            return [Span("No TPU fits this filter.", "plain bold"), with_keys("`esc` clears it.")]
         if problem := state.problem:
-            trying = Span("Trying again by itself; ctrl+r tries now.", "muted")
+            trying = with_keys("Trying again by itself; `ctrl+r` tries now.")
             if not state.session.settings.project:
-                trying = Span("Or press ctrl+o to choose one here.", "muted")
+                trying = with_keys("`ctrl+o` chooses a project here.")
             return [Span(problem.message, "bad bold"), Span(""), Span(problem.hint), Span(""), trying]
         if not state.snapshot.live:
             return [Span("Asking Google for your TPUs…", "muted")]
         return [
             Span(f"No TPUs here in {state.session.settings.project}.", "plain bold"),
             Span(""),
-            Span("Press n to create one, or u to restore one that you deleted.", "muted"),
+            with_keys("Press `n` to create one, or `u` to restore one that you deleted."),
         ]
 
 

@@ -1,7 +1,7 @@
 """The log pane. It styles only the lines on screen: RichLog saturates at 2,000 lines a second."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rich.segment import Segment
 from rich.text import Text
@@ -12,7 +12,7 @@ from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.logs.view import Line, LogView
 from tpu_tui.text import plural
 from tpu_tui.ui.boundary import Guarded
-from tpu_tui.ui.spans import Span, worker_tone
+from tpu_tui.ui.spans import Paragraph, Span, with_keys, worker_tone
 from tpu_tui.ui.state.past_logs import PastLog
 from tpu_tui.ui.theme import painted, style_of
 from tpu_tui.ui.widgets.strips import centred, padded
@@ -26,7 +26,7 @@ class LogPane(Guarded, Widget, can_focus=True):
         self.buffer: LogBuffer | None = None
         self.past: PastLog | None = None  # shown in place of the live log, once it has loaded
         self.on_top: Callable[[], None] = lambda: None  # scrolling has come to where lines are missing
-        self.empty: list[Span] = []
+        self.empty: Sequence[Paragraph] = []
         self.pinned: list[Span] = []  # a deploy's progress, above the lines
         self.only: list[int] | None = None
         self.search = ""
@@ -210,12 +210,12 @@ class LogPane(Guarded, Widget, can_focus=True):
         if (past := self._shown_past) and past.label:
             spans.append(Span(f"{past.label.capitalize()}, not live. ", "warn bold"))
             if past.key:
-                spans.append(Span(f"{past.key} goes back. ", "muted"))
+                spans += with_keys(f"`{past.key}` goes back. ")
         if self.search and self.buffer and self._view is not None:
             window, found = self.buffer.window, plural(len(self._view), "line")
             if self.buffer.has_older:
-                spans.append(
-                    Span(f"Found {found} in the last {window.end - window.first:,}. m loads more.", "muted")
+                spans += with_keys(
+                    f"Found {found} in the last {window.end - window.first:,}. `m` loads more."
                 )
             elif not self._view:
                 spans.append(Span("No line matches.", "muted"))

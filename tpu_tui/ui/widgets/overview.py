@@ -9,12 +9,12 @@ from tpu_tui.model import Phase, Tpu
 from tpu_tui.ops.monitoring.recap import clock_time
 from tpu_tui.remote.logs.lines import plain
 from tpu_tui.text import one_line, plural, short_duration
-from tpu_tui.ui.spans import Span, fitted, worker_tone
+from tpu_tui.ui.spans import Span, fitted, with_keys, worker_tone
 from tpu_tui.ui.state.fleet import ABSENT, FleetState
 from tpu_tui.ui.widgets import charts
-from tpu_tui.ui.widgets.columns import lock_span
+from tpu_tui.ui.widgets.columns import listed_state, lock_span
 from tpu_tui.ui.widgets.doing import doing, joined
-from tpu_tui.ui.widgets.looks import event_span, health_span, state_span
+from tpu_tui.ui.widgets.looks import event_span, health_span
 
 Line = list[Span]
 _TWO_COLUMNS = 110
@@ -39,7 +39,9 @@ class Overview:
         if height - len(left) < 5 and self._state.past.about(self._tpu):
             left = self._facts(_MINOR_FACTS)
         left += _section("Recent events", self._events(height - len(left) - 2, left_width), left_width)
-        right = self._run(right_width)
+        right = self._run(right_width, compact=False)
+        steps = [_labelled_key(key, words) for key, words in self._next_steps().items()]
+        right += _section("Next", steps, right_width)
         right += self._output(right_width, height - len(right), headed=True)
         rows = zip_longest(left, right, [Line()] * height, fillvalue=Line())
         return [[*fitted(one, left_width), _RULE, *other] for one, other, _ in rows][:height]
@@ -47,7 +49,10 @@ class Overview:
     def _stacked(self, width: int, height: int) -> list[Line]:
         tpu = self._tpu
         brief = [Span(tpu.accelerator_type), Span(tpu.zone), Span(tpu.scheduling), *self._cost()[:1]]
-        lines = [_labelled("TPU", joined([*brief, lock_span(self._state, tpu)])), *self._run(width)]
+        lines = [
+            _labelled("TPU", joined([*brief, lock_span(self._state, tpu)])),
+            *self._run(width, compact=True),
+        ]
         printed = bool(self._sample and self._sample.lines)
         room = height - len(lines)
         events = self._events(room // 4 if printed else room, None)
@@ -62,7 +67,7 @@ class Overview:
         api = Span("Compute Engine" if tpu.api == "compute" else "", "muted")
         until = Span(f"until {clock_time(tpu.ends)}" if tpu.ends else "", "muted")
         facts = {
-            "State": [state_span(tpu.state), *health],
+            "State": [listed_state(self._state, tpu), *health],
             "Type": [Span(tpu.accelerator_type), size] if tpu.accelerator_type else [],
             "Zone": [Span(tpu.zone), api],
             "Terms": [Span(tpu.scheduling), Span(tpu.reservation, "muted"), until],
@@ -107,7 +112,8 @@ class Overview:
 
     # The run
 
-    def _run(self, width: int) -> list[Line]:
+    def _run(self, width: int, *, compact: bool) -> list[Line]:
+        """A compact one is right under the cost, and has one line for the next steps."""
         tpu, sample = self._tpu, self._sample
         parts = doing(self._state, tpu)
         if tpu.detail and not any(part.text == tpu.detail for part in parts):
@@ -117,18 +123,20 @@ class Overview:
             lines += _wrapped("" if parts else "Now", [Span(advice, "muted")], width)
         if sample and sample.command:
             lines.append(_labelled("Command", [Span(one_line(sample.command[:500]))]))
-        if use := self._use():
+        if use := self._use(with_cost=not compact):
             lines.append(_labelled("Chips", use))
+        if compact and (steps := list(self._next_steps().items())[:2]):
+            lines.append(_labelled("Next", with_keys(" · ".join(f"`{key}` {words}" for key, words in steps))))
         return lines
 
-    def _use(self) -> Line:
+    def _use(self, *, with_cost: bool) -> Line:
         sample = self._sample
         if sample is None:
             return []
         if (seconds := sample.idle_seconds) is not None:
             line = [Span(f"idle for {short_duration(seconds)}", "warn")]
             price = self._state.cost_of(self._tpu)
-            if price and price.per_hour:
+            if with_cost and price and price.per_hour:
                 line.append(Span(f" · costs {price.phrase}", "muted"))
             return line
         if sample.duty is None:
@@ -140,21 +148,41 @@ class Overview:
         return [*gauge, Span(f" {sample.duty:.0f}% busy  "), Span(recent, "border")]
 
     def _advice(self) -> str:
-        """Why there is no run to show, and the key that changes that."""
+        """Why there is no run to show."""
         state, tpu = self._state, self._tpu
         if tpu.state == ABSENT or state.change_of(tpu) or state.run_of(tpu):
             return ""
         if tpu.managed_by:
             return "GKE manages it, so tpu-tui only shows it."
-        if tpu.dead:
-            return "r recreates it with the same settings; ctrl+d deletes it."
-        if tpu.state == "STOPPED":
-            return "t starts it."
+        if tpu.dead or tpu.state == "STOPPED":
+            return "Nothing can run on it."
         if tpu.phase is not Phase.READY or tpu.legacy or tpu.is_request:
             return f"It is {tpu.phase.value}."
         if why := state.why_unknown(tpu):
             return why
-        return "No run. p deploys code and starts one." if self._sample else "Looking at its workers…"
+        return "No run." if self._sample else "Looking at its workers…"
+
+    def _next_steps(self) -> dict[str, str]:
+        """The keys that are of use for a TPU with no run, and nothing under way."""
+        state, tpu = self._state, self._tpu
+        if state.read_only or tpu.managed_by or (self._sample and self._sample.run) or not self._advice():
+            return {}
+        if tpu.dead:
+            return {"r": "recreate it with the same settings", "ctrl+d": "delete it"}
+        if tpu.state == "STOPPED":
+            return {"t": "start it", "ctrl+d": "delete it"}
+        if tpu.phase is not Phase.READY or tpu.legacy or tpu.is_request:
+            return {}
+        ending = {"ctrl+d": "delete it"} if tpu.why_not_power else {"t": "stop it"}
+        # Its chips may be busy with a program that we did not start, or be held for someone.
+        unused = self._sample and self._sample.idle_since is not None and not state.holder(tpu)
+        return {
+            "p": "deploy code and start a run",
+            "s": "open a shell",
+            "N": "launch a run, and see it through",
+            "2": "see its chips, and who holds them",
+            **(ending if unused else {}),
+        }
 
     def _output(self, width: int, room: int, *, headed: bool) -> list[Line]:
         """The curves, and the last lines."""
@@ -178,6 +206,10 @@ class Overview:
 
 def _labelled(label: str, spans: Sequence[Span]) -> Line:
     return [Span(label.ljust(_LABEL), "muted"), *spans]
+
+
+def _labelled_key(key: str, words: str) -> Line:
+    return [Span(key.ljust(_LABEL), "accent bold"), Span(words, "muted")]
 
 
 def _wrapped(label: str, parts: Sequence[Span], width: int) -> list[Line]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tpu_tui.remote.telemetry.readings import Usage, percent_used
 from tpu_tui.reservations import Reservation
 from tpu_tui.text import short_duration, time_left
-from tpu_tui.ui.spans import Span, worker_tone
+from tpu_tui.ui.spans import Span, with_keys, worker_tone
 from tpu_tui.ui.state.workers import HISTORY, ChipRow
 from tpu_tui.ui.widgets.charts import block, blocks
 from tpu_tui.ui.widgets.looks import JOB_LOOKS
@@ -71,7 +71,7 @@ def reservations_table() -> Table[Reservation]:
         lambda held: held.id,
         id="reservations",
     )
-    table.empty = [Span("Nothing is reserved.", "plain bold"), Span("Press L on a TPU to lock it.", "muted")]
+    table.empty = [Span("Nothing is reserved.", "plain bold"), with_keys("Press `L` on a TPU to lock it.")]
     return table
 
 

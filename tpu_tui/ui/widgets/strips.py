@@ -8,7 +8,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from tpu_tui.text import printable
-from tpu_tui.ui.spans import Span
+from tpu_tui.ui.spans import Paragraph, Span
 from tpu_tui.ui.theme import painted
 
 
@@ -18,10 +18,12 @@ def padded(widget: Widget, strip: Strip) -> Strip:
     return strip.apply_style(base).crop_extend(0, widget.size.width, base)
 
 
-def centred(widget: Widget, paragraphs: Sequence[Span]) -> list[Strip]:
+def centred(widget: Widget, paragraphs: Sequence[Paragraph]) -> list[Strip]:
     """A message in the middle of a widget that has nothing else to show."""
     console, (width, height) = widget.app.console, widget.size
-    texts = (painted(widget.app.current_theme.dark, Span(printable(text), tone)) for text, tone in paragraphs)
+    spans = ([each] if isinstance(each, Span) else each for each in paragraphs)
+    dark = widget.app.current_theme.dark
+    texts = (painted(dark, *(Span(printable(text), tone) for text, tone in each)) for each in spans)
     lines = [line for text in texts for line in text.wrap(console, max(10, min(width - 4, 110)))]
     strips = [Strip([Segment(" " * ((width - line.cell_len) // 2)), *line.render(console)]) for line in lines]
     return [Strip([])] * ((height - len(lines)) // 2) + strips

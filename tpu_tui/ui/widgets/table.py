@@ -18,7 +18,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from tpu_tui.ui.boundary import Guarded
-from tpu_tui.ui.spans import Span, fitted
+from tpu_tui.ui.spans import Paragraph, Span, fitted
 from tpu_tui.ui.theme import style_of
 from tpu_tui.ui.widgets.strips import centred, changed_lines, padded
 
@@ -74,7 +74,7 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
         self.rows: list[T] = []
         self.sorted_by: Column[T] | None = None
         self.descending = False
-        self.empty: list[Span] = []  # what to say when there are no rows
+        self.empty: Sequence[Paragraph] = []  # what to say when there are no rows
         self._identity = identity
         self._positions: dict[Hashable, int] = {}
         self._cursor: Hashable | None = None
@@ -95,6 +95,10 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
     @property
     def visible_rows(self) -> list[T]:
         return self.rows[self._top : self._top + max(1, self.size.height - 1)]
+
+    @property
+    def filling_width(self) -> int:
+        return next((slot.width for slot in self._slots if self.columns[slot.column].fills), 0)
 
     def dropped(self, title: str) -> bool:
         return title in self._dropped
