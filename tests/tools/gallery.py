@@ -106,7 +106,7 @@ async def shoot_all(size, theme, wanted, shots, holder):
     async with running_demo(size, told=True, toasts=True, theme=theme, refresh_interval="1") as (user, demo):
         await user.sees("running 4/4", "failed")
         await asyncio.to_thread(run_cli, "reserve", holder)
-        for name in filter(SCENES.__contains__, wanted):
+        for name in [name for name in SCENES if name in wanted]:
             if name == "outage":
                 demo.sim.fail("outage", times=None)
             try:

@@ -99,7 +99,7 @@ class CreateOptions:
         (),
         "Repeatable.",
         "source=D[,mode=M]",
-        ("Data disks", "source=PATH,mode=read-only; a space between disks"),
+        ("Data disks", "source=PATH,mode=read-only source=…"),
         spelled="--data-disk",
         repeated=True,
     )

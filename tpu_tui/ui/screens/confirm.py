@@ -63,6 +63,7 @@ class Confirm(Dialog[Plan]):
             plan = await in_thread(self._make_plan)
         except Exception as error:
             sheet.query_one(Static).update(self.paint_error(explained(error), "\n\n"))
+            self.query_one("#frame").border_subtitle = Dialog.keys
             return
         await sheet.remove_children()
         if plan.typed_confirmation:
