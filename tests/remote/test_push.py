@@ -75,7 +75,7 @@ def test_the_commands_take_a_request_and_obey_a_reservation(ssh_sim, project, tm
     assert "Pushed 1 file (3 B) to ms-1." in run_cli("push", "ms", "lib", cwd=project).stderr
     run_cli("pull", "ms-*", "lib", "--to", tmp_path / "back")
     assert listing(tmp_path / "back") == {"ms-0/lib/model.py": "two", "ms-1/lib/model.py": "two"}
-    assert "ms-0 has no absent" in run_cli("pull", "ms-0", "absent", code=1).stderr
+    assert "ms-0 has no 'absent'" in run_cli("pull", "ms-0", "absent", code=1).stderr
 
     monkeypatch.setenv("TPU_TUI_POOL", "ms")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
