@@ -30,9 +30,10 @@ async def test_a_key_that_is_pressed_again_adds_no_second_toast(sim):
     sim.add_node("n1")
     async with running_app(toasts=True) as user:
         await user.go_to("n1")
-        await user.press("c", "c", "x", "c")
-        await user.until(lambda: user.screen.count("Copied n1") == 1 and "no job" in user.screen)
-        assert len(user.app._notifications) == 2
+        await user.press("c", "c", "c", "x")
+        await user.toasted("no job")  # toasts come in order, so the others have been taken in
+        assert sum(toast.message == "Copied n1" for toast in user.app._notifications) == 1
+        await user.sees("Copied n1", "no job")
 
 
 async def test_the_overview_offers_keys_but_never_to_end_a_tpu_whose_use_is_unknown(sim):
