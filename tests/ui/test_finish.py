@@ -1,7 +1,7 @@
 """Small things that a picture of the screen shows."""
 
 from tests.support.pilot import running_app, running_demo
-from tests.support.scenes import SPOT
+from tests.support.scenes import SPOT, calls, kill_runner, start_job
 
 
 def bold(user):
@@ -85,3 +85,29 @@ async def test_host_entries_are_never_wrapped_and_free_names_a_command_once():
         await user.press("F")
         await user.sees("End these", "worker 0, PID")
         assert user.app.screen._text.count("train.py") == 1
+
+
+async def test_a_resume_after_the_delete_warns_of_no_loss_and_shows_no_old_state(sim):
+    sim.add_node("n1")
+    sim.fail("stockout", times=None)
+    job = start_job("recreate", "n1", "--retry=600")
+    async with running_app() as user:
+        await user.sees_row("n1", "no capacity")
+        kill_runner(job)
+        await user.sees("Interrupted:")
+        await user.press("3", "R")
+        await user.sees("Create n1 in", "Cost", "v4-8 · on-demand · tpu-")
+        assert "Lost" not in user.screen
+        assert "READY" not in user.screen
+
+
+async def test_a_resume_before_the_delete_still_warns_of_the_loss(sim):
+    sim.add_node("n1")
+    sim.fail("outage", times=None, verb="delete")
+    job = start_job("recreate", "n1")
+    async with running_app() as user:
+        await user.until(lambda: calls(sim, "delete"))
+        kill_runner(job)
+        await user.sees("Interrupted:")
+        await user.press("3", "R")
+        await user.sees("Delete n1", "Lost", "The boot disks")

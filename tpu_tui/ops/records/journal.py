@@ -213,8 +213,7 @@ class Job:
             raise Refused(
                 f"Job {self.id} is {self.status}, so there is nothing to resume.", "See: tpu-tui jobs"
             )
-        left = [progress for progress in self.tasks if progress.status != "done"]
-        tasks = tuple(replace(p.task, steps=p.task.steps[p.resume_from :]) for p in left)
+        tasks = tuple(p.task.from_step(p.resume_from) for p in self.tasks if p.status != "done")
         return replace(self.plan, tasks=tasks, skipped=())
 
     def append(self, event: str, task: int | None = None, *, sync: bool = False, **details: Any) -> None:

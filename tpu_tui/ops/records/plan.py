@@ -1,6 +1,7 @@
 """A frozen plan has three readers: the dialog shows it, --dry-run prints it, the runner runs it."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tpu_tui.cloud.secrecy import HIDDEN
@@ -52,6 +53,15 @@ class Task:
             if isinstance(step, Delete):
                 return "the dead" if step.only_if_dead else "the living"
         return ""
+
+    def from_step(self, number: int) -> "Task":
+        """What is left of it. Past a delete, the old TPU has no state to show and nothing more to lose."""
+        rest = replace(self, steps=self.steps[number:])
+        if not any(isinstance(step, Delete) for step in self.steps[:number]):
+            return rest
+        may_lose_more = any(isinstance(step, Delete | Watch) for step in rest.steps)
+        stateless = re.sub(r" · [A-Z_]+$", "", self.summary)
+        return replace(rest, summary=stateless, losses=self.losses if may_lose_more else ())
 
     def endangered(self, change: Change) -> tuple[Ref, ...]:
         """The names whose holders would lose by this change. Bringing back what is dead harms no one."""
