@@ -47,8 +47,10 @@ async def test_a_pull_shows_its_progress_and_can_be_stopped(ssh_sim, tmp_path):
         await user.sees("Pull from pod")
         await user.press(*"big", "tab", *"to", "enter")
         await user.until(lambda: re.search(r"pull \d+%, [\d.]+ MB", user.row("pod")))
-        await user.press("D")
-        await user.sees("Stop copying?", "of 2.0 GB")
+        await user.press("q")
+        await user.sees("Quit?", "pod: pull")
+        await user.press("escape", "D")
+        await user.sees("Stop copying?", "of 2.0 GB", "Go back")
         await user.press("y")
         await user.toasted("Stopped the pull on pod.")
     assert listing(tmp_path / "to") == {}

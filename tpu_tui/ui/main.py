@@ -374,8 +374,9 @@ class MainScreen(Guarded, Screen[None]):
     async def _may_end(self, verb: str) -> bool:
         from tpu_tui.ui.screens.dialogs import Question
 
-        if self.worker_feeds.transfers.copies:
-            text = "A push or a pull is under way, and would stop. The files that have arrived stay."
+        transfers = self.worker_feeds.transfers
+        if transfers.copies:
+            text = f"This would stop what is being copied:\n{transfers.describe(transfers.copies)}"
             if not await self.ask(Question(f"{verb}?", text, verb)):
                 return False
         text = (

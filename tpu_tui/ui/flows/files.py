@@ -136,12 +136,11 @@ class FileFlows:
     async def _offer_to_cancel(self, group: Group) -> bool:
         """True if any of these TPUs is busy with a copy."""
         copies = self._transfers.copies
-        keys = {tpu: feed_key(self._host.state.scope, tpu) for tpu in group.members}
-        busy = {tpu: copies[key] for tpu, key in keys.items() if key in copies}
+        keys = [feed_key(self._host.state.scope, tpu) for tpu in group.members]
+        busy = {key: copies[key] for key in keys if key in copies}
         if busy:
-            lines = [f"{tpu.name}: {copy.text}" for tpu, copy in busy.items()]
-            text = "\n".join([*lines, "", "Files that have arrived stay, and no half file is left."])
-            if await self._host.ask(Question("Stop copying?", text, "Stop")):
+            question = Question("Stop copying?", self._transfers.describe(busy), "Stop", no="Go back")
+            if await self._host.ask(question):
                 for copy in busy.values():
                     copy.stop()
         return bool(busy)

@@ -80,7 +80,7 @@ class LaunchFlows(PlanFlows):
     async def offer_to_watch(self, tpus: Sequence[Tpu]) -> None:
         """After a deploy. The plan is that of the last babysitter, and is shown before it starts."""
         text = f"The babysitter of {names_of(tpus)} has stood down, so nothing watches this new run."
-        if not await self._ask(Question("Watch it again?", text, "Watch", danger=False)):
+        if not await self._ask(Question("Watch it again?", text, "Watch", danger=False, no="Not now")):
             return
         if plan := await self._ask(self._watch_dialog(tpus, Options(deploy=""), self._last_policy(tpus))):
             await self._start(plan)
@@ -115,6 +115,6 @@ class LaunchFlows(PlanFlows):
         text = f"Leave {', '.join(progress.task.ref.name for _, progress in watches)} unwatched?"
         if any(job.plan.action == "launch" for job, _ in watches):
             text += "\n\nThe launch ends here. The TPU and its run stay as they are, and nothing is fetched."
-        if await self._ask(Question("Stop babysitting", text, "Stop")):
+        if await self._ask(Question("Stop babysitting", text, "Stop", no="Go back")):
             for job, progress in watches:
                 await self._cancel(job, progress)

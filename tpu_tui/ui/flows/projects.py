@@ -34,7 +34,7 @@ async def switch_project(host: Host) -> None:
     if chosen and not chosen.project:
         fields = {"Project": entry("", "its ID, such as my-lab-123456")}
         typed = await host.ask(
-            Prompt(f"A project, with the login of {here.configuration}", fields, _project_id)
+            Prompt(f"Open a project · configuration {here.configuration}", fields, _project_id)
         )
         chosen = here._replace(project=typed) if typed else None
     if chosen is None or chosen == here:
