@@ -7,6 +7,7 @@ import threading
 from contextlib import contextmanager
 
 from tests.support.helpers import run_cli, until
+from tpu_tui.gcloud_config import config_dir
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import load_settings
 
@@ -45,6 +46,13 @@ def settings_of(node):
 
 def session():
     return Session(load_settings())
+
+
+def configure(**projects):
+    (folder := config_dir() / "configurations").mkdir(parents=True, exist_ok=True)
+    for name, project in projects.items():
+        (folder / f"config_{name}").write_text(f"[core]\nproject = {project}\n")
+    (folder / "config_broken").write_text("not an ini file")
 
 
 def happened(sim, what):

@@ -10,13 +10,36 @@ from pathlib import Path
 
 from PIL import Image
 
-from tests.support.helpers import run_cli
+from tests.support.helpers import run_cli, until
 from tests.support.isolation import isolation
 from tests.support.pilot import running_app, running_demo
+from tests.support.scenes import configure, kill_runner, start_job
 from tests.tools.pictures import capture, picture
 
 SIZES, THEMES = ((160, 45), (80, 24)), ("dark", "light")
-# The row to start on, then keys. A `?text` waits for that text, and a `>text` is typed.
+
+
+def a_large_checkpoint(user, demo):
+    with (demo.sim.worker_home("llama-pretrain", 0) / "ckpt").open("wb") as file:
+        file.truncate(4_000_000_000)
+
+
+def a_locked_key(user, demo):
+    user.main.spawn(user.main.ask_passphrase("Passphrase for ~/.ssh/google_compute_engine"))
+
+
+def an_interrupted_job(user, demo):
+    demo.sim.fail("stockout", times=None)
+    job = start_job("recreate", "moe-ablation", "--retry=600")
+    until(lambda: job.refresh().tasks[0].until)
+    kill_runner(job)
+
+
+def an_outage(user, demo):
+    demo.sim.fail("outage", times=None)
+
+
+# The row to start on, then keys. A `?text` waits for that text, a `>text` is typed, and a function is called.
 SCENES = {
     "fleet": ("diffusion-xl", "?running 4/4"),
     "failed": ("gemma-finetune", "?failed"),
@@ -36,6 +59,7 @@ SCENES = {
     "jobs-empty": ("lab-0", "3"),
     "reservations": ("lab-0", "4", "?EXPIRES"),
     "extend": ("lab-0", "4", "e", "?Extend"),
+    "release": ("lab-0", "4", "?Reservations (2)", "G", "x", "?is held by"),
     "history": ("lab-0", "h", "?MESSAGE"),
     "event": ("lab-0", "h", "enter", "?c copy"),
     "raw": ("lab-1", "d", "?Topology", "r", "?acceleratorType"),
@@ -58,13 +82,17 @@ SCENES = {
     "start": ("notebook", "t", "?gcloud compute"),
     "sweep": ("lab-0", "S", "?reward-model  "),
     "update": ("llama-pretrain", "e", "?Labels"),
+    "update-review": ("llama-pretrain", "e", "?Labels", ">team=ml", "ctrl+s", "?gcloud"),
     "preset": ("llama-pretrain", "ctrl+s", "?preset"),
     "lock": ("eval-harness", "L", "?Note"),
     "lock-wrong": ("eval-harness", "L", "?Note", ">soon", "enter", "?✗"),
     "deploy": ("diffusion-xl", "p", "?Deploy", "?Environment"),
     "deploy-script": ("diffusion-xl", "p", "?Starts", "s", "G"),
     "run": ("diffusion-xl", "exclamation_mark", "?Run on"),
+    "push-held": ("lab-0", "U", "?Push to", ">train.py", "enter", "?Go ahead"),
     "shell": ("diffusion-xl", "s", "?Shell on"),
+    "preset-which": ("diffusion-xl", "space", "space", "ctrl+s", "?Save which"),
+    "passphrase": ("lab-0", a_locked_key, "?Passphrase"),
     "hosts": ("diffusion-xl", "H", "?HostName"),
     "kill": ("diffusion-xl", "K", "?Kill the run"),
     "free": ("diffusion-xl", "F", "?Cancel"),
@@ -73,6 +101,7 @@ SCENES = {
     "not-done": ("diffusion-xl", "D", "?Pull from", ">missing", "enter", "?Not done"),
     "forward": ("diffusion-xl", "B", "?Forward a port"),
     "switch": ("lab-0", "ctrl+o", "?Switch project"),
+    "switch-typed": ("lab-0", "ctrl+o", "?Switch project", "end", "enter", "?its ID"),
     "unavailable": ("yolo-serving", "r", "r", "?Cannot recreate"),
     "babysit-choice": ("diffusion-xl", "b", "?After each"),
     "babysit-form": ("diffusion-xl", "b", "?After each", "j", "j", "enter", "?Restarts"),
@@ -82,21 +111,33 @@ SCENES = {
     "ran": ("llama-pretrain", "exclamation_mark", ">uname", "enter", "?exit codes"),
     "deploying": ("llama-pretrain", "p", "?Starts", "y", "?[3]"),
     "forwards": ("diffusion-xl", "B", "?Port", "enter", "?leads to", "B", "?New forward"),
+    "forward-chosen": ("diffusion-xl", "B", "?New forward", "enter", "?Copy the URL"),
+    "pulling": ("llama-pretrain", a_large_checkpoint, "D", "?Pull from", ">~/ckpt", "enter", "?pull 1%"),
+    "quit": ("llama-pretrain", "q", "?Quit?"),
+    "stop-copying": ("llama-pretrain", "D", "?Stop copying?"),
+    "stopped-copying": ("llama-pretrain", "D", "?Stop copying?", "y", "?Stopped the pull"),
     "restore": ("lab-0", "u", "?Restore"),
     "watched": ("diffusion-xl", "b", "?After each", "enter", "?m more", "?   1 ", "y", "?◉"),
     "unwatch": ("diffusion-xl", "b", "?unwatched"),
+    "copies": ("diffusion-xl", "l", "c", "?Logs copied home"),
+    "copy": ("diffusion-xl", "l", "c", "?Logs copied home", "enter", "?not live", "?step"),
     "jobs": ("lab-0", "3", "?Babysit"),
     "job": ("lab-0", "3", "j", "enter", "?gcloud"),
     "cancel": ("lab-0", "3", "g", "x", "?Cancel this job"),
-    "outage": ("diffusion-xl", "?Showing old data"),
+    "watch-again": ("diffusion-xl", "b", "?unwatched", "y", "p", "?Starts", "y", "?Watch it again?"),
+    "interrupted": ("moe-ablation", an_interrupted_job, "?Interrupted:"),
+    "resume": ("moe-ablation", "3", "g", "R", "?gcloud"),
+    "outage": ("diffusion-xl", an_outage, "?Showing old data"),
 }
 
 
-async def play(user, row, *steps):
+async def play(user, demo, row, *steps):
     fleet = user.main.fleet
     await user.press("g", *"j" * [tpu.name for tpu in fleet.rows].index(row))
     for step in steps:
-        if step.startswith("?"):
+        if callable(step):
+            step(user, demo)
+        elif step.startswith("?"):
             await user.until(lambda text=step[1:]: text in user.screen, timeout=20)
         else:
             await user.press(*(step[1:] if step.startswith(">") else [step]))
@@ -107,10 +148,8 @@ async def shoot_all(size, theme, wanted, shots, holder):
         await user.sees("running 4/4", "failed")
         await asyncio.to_thread(run_cli, "reserve", holder)
         for name in [name for name in SCENES if name in wanted]:
-            if name == "outage":
-                demo.sim.fail("outage", times=None)
             try:
-                await play(user, *SCENES[name])
+                await play(user, demo, *SCENES[name])
             except AssertionError:  # the picture shows why
                 print(f"{name} did not come up at {size}", file=sys.stderr)
             await user.pilot.pause(0.5)
@@ -123,6 +162,11 @@ async def shoot_all(size, theme, wanted, shots, holder):
         async with running_app(size) as user:
             await user.sees("No Google Cloud project")
             shots["first-run"].append(capture(user.app))
+        configure(lab="my-lab-123456", grant="research-grant-7")
+        async with running_app(size) as user:
+            await user.sees("Choose a project")
+            await user.pilot.pause(0.5)
+            shots["first-run-choice"].append(capture(user.app))
 
 
 def sheet(captures):

@@ -3,6 +3,7 @@
 from functools import cache
 
 from PIL import Image, ImageDraw, ImageFont
+from textual._context import visible_screen_stack
 
 SIZE, WIDTH, HEIGHT, MARGIN = 15, 9, 18, 12  # the font's size, a cell's, and the frame's
 DOTS = ((0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 3), (1, 3))  # of braille, bit by bit
@@ -21,6 +22,9 @@ CORNERS = {"╭": (4, 9, 30, 40), "╮": (-20, 9, 4, 40), "╰": (4, -20, 30, 9)
 
 def capture(app):
     """Quick, so that an animation can take its frames now and draw them later."""
+    # Reading the screen's text may have drawn it without what lies behind a dialog.
+    app.screen.refresh()
+    visible_screen_stack.set(app._background_screens)
     return list(app.screen._compositor.render_strips())
 
 

@@ -1,16 +1,8 @@
 """Plans, the create form and the project chooser, by keyboard."""
 
 from tests.support.pilot import running_app
-from tests.support.scenes import SPOT, ZONE, calls, session, start_job
-from tpu_tui.gcloud_config import config_dir
+from tests.support.scenes import SPOT, ZONE, calls, configure, session, start_job
 from tpu_tui.model import Ref
-
-
-def configure(**projects):
-    (folder := config_dir() / "configurations").mkdir(parents=True, exist_ok=True)
-    for name, project in projects.items():
-        (folder / f"config_{name}").write_text(f"[core]\nproject = {project}\n")
-    (folder / "config_broken").write_text("not an ini file")
 
 
 async def test_a_bulk_plan_is_a_table_and_a_long_flag_is_never_broken(sim):
