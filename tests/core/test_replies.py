@@ -122,6 +122,21 @@ def test_what_google_really_sends_is_an_answer(canned):
     assert canned.node(REF) is None
 
 
+def test_a_repeated_listing_never_stands_in_for_another_reply(canned):
+    def listed(status, state, zone=ZONE):
+        body = {"nodes": [{"name": f"{HERE}/nodes/a", "state": state}]}
+        canned.answer = lambda _: (status, body)
+        return [tpu.state for tpu in canned.listing("node", zone)[0]]
+
+    for state in ("READY", "READY", "PREEMPTED", "PREEMPTED", "READY"):
+        assert listed(200, state) == [state]
+    assert failure_of(listed, 500, "READY") is Failure.OUTAGE
+    assert failure_of(listed, 200, "READY", "us-east1-d") is Failure.OUTAGE
+    for _ in range(2):
+        assert failure_of(listed, 200, {"not": "a state"}) is Failure.OUTAGE
+    assert listed(200, "READY") == ["READY"]
+
+
 ODD_VALUES = (None, True, -1, 10**30, 1.5, "", "x", "9999-99-99T99:99:99Z", [], [None], [[]], {}, {"k": None})
 
 
