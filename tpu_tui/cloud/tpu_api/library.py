@@ -25,7 +25,7 @@ class _AlreadyParsed(Exception):
 class Library:
     def __init__(self, http: Http, endpoint: str) -> None:
         self._http = http
-        self._parsed: dict[str, tuple[bytes, Any]] = {}  # each collection's last reply, and its page
+        self._parsed: dict[str, tuple[bytes, Any]] = {}  # each collection's last one-page reply, and its page
         self._parsing = threading.local()  # zones are listed side by side
         self._api = TpuRestTransport(host=endpoint.rstrip("/"), credentials=http.login)
         # The library has no public way to take a session, and its own knows no proxy, limit or trace.
@@ -44,7 +44,8 @@ class Library:
         except (ParseError, UnicodeError) as error:
             raise WrongShape("the list cannot be parsed") from error
         page = type(page).pb(page)
-        self._parsed[self._parsing.path] = self._parsing.content, page
+        if not (request.get("page_token") or page.next_page_token):  # several would only displace each other
+            self._parsed[self._parsing.path] = self._parsing.content, page
         return page
 
     def _before_parsing(self, reply: requests.Response) -> None:
