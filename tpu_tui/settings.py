@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from tpu_tui.codec import added
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.gcloud_config import GcloudConfig
 from tpu_tui.model import FAMILIES, SCHEDULINGS, Scope
@@ -37,6 +38,7 @@ class Endpoints:
     tpu: str = "https://tpu.googleapis.com/"
     compute: str = "https://compute.googleapis.com/compute/v1/"
     oslogin: str = "https://oslogin.googleapis.com/"
+    logging: str = added("https://logging.googleapis.com/")
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Settings:
 
     # Newer keys go last, since the positions above are released.
     settle_time: float = _key(90.0, "Seconds that a run must stay ended, on a ready TPU, to count as ended")
+    stop_grace: float = _key(120.0, "Seconds between TERM and KILL when a limit or a cancel ends a run")
     max_log_mb: float = _key(200.0, "The most that is kept here of each TPU's logs", least=0.001)
     sample_use: bool = _key(True, "Look at runs and chips over SSH, for the table and `status`")
     free_zones: tuple[str, ...] = _key((), "Zones that a grant covers, where TPUs cost nothing")

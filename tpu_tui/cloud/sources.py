@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import TYPE_CHECKING, assert_never, get_args
 
+from tpu_tui.cloud.audit import AuditLog
 from tpu_tui.cloud.blueprint import Blueprint
 from tpu_tui.cloud.compute import bodies as compute_bodies
 from tpu_tui.cloud.compute import commands, machines, parts
@@ -65,6 +66,14 @@ class Sources:
         from tpu_tui.cloud.compute.source import Compute
 
         return Compute(self._settings, http)
+
+    @cached_property
+    def audit(self) -> AuditLog:
+        endpoints = self._settings.endpoints
+        if endpoints.logging == Endpoints().logging and is_loopback(endpoints.tpu):
+            message = "The audit log is off, since the TPU endpoint is on this machine and its own is not."
+            raise CloudError(Failure.API_DISABLED, message, "Set CLOUDSDK_API_ENDPOINT_OVERRIDES_LOGGING.")
+        return AuditLog(self._settings, self.tpu_api.http)
 
 
 def specs_of(blueprint: Blueprint, project: str) -> list[Spec]:

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from tpu_tui.cloud import vm
+from tpu_tui.cloud.account import known_account
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.errors import BadInput, CloudError, Failure, Refused, TpuTuiError
 from tpu_tui.fleet import cache
@@ -15,10 +16,12 @@ from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.fleet.survey import PATIENCE_SECONDS, in_background
 from tpu_tui.model import Api, Key, Kind, Ref, Requester, Tpu, api_of
 from tpu_tui.reservations import Pool, Reservations, current_requester
+from tpu_tui.reservations.processes import host_name, user_name
 from tpu_tui.settings import Settings, load_settings
 from tpu_tui.storage import config_file
 
 if TYPE_CHECKING:
+    from tpu_tui.cloud.audit import AuditLog, End
     from tpu_tui.cloud.source import Source, Surveyor
     from tpu_tui.cloud.sources import Sources
     from tpu_tui.cloud.tpu_api.client import Cloud
@@ -76,6 +79,29 @@ class Session:
     @property
     def compute(self) -> "Surveyor":
         return self._sources.compute
+
+    @property
+    def audit(self) -> "AuditLog":
+        return self._sources.audit
+
+    def how_it_ended(
+        self, kind: Kind, ref: Ref, created: float | None, related: Sequence[str] = ()
+    ) -> "End | None":
+        """The first end of a TPU that has gone or is going; None if the audit log has no evidence.
+
+        `created` is by Google's clock. `related` is `audit.related_names(tpu)`, without which an end
+        that was logged under another name may be missed.
+        Raises CloudError if the log cannot be read.
+        """
+        return self.audit.how_it_ended(kind, ref, created, related)
+
+    @cached_property
+    def owner(self) -> str:
+        """Who we are to other people: the Google account where one is known, else `user@host`."""
+        return known_account(self.settings) or _local_name()
+
+    def is_me(self, owner: str) -> bool:
+        return owner.lower() in (self.owner.lower(), _local_name().lower())
 
     @cached_property
     def pool(self) -> Pool:
@@ -205,3 +231,8 @@ class Session:
         rows = Snapshot(tuple(tpu for tpu in found if not tpu.is_request), requests).tpus
         plain = [row.ref for row in rows] == refs and not any(row.is_request for row in rows)
         return list(rows) if plain else []
+
+
+def _local_name() -> str:
+    """Without the host's domain, which changes with the network that a laptop is on."""
+    return f"{user_name()}@{host_name().partition('.')[0].lower()}"

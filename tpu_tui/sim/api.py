@@ -135,7 +135,13 @@ class Api(Reads):
             case _ if fault == "missing":
                 pass
             case verb if verb in _CHANGES:
-                begun = _CHANGES[verb](cloud, request, zone, name)
+                log_outcome = cloud.audit.tpu_call(request, f"{cloud.location(zone)}/{collection}/{name}")
+                try:
+                    begun = _CHANGES[verb](cloud, request, zone, name)
+                except ApiError as error:
+                    log_outcome(error.in_operation())
+                    raise
+                begun.on_end = log_outcome
                 begun.stuck, begun.alpha = fault == "stuck", request.alpha
                 return self._operation(begun)
             case "operation" if operation := cloud.operations.get(request.path.rpartition("/")[2]):
@@ -156,6 +162,8 @@ class Api(Reads):
                 return self._project()
             case "quota_limits":
                 return self._quotas.page(request, cloud.zones)
+            case "audit":
+                return cloud.audit.page(body)
             case "oslogin" if request.method == "GET":
                 return self._identity.login_profile(name)
             case "oslogin":

@@ -3,6 +3,7 @@
 import secrets
 from typing import TYPE_CHECKING
 
+from tpu_tui.sim.audit import AuditLog
 from tpu_tui.sim.catalog import DEFAULT_ZONES, FAMILIES
 from tpu_tui.sim.clock import Clock
 from tpu_tui.sim.compute.resources import Resource as ComputeResource
@@ -26,6 +27,7 @@ class Cloud:
         )
         self.clock = Clock(pace)
         self.faults = Faults()
+        self.audit = AuditLog(project)
         self.nodes: dict[tuple[str, str], Node] = {}
         self.queued: dict[tuple[str, str], Queued] = {}
         self._departed: dict[str, Resource] = {}  # by path

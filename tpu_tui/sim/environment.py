@@ -28,6 +28,7 @@ def pointing_at(url: str, project: str, secret: str, root: Path) -> dict[str, st
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_OSLOGIN": f"{url}oslogin/",
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDRESOURCEMANAGER": f"{url}crm/",
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_SERVICEUSAGE": f"{url}serviceusage/",
+        "CLOUDSDK_API_ENDPOINT_OVERRIDES_LOGGING": f"{url}logging/",
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_IAMCREDENTIALS": f"{url}iamcredentials/",
         "CLOUDSDK_AUTH_TOKEN_HOST": f"{url}token",
         "CLOUDSDK_CORE_PROJECT": project,

@@ -11,7 +11,7 @@ _CREATES = ("create", "create_queued")
 _CHANGES = (*_CREATES, "delete", "start", "stop", "patch", "delete_queued")
 _READS = ("list", "get", "guest_attributes", "list_queued", "get_queued", "operation", "catalog")
 _API_CALLS = (*_CHANGES, *_READS, "project", "oslogin")
-VERBS = (*_API_CALLS, "token", "impersonate", "quota_limits", *compute.VERBS)
+VERBS = (*_API_CALLS, "token", "impersonate", "quota_limits", "audit", *compute.VERBS)
 EVERY_COMPUTE_VERB = "compute"
 
 # The faults that are no refusal, with the verbs that each waits for if its order names none.

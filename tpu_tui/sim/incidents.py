@@ -39,6 +39,7 @@ def end_flex_start(cloud: Cloud, tpu: Node | Queued) -> None:
     if queued is None or queued.data.get("provisioningModel") != "FLEX_START":
         raise ValueError(f"{tpu.name} is no flex-start")
     for node in cloud.nodes_of(queued):
+        cloud.audit.tpu_event("terminate", node.path)
         node.update(
             {"schedulingConfig": node.data["schedulingConfig"] | {"terminationTimestamp": timestamp()}}
         )
@@ -63,6 +64,9 @@ def _preempt_after_notice(cloud: Cloud, tpu: Node | Queued, outcome: str) -> Tra
 
 
 def _take_away(cloud: Cloud, tpu: Node | Queued, outcome: str) -> None:
+    for node in nodes_in(cloud, tpu):
+        if node.state != "DELETING":
+            cloud.audit.tpu_event("terminate", node.path)
     if isinstance(tpu, Queued):
         cloud.clock.advance(suspend(cloud, tpu, "SERVICE"))
     elif tpu.state != "DELETING":
@@ -74,9 +78,11 @@ def _take_away(cloud: Cloud, tpu: Node | Queued, outcome: str) -> None:
 
 
 def _restart(cloud: Cloud, node: Node) -> Transition:
+    cloud.audit.tpu_event("terminate", node.path)
     cloud.set_state(node, "RESTARTING")
     yield from cloud.clock.wait(_REBOOT_SECONDS, "reboot")
     if _exists(cloud, node) and node.state == "RESTARTING":
+        cloud.audit.tpu_event("restart", node.path)
         cloud.set_state(node, "READY")
 
 

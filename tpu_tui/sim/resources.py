@@ -3,6 +3,7 @@
 import copy
 import json
 import uuid
+from collections.abc import Callable
 from typing import Any, ClassVar, Protocol, Self
 
 from tpu_tui.sim import schema
@@ -139,6 +140,7 @@ class Operation:
         self.running = self.data  # how it reads until it has ended
         self.stuck = False  # it reads so for ever
         self.alpha = False  # it was begun through v2alpha1
+        self.on_end: Callable[[Json | None], None] = lambda error: None
 
     def succeed(self, result: Resource | None = None) -> None:
         if result is None:
@@ -153,3 +155,4 @@ class Operation:
     def _end(self, **outcome: Json) -> None:
         self.data = self.data | outcome | {"done": True}
         self.data["metadata"] = self.data["metadata"] | {"endTime": timestamp()}
+        self.on_end(outcome.get("error"))

@@ -35,6 +35,7 @@ _ROUTES = [
         ("impersonate", f"POST /iamcredentials/v1/projects/-/serviceAccounts/{_NAME}:generateAccessToken"),
         ("control", "POST /simulator/(preempt|reboot)"),
         ("token", "POST /token"),
+        ("audit", "POST /logging/v2/entries:list"),
         (
             "quota_limits",
             f"GET /serviceusage/v1beta1/{_PROJECT}/services/tpu.googleapis.com/consumerQuotaMetrics",

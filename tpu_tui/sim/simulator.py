@@ -49,6 +49,7 @@ class Simulator(Api):
         self.ca_file = self.root / "ca.pem"  # written once `https_url` is used
         self.project = project
         self.events = self._cloud.events
+        self.audit = self._cloud.audit
         self._ssh, self._port = ssh, port
 
     def __enter__(self) -> Self:
