@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.compute import A, carry_out, create, everything, plan_of, rows, settings_of
-from tests.support.helpers import need, until
+from tests.support.helpers import GCLOUD_WITH_COMPUTE_TPUS, need_gcloud, until
 from tests.support.scenes import session
 from tpu_tui.cloud.edit import Edit
 from tpu_tui.ops.planning.planner import Planner
@@ -40,7 +40,8 @@ CASES = {
 @pytest.fixture
 def paste(sim, monkeypatch):
     monkeypatch.setenv("TPU_TUI_POLL_INTERVAL", "0.002")
-    where = [need("gcloud"), "info", "--format=value(basic.python_location,installation.sdk_root)"]
+    gcloud = need_gcloud(GCLOUD_WITH_COMPUTE_TPUS)
+    where = [gcloud, "info", "--format=value(basic.python_location,installation.sdk_root)"]
     python, sdk = subprocess.run(where, check=True, capture_output=True, text=True).stdout.strip().split("\t")
 
     def paste(*plans):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.helpers import need
+from tests.support.helpers import GCLOUD_WITH_BOOT_DISK, need, need_gcloud
 from tests.support.scenes import DISKS, ZONE
 from tpu_tui.cli.create import create
 from tpu_tui.cli.create_flags import create_options_from
@@ -81,6 +81,7 @@ def meaning(body):
 
 
 def test_gcloud_builds_our_request_from_its_own_line_and_from_the_one_we_show(sim):
+    need_gcloud(GCLOUD_WITH_BOOT_DISK)
     typed, specs = [], []
     for line in LINES:
         group, flags = line.split(" ", 1)

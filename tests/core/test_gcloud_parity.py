@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.helpers import need, run_cli
+from tests.support.helpers import GCLOUD_WITH_BOOT_DISK, OLDEST_GCLOUD, need_gcloud, run_cli
 from tests.support.scenes import DISKS, EVERY_SETTING, SPOT, ZONE, settings_of
 from tpu_tui.sim import Simulator
 from tpu_tui.text import printable, shell_line
@@ -99,7 +99,7 @@ def changes(sim):
 
 
 def run_with_gcloud(script, sim):
-    need("gcloud")
+    need_gcloud(GCLOUD_WITH_BOOT_DISK if "--boot-disk" in script else OLDEST_GCLOUD)
     result = subprocess.run(["sh"], input=script, env=os.environ | sim.env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 

@@ -1,7 +1,7 @@
 import json
 import subprocess
 
-from tests.support.helpers import need, until
+from tests.support.helpers import GCLOUD_WITH_COMPUTE_TPUS, need, need_gcloud, until
 
 ZONE = "--zone=us-east1-d"
 COMMON = (
@@ -36,6 +36,7 @@ def test_gcloud_creates_lists_and_deletes_a_single_host(sim):
 
 
 def test_gcloud_makes_a_slice_in_three_commands_and_its_delete_leaves_two_parts(sim):
+    need_gcloud(GCLOUD_WITH_COMPUTE_TPUS)
     sim.compute.add_slice("other", regional=True)
     gcloud("instance-templates", "create", "t", *COMMON)
     topology = ("--type=high-throughput", "--accelerator-topology=4x4", "--region=us-east1")

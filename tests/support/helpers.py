@@ -1,7 +1,9 @@
 """Waiting on conditions, running the CLI, and finding outside programs."""
 
 import asyncio
+import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,9 @@ import pytest
 from tests.support.forking import FORKS
 
 TPU_TUI = [sys.executable, "-m", "tpu_tui"]
+OLDEST_GCLOUD = 528  # the oldest that the tests have been run with
+GCLOUD_WITH_BOOT_DISK = 539  # `tpu-vm create --boot-disk`
+GCLOUD_WITH_COMPUTE_TPUS = 562  # `--target-size-policy-mode`, and FLEX_START before it
 
 
 def until(condition, timeout=60):
@@ -36,8 +41,34 @@ def need(program):
     """The program's path. Without it the test skips or, in CI, fails."""
     path = shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin")
     if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+        _do_without(f"{program} is not installed")
+    if program == "gcloud":
+        _need_gcloud_version(path, OLDEST_GCLOUD)
     return path
+
+
+def need_gcloud(version):
+    """`need`, for a test of flags that came with this version."""
+    path = need("gcloud")
+    _need_gcloud_version(path, version)
+    return path
+
+
+def _need_gcloud_version(path, version):
+    if (found := _gcloud_version(path)) < version:
+        _do_without(f"needs gcloud {version} or later, and {path} is {found or 'broken'}")
+
+
+@functools.cache
+def _gcloud_version(path):
+    printed = subprocess.run([path, "version"], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    found = re.search(r"Google Cloud SDK (\d+)", printed.stdout)
+    return int(found[1]) if found else 0
+
+
+def _do_without(reason):
+    __tracebackhide__ = True
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def run_cli(*args, code=0, fresh=False, **options):
