@@ -18,6 +18,7 @@ from tests.support.openssh import OpenSsh
 from tests.support.scenes import session
 from tpu_tui.errors import BadInput
 from tpu_tui.ops.hosting.channel import checked_host
+from tpu_tui.storage import config_file
 
 SECRET = "hunter2-hunter2"
 
@@ -101,6 +102,19 @@ def test_in_the_foreground_it_prints_the_log_and_gives_the_outcome(ssh_sim, box)
     assert not ssh_sim.events
     done = run_cli(*launch, "--yes", code=1)
     assert ("[0] one" in done.stdout, "welcome" in done.stdout) == (True, False)
+
+
+def test_files_that_flags_and_presets_name_are_read_here(ssh_sim, box):
+    write(box, {"s.sh": "echo on the host\n"})
+    write(Path.cwd(), {"s.sh": "echo typed here\n"})
+    write(Path.home(), {"notes": "from my home"})
+    preset = '[presets.mine]\nmetadata_from_file = { notes = "~/notes" }\n'
+    write(config_file().parent, {config_file().name: preset})
+    launch = ["launch", "pod", *NEW, "--run=true", "--on=box", "--dry-run"]
+    assert "echo typed here" in run_cli(*launch, "--metadata-from-file=startup-script=s.sh").stdout
+    assert "from my home" in run_cli(*launch, "--preset=mine").stdout
+    write(box, {"only-there": ""})
+    assert "Cannot read only-there" in run_cli(*launch, "--metadata-from-file=k=only-there", code=2).stderr
 
 
 def handovers(home):

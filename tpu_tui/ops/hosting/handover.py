@@ -17,6 +17,7 @@ from tpu_tui.fleet.select import split_pattern
 from tpu_tui.model import Json, Ref
 from tpu_tui.ops.hosting.channel import Channel
 from tpu_tui.ops.planning.create_fields import CreateOptions
+from tpu_tui.ops.planning.create_options import _read_files
 from tpu_tui.ops.planning.launch import Launch, plan_launch, variables_by_tpu
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.records.journal import Job
@@ -72,12 +73,14 @@ def request_for(planner: Planner, launch: Launch) -> Request:
     if policy.pull:
         to = policy.to or f"{RESULTS}/{split_pattern(launch.name)[1]}"
         policy = replace(policy, to=places_of(to, "")[-1])
+    # The files are on this machine, so the other gets what they hold.
+    metadata = launch.tpu.metadata | _read_files(launch.tpu.metadata_from_file)
     return Request(
         launch.name,
         launch.recipe.to_json(),
         launch.recipe.folder,
         tuple(recipe_lines(settings, launch.recipe)),
-        launch.tpu,
+        replace(launch.tpu, metadata=metadata, metadata_from_file={}),
         policy,
         launch.interval,
         launch.each,
