@@ -1,34 +1,55 @@
 """Commands, and the state of detached runs."""
 
-import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import asdict
 from functools import partial
+from secrets import token_hex
 from typing import Any
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.failures import combined
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.ssh.pod import Link, Pod
-from tpu_tui.remote.status import RunStatus, WorkerRun
+from tpu_tui.remote.status import Holder, RunStatus, Tag, WorkerRun
 from tpu_tui.remote.worker.login import STALE
+from tpu_tui.text import one_line
 
 GRACE_SECONDS = 5  # between TERM and KILL
 
 
-async def execute(link: Link, log: LogBuffer, **launch: Any) -> int:
+async def execute(link: Link, log: LogBuffer, *, secrets: Sequence[str] = (), **launch: Any) -> int:
     """Run a command to its end. It is never sent twice, and cancelling this ends it."""
-    stream = secrets.token_hex(4)
-    send = partial(link.call, "execute", on_output=lambda data: log.feed(link.number, data, stream), **launch)
+    stream = token_hex(4)
+    send = partial(
+        link.call,
+        "execute",
+        on_output=lambda data: log.feed(link.number, data, stream),
+        secrets=list(secrets),
+        **launch,
+    )
     try:
         return int(await _on_current_login(link, send))
     finally:
         log.finish(link.number, stream)
 
 
-async def start(link: Link, run_id: str, **launch: Any) -> None:
-    """Start a detached run, once however often it is asked for."""
-    await _on_current_login(link, partial(link.ask, "start", run_id=run_id, grace=GRACE_SECONDS, **launch))
+async def start(
+    link: Link,
+    start_id: str,
+    *,
+    tag: Tag | None = None,
+    settle: float = 0,
+    secrets: Sequence[str] = (),
+    **launch: Any,
+) -> None:
+    """Start a detached run, once however often it is asked for.
+
+    An end that comes less than `settle` seconds before the worker goes down is the shutdown's doing.
+    """
+    terms = {"tag": asdict(tag) if tag else None, "settle": settle, "secrets": list(secrets)}
+    send = partial(link.ask, "start", run_id=start_id, grace=GRACE_SECONDS, **terms, **launch)
+    await _on_current_login(link, send)
 
 
 async def _on_current_login(link: Link, send: Callable[..., Awaitable[Any]]) -> Any:
@@ -72,6 +93,7 @@ def worker_run(worker: int, report: dict[str, Any]) -> WorkerRun:
     def by_our_clock(key: str) -> float | None:
         return time.time() - max(0.0, report["now"] - report[key]) if report.get(key) else None
 
+    tag, holders = report.get("tag"), report.get("holders", [])
     return WorkerRun(
         worker,
         report["state"],
@@ -82,22 +104,39 @@ def worker_run(worker: int, report: dict[str, Any]) -> WorkerRun:
         ended=by_our_clock("ended"),
         command=report.get("command", ""),
         rebooted=report.get("rebooted", False),
+        tag=Tag(str(tag["run"]), int(tag["attempt"]), one_line(tag["owner"])) if tag else None,
+        alive=report.get("alive", False),
+        holders=holders_of(worker, holders),
+        strays=holders_of(worker, [holder for holder in holders if not holder["ours"]]),
+        cause=one_line(report.get("cause", "")),
+        cut=report.get("cut", False),
+        disk_full=report.get("disk_full", False),
+        used_chips=report.get("used_chips", False),
+        helper=report.get("helper", False),
+        went_wrong=report.get("went_wrong"),
+    )
+
+
+def holders_of(worker: int, listed: list[dict[str, Any]]) -> tuple[Holder, ...]:
+    return tuple(
+        Holder(worker, item["pid"], item["started"], one_line(item["user"]), one_line(item["command"]))
+        for item in listed
     )
 
 
 async def read_status(pod: Pod) -> RunStatus:
-    reports, errors = await pod.each(lambda link: link.ask("status"))
+    reports, errors = await pod.each(lambda link: link.ask("status", devices=pod.settings.worker_devices))
     runs = {number: worker_run(number, report) for number, report in reports.items()}
     runs |= {number: WorkerRun(number, "unknown", error=error.message) for number, error in errors.items()}
     return RunStatus(tuple(runs[number] for number in sorted(runs)))
 
 
-async def kill_run(pod: Pod) -> list[int]:
-    """The workers on which something was still running."""
+async def kill_run(pod: Pod, *, grace: float = GRACE_SECONDS, only: str | None = None) -> list[int]:
+    """The workers on which something was still running. With `only`, any other start is left alone."""
 
     async def on(link: Link) -> bool:
         await link.connect()
-        return bool(await link.ask("stop", outcome="killed", grace=GRACE_SECONDS))
+        return bool(await link.ask("stop", outcome="killed", grace=grace, only=only))
 
     alive, errors = await pod.each(on)
     if errors:

@@ -1,14 +1,53 @@
-"""The state of a pod's detached run, and the choice of workers."""
+"""The state of a pod's detached run, the one verdict on it, and the choice of workers."""
 
+import math
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from tpu_tui.errors import BadInput
 
-# "replaced" was stopped by a deploy that has not started its own run; "lost" has no supervisor and no
-# exit code, as after a reboot; "unknown" could not be read.
-STATES = ("running", "failed", "lost", "killed", "replaced", "finished", "unknown", "none")
+# "ended" has no exit code, or no evidence of success; "lost" was cut short by a reboot; "replaced" was
+# stopped by a deploy that has not started its own run; "unknown" could not be read.
+State = Literal["running", "failed", "lost", "ended", "killed", "replaced", "finished", "unknown", "none"]
+STATES = ("running", "failed", "lost", "ended", "killed", "replaced", "finished", "unknown", "none")
+# The first of these that any worker is in is the run's. One worker's loss makes the others fail.
+_TELLING: tuple[State, ...] = (
+    "replaced",
+    "none",
+    "lost",
+    "failed",
+    "running",
+    "unknown",
+    "killed",
+    "ended",
+    "finished",
+)
+
+
+@dataclass(frozen=True)
+class Tag:
+    """Which run a start belongs to."""
+
+    run: str
+    attempt: int
+    owner: str
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A process that has a worker's chips open."""
+
+    worker: int
+    pid: int
+    started: str  # with the PID, identifies the process
+    user: str
+    command: str
+
+    def words(self, tpu: str = "") -> str:
+        return f"{tpu} worker {self.worker}, PID {self.pid}, owner {self.user}: {self.command}".lstrip()
 
 
 @dataclass(frozen=True)
@@ -24,6 +63,16 @@ class WorkerRun:
     ended: float | None = field(default=None, compare=False)
     command: str = ""
     rebooted: bool = False  # the worker has booted since the run began, even if the run had ended by then
+    tag: Tag | None = None
+    alive: bool = False  # something of this start lives, even if its end is recorded
+    holders: tuple[Holder, ...] = ()
+    strays: tuple[Holder, ...] = ()  # the holders that are not this start's
+    cause: str = ""  # one line, such as the exception
+    cut: bool = False  # a stop had to KILL something that was still at work
+    disk_full: bool = False
+    used_chips: bool = False  # something of this start was seen to hold them
+    helper: bool = False  # all that is left here has long been idle, and holds no chips
+    went_wrong: float | None = None  # when it raised or else failed, by the workers' clock
 
 
 @dataclass(frozen=True)
@@ -45,12 +94,104 @@ class RunStatus:
 
     @property
     def ended(self) -> bool:
-        return bool(self.workers) and self.counts.keys() <= {"finished", "failed", "killed"}
+        return bool(self.workers) and self.counts.keys() <= {"finished", "failed", "ended", "killed"}
 
     @property
     def silent(self) -> float | None:
         """Seconds since any worker last wrote."""
         return min((worker.silent for worker in self.workers if worker.silent is not None), default=None)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`none` with a `start` means that some worker has come back with an empty disk."""
+
+    state: State
+    start: str = ""  # the newest that any worker has
+    tag: Tag | None = None
+    detail: str = ""  # for failed, ended, lost and unknown
+    alive: bool = False
+    complete: bool = False  # every worker answered
+    held_by: tuple[str, ...] = ()
+    strays: tuple[str, ...] = ()
+    cut: bool = False
+    disk_full: bool = False
+    used_chips: bool = False  # if not, a finished run may yet turn out to have launched its work elsewhere
+    worker: int | None = None  # the one that `detail` is about
+
+
+class _Placed(NamedTuple):
+    run: WorkerRun
+    tpu: str  # empty unless there are several
+
+    @property
+    def where(self) -> str:
+        return f"worker {self.run.worker}" + (f" of {self.tpu}" if self.tpu else "")
+
+
+def verdict(statuses: Sequence[RunStatus], names: Sequence[str] = ()) -> Verdict:
+    """What the workers of one TPU, or of all the slices called `names`, amount to."""
+    labels = names if len(names) > 1 else [""] * len(statuses)
+    workers = [
+        _Placed(run, label) for status, label in zip(statuses, labels, strict=True) for run in status.workers
+    ]
+    runs = [each.run for each in workers]
+    newest = max((run for run in runs if run.run), key=lambda run: run.started or 0, default=None)
+    driven = any(run.state == "finished" and run.used_chips for run in runs)
+    judged = [_Placed(_judged(run, newest, driven), tpu) for run, tpu in workers]
+    present = {each.run.state for each in judged}
+    if present == {"none", "unknown"}:
+        present = {"unknown"}
+    state: State = next((each for each in _TELLING if each in present), "unknown")
+    blamed = _blamed(judged, state)
+    return Verdict(
+        state,
+        start=newest.run if newest else "",
+        tag=newest.tag if newest else None,
+        detail=_detail(blamed) if blamed else "",
+        alive=any(run.alive or run.state == "running" for run in runs),
+        complete=bool(runs) and "unknown" not in present,
+        held_by=tuple(holder.words(tpu) for run, tpu in workers for holder in run.holders),
+        strays=tuple(holder.words(tpu) for run, tpu in workers for holder in run.strays),
+        cut=any(run.cut for run in runs),
+        disk_full=any(run.disk_full for run in runs),
+        used_chips=any(run.used_chips for run in runs),
+        worker=blamed.run.worker if blamed else None,
+    )
+
+
+def _judged(run: WorkerRun, newest: WorkerRun | None, driven: bool) -> WorkerRun:
+    """`driven`: what used the chips has finished on some worker, so idle helpers have nothing to wait for."""
+    if newest and run.run and run.run != newest.run:
+        return replace(run, state="replaced")
+    return replace(run, state="finished") if driven and run.helper else run
+
+
+def _blamed(workers: list[_Placed], state: str) -> _Placed | None:
+    if state not in ("failed", "ended", "lost", "unknown"):
+        return None
+    # A JAX host that raises waits for the others, which abort and so are the first to exit.
+    suspects = [
+        each
+        for each in workers
+        if each.run.state == state or (state == "failed" and each.run.went_wrong is not None)
+    ]
+    return min(suspects, key=lambda each: each.run.went_wrong or math.inf, default=None)
+
+
+def _detail(blamed: _Placed) -> str:
+    run = blamed.run
+    if run.state == "unknown":
+        return f"{blamed.where} cannot be read: {run.error}"
+    return f"{blamed.where} {how_it_ended(run.state, run.code, run.cause)}"
+
+
+def how_it_ended(state: str, code: int | None, cause: str) -> str:
+    """Such as "exited with code 1: ValueError: bad shape"."""
+    if state == "lost":
+        return "was shut down or rebooted under the run"
+    words = {"failed": f"exited with code {code}", "ended": "ended with no sign of success"}
+    return words.get(state, "raised an exception") + (f": {cause}" if cause else "")
 
 
 def parse_workers(text: str, count: int) -> list[int]:

@@ -148,6 +148,8 @@ class Merger:
         finish(self._log, worker)
         if piece.state == "failed":
             self._log.fail(worker, f"exited with code {piece.code}", piece.ended)
+        elif piece.state == "ended":
+            self._log.fail(worker, "ended with no sign of success", piece.ended)
         elif piece.state == "lost":
             self._log.fail(worker, "the run was lost, with no exit code")
         else:

@@ -90,8 +90,10 @@ class Agent:
     ) -> Any:
         self._busy = True  # and it stays so if the call is cut short
         await self._send({"call": name, "arguments": arguments}, payload, on_sent or (lambda sent: None))
+        # A call that ends processes is silent for as long as it lets them save.
+        patience = None if name == "execute" else REPLY_SECONDS + arguments.get("grace", 0)
         while True:
-            reply, output = await self._receive(None if name == "execute" else REPLY_SECONDS)
+            reply, output = await self._receive(patience)
             if reply:
                 break
             if on_output and inspect.isawaitable(taking := on_output(output)):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tpu_tui.remote.status import RunStatus
 
 # The state of a pod is the first of these that any of its workers is in.
-_GRAVEST_FIRST = ("failed", "lost", "running", "unknown", "killed", "replaced", "finished")
+_GRAVEST_FIRST = ("failed", "lost", "running", "unknown", "killed", "ended", "replaced", "finished")
 FAILED_STATES = ("failed", "lost")
 
 

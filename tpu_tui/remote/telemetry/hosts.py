@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.remote.runs import GRACE_SECONDS
+from tpu_tui.remote.runs import GRACE_SECONDS, holders_of
 from tpu_tui.remote.ssh.pod import Link, Pod
+from tpu_tui.remote.status import Holder
 from tpu_tui.remote.telemetry.metrics import read_chips
-from tpu_tui.remote.telemetry.readings import Freed, Holder, Usage, WorkerChips
-from tpu_tui.text import one_line
+from tpu_tui.remote.telemetry.readings import Freed, Usage, WorkerChips
 
 
 async def inspect(pod: Pod) -> list[WorkerChips]:
@@ -22,7 +21,7 @@ async def inspect(pod: Pod) -> list[WorkerChips]:
             cpus=host["cpus"],
             memory=Usage(*host["memory"]) if host["memory"] else None,
             disk=Usage(*host["disk"]),
-            holders=holders_of(link, host["holders"]),
+            holders=holders_of(link.number, host["holders"]),
         )
         try:
             connection = (await link.connect()).connection
@@ -48,16 +47,9 @@ async def free(pod: Pod, holders: Iterable[Holder]) -> list[Freed]:
             grace=GRACE_SECONDS,
         )
         return Freed(
-            link.number, tuple(reply["ended"]), holders_of(link, reply["remaining"]), reply["unlocked"]
+            link.number, tuple(reply["ended"]), holders_of(link.number, reply["remaining"]), reply["unlocked"]
         )
 
     freed, errors = await pod.each(on)
     freed |= {number: Freed(number, error=error.message) for number, error in errors.items()}
     return [freed[number] for number in sorted(freed)]
-
-
-def holders_of(link: Link, listed: list[dict[str, Any]]) -> tuple[Holder, ...]:
-    return tuple(
-        Holder(link.number, item["pid"], item["started"], one_line(item["user"]), one_line(item["command"]))
-        for item in listed
-    )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from tpu_tui.remote.status import Holder as Holder
 from tpu_tui.remote.status import RunStatus
 
 IDLE_DUTY = 1.0  # percent
@@ -19,15 +20,6 @@ class Usage(NamedTuple):
 class Chip:
     duty: float | None  # percent
     hbm: Usage | None
-
-
-@dataclass(frozen=True)
-class Holder:
-    worker: int
-    pid: int
-    started: str  # with the PID, identifies the process
-    user: str
-    command: str
 
 
 @dataclass(frozen=True)

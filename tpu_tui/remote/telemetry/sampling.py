@@ -10,12 +10,11 @@ from typing import Any
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.remote.failures import LoginRefused
 from tpu_tui.remote.logs.lines import clean, plain
-from tpu_tui.remote.runs import worker_run
+from tpu_tui.remote.runs import holders_of, worker_run
 from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import RunStatus, WorkerRun
 from tpu_tui.remote.telemetry.activity import FAILED_STATES, Activity, pod_state
 from tpu_tui.remote.telemetry.curves import curves
-from tpu_tui.remote.telemetry.hosts import holders_of
 from tpu_tui.remote.telemetry.metrics import read_chips
 from tpu_tui.remote.telemetry.readings import IDLE_DUTY, WorkerChips, diagnose
 from tpu_tui.text import one_line
@@ -135,7 +134,7 @@ def _reading(link: Link, reply: dict[str, Any]) -> _Reading:
         run = replace(run, ended=time.time() - (run.silent or 0))
     return _Reading(
         run,
-        WorkerChips(link.number, holders=holders_of(link, reply["holders"])),
+        WorkerChips(link.number, holders=holders_of(link.number, reply["holders"])),
         booted=reply["booted"] + skew,
         touched=reply["touched"] + skew if reply["touched"] else 0.0,
         size=reply["run"]["size"],

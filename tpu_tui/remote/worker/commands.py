@@ -6,7 +6,7 @@ import os
 import select
 import subprocess
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from . import login, processes
 
@@ -14,7 +14,9 @@ STDIN = 0
 CANCEL_GRACE = 2
 
 
-def execute(emit: Callable[[bytes], None], login_age: float = 0, **launch: Any) -> int | str:
+def execute(
+    emit: Callable[[bytes], None], login_age: float = 0, secrets: Sequence[str] = (), **launch: Any
+) -> int | str:
     """Pass on the command's output, and return its exit code as a shell would give it."""
     if login.changed_within(login_age):
         return login.STALE

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pwd
 import re
 import time
 from contextlib import suppress
@@ -25,7 +24,7 @@ def inspect(devices: list[str]) -> dict[str, Any]:
         "cpus": os.cpu_count(),
         "memory": _memory(),
         "disk": [used, used + disk.f_bavail * disk.f_frsize],
-        "holders": _described(processes.chip_holders(devices)),
+        "holders": processes.described(processes.chip_holders(devices)),
     }
 
 
@@ -46,7 +45,7 @@ def sample(devices: list[str], lockfile: str, plot: list[str]) -> dict[str, Any]
         "run": run,
         "tail": tail,
         "excerpt": excerpt,
-        "holders": _described(processes.chip_holders(devices)),
+        "holders": processes.described(processes.chip_holders(devices)),
         "touched": touched,
     }
 
@@ -71,7 +70,11 @@ def free(devices: list[str], holders: list[Any], lockfile: str, grace: float) ->
             processes.output("sudo", "-n", "rm", "-f", "--", lock)
             if os.path.exists(lock):
                 raise
-    return {"ended": sorted(doomed.keys() - alive()), "remaining": _described(remaining), "unlocked": stale}
+    return {
+        "ended": sorted(doomed.keys() - alive()),
+        "remaining": processes.described(remaining),
+        "unlocked": stale,
+    }
 
 
 def _tail(log: BinaryIO, size: int) -> str:
@@ -112,20 +115,6 @@ def _around(line: bytes, names: list[str]) -> str:
     mentions = re.finditer("|".join(map(re.escape, names)), text, re.IGNORECASE)
     near = [text[max(0, found.start() - 20) : found.end() + 60] for found in mentions]
     return " ... ".join(near[:10])
-
-
-def _described(holders: dict[int, str]) -> list[dict[str, Any]]:
-    if not holders:
-        return []
-    described = []
-    listing = processes.output("ps", "-ww", "-o", "pid=,uid=,args=", "-p", ",".join(map(str, holders)))
-    details = {line.split()[0]: line.split(None, 2)[1:] for line in listing.split("\n") if line.strip()}
-    for pid, started in sorted(holders.items()):
-        user, command = details.get(str(pid), ("?", "?"))
-        with suppress(KeyError, ValueError):
-            user = pwd.getpwuid(int(user)).pw_name
-        described.append({"pid": pid, "started": started, "user": user, "command": command[:300]})
-    return described
 
 
 def _memory() -> list[int] | None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import glob
 import os
+import pwd
 import signal
 import stat
 import time
 from contextlib import suppress
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
 from . import state
 
@@ -105,6 +106,20 @@ def chip_holders(patterns: Sequence[str]) -> dict[int, str]:
     else:
         pids = set(map(int, output("lsof", "-t", "--", *devices).split()))
     return {pid: everyone[pid][1] for pid in pids if pid in everyone}
+
+
+def described(holders: dict[int, str]) -> list[dict[str, Any]]:
+    if not holders:
+        return []
+    found = []
+    listing = output("ps", "-ww", "-o", "pid=,uid=,args=", "-p", ",".join(map(str, holders)))
+    details = {line.split()[0]: line.split(None, 2)[1:] for line in listing.split("\n") if line.strip()}
+    for pid, started in sorted(holders.items()):
+        user, command = details.get(str(pid), ("?", "?"))
+        with suppress(KeyError, ValueError):
+            user = pwd.getpwuid(int(user)).pw_name
+        found.append({"pid": pid, "started": started, "user": user, "command": command[:300]})
+    return found
 
 
 def _has_open(pid: int, devices: list[str]) -> bool:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, Sequence
 
-from . import state
+from . import processes, state
 
 NO_RUN: dict[str, Any] = {"run": "", "state": "none", "size": 0}
 
 
-def status() -> dict[str, Any]:
+def status(devices: Sequence[str] = ()) -> dict[str, Any]:
     kept = names()
-    return describe(kept[-1]) if kept else NO_RUN
+    report = describe(kept[-1]) if kept else NO_RUN
+    holders = processes.described(processes.chip_holders(devices))
+    return {**report, "holders": [{**holder, "ours": report.get("alive", False)} for holder in holders]}
 
 
 def names() -> list[str]:
@@ -41,7 +43,7 @@ def describe(name: str) -> dict[str, Any]:
     began = state.read(state.path("runs", name, "start.json"))  # 0.1.0 wrote none
     end = state.read(state.path("runs", name, "end.json")) or {"state": "running" if alive else "lost"}
     now = time.time()
-    report = {**began, **end, "ended": end.get("at"), "run": name, "now": now, "size": 0}
+    report = {**began, **end, "ended": end.get("at"), "run": name, "now": now, "size": 0, "alive": alive}
     with suppress(FileNotFoundError):
         log = os.stat(state.path("runs", name, "log"))
         report.update(size=log.st_size, silent=max(0, now - log.st_mtime))
@@ -49,4 +51,6 @@ def describe(name: str) -> dict[str, Any]:
         report["rebooted"] = began["boot"] != state.boot_id()
     else:
         report["rebooted"] = not alive and report.get("silent", 0) > state.uptime()
+    if report["state"] == "lost" and not report["rebooted"]:
+        report["state"] = "ended"
     return report

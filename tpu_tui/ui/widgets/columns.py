@@ -16,7 +16,7 @@ from tpu_tui.ui.widgets.table import Column
 __all__ = ["BY_SAMPLES", "JOB_LOOKS", "activity", "fleet_columns", "listed_state", "lock_span", "state_span"]
 
 BY_SAMPLES = ("USE", "ACTIVITY")  # a new sample can change their order
-_RUN_ORDER = ("failed", "lost", "running", "killed", "replaced", "finished")
+_RUN_ORDER = ("failed", "lost", "ended", "running", "killed", "replaced", "finished")
 _PROGRESS_BAR = re.compile(r"\|?[\u2500-\u259f]{2,} *\|?")  # it would push the numbers out of sight
 _NOTHING = Span("")
 _UNKNOWN = Span("?", "muted")
