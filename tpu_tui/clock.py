@@ -1,16 +1,42 @@
-"""Time for deadlines. It stands still while this process is suspended, since nothing was looked at then."""
+"""The two times that decide anything. Neither moves when someone sets this machine's clock."""
 
 import threading
 import time
+from contextlib import suppress
 
 _TICK = 0.25
 _lock = threading.Lock()
 _last_tick: float | None = None
 _awake = 0.0
+_COUNTS_SLEEP = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # macOS's monotonic clock does
+_TOLERANCE = 5  # seconds: a reply's date is whole seconds, and has been on its way
+_epoch = time.time() - time.clock_gettime(_COUNTS_SLEEP)
+_checked = False
+
+
+def now() -> float:
+    """The date, by Google's clock once Google has answered. It goes on while this machine sleeps."""
+    return _epoch + time.clock_gettime(_COUNTS_SLEEP)
+
+
+def is_checked() -> bool:
+    """Whether `now` rests on more than this machine's word."""
+    return _checked
+
+
+def check_against(date: str) -> None:
+    """Take in the Date header of one of Google's replies."""
+    from email.utils import parsedate_to_datetime  # by now the HTTP library has loaded it
+
+    global _epoch, _checked
+    with suppress(ValueError):
+        if abs(error := parsedate_to_datetime(date).timestamp() - now()) > _TOLERANCE:
+            _epoch += error
+    _checked = True
 
 
 def awake() -> float:
-    """Seconds for which this process has run since it first asked."""
+    """For deadlines: it stands still while this process is suspended, since nothing was looked at then."""
     global _last_tick, _awake
     with _lock:
         now = time.monotonic()

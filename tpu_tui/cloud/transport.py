@@ -13,6 +13,7 @@ from requests.adapters import HTTPAdapter
 from urllib3.exceptions import HTTPError
 from urllib3.util import Timeout
 
+from tpu_tui import clock
 from tpu_tui.cloud import trace
 from tpu_tui.cloud.network import Network
 from tpu_tui.settings import Settings
@@ -69,6 +70,10 @@ class Transport(HTTPAdapter):
         with super().send(
             request, timeout=timeout, verify=self._network.ca_file or True, proxies=proxies
         ) as reply:
+            # A login may ask another cloud, and a page that is not JSON is some proxy's.
+            is_googles = not self._for_logins and "json" in reply.headers.get("Content-Type", "")
+            if is_googles and (date := reply.headers.get("Date")):
+                clock.check_against(date)
             reply.content  # noqa: B018 (read while the connection counts as in use)
         return reply
 

@@ -79,6 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = reply.body.encode()
         head = (
             f"HTTP/1.1 {reply.status} {responses.get(reply.status, '')}\r\n"
+            f"Date: {self.date_time_string()}\r\n"
             f"Content-Type: {reply.content_type}\r\nContent-Length: {len(body)}\r\n\r\n"
         ).encode()
         match reply.delivery:
