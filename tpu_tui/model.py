@@ -2,7 +2,6 @@
 
 import math
 import re
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -156,7 +155,9 @@ class Tpu:
     legacy: bool = False  # a TPU Node, which has no VM to log in to
     managed_by: str = ""  # "gke" for one that we only show
     cluster: str = ""  # the GKE cluster that owns it
-    ends: float | None = None  # when a flex-start's time runs out
+    ends: float | None = None  # when its time limit is reached
+    out_of_time: bool = False  # Google's own times show that it was ended by that limit
+    running_chips: int = 0  # in Compute Engine, which bills each running VM whatever the state of the whole
     reservation: str = ""  # the named capacity that it uses
     protection: str = ""  # why it may not be deleted, and what to do about that
 
@@ -204,11 +205,9 @@ class Tpu:
 
     @property
     def expired(self) -> bool:
-        """A flex-start that has run its time. This also holds for the last reading of one that has gone."""
-        if self.scheduling != FLEX_START:
-            return False
+        """It has run its time, and is over. Of one that has gone, ask `Source.ran_out`."""
         ended_by_service = self.state in ("SUSPENDING", "SUSPENDED") and not self.ended_by_user
-        return ended_by_service or (self.ends is not None and self.ends <= time.time())
+        return self.out_of_time or (self.scheduling == FLEX_START and ended_by_service)
 
     @property
     def unhealthy(self) -> bool:

@@ -333,7 +333,7 @@ def test_only_googles_record_makes_a_halted_spot_tpu_preempted(sim, kind):
         seed(sim, kind, name, model=model)
     sim.preempt("taken", outcome="TERMINATED")
     for name in ("halted", "plain"):
-        sim.compute.halt(members(sim, name)[0]["name"])
+        sim.compute.halt(name)
     until(lambda: not any(row.state == "STOPPING" for row in rows().values()))
     states = {name: (row.state, row.dead) for name, row in rows().items()}
     assert states == {"taken": ("PREEMPTED", True), "halted": ("STOPPED", False), "plain": ("STOPPED", False)}

@@ -20,10 +20,11 @@ def test_without_capacity_the_create_succeeds_and_the_slice_waits(sim, gce):
     status = gce.call("GET", S)["status"]
     assert status["appliedAcceleratorTopologies"] == [{"state": "ACTIVATING"}]
     assert (status["currentInstanceStatuses"], sim.compute.instances()) == ({"pending": 4}, [])
-    (error,) = status["bulkInstanceOperation"]["lastProgressCheck"]["error"]["errors"]
+    summary, error = status["bulkInstanceOperation"]["lastProgressCheck"]["error"]["errors"]
+    assert summary["code"] == "VM_MIN_COUNT_NOT_REACHED"
     assert error["code"] == "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS"
     members = gce.call("POST", f"{S}/listManagedInstances")["managedInstances"]
-    assert [member["lastAttempt"]["errors"]["errors"] for member in members] == [[error]] * 4
+    assert [member["lastAttempt"]["errors"]["errors"] for member in members] == [[summary, error]] * 4
     sim.compute.grant("s")
     until(lambda: state(sim) == "ACTIVE")
     assert sorted(names(sim.compute.instances())) == names(members)

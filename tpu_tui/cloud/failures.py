@@ -1,6 +1,7 @@
 """Telling Google's failures apart. Its wording is not guaranteed, so match a code and a short fragment."""
 
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tpu_tui.errors import CloudError, Failure
@@ -48,6 +49,25 @@ _WORDS = {
 _BY_WORDS = (
     _Cause("submit requests into this queue", Failure.NO_QUOTA),
     _Cause("location_policy_violated|permission denied on 'locations/", Failure.ZONE_UNAVAILABLE),
+    _Cause("constraints/gcp.resourcelocations", Failure.ZONE_UNAVAILABLE),
+    _Cause(
+        "constraints/compute.vmexternalipaccess",
+        Failure.BAD_SPEC,
+        "Your organization allows no external addresses",
+        "Add --internal-ips.",
+    ),
+    _Cause(
+        "constraints/compute.requireshieldedvm",
+        Failure.BAD_SPEC,
+        "Your organization requires Shielded VMs",
+        "Add --shielded-secure-boot.",
+    ),
+    _Cause(
+        "constraints/[a-z]",
+        Failure.BAD_SPEC,
+        "A policy of your organization forbids that",
+        "Change the setting that it names, or ask the organization's administrator for an exception.",
+    ),
     _Cause(
         "tenant project creation",
         Failure.OUTAGE,
@@ -73,13 +93,16 @@ _BY_WORDS = (
         "Run: gcloud auth login. To use a VM's own account instead, give the VM the cloud-platform scope.",
     ),
 )
-# Compute Engine gives a reason, which says more than its status. Its rate limit is a 403.
+# Compute Engine gives reasons, or codes, which say more than its status. Its rate limit is a 403.
 _BY_REASON = {
     "ratelimitexceeded": Failure.RATE_LIMIT,
     "userratelimitexceeded": Failure.RATE_LIMIT,
     "resourceoperationrateexceeded": Failure.RATE_LIMIT,
     "accessnotconfigured": Failure.API_DISABLED,
-    "conditionnotmet": Failure.BUSY,
+    "permissionserror": Failure.PERMISSION,
+    "serviceaccountaccessdenied": Failure.PERMISSION,
+    "invalidfieldvalue": Failure.BAD_SPEC,
+    "invalidusage": Failure.BAD_SPEC,
     "resourcenotready": Failure.BUSY,
     "resourceinusebyanotherresource": Failure.WRONG_STATE,
     "resourcealreadyexists": Failure.EXISTS,
@@ -87,6 +110,8 @@ _BY_REASON = {
     "operationcanceledbyuser": Failure.ABORTED,
     "internalerror": Failure.OUTAGE,
 }
+_NO_CAPACITY = re.compile("resourcepoolexhausted|insufficientcapacity|stockout")
+SUMMARY_CODE = "VM_MIN_COUNT_NOT_REACHED"  # it comes before or after its cause, and sometimes alone
 # These end up in a command for the user to paste, so nothing but a plain name may match.
 _DISABLED_PROJECT = r"(?:'consumer': 'projects/|[?&]project=|in project )([a-z0-9][a-z0-9.:-]*[a-z0-9])"
 _DISABLED_SERVICE = r"(?:'service': '|/apis/api/)([a-z0-9.-]+\.googleapis\.com)"
@@ -122,16 +147,38 @@ def from_operation(error: Any, project: str, *, creating: bool) -> CloudError:
     return _explained(kind, error, project)
 
 
-def from_codes(code: str, message: str, status: int, project: str, *, creating: bool) -> CloudError:
+def from_codes(errors: Sequence[Json], status: int, project: str, *, creating: bool) -> CloudError:
     """The failure in a Compute Engine operation, whose codes are words."""
-    error = {"message": message or code}
-    if code.startswith("ZONE_RESOURCE_POOL_EXHAUSTED") or (creating and code == "INTERNAL_ERROR"):
-        kind = Failure.STOCKOUT
-    elif code == "QUOTA_EXCEEDED":
-        kind = _quota_kind(_text(error))
-    else:
-        kind = _BY_REASON.get(code.replace("_", "").lower()) or _kind(status or 400, error)
-    return _explained(kind, error, project)
+    if known := recognised(errors, project, creating=creating):
+        return known
+    error = {"message": " ".join(map(_words_of, causes_among(errors)))}
+    return _explained(_kind(status or 400, error), error, project)
+
+
+def recognised(errors: Sequence[Json], project: str, *, creating: bool) -> CloudError | None:
+    """The most telling of Compute Engine's errors. None if we know none of them."""
+    known = []
+    for entry in causes_among(errors):
+        code, error = entry.get("code", ""), {"message": _words_of(entry)}
+        disguised = code == SUMMARY_CODE or (creating and code == "INTERNAL_ERROR")
+        kind = Failure.STOCKOUT if disguised else _kind_of_reason(code, _text(error))
+        if kind or _cause_in(_text(error)):
+            known.append(_explained(kind or Failure.BAD_SPEC, error, project))
+    return _most_telling(known)
+
+
+def causes_among(errors: Sequence[Json]) -> Sequence[Json]:
+    """Less the summary, unless there is nothing else."""
+    return [entry for entry in errors if entry.get("code") != SUMMARY_CODE] or errors
+
+
+def _most_telling(errors: Iterable[CloudError]) -> CloudError | None:
+    """What no wait would cure comes first, and then a lack of capacity."""
+    return min(errors, key=lambda error: (error.passing, error.kind is Failure.STOCKOUT), default=None)
+
+
+def _words_of(entry: Json) -> str:
+    return str(entry.get("message") or entry.get("code", ""))
 
 
 def _is_status(error: Any) -> bool:
@@ -144,17 +191,19 @@ def _explained(kind: Failure, error: Json, project: str) -> CloudError:
     """`kind` is what the code suggests. The words may know better."""
     text = _text(error)
     title, hint = _WORDS[kind]
-    for cause in _BY_WORDS:
-        if re.search(cause.pattern, text):
-            kind = cause.kind
-            title, hint = cause.title or _WORDS[kind][0], cause.hint or _WORDS[kind][1]
-            break
+    if cause := _cause_in(text):
+        kind = cause.kind
+        title, hint = cause.title or _WORDS[kind][0], cause.hint or _WORDS[kind][1]
     service = _TPU_API
     if kind is Failure.API_DISABLED:  # in the quota project, which need not be the TPUs' own
         project = _first(_DISABLED_PROJECT, text) or project
         service = _first(_DISABLED_SERVICE, text) or service
     message = f"{title}: {one_line(error['message'])}"
     return CloudError(kind, message, hint.format(project=project, service=service))
+
+
+def _cause_in(text: str) -> _Cause | None:
+    return next((cause for cause in _BY_WORDS if re.search(cause.pattern, text)), None)
 
 
 def _first(pattern: str, text: str) -> str | None:
@@ -170,18 +219,25 @@ def _quota_kind(text: str) -> Failure:
     return Failure.NO_QUOTA if re.search(r"limit:? 0(\.0)?\b(?!\.\d)", text) else Failure.QUOTA
 
 
-def _reason(error: Json) -> str:
-    causes = error.get("errors")
-    first = causes[0] if isinstance(causes, list) and causes else None
-    return str(first.get("reason")).lower() if isinstance(first, dict) else ""
+def _kind_of_reason(reason: str, text: str) -> Failure | None:
+    """A call says `quotaExceeded` where an operation says `QUOTA_EXCEEDED`."""
+    reason = reason.replace("_", "").lower()
+    if _NO_CAPACITY.search(reason):
+        return Failure.STOCKOUT
+    if reason == "quotaexceeded":
+        return _quota_kind(text)
+    if reason == "conditionnotmet":  # also said of an organization's policy, and of a TPU that cannot be
+        return Failure.BUSY if "fingerprint" in text else Failure.BAD_SPEC
+    return _BY_REASON.get(reason)
 
 
 def _kind(status: int, error: Json) -> Failure:
-    text, reason = _text(error), _reason(error)
-    if status != 429 and reason in _BY_REASON:
-        return _BY_REASON[reason]
-    if reason == "quotaexceeded":
-        return _quota_kind(text)
+    text, entries = _text(error), error.get("errors")
+    entries = [each for each in entries if isinstance(each, dict)] if isinstance(entries, list) else []
+    kinds = (_kind_of_reason(str(each.get("reason")), text) for each in entries)
+    said = _most_telling(CloudError(kind, text) for kind in kinds if kind)
+    if said and (status != 429 or not said.passing):
+        return said.kind
     if status in (400, 429) and re.search("no more capacity|insufficient (reserved )?capacity", text):
         return Failure.STOCKOUT
     if status == 429:
@@ -199,4 +255,6 @@ def _kind(status: int, error: Json) -> Failure:
         return Failure.WRONG_STATE
     if status in (408, 499) or (status >= 500 and status != 501):
         return Failure.OUTAGE
-    return {401: Failure.LOGIN, 404: Failure.NOT_FOUND, 412: Failure.BUSY}.get(status, Failure.BAD_SPEC)
+    if status == 412 and "fingerprint" in text:
+        return Failure.BUSY
+    return {401: Failure.LOGIN, 404: Failure.NOT_FOUND}.get(status, Failure.BAD_SPEC)

@@ -12,6 +12,7 @@ CAVEAT = f"Costs are estimates from list prices of {PRICES_DATE}; set yours with
 
 # US dollars per chip-hour, by region.
 _ON_DEMAND = {
+    "tpu7x": {"us-central1": 12.00, "us-east1": 12.00, "us-east5": 12.00},
     "v6e": {
         "us-central1": 2.70,
         "us-east1": 2.70,
@@ -97,9 +98,11 @@ def price(settings: Settings, accelerator_type: str, scheduling: str, zone: str)
 
 
 def cost(settings: Settings, tpu: Tpu) -> Price | None:
-    """What it is billed now: nothing unless it is READY. None if unknown."""
-    if tpu.phase is Phase.READY and not tpu.is_request:
-        return price(settings, tpu.accelerator_type, tpu.scheduling, tpu.zone)
+    """What it is billed now: nothing unless it is READY, or has running VMs. None if unknown."""
+    if tpu.running_chips or (tpu.phase is Phase.READY and not tpu.is_request):
+        whole = price(settings, tpu.accelerator_type, tpu.scheduling, tpu.zone)
+        share = tpu.running_chips / tpu.chips if tpu.running_chips and tpu.chips else 1
+        return whole and whole._replace(per_hour=round(whole.per_hour * share, 4))
     exists = tpu.id and not tpu.is_request  # a row can also stand for a TPU that a job has yet to make
     if exists and tpu.phase is Phase.UNKNOWN and tpu.zone not in settings.free_zones:
         return None

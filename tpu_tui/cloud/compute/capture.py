@@ -4,8 +4,9 @@ from tpu_tui.cloud.compute import bodies, machines, replies, rows, vms
 from tpu_tui.cloud.compute.client import Client
 from tpu_tui.cloud.compute.links import last, scope_of, with_project
 from tpu_tui.cloud.compute.specs import UNKNOWN_IMAGE, ComputeSpec
+from tpu_tui.cloud.failures import failure
 from tpu_tui.cloud.reading import Reading
-from tpu_tui.errors import CloudError
+from tpu_tui.errors import CloudError, Failure
 from tpu_tui.model import FLEX_START, Json, Tpu, split_type
 from tpu_tui.zones import region_of
 
@@ -62,14 +63,12 @@ def _read_boot_disk(client: Client, tpu: Tpu, instance: Json, boot: Json, sure: 
     """Make `boot` ask for a disk like this instance's. Returns what could not be learnt."""
     boot.pop("source", None)
     made, trouble = boot.setdefault("initializeParams", {}), "Google no longer names it"
-    disk: Json = {}
     try:
-        if source := vms.boot_disk(instance).get("source"):
-            disk = client.surely(with_project(source), replies.DISK) or {}
+        disk = _disk_of(client, instance)
     except CloudError as error:
         if sure or error.passing:
             raise
-        trouble = error.message
+        disk, trouble = {}, error.message
     found = {
         "sourceImage": with_project(disk.get("sourceImage", "")),
         "diskSizeGb": str(disk.get("sizeGb") or vms.boot_disk(instance).get("diskSizeGb", "")),
@@ -87,6 +86,17 @@ def _read_boot_disk(client: Client, tpu: Tpu, instance: Json, boot: Json, sure: 
     made["sourceImage"] = machines.image_path(family.image)
     made.setdefault("diskType", family.disk_type)
     return [f"{UNKNOWN_IMAGE} ({trouble})"]
+
+
+def _disk_of(client: Client, instance: Json) -> Json:
+    """Empty if it has none yet."""
+    if not (source := vms.boot_disk(instance).get("source")):
+        return {}
+    disk = client.surely(with_project(source), replies.DISK)
+    if disk is None and instance.get("status") != "PENDING":
+        # The VM has gone since it was read, and its disk with it. That says nothing of its image.
+        raise failure(Failure.NOT_FOUND, f"the disk {last(source)}", client.project)
+    return disk or {}
 
 
 def _take_edits(vm: Json, members: list[Json]) -> list[str]:

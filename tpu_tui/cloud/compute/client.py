@@ -128,34 +128,32 @@ class Client:
         if state.name != last(operation):
             raise self.unreadable("it is about another operation")
         if state.error.errors:
-            return Operation(
-                error=self.failure(state.error.errors, state.http_error_status_code, creating=creating)
-            )
+            errors, status = reply["error"]["errors"], state.http_error_status_code
+            error = failures.from_codes(errors, status, self.project, creating=creating)
+            return Operation(error=_in_own_words(error))
         return Operation(state.status == "DONE", created_id=str(state.target_id or ""), result=reply)
 
     def finish(self, operation: str, shows: Callable[[], bool]) -> None:
         """Wait for a quick change, and raise its error. `shows` says whether the resource itself shows it."""
         deadline = awake() + self.settings.request_timeout * 4
-        polls = 0
+        polls, trouble = 0, ""
         while awake() < deadline:
             polls += 1
             try:
                 state = self.poll(operation, creating=False)
-            except CloudError:  # which says nothing of the outcome
-                state = Operation()
+            except CloudError as error:  # which says nothing of the outcome
+                state, trouble = Operation(), f" The last error: {error.message}"
             if state.error:
                 raise state.error
             if state.done or (polls % _POLLS_PER_LOOK == 0 and shows()):
                 return
             time.sleep(min(1.0, self.settings.poll_interval))
-        raise failures.failure(Failure.OUTAGE, "Google has not finished the change.", self.project)
+        raise failures.failure(Failure.OUTAGE, f"Google has not finished the change.{trouble}", self.project)
 
-    def failure(self, errors: list[Any], status: int = 0, *, creating: bool) -> CloudError:
-        """The failure in an operation, or in a group's attempt to get its VMs."""
-        found = failures.from_codes(
-            errors[0].code, errors[0].message, status, self.project, creating=creating
-        )
-        return _in_own_words(found)
+    def recognised(self, errors: list[Json]) -> CloudError | None:
+        """What a group's errors mean. None if we know none of them."""
+        found = failures.recognised(errors, self.project, creating=True)
+        return found and _in_own_words(found)
 
     def unreadable(self, why: str) -> CloudError:
         return failures.failure(Failure.OUTAGE, f"unreadable reply: {why}", self.project)

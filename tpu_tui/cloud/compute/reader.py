@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 from tpu_tui.cloud.compute import replies, rows
 from tpu_tui.cloud.compute.client import Client, side_by_side
@@ -13,6 +12,8 @@ from tpu_tui.errors import CloudError
 from tpu_tui.model import Json, Ref, Tpu
 
 PREEMPTION = "compute.instances.preempted"
+EXPIRY = "compute.instances.deferredDelete"
+_ONE_TRY_SECONDS = 5
 
 
 class Reader:
@@ -43,7 +44,7 @@ class Reader:
             hosts = [
                 rows.from_instance(vm, self._client.project, preempted) for vm in made if vm not in members
             ]
-            if group and rows.applied_topology(group) is not None:
+            if group and self._is_slice(group):
                 return [*hosts, *filter(None, [self._slice(group, members, preempted)])]
             return [
                 *hosts,
@@ -61,14 +62,14 @@ class Reader:
         group = self._client.surely(path, replies.GROUP) if path else None
         if group and local(raw["selfLink"]) not in self.managed(group):
             group = None
-        if group and rows.applied_topology(group) is not None:
+        if group and self._is_slice(group):
             return None
         return Reading(rows.from_instance(raw, self._client.project, self._evidence(), group), raw)
 
     def slice(self, ref: Ref) -> Reading | None:
         """Its JSON is the group's, with its `template`, its `policy` and its `members` in worker order."""
         group = self.group(ref)
-        if group is None or rows.applied_topology(group) is None:
+        if group is None or not self._is_slice(group):
             return None
         members = self._members(group, self._made_by(group))
         if (tpu := self._slice(group, members, self._evidence())) is None:
@@ -90,11 +91,12 @@ class Reader:
         entries = self._client.items(path, key="managedInstances", method="POST")
         return {local(self._client.checked(entry, replies.MANAGED).instance): entry for entry in entries}
 
-    def logged_errors(self, group: Json) -> list[Any]:
-        """Newest first."""
+    def latest_errors(self, group: Json) -> list[Json]:
+        """Those of its last try for VMs. The log goes back for days."""
         entries = self._client.items(f"{local(group['selfLink'])}/listErrors")
-        checked = [self._client.checked(entry, replies.LOGGED_ERROR) for entry in entries]
-        return [entry.error for entry in sorted(checked, key=lambda entry: entry.timestamp.seconds)[::-1]]
+        times = [self._client.checked(entry, replies.LOGGED_ERROR).timestamp.seconds for entry in entries]
+        since = max(times, default=0) - _ONE_TRY_SECONDS
+        return [entry.get("error", {}) for entry, time in zip(entries, times, strict=True) if time >= since]
 
     def operations(self, zone: str, field: str, value: str) -> list[Json]:
         found = self._client.items(f"zones/{zone}/operations", {"filter": f'{field} eq "{value}"'})
@@ -102,13 +104,40 @@ class Reader:
             self._client.checked(operation, replies.OPERATION)
         return [operation for operation in found if str(operation.get(field)) == value]
 
+    def _is_slice(self, group: Json) -> bool:
+        """Its status may not say so yet."""
+        return rows.applied_topology(group) is not None or bool(self._topology(group))
+
+    def _topology(self, group: Json) -> str:
+        applied = (rows.applied_topology(group) or {}).get("acceleratorTopology")
+        return str(applied or self._policy(group).get("workloadPolicy", {}).get("acceleratorTopology", ""))
+
     def _slice(self, group: Json, members: list[Json], preempted: rows.WasPreempted) -> Tpu | None:
         model = members[0] if members else self._template(group).get("properties", {})
         if not rows.is_tpu(model):  # GPUs have topologies too
             return None
-        topology = (rows.applied_topology(group) or {}).get("acceleratorTopology")
-        topology = topology or self._policy(group).get("workloadPolicy", {}).get("acceleratorTopology", "")
-        return rows.from_group(group, members, model, topology, self._client.project, preempted)
+        tpu = rows.from_group(group, members, model, self._topology(group), self._client.project, preempted)
+        if tpu.state == "FAILED" and tpu.ends and self._is_expiring(group, tpu):
+            return rows.spent(tpu)
+        return tpu
+
+    def _is_expiring(self, group: Json, tpu: Tpu) -> bool:
+        """Its VMs reach their time limit one by one, and the first to go fails the slice."""
+        prefix = f"{group.get('baseInstanceName', tpu.name)}-"
+        return any(
+            last(operation.get("targetLink", "")).startswith(prefix)
+            and (rows.seconds(operation.get("insertTime")) or 0) >= (tpu.created or 0)
+            for operation in self._on_record(tpu.zone, EXPIRY)
+        )
+
+    def _on_record(self, zone: str, operation_type: str) -> list[Json]:
+        """A login that may not list operations still sees its TPUs."""
+        try:
+            return self.operations(zone, "operationType", operation_type)
+        except CloudError as error:
+            if error.passing:
+                raise
+            return []
 
     def _made_by(self, group: Json) -> list[Json]:
         path = local(group["selfLink"])
@@ -145,13 +174,7 @@ class Reader:
 
         @cache
         def ask(zone: str) -> None:
-            try:
-                found = self.operations(zone, "operationType", PREEMPTION)
-            except CloudError as error:
-                if error.passing:
-                    raise
-                return
-            self._preempted.update(str(operation.get("targetId")) for operation in found)
+            self._preempted.update(str(each.get("targetId")) for each in self._on_record(zone, PREEMPTION))
 
         def preempted(vm: Json) -> bool:
             if str(vm["id"]) not in self._preempted:

@@ -10,7 +10,12 @@ _VM: Shape = {
     "labels": map_of(str),
     "tags": {"items": [str]},
     "metadata": {"fingerprint": str, "items": [{"key": str, "value": str}]},
-    "scheduling": {"provisioningModel": str, "preemptible": bool, "maxRunDuration": {"seconds": integer}},
+    "scheduling": {
+        "provisioningModel": str,
+        "preemptible": bool,
+        "maxRunDuration": {"seconds": integer},
+        "terminationTime": timestamp,
+    },
     "reservationAffinity": {"values": [str]},
     "serviceAccounts": [{"email": str, "scopes": [str]}],
     "networkInterfaces": [
@@ -34,6 +39,8 @@ INSTANCE: Shape = {
     **_DATED,
     "status": str,
     "statusMessage": str,
+    "lastStartTimestamp": timestamp,
+    "lastStopTimestamp": timestamp,
     "labelFingerprint": str,
     "deletionProtection": bool,
     "resourceStatus": {"scheduling": {"terminationTimestamp": timestamp}},
@@ -48,7 +55,12 @@ GROUP: Shape = {
     "currentActions": {"deleting": integer},
     "status": {
         "appliedAcceleratorTopologies": [
-            {"acceleratorTopology": str, "state": str, "acceleratorTopologyState": str}
+            {
+                "acceleratorTopology": str,
+                "state": str,
+                "acceleratorTopologyState": str,
+                "stateDetails": {"error": ERRORS},
+            }
         ],
         "bulkInstanceOperation": {"lastProgressCheck": {"error": ERRORS}},
     },
@@ -65,6 +77,7 @@ OPERATION: Shape = {
     "operationType": str,
     "targetId": integer,
     "targetLink": str,
+    "insertTime": timestamp,
     "httpErrorStatusCode": integer,
     "error": ERRORS,
 }
@@ -74,5 +87,5 @@ GUEST_ATTRIBUTES: Shape = {"kind": str, "queryValue": {"items": [{"key": str, "v
 INSTANCE_FIELDS = (
     "id,name,selfLink,machineType,status,statusMessage,creationTimestamp,labels,metadata/items,scheduling,"
     "reservationAffinity,deletionProtection,networkInterfaces(networkIP,accessConfigs/natIP),"
-    "resourceStatus/scheduling"
+    "resourceStatus/scheduling,lastStartTimestamp,lastStopTimestamp"
 )

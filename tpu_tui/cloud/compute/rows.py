@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from tpu_tui.cloud.compute import machines, vms
 from tpu_tui.cloud.compute.links import last, local, scope_of
+from tpu_tui.cloud.failures import causes_among
 from tpu_tui.cloud.shapes import timestamp
-from tpu_tui.model import FLEX_START, INTERRUPTIBLE, Json, Kind, Tpu, Worker
+from tpu_tui.model import INTERRUPTIBLE, Json, Kind, Tpu, Worker
 from tpu_tui.text import printable
 
 WasPreempted = Callable[[Json], bool]  # whether Google's record says so of this VM
@@ -23,7 +24,9 @@ _HOST_STATES = {
     "SUSPENDING": "STOPPING",
     "DEPROVISIONING": "DELETING",
 }
-_HALTED_DETAIL = "Halted, with no record of a preemption. Its disk is kept until you delete or recreate it."
+_BILLED = ("RUNNING", "PENDING_STOP")
+_DISK_IS_KEPT = "Its disk is kept until you delete or recreate it."
+_TIME_IS_OVER = "Its time is over."
 
 
 def is_tpu(vm: Json) -> bool:
@@ -89,6 +92,9 @@ def from_group(
     tpu = replace(tpu, accelerator_type=machines.type_name(machine, chips))
     applied = applied_topology(group) or {}
     state = applied.get("state") or applied.get("acceleratorTopologyState", "")
+    said = printable(
+        " ".join(dict.fromkeys(each.get("message", "") for each in causes_among(errors_of(group))))
+    )
     statuses = {vm.get("status") for vm in members}
     if state == "REACTIVATING" or "REPAIRING" in statuses:
         return replace(tpu, state="REPAIRING")
@@ -99,24 +105,38 @@ def from_group(
     if not group.get("targetSize"):
         return replace(tpu, state="STOPPED", detail="Its group was resized to 0, so it has no VMs or disks.")
     if halted := [vm for vm in members if vm.get("status") in _HALTED]:
-        return _halted(tpu, halted, preempted)
+        tpu = _halted(tpu, halted, preempted)
+        if tpu.state == "STOPPED" and not tpu.expired and "RUNNING" in statuses:
+            names = ", ".join(printable(vm["name"]) for vm in halted[:3])
+            return _failed(tpu, f"{len(halted)} of its {len(members)} VMs halted ({names}).")
+        return tpu
     if state == "FAILED":
-        spent = tpu.scheduling == FLEX_START and not members
-        detail = "Its time is over." if spent else "The slice has failed, and does not heal by itself."
-        return replace(tpu, state="SUSPENDED" if spent else "FAILED", detail=detail)
+        return spent(tpu) if vms.has_time_limit(model) and not members else _failed(tpu, said)
     whole = statuses == {"RUNNING"} and len(members) >= int(group["targetSize"])
-    if state in ("ACTIVE", "ACTIVE_DEGRADED") and whole:
+    if state in ("ACTIVE", "ACTIVE_DEGRADED", "") and whole:
         return replace(tpu, state="READY", health="DEGRADED" if state == "ACTIVE_DEGRADED" else None)
     if not state.startswith("ACTIVE") and (not members or "PENDING" in statuses):
-        reason = next(iter(waiting_errors(group)), {}).get("message", "")
-        detail = f"It can start, and be billed, at any time. {printable(reason)}".strip()
+        detail = f"It can start, and be billed, at any time. {said}".strip()
         return replace(tpu, state="WAITING_FOR_RESOURCES", detail=detail, workers=())
     return replace(tpu, state="CREATING")
 
 
-def waiting_errors(group: Json) -> list[Json]:
-    check = group.get("status", {}).get("bulkInstanceOperation", {}).get("lastProgressCheck", {})
-    return list(check.get("error", {}).get("errors", ()))
+def errors_of(group: Json) -> list[Json]:
+    """What its status says is wrong now."""
+    progress = group.get("status", {}).get("bulkInstanceOperation", {}).get("lastProgressCheck", {})
+    checks = (progress, (applied_topology(group) or {}).get("stateDetails", {}))
+    return [error for check in checks for error in check.get("error", {}).get("errors", ())]
+
+
+def spent(tpu: Tpu) -> Tpu:
+    """A slice whose VMs were deleted at their time limit."""
+    return replace(tpu, state="SUSPENDED", detail=_TIME_IS_OVER, out_of_time=True)
+
+
+def _failed(tpu: Tpu, why: str) -> Tpu:
+    bill = "Its running VMs are still billed." if tpu.running_chips else ""
+    sentences = ("The slice has failed, and does not heal by itself.", why, bill)
+    return replace(tpu, state="FAILED", detail=" ".join(filter(None, sentences)))
 
 
 def _row(kind: Kind, resource: Json, zone: str, model: Json, members: list[Json], project: str) -> Tpu:
@@ -141,6 +161,9 @@ def _row(kind: Kind, resource: Json, zone: str, model: Json, members: list[Json]
         managed_by="gke" if "goog-gke-node" in labels else "",
         cluster=labels.get("goog-k8s-cluster-name", ""),
         ends=min(filter(None, map(seconds, ends)), default=None),
+        running_chips=sum(
+            machines.chips_on(last(vm["machineType"])) for vm in members if vm.get("status") in _BILLED
+        ),
         reservation=printable(last(vms.reservation_of(model))),
         protection=f"it has deletion protection.\nTo lift that: {remedy}" if protected else "",
     )
@@ -163,9 +186,20 @@ def _worker(number: int, vm: Json) -> Worker:
 
 def _halted(tpu: Tpu, halted: list[Json], preempted: WasPreempted) -> Tpu:
     """A shutdown looks just like a preemption, and a dead TPU's disk may be deleted unasked."""
+    if any(map(_ran_its_time, halted)):
+        return replace(tpu, state="STOPPED", detail=f"{_TIME_IS_OVER} {_DISK_IS_KEPT}", out_of_time=True)
     if tpu.scheduling in INTERRUPTIBLE and any(map(preempted, halted)):
         return replace(tpu, state="PREEMPTED")
-    return replace(tpu, state="STOPPED", detail=_HALTED_DETAIL)
+    return replace(tpu, state="STOPPED", detail=f"Halted, with no record of a preemption. {_DISK_IS_KEPT}")
+
+
+def _ran_its_time(vm: Json) -> bool:
+    """A halted VM no longer says when it was to end, but it does say when it started and stopped."""
+    scheduling = vm.get("scheduling", {})
+    started, stopped = seconds(vm.get("lastStartTimestamp")), seconds(vm.get("lastStopTimestamp"))
+    longest = int(scheduling.get("maxRunDuration", {}).get("seconds", 0))
+    end = started + longest if started and longest else seconds(scheduling.get("terminationTime"))
+    return bool(stopped and end and stopped >= end)
 
 
 def _zone_of_slice(group: Json, members: list[Json]) -> str:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from tpu_tui.cloud.compute import capture, edits, machines, parts, replies, rows, vms
 from tpu_tui.cloud.compute.client import Client
 from tpu_tui.cloud.compute.links import last, scope_of
-from tpu_tui.cloud.compute.reader import PREEMPTION, Reader
+from tpu_tui.cloud.compute.reader import EXPIRY, PREEMPTION, Reader
 from tpu_tui.cloud.compute.specs import ComputeSpec
 from tpu_tui.cloud.compute.ssh_access import SshAccess
 from tpu_tui.cloud.compute.writer import Writer
 from tpu_tui.cloud.edit import Editable
-from tpu_tui.cloud.failures import failure
+from tpu_tui.cloud.failures import SUMMARY_CODE, failure
 from tpu_tui.cloud.http import Http
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.source import Access, Operation, Source, Spec
@@ -97,15 +97,17 @@ class Compute(Source):
 
     def why_dead(self, resource: Reading) -> CloudError:
         tpu = resource.tpu
-        detail = f"{tpu.name} was {tpu.state} as soon as it was created."
-        return failure(Failure.STOCKOUT, detail, self.project)
+        detail = f"{tpu.name} was {tpu.state} as soon as it was created. {tpu.detail}"
+        known = self._client.recognised(rows.errors_of(resource.raw)) if tpu.kind == "slice" else None
+        return known or failure(Failure.STOCKOUT, detail, self.project)
 
     def obstacle(self, resource: Reading) -> CloudError | None:
         if resource.tpu.kind != "slice" or resource.tpu.phase is not Phase.QUEUED:
             return None
-        errors = self._client.checked({"errors": rows.waiting_errors(resource.raw)}, replies.ERRORS).errors
-        errors = errors or self._reader.logged_errors(resource.raw)  # a lack of quota shows only there
-        return self._client.failure(errors, creating=True) if errors else None
+        errors = rows.errors_of(resource.raw)
+        if all(error.get("code") == SUMMARY_CODE for error in errors):  # a lack of quota is only logged
+            errors += self._reader.latest_errors(resource.raw)
+        return self._client.recognised(errors)  # for an error that we do not know, it keeps its place
 
     def tidy(self, kind: Kind, ref: Ref) -> None:
         if kind == "slice":
@@ -114,10 +116,20 @@ class Compute(Source):
     def was_preempted(self, tpu: Tpu) -> bool | None:
         if tpu.kind == "slice":  # Google takes its VMs, and never its group
             return False
-        types = {each.get("operationType") for each in self._reader.operations(tpu.zone, "targetId", tpu.id)}
-        if "delete" in types:
+        done = self._done_to(tpu)
+        if done & {"delete", EXPIRY}:
             return False
-        return True if PREEMPTION in types else None
+        return True if PREEMPTION in done else None
+
+    def ran_out(self, tpu: Tpu) -> bool:
+        if tpu.expired or tpu.kind == "slice" or tpu.ends is None:
+            return tpu.expired
+        # Google forgets its operations, and a limit on cost is not undone on a guess.
+        done = self._done_to(tpu)
+        return EXPIRY in done or not done & {"delete", PREEMPTION}
 
     def access(self) -> Access:
         return SshAccess(self._client)
+
+    def _done_to(self, tpu: Tpu) -> set[object]:
+        return {each.get("operationType") for each in self._reader.operations(tpu.zone, "targetId", tpu.id)}

@@ -23,6 +23,12 @@ class ComputeSpec:
     body: Json
     unsupported: tuple[str, ...] = ()  # settings of the original that `body` cannot carry
 
+    def __post_init__(self) -> None:
+        # A TPU VM shows its chips there, with a link to its zone, though its machine type implies them.
+        # Specs that were stored by 0.2.0 have it too.
+        if isinstance(vm := self.body.get("vm"), dict):
+            vm.pop("guestAccelerators", None)
+
     @property
     def ref(self) -> Ref:
         return Ref(self.zone, self.name)

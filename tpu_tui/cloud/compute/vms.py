@@ -83,6 +83,10 @@ def scheduling_of(vm: Json) -> str:
     return "reserved" if reservation_of(vm) else "on-demand"
 
 
+def has_time_limit(vm: Json) -> bool:
+    return bool({"maxRunDuration", "terminationTime"} & vm.get("scheduling", {}).keys())
+
+
 def reservation_of(vm: Json) -> str:
     return str(next(iter(vm.get("reservationAffinity", {}).get("values", ())), ""))
 

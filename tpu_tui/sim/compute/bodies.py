@@ -22,6 +22,7 @@ _SCHEDULING = (
     *("automaticRestart", "onHostMaintenance", "preemptible", "provisioningModel", "maxRunDuration"),
     *("instanceTerminationAction", "terminationTime"),
 )
+_LONGEST_RUN = 120 * 86400
 _MODELS = ("STANDARD", "SPOT", "FLEX_START", "RESERVATION_BOUND")
 
 
@@ -95,6 +96,8 @@ def _check_properties(body: Json, where: str) -> None:
     check_metadata(body.get("metadata", {}))
     _check_scheduling(body, f"{where}.scheduling")
     shape = shape_of_machine(body["machineType"])
+    if shape:
+        _refuse(body, ["guestAccelerators"], where)
     if shape and body.get("scheduling", {}).get("onHostMaintenance") != "TERMINATE":
         raise invalid(
             f"{where}.scheduling.onHostMaintenance", "MIGRATE", "TPUs do not support live migration."
@@ -116,6 +119,10 @@ def _check_scheduling(body: Json, where: str) -> None:
     if model == "FLEX_START" and not 0 < duration <= LONGEST_FLEX_START:
         raise invalid(f"{where}.maxRunDuration", duration, "Flex-start needs a duration of at most 7 days.")
     action = scheduling.get("instanceTerminationAction", "")
+    if duration and not 30 <= duration <= _LONGEST_RUN:
+        raise invalid(f"{where}.maxRunDuration", duration, "Must be between 30 seconds and 120 days.")
+    if duration and model == "STANDARD" and not action:
+        raise invalid(f"{where}.instanceTerminationAction", action, "A VM with a time limit needs one.")
     if model in ("FLEX_START", "RESERVATION_BOUND") and action != "DELETE":
         raise invalid(f"{where}.instanceTerminationAction", action, f"Must be DELETE for {model}.")
     if model == "RESERVATION_BOUND" and not body.get("reservationAffinity", {}).get("values"):

@@ -24,7 +24,10 @@ class Engine:
         self.by_request_id: dict[str, Operation] = {}
         self.offers: dict[str, tuple[str, ...]] = {"us-central1-c": ("tpu7x",)}
         self.page_size = 500
-        # Google's pages differ on these two.
+        self.constraints: set[str] = set()  # the organization's, such as "compute.vmExternalIpAccess"
+        self.stockout_code = errors.EXHAUSTED  # Google has several
+        # Google's pages differ on these three.
+        self.hide_waiting_topology = False
         self.waiting_members_exist = False
         self.hide_worker_numbers = False
         for family in dict.fromkeys(map(machines.image_family, machines.SOLD)):
@@ -103,6 +106,8 @@ class Engine:
         changes: Json = {"status": status}
         if status in ("RUNNING", "TERMINATED"):
             changes["lastStartTimestamp" if status == "RUNNING" else "lastStopTimestamp"] = local_time()
+        if status == "TERMINATED":
+            changes["resourceStatus"] = {"scheduling": {}}  # a halted VM no longer says when it was to end
         instance.update(changes)
         if self.cloud.workers and instance.is_tpu:
             self.cloud.workers.power(instance, on=status == "RUNNING")
@@ -118,7 +123,10 @@ class Engine:
         """The fault, if any, that this accepted call's work is to end in."""
         zone = zone or request.zone
         fault = self.cloud.faults.take(replace(request, zone=zone), in_operation=True)
-        return fault, errors.ordered(fault, self.cloud.project, zone) if fault else None
+        error = errors.ordered(fault, self.cloud.project, zone) if fault else None
+        if isinstance(error, errors.ComputeError) and error.code == errors.EXHAUSTED:
+            error.code = self.stockout_code
+        return fault, error
 
     def record(self, what: str, target: Instance | Group) -> None:
         if isinstance(target, Instance) or target.topology:

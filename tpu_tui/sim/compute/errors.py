@@ -7,6 +7,11 @@ from tpu_tui.sim.faults import error_for
 from tpu_tui.sim.records import PROJECT_NUMBER, Json
 
 EXHAUSTED = "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS"
+# A slice's errors begin with this summary, and its cause comes second.
+TOO_FEW = {
+    "code": "VM_MIN_COUNT_NOT_REACHED",
+    "message": "Requested minimum count of VMs could not be created.",
+}
 
 
 class ComputeError(ApiError):
@@ -37,7 +42,8 @@ class _Disabled(ComputeError):
 
 
 def invalid(field: str, value: object, why: str) -> ComputeError:
-    return ComputeError(400, "invalid", f"Invalid value for field '{field}': '{value}'. {why}")
+    message = f"Invalid value for field '{field}': '{value}'. {why}"
+    return ComputeError(400, "invalid", message, "INVALID_FIELD_VALUE")
 
 
 def unsupported(message: str) -> ComputeError:
@@ -64,6 +70,12 @@ def not_ready(path: str) -> ComputeError:
 
 def stale_fingerprint() -> ComputeError:
     return ComputeError(412, "conditionNotMet", "Supplied fingerprint does not match current fingerprint.")
+
+
+def against_policy(constraint: str, why: str) -> ComputeError:
+    """It has the status and the reason of a stale fingerprint."""
+    message = f"Constraint constraints/{constraint} violated for project {PROJECT_NUMBER}. {why}"
+    return ComputeError(412, "conditionNotMet", message)
 
 
 def ordered(fault: str, project: str, zone: str | None) -> ApiError:

@@ -23,12 +23,19 @@ def show(group: Group, state: str, waiting: bool = False) -> None:
         status["appliedAcceleratorTopologies"] = [applied]
         status["bulkInstanceOperation"] = {"inProgress": state == "ACTIVATING"}
         if waiting and group.obstacle and group.obstacle.in_operation()["code"] != "QUOTA_EXCEEDED":
-            check = {"error": {"errors": [group.obstacle.in_operation()]}, "timestamp": local_time()}
+            check = {"error": {"errors": errors_of(group)}, "timestamp": local_time()}
             status["bulkInstanceOperation"]["lastProgressCheck"] = check
     statuses = ["PENDING"] * size if waiting else [str(member.state) for member in group.members]
     status["currentInstanceStatuses"] = {each.lower(): statuses.count(each) for each in statuses}
     actions = {"none": 0, "creating": 0, "deleting": 0} | {_ACTIONS.get(state, "none"): size}
     group.update({"status": status, "currentActions": actions})
+
+
+def errors_of(group: Group) -> list[Json]:
+    """Why it waits."""
+    if group.obstacle is None:
+        return []
+    return [*([errors.TOO_FEW] if group.topology else []), group.obstacle.in_operation()]
 
 
 def name_members(engine: Engine, group: Group) -> None:
@@ -85,7 +92,7 @@ def fill(engine: Engine, group: Group, obstacle: ApiError | None) -> Transition:
                 add_missing_members(engine, group, "PROVISIONING")
                 yield from _boot(engine, group)
                 return
-        except errors.ComputeError as error:  # such as a data disk that is missing, or in use
+        except errors.ComputeError as error:  # such as a data disk in use, or an organization's policy
             remove_members(engine, group)
             _obstruct(group, error)
             return
@@ -126,8 +133,8 @@ def _obstruct(group: Group, obstacle: ApiError | None) -> None:
     silent = model_of(group.template.data["properties"]) == "FLEX_START"
     if obstacle and not silent:
         details = {"action": "CREATING", "instance": member_link(group, group.member_names[0])}
-        entry = {"error": obstacle.in_operation(), "timestamp": local_time()}
-        group.errors.append(entry | {"instanceActionDetails": details})
+        entry = {"timestamp": local_time(), "instanceActionDetails": details}
+        group.errors += [entry | {"error": error} for error in errors_of(group)]
     show(group, "ACTIVATING", waiting=True)
 
 

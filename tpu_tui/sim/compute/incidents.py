@@ -2,9 +2,10 @@
 
 from tpu_tui.sim.clock import Transition
 from tpu_tui.sim.compute import groups, instances
+from tpu_tui.sim.compute.bodies import seconds
 from tpu_tui.sim.compute.engine import Engine
 from tpu_tui.sim.compute.instance_calls import interrupt
-from tpu_tui.sim.compute.resources import Group, Instance
+from tpu_tui.sim.compute.resources import Group, Instance, local_time
 
 _NOTICE_SECONDS = 10
 _REBOOT_SECONDS = 6
@@ -49,8 +50,12 @@ def halt(engine: Engine, tpu: Instance | Group) -> None:
 
 
 def end_flex_start(engine: Engine, tpu: Instance | Group) -> None:
+    """Its time limit is reached, as if it had started that long ago. Any VM can have one."""
     for host in hosts_of(tpu):
-        _end(engine, host, None, vanishes=True)
+        scheduling = host.data["scheduling"]
+        host.update({"lastStartTimestamp": local_time(seconds=-seconds(scheduling.get("maxRunDuration")))})
+        deletes = scheduling.get("instanceTerminationAction") == "DELETE"
+        _end(engine, host, f"compute.instances.deferred{'Delete' if deletes else 'Stop'}", deletes)
 
 
 def reboot(engine: Engine, tpu: Instance | Group) -> None:
@@ -73,10 +78,9 @@ def reboot(engine: Engine, tpu: Instance | Group) -> None:
     engine.clock.advance(transition())
 
 
-def _end(engine: Engine, host: Instance, operation_type: str | None, vanishes: bool) -> None:
+def _end(engine: Engine, host: Instance, operation_type: str, vanishes: bool) -> None:
     interrupt(host)
-    if operation_type:
-        engine.begin(host, operation_type).end()
+    engine.begin(host, operation_type).end()
     if vanishes:
         instances.remove(engine, host)
     else:

@@ -1,6 +1,6 @@
 """An instance's arrival and departure, whoever asks for them."""
 
-from tpu_tui.sim.compute import disks, errors
+from tpu_tui.sim.compute import disks, errors, machines
 from tpu_tui.sim.compute.bodies import seconds
 from tpu_tui.sim.compute.engine import Engine
 from tpu_tui.sim.compute.resources import (
@@ -22,6 +22,7 @@ _DEFAULT_ACCOUNT = f"{PROJECT_NUMBER}-compute@developer.gserviceaccount.com"
 def add(engine: Engine, zone: str, body: Json, status: str) -> Instance:
     path = f"{engine.root}/zones/{zone}/instances/{body['name']}"
     engine.require_free(path)
+    _require_allowed(engine, path, body)
     prepared = disks.prepare(engine, zone, body["name"], body)
     instance = engine.add(Instance(path, _with_server_defaults(engine, zone, body) | {"status": status}))
     disks.attach(engine, instance, body["disks"], prepared)
@@ -47,6 +48,23 @@ def remove(engine: Engine, instance: Instance, spared: list[Resource] | None = N
         engine.cloud.workers.discard(instance)
 
 
+def _require_allowed(engine: Engine, path: str, body: Json) -> None:
+    external = any(each.get("accessConfigs") for each in body["networkInterfaces"])
+    if external and (constraint := "compute.vmExternalIpAccess") in engine.constraints:
+        raise errors.against_policy(constraint, f"Add instance {path} to the constraint to use external IP.")
+    secure = body.get("shieldedInstanceConfig", {}).get("enableSecureBoot")
+    if not secure and (constraint := "compute.requireShieldedVm") in engine.constraints:
+        raise errors.against_policy(constraint, "Secure Boot is not enabled.")
+
+
+def _accelerators(engine: Engine, zone: str, machine: str) -> list[Json] | None:
+    """A TPU VM shows its chips here, though nobody asked for them so."""
+    if (shape := machines.shape_of_machine(machine)) is None:
+        return None
+    link = f"{LINKS}{engine.root}/zones/{zone}/acceleratorTypes/{last_part(machine).partition('-')[0]}"
+    return [{"acceleratorType": link, "acceleratorCount": shape.chips}]
+
+
 def _with_server_defaults(engine: Engine, zone: str, body: Json) -> Json:
     scheduling = body.get("scheduling", {})
     spot = scheduling.get("provisioningModel") == "SPOT"
@@ -63,6 +81,7 @@ def _with_server_defaults(engine: Engine, zone: str, body: Json) -> Json:
         {"canIpForward": False, "deletionProtection": False} | body,
         {
             "machineType": f"{LINKS}{engine.root}/zones/{zone}/machineTypes/{last_part(body['machineType'])}",
+            "guestAccelerators": _accelerators(engine, zone, body["machineType"]),
             "scheduling": scheduling,
             "serviceAccounts": accounts or None,
             "networkInterfaces": interfaces,

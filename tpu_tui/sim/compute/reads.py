@@ -36,6 +36,8 @@ def shown(engine: Engine, resource: Resource) -> Json:
         return resource.earlier or data
     if resource.collection == "disks" and engine.path_of(data.get("sourceImage", "")) not in engine.images:
         return merged(data, {"sourceImage": None})
+    if isinstance(resource, Group) and _has_no_topology_yet(engine, resource):
+        return data | {"status": merged(data["status"], {"appliedAcceleratorTopologies": None})}
     if not isinstance(resource, Instance):
         return data
     if resource.state in ("PENDING", "TERMINATED", "STOPPED", "SUSPENDED"):
@@ -78,7 +80,7 @@ def members(engine: Engine, request: Request, path: str, most: int) -> Json:
             if not waiting:
                 entry["currentAction"] = "DELETING" if member.deleting else "NONE"
         if group.obstacle:
-            entry["lastAttempt"] = {"errors": {"errors": [group.obstacle.in_operation()]}}
+            entry["lastAttempt"] = {"errors": {"errors": groups.errors_of(group)}}
         entries.append(entry)
     return merged(token, {"managedInstances": entries or None})
 
@@ -101,6 +103,12 @@ def catalog_entry(engine: Engine, path: str) -> Json:
     if path not in entries:
         raise errors.not_found(path)
     return entries[path]
+
+
+def _has_no_topology_yet(engine: Engine, group: Group) -> bool:
+    """Until its first try for capacity has had an answer, nothing in its status says that it is a slice."""
+    waits = group.state == "ACTIVATING" and all(member.state == "PENDING" for member in group.members)
+    return waits and (engine.hide_waiting_topology or group.obstacle is None)
 
 
 def _collection(engine: Engine, collection: str, stale: bool) -> dict[str, Json]:

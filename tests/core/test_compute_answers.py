@@ -1,0 +1,220 @@
+"""Compute Engine as it really answers: its error lists, policies, half-dead slices and time limits."""
+
+import json
+
+import pytest
+
+from tests.support.compute import A, B, carry_out, create, members, nothing_left, plan_of, rows
+from tests.support.scenes import calls, happened, once_at, session
+from tpu_tui.cloud import failures
+from tpu_tui.errors import CloudError, Failure
+from tpu_tui.model import Ref
+from tpu_tui.ops.costs import cost
+from tpu_tui.ops.planning.planner import Options, Planner
+from tpu_tui.ops.records.saved_specs import capture
+from tpu_tui.storage import state_dir
+
+SUMMARY, EXHAUSTED = "VM_MIN_COUNT_NOT_REACHED", "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS"
+NO_CAPACITY = [EXHAUSTED, "INSUFFICIENT_CAPACITY", "RESOURCE_POOL_EXHAUSTED", SUMMARY]
+both_sizes = pytest.mark.parametrize("size", ["v6e-4", "v6e-16"])
+
+
+@pytest.fixture(autouse=True)
+def brisk(sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_POLL_INTERVAL", "0.002")
+    monkeypatch.setenv("TPU_TUI_WAIT_TIMEOUT", "20")
+
+
+def limited(action):
+    scheduling = {"maxRunDuration": {"seconds": "3600"}, "instanceTerminationAction": action}
+    return {"model": "SPOT", "scheduling": scheduling}
+
+
+def granted_after_some_looks(sim):
+    """Fires once a create has had time to judge the group's errors."""
+
+    def has_looked(request, phase):
+        return sim.compute.groups() and len(calls(sim, "get_group")) > 25
+
+    return once_at(sim, has_looked, lambda: sim.compute.grant("t"))
+
+
+@pytest.mark.parametrize("code", NO_CAPACITY)
+def test_a_slice_keeps_its_place_whatever_the_stockout_is_called(sim, code):
+    sim.compute.stockout_code = code
+    sim.fail("stockout", "create_group")
+    with granted_after_some_looks(sim) as granted:
+        assert create(accelerator_type="v6e-16").status == "done"
+    assert (granted.is_set(), happened(sim, "deleted")) == (True, [])
+
+
+@both_sizes
+@pytest.mark.parametrize("code", NO_CAPACITY)
+def test_every_name_for_a_stockout_leads_to_the_next_zone(sim, code, size):
+    sim.compute.stockout_code = code
+    sim.fail("stockout", "create_instance" if size == "v6e-4" else "create_group")
+    result = create(accelerator_type=size, zone=f"{A},{B}")
+    assert (
+        result.status,
+        result.place.zone,
+        len(calls(sim, "create_instance") + calls(sim, "create_group")),
+    ) == ("done", B, 2)
+
+
+def test_a_waiting_slice_is_never_deleted_for_a_code_that_we_do_not_know(sim):
+    sim.compute.stockout_code = "SOMETHING_NEW"
+    sim.fail("stockout", "create_group")
+    with granted_after_some_looks(sim):
+        assert create(accelerator_type="v6e-16", zone=f"{A},{B}").place.zone == A
+    assert happened(sim, "deleted") == []
+
+
+def test_a_waiting_slice_shows_the_cause_and_not_the_summary(sim):
+    sim.compute.add_slice("t", state="ACTIVATING")
+    assert "at any time. The zone" in rows()["t"].detail
+
+
+@pytest.mark.parametrize(
+    ("codes", "kind"),
+    [
+        ([SUMMARY, "QUOTA_EXCEEDED"], Failure.QUOTA),
+        (["SOMETHING_NEW", "INSUFFICIENT_CAPACITY"], Failure.STOCKOUT),
+        ([EXHAUSTED, "PERMISSIONS_ERROR"], Failure.PERMISSION),
+        (["RATE_LIMIT_EXCEEDED", EXHAUSTED], Failure.STOCKOUT),
+        ([SUMMARY, "SOMETHING_NEW"], Failure.BAD_SPEC),
+    ],
+)
+def test_every_entry_of_an_error_list_is_judged_in_any_order(codes, kind):
+    for order in (codes, codes[::-1]):
+        found = failures.from_codes([{"code": code} for code in order], 0, "p", creating=True)
+        assert (found.kind, codes[1] in found.message) == (kind, True)
+        body = {"error": {"message": "No.", "errors": [{"reason": code} for code in order]}}
+        assert failures.from_reply(400, body, "p").kind is kind
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        ("Supplied fingerprint does not match current metadata fingerprint.", Failure.BUSY),
+        ("Labels fingerprint either invalid or resource labels have changed", Failure.BUSY),
+        ("Unsupported TPU configuration", Failure.BAD_SPEC),
+        ("Constraint constraints/compute.trustedImageProjects violated", Failure.BAD_SPEC),
+        ("Location ZONE:z violates constraint constraints/gcp.resourceLocations", Failure.ZONE_UNAVAILABLE),
+    ],
+)
+def test_412_means_busy_only_for_a_fingerprint(message, kind):
+    for more in ({}, {"errors": [{"reason": "conditionNotMet"}]}):
+        assert failures.from_reply(412, {"error": {"message": message, **more}}, "p").kind is kind
+
+
+@both_sizes
+@pytest.mark.parametrize(
+    ("constraint", "option"),
+    [("vmExternalIpAccess", "internal_ips"), ("requireShieldedVm", "shielded_secure_boot")],
+)
+def test_an_organizations_policy_is_refused_at_once_with_the_flag_that_meets_it(
+    sim, size, constraint, option
+):
+    sim.compute.constraints.add(f"compute.{constraint}")
+    result = create(accelerator_type=size)
+    assert (result.status, result.hint.split("\n")[0]) == ("failed", f"Add --{option.replace('_', '-')}.")
+    assert len(calls(sim, "create_instance") + calls(sim, "create_group")) == 1
+    assert nothing_left(sim)
+    assert create(accelerator_type=size, **{option: True}).status == "done"
+
+
+def test_a_group_whose_status_has_no_topology_yet_is_a_slice_by_its_policy(sim):
+    sim.compute.hide_waiting_topology = sim.compute.waiting_members_exist = True
+    sim.compute.add_slice("theirs", B, state="ACTIVATING")
+    [row] = rows().values()
+    assert (row.kind, row.state, row.accelerator_type) == ("slice", "WAITING_FOR_RESOURCES", "v6e-16")
+    assert (carry_out(plan_of("delete", "theirs")).status, sim.compute.groups()) == ("done", [])
+    sim.fail("stockout", "create_group")
+    with granted_after_some_looks(sim):
+        assert create(accelerator_type="v6e-16").status == "done"
+
+
+def test_a_slice_with_one_halted_vm_has_failed_and_is_priced_by_the_rest(sim):
+    sim.compute.add_slice("t", A, "v6e-64")
+    sim.compute.halt(halted := members(sim)[5]["name"])
+    row = rows()["t"]
+    assert (row.state, row.preempted, halted in row.detail) == ("FAILED", False, True)
+    assert cost(session().settings, row).per_hour == 15 * 4 * 2.70
+
+
+def test_the_chips_that_a_vm_shows_are_not_asked_for_again(sim):
+    assert sim.compute.add_instance("t", A, model="SPOT")["guestAccelerators"]
+    plan = plan_of("recreate", fallback_zones=(B,))
+    sim.fail("stockout", "create_instance", zone=A)
+    assert ("#" in plan.commands(), carry_out(plan).place.zone) == (False, B)
+
+
+def test_a_spec_that_was_stored_with_its_chips_restores(sim):
+    shown = sim.compute.add_instance("t", A)["guestAccelerators"]
+    carry_out(plan_of("delete"))
+    [path] = state_dir().glob("specs/*/*.json")
+    path.write_text(
+        path.read_text().replace('"machineType"', f'"guestAccelerators": {json.dumps(shown)}, "machineType"')
+    )
+    mine = session()
+    assert carry_out(Planner(mine, Options()).restore(mine.saved.all())).status == "done"
+
+
+@pytest.mark.parametrize("kind", ["instance", "slice"])
+def test_a_vm_that_vanishes_while_it_is_read_has_not_lost_its_image(sim, kind):
+    (sim.compute.add_slice if kind == "slice" else sim.compute.add_instance)("t", A, model="SPOT")
+    source = session().source(kind)
+    found = source.read(kind, Ref(A, "t"))
+    sim.preempt("t", outcome="gone")
+    with pytest.raises(CloudError) as refusal:
+        capture(source, found, [found], sure=True)
+    assert not refusal.value.passing  # no wait would bring its disk back
+
+
+@pytest.mark.parametrize("kind", ["instance", "slice"])
+def test_a_spot_tpu_that_was_stopped_at_its_time_limit_is_over(sim, kind):
+    for name in ("over", "taken", "halted"):
+        (sim.compute.add_slice if kind == "slice" else sim.compute.add_instance)(name, A, **limited("STOP"))
+    sim.end_flex_start("over")
+    sim.preempt("taken")
+    sim.compute.halt("halted")
+    assert {name: (row.state, row.expired, row.preempted) for name, row in rows().items()} == {
+        "over": ("STOPPED", True, False),
+        "taken": ("PREEMPTED", False, True),
+        "halted": ("STOPPED", False, False),
+    }
+    assert [task.ref.name for task in plan_of("recreate", "*", only_preempted=True).tasks] == ["taken"]
+
+
+def test_a_spot_vm_that_was_deleted_at_its_time_limit_is_over(sim):
+    for name in ("over", "taken", "deleted"):
+        sim.compute.add_instance(name, A, **limited("DELETE"))
+    sim.compute.add_instance("unlimited", A, model="SPOT")
+    before, source = rows(), session().source("instance")
+    sim.end_flex_start("over")
+    for name in ("taken", "unlimited"):
+        sim.preempt(name, outcome="gone")
+    carry_out(plan_of("delete", "deleted"))
+    assert [name for name, row in before.items() if source.ran_out(row)] == ["over"]
+    assert source.was_preempted(before["over"]) is False
+    sim.compute.operations.clear()  # with no record, a limit is not undone
+    assert (source.ran_out(before["over"]), source.ran_out(before["unlimited"])) == (True, False)
+
+
+def test_this_machines_clock_ends_nothing(sim):
+    sim.compute.add_instance("t", A, model="FLEX_START")
+    sim.compute.update_instance(
+        "t", resourceStatus={"scheduling": {"terminationTimestamp": "2020-01-01T00:00:00Z"}}
+    )
+    assert not rows()["t"].expired
+
+
+def test_a_flex_start_slice_is_over_as_soon_as_its_first_vm_is(sim):
+    for name in ("over", "broken"):
+        sim.compute.add_slice(name, A, model="FLEX_START")
+    sim.end_flex_start(members(sim, "over")[0]["name"])
+    sim.compute.halt(members(sim, "broken")[0]["name"])
+    assert {name: (row.state, row.expired) for name, row in rows().items()} == {
+        "over": ("SUSPENDED", True),
+        "broken": ("FAILED", False),
+    }
