@@ -24,6 +24,13 @@ def test_both_limits_apply_and_spot_has_its_own(sim):
     sim.set_quota("tpu-v6e-preemptible", 64, "us-east5-a")
     sim.set_quota("tpu-v6e-preemptible", 72, "us-east5")
     sim.set_quota("tpu-v6e", -1, "us-east5-b")
+    for metric, limit in {
+        "v6e": 512,
+        "v5s-litepod-serving": 4,
+        "v5s-litepod-preemptible": 1536,
+        "v4s-pod": 0,
+    }.items():
+        sim.set_quota(f"tpu-{metric}", limit)
     sim.add_node("a", "us-east5-a", "v6e-16", **SPOT)
     sim.add_node("b", "us-east5-b", "v6e-32", **SPOT)
     sim.add_node("dead", "us-east5-a", "v6e-16", "PREEMPTED", **SPOT)

@@ -103,7 +103,7 @@ def sim(context: click.Context, port: int) -> None:
 @click.option("--graceful", is_flag=True, help="Send SIGTERM to the workers' processes a moment before.")
 def sim_preempt(name: str, graceful: bool) -> None:
     """Preempt a simulated TPU. Run it in a shell that has the simulator's lines."""
-    tpu = _order("preempt", name, graceful)
+    tpu = _order("preempt", _in_its_zone(name), graceful=graceful)
     say(f"Sent SIGTERM on {tpu}, which will be preempted in a moment." if graceful else f"Preempted {tpu}.")
 
 
@@ -111,7 +111,20 @@ def sim_preempt(name: str, graceful: bool) -> None:
 @click.argument("name")
 def sim_reboot(name: str) -> None:
     """Restart a simulated TPU, as maintenance does. Its disks stay and its processes end."""
-    say(f"Rebooting {_order('reboot', name)}.")
+    say(f"Rebooting {_order('reboot', _in_its_zone(name))}.")
+
+
+@sim.command("stockout", params=[*global_options()])
+@click.argument("where", metavar="ZONE")
+@click.option("--accelerator-type", default="", help="Only this type, or a family such as v6e.")
+@click.option("--end", is_flag=True, help="Bring the capacity back.")
+def sim_stockout(where: str, accelerator_type: str, end: bool) -> None:
+    """Take a simulated zone's capacity away: creates fail, and requests wait. Its TPUs go on running."""
+    if not (zones := full_zones(where)):
+        raise BadInput("Name a zone.", "See them with: tpu-tui zones")
+    for zone in zones:
+        lacking = _order("stockout", zone=zone, type=accelerator_type, over=end)
+    say(f"No capacity for {lacking}. To bring it back, add --end." if lacking else "Every zone has capacity.")
 
 
 def _serve(port: int) -> None:
@@ -120,9 +133,11 @@ def _serve(port: int) -> None:
     _exit_on_signals()
     try:
         with Demo(port=port) as running:
+            colleague = str(running.colleagues_shell())
             click.echo("\n".join(f"export {name}={shell_word(value)}" for name, value in running.env.items()))
             say(f"# Paste those into another shell; Ctrl-C ends this. Sample code: {running.project_dir}")
-            say("# Rehearse trouble there with: tpu-tui sim preempt NAME, or tpu-tui sim reboot NAME")
+            say("# Rehearse trouble there with: tpu-tui sim preempt NAME, reboot NAME or stockout ZONE")
+            say(f"# To be a second person, in a shell for just that: source {shell_word(colleague)}")
             while True:
                 signal.pause()
     except OSError as error:
@@ -131,21 +146,26 @@ def _serve(port: int) -> None:
         raise TpuTuiError(f"Cannot serve the simulator: {error.strerror}.", "Try another --port.") from error
 
 
-def _order(action: str, name: str, graceful: bool = False) -> str:
-    from tpu_tui.sim import control
-
+def _in_its_zone(name: str) -> str:
     zones = click.get_current_context().meta.get("tpu_tui.zone")
     if zones and "/" not in name:
         zone, *others = full_zones(zones)
         if others:
             raise BadInput("A TPU is in one zone.", f"Name it as ZONE/{name}.")
-        name = f"{zone}/{name}"
+        return f"{zone}/{name}"
+    return name
+
+
+def _order(action: str, tpu: str = "", **order: object) -> str:
+    from tpu_tui.sim import control
+
     try:
-        return control.send(os.environ, action, name, graceful)
+        return control.send(os.environ, action, tpu, **order)
     except control.NoSimulator as error:
         raise TpuTuiError(str(error), "Run tpu-tui sim, and paste the lines that it prints here.") from error
     except control.OrderRefused as error:
-        raise TpuTuiError(str(error), "See what it has: tpu-tui list") from error
+        listing = "zones" if action == "stockout" else "list"
+        raise TpuTuiError(str(error), f"See what it has: tpu-tui {listing}") from error
 
 
 def _can_draw() -> bool:

@@ -43,7 +43,6 @@ class Api(Reads):
         self.api_disabled_in: set[str] = set()  # projects; a call counts against its quota project
         self.compute = Console(cloud)
         self._compute_api = ComputeApi(self.compute, self)
-        self._quotas = quotas.Quotas()
         self._lock = cloud.clock.lock
         self._identity = Identity()
         self._misshapen = itertools.cycle(odd_replies.MISSHAPEN)
@@ -161,7 +160,7 @@ class Api(Reads):
             case "project":
                 return self._project()
             case "quota_limits":
-                return self._quotas.page(request, cloud.zones)
+                return cloud.quotas.page(request, cloud.zones)
             case "audit":
                 return cloud.audit.page(body)
             case "oslogin" if request.method == "GET":

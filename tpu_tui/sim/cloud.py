@@ -1,6 +1,7 @@
 """The project's state, and the changes that take effect at once. Callers hold the clock's lock."""
 
 import secrets
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from tpu_tui.sim.audit import AuditLog
@@ -9,14 +10,16 @@ from tpu_tui.sim.clock import Clock
 from tpu_tui.sim.compute.resources import Resource as ComputeResource
 from tpu_tui.sim.errors import ApiError, not_found
 from tpu_tui.sim.faults import Faults, error_for
-from tpu_tui.sim.records import PROJECT_NUMBER, Event, Json, Request, timestamp
-from tpu_tui.sim.resources import Node, Operation, Queued, Resource
+from tpu_tui.sim.quotas import Quotas, Use, use_of_node, use_of_request
+from tpu_tui.sim.records import PROJECT_NUMBER, Event, Json, Removal, Request, timestamp
+from tpu_tui.sim.resources import Host, Node, Operation, Queued, Resource
 from tpu_tui.sim.specs import node_specs_by_name, scheduling_of, with_server_defaults
 
 if TYPE_CHECKING:
     from tpu_tui.sim.workers import Workers
 
 EVERY_FAMILY = tuple(FAMILIES)
+_OFF = ("STOPPED", "STOPPING", "PREEMPTED", "TERMINATED")  # nodes that use no quota
 
 
 class Cloud:
@@ -33,6 +36,9 @@ class Cloud:
         self._departed: dict[str, Resource] = {}  # by path
         self.operations: dict[str, Operation] = {}
         self.events: list[Event] = []
+        self.removals: list[Removal] = []
+        self.stockouts: set[tuple[str, str]] = set()  # a zone, and a type, a family or "" for all
+        self.quotas = Quotas()
         self.workers: Workers | None = None
         self.in_compute: dict[str, ComputeResource] = {}  # by path
 
@@ -142,10 +148,49 @@ class Cloud:
         self.operations[operation.id] = operation
         return operation
 
-    def ordered_failure(self, request: Request) -> tuple[str | None, ApiError | None]:
-        """The fault, if any, that this accepted call's operation is to end in."""
+    def ordered_failure(self, request: Request, needs: str = "") -> tuple[str | None, ApiError | None]:
+        """The fault, if any, that this accepted call's operation is to end in. `needs` is a type."""
         fault = self.faults.take(request, in_operation=True)
+        if fault is None and needs and self.lacks_capacity(request.zone or "", needs):
+            fault = "stockout"
         return fault, error_for(fault, self.project, request.zone, request.verb) if fault else None
+
+    def lacks_capacity(self, zone: str, accelerator_type: str) -> bool:
+        return any(
+            (zone, what) in self.stockouts
+            for what in ("", accelerator_type.rpartition("-")[0], accelerator_type)
+        )
+
+    def require_quota(self, zone: str, wanted: Use | None) -> None:
+        """A request uses quota in every state, and stands for its nodes."""
+        nodes = (node for node in self.nodes.values() if not node.owner and node.state not in _OFF)
+        uses = [(node.zone, use_of_node(node.data)) for node in nodes]
+        uses += [(each.zone, use_of_request(each.data, each.name)) for each in self.queued.values()]
+        self.quotas.require(zone, wanted, uses)
+
+    def chips_held(self, hosts: Iterable[Host]) -> bool:
+        return self.workers is not None and self.workers.chips_held(hosts)
+
+    def record_removal(self, verb: str, request: Request, target: Node | Queued) -> None:
+        """One for each node that goes with it. Call it while their workers still run."""
+        queued = target if isinstance(target, Queued) else target.owner
+        nodes = self.nodes_of(queued) if queued else [target]
+        for each in nodes or [target]:
+            is_node = isinstance(each, Node)
+            spec = each.data if is_node else each.data["tpu"]["nodeSpec"][0]["node"]
+            removal = Removal(
+                verb,
+                request.account or "",
+                "node" if is_node else "queued_resource",
+                each.zone,
+                each.name,
+                each.data.get("id" if is_node else "createTime", ""),
+                dict(spec.get("labels", {})),
+                each.state,
+                (queued or each).creator,
+                busy=isinstance(each, Node) and self.chips_held([each]),
+            )
+            self.removals.append(removal)
 
     def record(self, what: str, target: Node | Queued) -> None:
         kind, identity = (

@@ -1,8 +1,8 @@
 """A simulator with a fleet, a sample project and a home folder, all of which vanish on exit."""
 
 import random
+import shlex
 import shutil
-import site
 import tempfile
 import threading
 from collections.abc import Mapping
@@ -13,19 +13,13 @@ from typing import Self
 import asyncssh
 
 from tpu_tui.sim.demo_fleet import POOL, populate
+from tpu_tui.sim.environment import home_at
 from tpu_tui.sim.processes import end_marked
 from tpu_tui.sim.records import LOOPBACK
 from tpu_tui.sim.simulator import DEFAULT_ZONE, Simulator
 
 MARKER = "TPU_SIM_DEMO"
 _REAL_SETTINGS = ("TPU_TUI_", "CLOUDSDK_", "GOOGLE_")
-_XDG_FOLDERS = {
-    "XDG_CONFIG_HOME": ".config",
-    "XDG_CACHE_HOME": ".cache",
-    "XDG_DATA_HOME": ".local/share",
-    "XDG_STATE_HOME": ".local/state",
-    "XDG_RUNTIME_DIR": ".run",
-}
 
 
 class Demo:
@@ -46,8 +40,7 @@ class Demo:
             folder = tempfile.TemporaryDirectory(prefix="tpu-tui-demo-", ignore_cleanup_errors=True)
             root = Path(started.enter_context(folder)).resolve()
             self._home = root / "home"
-            for path in _XDG_FOLDERS.values():
-                (self._home / path).mkdir(0o700, parents=True)
+            self._at_home = home_at(self._home)
             self.project_dir = self._home / "demo-train"
             sample = Path(__file__).with_name("sample")
             shutil.copytree(sample, self.project_dir, ignore=shutil.ignore_patterns("__pycache__"))
@@ -83,11 +76,15 @@ class Demo:
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         """A whole environment that sees none of the user's settings. What inherits it ends with the demo."""
         kept = {name: value for name, value in base.items() if not name.startswith(_REAL_SETTINGS)}
-        folders = {name: str(self._home / path) for name, path in _XDG_FOLDERS.items()}
-        # Packages installed with --user are found through HOME, which is about to move.
-        user_base = {"PYTHONUSERBASE": site.getuserbase()}
-        own = {"HOME": str(self._home), MARKER: str(self._home), "no_proxy": LOOPBACK}
-        return user_base | kept | folders | own | self.env
+        own = {MARKER: str(self._home), "no_proxy": LOOPBACK}
+        user_base = {name: base[name] for name in ["PYTHONUSERBASE"] if name in base}
+        return kept | self._at_home | user_base | own | self.env
+
+    def colleagues_shell(self) -> Path:
+        """A file of the lines that make a shell a second person's."""
+        env, path = self.env | self.sim.env_of(), self.sim.root / "colleague.sh"
+        path.write_text("".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items()))
+        return path
 
     def trust_new_key(self, user: str) -> None:
         """As if the user had once run `gcloud compute ssh`: a key on this machine, and in the project."""

@@ -8,6 +8,14 @@ from tpu_tui.sim.simulator import Simulator
 
 POOL = "lab"
 _SPOT = {"spot": True}
+# In each zone, on demand and spot: Google's defaults, but for room for a few of v5e's single hosts.
+_QUOTAS = {
+    "tpu-v6e": (512, 1536),
+    "tpu-v5p": (128, 768),
+    "tpu-v5s-litepod": (512, 1536),
+    "tpu-v5s-litepod-serving": (32, 32),
+    "tpu-v4s-pod": (0, 0),
+}
 
 
 def populate(sim: Simulator) -> None:
@@ -66,6 +74,9 @@ def populate(sim: Simulator) -> None:
     queued("diffusion-xl", "us-west4-a", "v5litepod-16", 31, "vision", spot=True)
     queued("long-context", "us-east1-d", "v6e-32", 2.6, "pretrain", state="WAITING_FOR_RESOURCES")
     queued("reward-model", "us-central2-b", "v4-16", 24 * 3, "posttrain", spot=True, state="SUSPENDED")
+    for metric, (on_demand, spot) in _QUOTAS.items():
+        sim.set_quota(metric, on_demand)
+        sim.set_quota(f"{metric}-preemptible", spot)
     sim.set_quota("tpu-v4s-pod", 64, "us-central2-b")  # v4's is 0 until it is granted
     sim.set_quota("tpu-v4s-pod-preemptible", 256, "us-central2-b")
     _populate_compute_engine(sim)

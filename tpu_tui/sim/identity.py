@@ -13,6 +13,7 @@ from tpu_tui.sim.key_files import KeyFiles, write_private
 from tpu_tui.sim.records import Json, Request, timestamp
 
 OWNER = "owner@example.com"  # whoever holds the simulator's secret
+COLLEAGUE = "colleague@example.com"
 _GOOGLE_SCOPE = "https://www.googleapis.com/auth/"
 CLOUD_PLATFORM = f"{_GOOGLE_SCOPE}cloud-platform"
 
@@ -26,8 +27,12 @@ class Identity:
     def __init__(self) -> None:
         self.secret = f"simulator-{secrets.token_hex(24)}"  # a token that never expires
         self.issued_tokens: dict[str, Grant] = {}
+        self.people: dict[str, str] = {}  # the others' tokens, which never expire either, by account
         self.key_files = KeyFiles()
         self._os_login_keys: dict[str, tuple[str, ...]] = {}  # by POSIX name
+
+    def token_of(self, account: str) -> str:
+        return self.people.setdefault(account, f"person-{secrets.token_hex(24)}")
 
     def issue_token(self, account: str = OWNER, scopes: Sequence[str] = (CLOUD_PLATFORM,)) -> Json:
         token = f"issued-{secrets.token_hex(24)}"
@@ -73,7 +78,8 @@ class Identity:
             return None
         if secrets.compare_digest(token.encode(), self.secret.encode()):
             return Grant(OWNER)
-        return self.issued_tokens.get(token)
+        person = next((account for account, theirs in self.people.items() if theirs == token), None)
+        return Grant(person) if person else self.issued_tokens.get(token)
 
     def _grant_for_form(self, form: Json) -> Grant:
         match form.get("grant_type", ""):
@@ -114,6 +120,11 @@ def write_service_account(path: Path, project: str, token_uri: str, keys: KeyFil
     """Only the simulator that `keys` belongs to accepts the file."""
     email = f"simulator@{project}.iam.gserviceaccount.com"
     write_private(path, (keys or KeyFiles()).service_account(email, project, token_uri))
+
+
+def logins_of(email: str) -> tuple[str, str]:
+    """Their name in `ssh-keys`, and under OS Login."""
+    return _posix_name(email.partition("@")[0]), _posix_name(email)
 
 
 def _posix_name(email: str) -> str:

@@ -46,6 +46,16 @@ def end_flex_start(cloud: Cloud, tpu: Node | Queued) -> None:
     cloud.clock.advance(suspend(cloud, queued, "SERVICE"))
 
 
+def stockout(cloud: Cloud, zone: str, what: str, over: bool) -> None:
+    """`what` is a type, a family or "" for all. An end also ends the narrower stockouts that it covers."""
+    if not over:
+        cloud.stockouts.add((zone, what))
+        return
+    for place, each in list(cloud.stockouts):
+        if place == zone and what in ("", each, each.rpartition("-")[0]):
+            cloud.stockouts.remove((place, each))
+
+
 def vanish(cloud: Cloud, node: Node) -> None:
     cloud.interrupt(node)
     cloud.remove_node(node)

@@ -1,12 +1,14 @@
-"""A worker's disk and processes: a home folder, and whatever carries its marker."""
+"""A worker's disk and processes: home folders, and whatever carries its marker."""
 
 import os
+import pwd
 import shlex
 import shutil
 import subprocess
 import sys
 import threading
 import uuid
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from tpu_tui.sim.processes import end_marked, marked
 
 SHELL = shutil.which("bash", path=os.defpath) or "/bin/sh"
 _MARKER = "TPU_SIM_WORKER"
+_LOGIN = "TPU_SIM_LOGIN"
 _PASSED_ON = ("PYTHONPATH", "LOOPBACK_VIOLATIONS")
 # A worker borrows this computer's Python until it first runs pip, which makes ~/.local an environment of
 # its own. PIP_PYTHON points there too, for a program that calls pip through sys.executable.
@@ -45,22 +48,54 @@ case "$*" in
     *) echo "A simulated worker has no such unit or command: $*" >&2; exit 1 ;;
 esac
 """
+_SYSTEM_PS = shlex.quote(shutil.which("ps", path=os.defpath) or "/bin/ps")
+_PS = f"""\
+if [ ! -e "${_MARKER}.logins" ]; then exec {_SYSTEM_PS} "$@"; fi
+exec "$host" -P {shlex.quote(str(Path(__file__).with_name("ps.py")))} {_SYSTEM_PS} {_LOGIN} "$@"
+"""
 
 
 class Machine:
-    def __init__(self, home: Path, programs: Path, hostname: str, shape: Shape) -> None:
-        self.home, self.hostname, self.shape = home, hostname, shape
+    def __init__(
+        self, disk: Path, programs: Path, hostname: str, shape: Shape, guests: Collection[str] = ()
+    ) -> None:
+        """Each login among `guests` has a home of its own. All others share `home`."""
+        home = disk / "home"
+        self.disk, self.home, self.hostname, self.shape = disk, home, hostname, shape
+        self._guests = guests
         self.has_run = False
         self._boot_id = ""
         self._programs = programs
-        self._devices = {str(home / "dev" / f"accel{chip}") for chip in range(shape.chips_per_worker)}
+        self.devices = {str(home / "dev" / f"accel{chip}") for chip in range(shape.chips_per_worker)}
         self._holder: psutil.Process | None = None
         (home / "dev").mkdir(parents=True)
         (home / "tmp").mkdir()
-        for device in self._devices:
+        for device in self.devices:
             Path(device).touch()
-        # A login reads this computer's /etc/profile, which may put its own Python first.
-        (home / ".profile").write_text(f'PATH="$HOME/.local/bin":{shlex.quote(str(programs))}:"$PATH"\n')
+        self._write_profile(home)
+
+    def home_of(self, user: str) -> Path:
+        if user not in self._guests:
+            return self.home
+        home = self.disk / f"home-{user}"
+        with suppress(OSError):  # it has been made, or the disk is full
+            home.mkdir()
+            for shared in ("dev", "tmp"):  # they stand for /dev and /tmp
+                (home / shared).symlink_to(self.home / shared)
+            self._write_profile(home)
+        return home
+
+    def _write_profile(self, home: Path) -> None:
+        """A login reads this computer's /etc/profile, which may put its own Python first."""
+        (home / ".profile").write_text(
+            f'PATH="$HOME/.local/bin":{shlex.quote(str(self._programs))}:"$PATH"\n'
+        )
+
+    def log_in(self, user: str) -> None:
+        self.has_run = True
+        if user != _own_name():
+            with suppress(OSError):
+                Path(f"{self.home}.logins").touch()  # from now on, `ps` has to tell them apart
 
     def boot(self, startup_script: str) -> None:
         self._boot_id = str(uuid.uuid4())
@@ -96,7 +131,7 @@ class Machine:
 
     def environment(self, user: str) -> dict[str, str]:
         return {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | {
-            "HOME": str(self.home),
+            "HOME": str(self.home_of(user)),
             "TMPDIR": str(self.home / "tmp"),
             "USER": user,
             "LOGNAME": user,
@@ -107,6 +142,7 @@ class Machine:
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",  # it would go online, even to install a local file
             "TPU_TUI_BOOT_ID": self._boot_id,  # the kernel's is this computer's
             _MARKER: str(self.home),
+            _LOGIN: user,
         }
 
     def chips_in_use(self) -> bool:
@@ -125,9 +161,25 @@ class Machine:
         return False
 
     def _holds_a_chip(self, process: psutil.Process) -> bool:
-        with suppress(psutil.Error, OSError):
-            return any(file.path in self._devices for file in process.open_files())
-        return False
+        return _holds(process, self.devices)
+
+
+def chips_held(machines: list[Machine]) -> bool:
+    """By any process at all, as a container's would not carry the worker's marker."""
+    devices = {device for machine in machines for device in machine.devices}
+    return bool(devices) and any(_holds(process, devices) for process in psutil.process_iter())
+
+
+def _holds(process: psutil.Process, devices: set[str]) -> bool:
+    with suppress(psutil.Error, OSError):
+        return any(file.path in devices for file in process.open_files())
+    return False
+
+
+def _own_name() -> str:
+    with suppress(KeyError):
+        return pwd.getpwuid(os.getuid()).pw_name
+    return ""
 
 
 def end_processes(machines: list[Machine]) -> None:
@@ -147,6 +199,6 @@ def install_python(programs: Path) -> None:
     programs.mkdir(exist_ok=True)
     variables = f"host={shlex.quote(sys.executable)} programs={shlex.quote(str(programs))}"
     bodies = {"python3": _PYTHON, "python": _PYTHON, "pip3": _PIP, "pip": _PIP}
-    for name, body in (bodies | {"journalctl": _JOURNALCTL, "systemctl": _SYSTEMCTL}).items():
+    for name, body in (bodies | {"journalctl": _JOURNALCTL, "systemctl": _SYSTEMCTL, "ps": _PS}).items():
         (programs / name).write_text(f'#!/bin/sh\n{variables} own="$HOME/.local/bin/python3"\n{body}')
         (programs / name).chmod(0o755)

@@ -10,6 +10,7 @@ from tpu_tui.sim.compute.machines import disk_objection
 from tpu_tui.sim.errors import ApiError, already_exists, invalid
 from tpu_tui.sim.faults import error_for
 from tpu_tui.sim.queued_calls import suspend
+from tpu_tui.sim.quotas import use_of_node
 from tpu_tui.sim.records import Json, Request
 from tpu_tui.sim.resources import Node, Operation
 
@@ -26,9 +27,11 @@ def create(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
         raise invalid("Flex-start is available only through a queued resource.")
     if (zone, name) in cloud.nodes:
         raise already_exists(cloud.nodes[zone, name].path)
+    cloud.require_quota(zone, use_of_node(spec))
     node = cloud.add_node(zone, name, spec)
+    node.creator = request.account
     cloud.record("created", node)
-    fault, error = cloud.ordered_failure(request)
+    fault, error = cloud.ordered_failure(request, node.shape.type)
 
     def finish() -> None:
         if fault == "preempted_during_create":
@@ -49,6 +52,7 @@ def delete(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
     if error := cloud.ordered_failure(request)[1]:
         return _change(cloud, node, "delete", None, error)
     cloud.record("deleted", node)
+    cloud.record_removal("delete", request, node)
     cloud.set_state(node, "DELETING")
     if node.owner:
         cloud.clock.advance(suspend(cloud, node.owner, "USER"))
@@ -125,7 +129,12 @@ def _switch(cloud: Cloud, request: Request, node: Node, before: str, during: str
     _require_idle(cloud, node)
     if node.state != before:
         raise ApiError("FAILED_PRECONDITION", f"Cannot {request.verb} a node in state {node.state}.")
-    error = cloud.ordered_failure(request)[1]
+    starts = request.verb == "start"
+    if starts:
+        cloud.require_quota(node.zone, use_of_node(node.data))
+    error = cloud.ordered_failure(request, node.shape.type if starts else "")[1]
+    if not starts:
+        cloud.record_removal("stop", request, node)
     cloud.set_state(node, during)
     return _change(
         cloud, node, request.verb, lambda: cloud.set_state(node, before if error else after), error

@@ -3,9 +3,11 @@
 import time
 
 from tpu_tui.sim import schema, specs
+from tpu_tui.sim.catalog import shape_of
 from tpu_tui.sim.clock import Transition
 from tpu_tui.sim.cloud import Cloud
 from tpu_tui.sim.errors import ApiError, already_exists
+from tpu_tui.sim.quotas import use_of_request
 from tpu_tui.sim.records import Request
 from tpu_tui.sim.refusals import CAPACITY
 from tpu_tui.sim.resources import Operation, Queued
@@ -25,7 +27,9 @@ def create(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
         raise already_exists(cloud.queued[zone, name].path)
     if taken := _name_clash(cloud, zone, list(specs.node_specs_by_name(spec, name))):
         raise taken
+    cloud.require_quota(zone, use_of_request(spec, name))
     queued = cloud.add_queued(zone, name, spec)
+    queued.creator = request.account
     queued.set_state("ACCEPTED")
     cloud.record("created", queued)
     operation = cloud.begin(queued, "create")
@@ -66,6 +70,7 @@ def delete(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
             operation.fail(error)
             return
         cloud.record("deleted", queued)
+        cloud.record_removal("delete", request, queued)
         queued.set_state("DELETING")
         _begin_deleting_nodes(cloud, queued)
         yield from cloud.clock.wait(3, "delete_queued")
@@ -97,10 +102,15 @@ def _grant(cloud: Cloud, queued: Queued, after: float, until: float, provision: 
         if time.time() > until:
             expired = ApiError("DEADLINE_EXCEEDED", "The request expired before capacity became available.")
             queued.set_state("FAILED", error=expired)
-        elif "queue" in cloud.clock.holds or time.time() < after:
+        elif "queue" in cloud.clock.holds or time.time() < after or _lacks_capacity(cloud, queued):
             yield from cloud.clock.wait(1)
         else:
             yield from provision
+
+
+def _lacks_capacity(cloud: Cloud, queued: Queued) -> bool:
+    shape = shape_of(queued.data["tpu"]["nodeSpec"][0]["node"])
+    return shape is not None and cloud.lacks_capacity(queued.zone, shape.type)
 
 
 def _provision(cloud: Cloud, queued: Queued, error: ApiError | None, suspends: bool) -> Transition:

@@ -1,5 +1,6 @@
 """The values that the simulator's parts pass around."""
 
+import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from email.message import Message
@@ -42,6 +43,23 @@ class Event:
     name: str
     id: str  # a queued resource has none, so its createTime stands in
     state: str | int | None
+
+
+@dataclass(frozen=True)
+class Removal:
+    """A delete or a stop that was accepted, with how things stood just before it."""
+
+    verb: str  # "delete" or "stop"
+    account: str  # who asked
+    kind: str  # "node", "instance", "slice", or "queued_resource" for one that has no nodes
+    zone: str
+    name: str
+    id: str
+    labels: dict[str, str]
+    state: str | int | None
+    creator: str | None  # None for one that was put in place without a call
+    busy: bool  # a process held a chip of one of its workers
+    time: float = field(default_factory=time.time)
 
 
 def timestamp(**offset: float) -> str:

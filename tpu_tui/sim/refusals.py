@@ -50,15 +50,16 @@ def _shortages(zone: str) -> dict[str, ApiError]:
     }
 
 
-def _quotas(zone: str) -> dict[str, ApiError]:
-    def exceeded(limit: int, scope: str, place: str) -> ApiError:
-        text = (
-            f"Quota limit 'TPUPodPerProjectPer{scope.title()}ForTPUAPI' has been exceeded. "
-            f"Limit: {limit} in {scope} {place}."
-        )
-        violation = {"subject": f"project:{PROJECT_NUMBER}", "description": text}
-        return ApiError("RESOURCE_EXHAUSTED", text, QuotaFailure={"violations": [violation]})
+def exceeded(limit: int, scope: str, place: str, quota: str = "TPUPod") -> ApiError:
+    text = (
+        f"Quota limit '{quota}PerProjectPer{scope.title()}ForTPUAPI' has been exceeded. "
+        f"Limit: {limit} in {scope} {place}."
+    )
+    violation = {"subject": f"project:{PROJECT_NUMBER}", "description": text}
+    return ApiError("RESOURCE_EXHAUSTED", text, QuotaFailure={"violations": [violation]})
 
+
+def _quotas(zone: str) -> dict[str, ApiError]:
     def exhausted(limit: int) -> ApiError:
         text = f"Quota 'TPUPodPerProjectPerZoneForTPUAPI' exhausted. Limit {limit} in zone {zone}"
         return ApiError("RESOURCE_EXHAUSTED", text)

@@ -39,6 +39,7 @@ class Resource:
     def __init__(self, zone: str, name: str, data: Json) -> None:
         self.zone, self.name, self.data = zone, name, data
         self.path: str = data["name"]
+        self.creator: str | None = None
         # What a lagging read shows: the data before the latest change, or None for "not found".
         # The states that a change passes through are part of that change.
         self.earlier: Json | None = None

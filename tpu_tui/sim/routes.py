@@ -33,7 +33,7 @@ _ROUTES = [
         ("oslogin", f"GET /oslogin/v1/users/{_NAME}/loginProfile"),
         ("oslogin", f"POST /oslogin/v1/users/{_NAME}:importSshPublicKey"),
         ("impersonate", f"POST /iamcredentials/v1/projects/-/serviceAccounts/{_NAME}:generateAccessToken"),
-        ("control", "POST /simulator/(preempt|reboot)"),
+        ("control", "POST /simulator/(preempt|reboot|stockout)"),
         ("token", "POST /token"),
         ("audit", "POST /logging/v2/entries:list"),
         (

@@ -30,7 +30,7 @@ async def serve(machine: Machine, channel: Channel) -> None:
     if channel.subsystem or channel.channel.is_closing():
         channel.exit(1)
         return
-    machine.has_run = True
+    machine.log_in(channel.get_extra_info("username"))
     with ExitStack() as files:
         start = _start_on_terminal if channel.term_type is not None else _start_on_pipes
         process, stdin, outputs = start(machine, channel, files)
@@ -72,11 +72,12 @@ def _spawn(
     machine: Machine, channel: Channel, prefix: list[str], env: dict[str, str], stdio: list[int]
 ) -> "subprocess.Popen[bytes]":
     interactive = ["--norc"] if SHELL.endswith("bash") else []  # keeps this computer's own prompt out
+    user = channel.get_extra_info("username")
     try:
         return subprocess.Popen(
             [*prefix, SHELL, *(interactive if channel.command is None else ["-c", channel.command])],
-            cwd=machine.home,
-            env=machine.environment(channel.get_extra_info("username")) | env,
+            cwd=machine.home_of(user),
+            env=machine.environment(user) | env,
             stdin=stdio[0],
             stdout=stdio[1],
             stderr=stdio[2],

@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from tpu_tui.sim import by_name, incidents, seeding
+from tpu_tui.sim import by_name, disks, incidents, seeding
 from tpu_tui.sim.api import Api
 from tpu_tui.sim.catalog import FAMILIES
 from tpu_tui.sim.cloud import Cloud
-from tpu_tui.sim.environment import pointing_at
+from tpu_tui.sim.environment import home_at, pointing_at
 from tpu_tui.sim.faults import VERBS
 from tpu_tui.sim.http_server import HttpServer
-from tpu_tui.sim.identity import CLOUD_PLATFORM, OWNER, write_service_account
+from tpu_tui.sim.identity import CLOUD_PLATFORM, COLLEAGUE, OWNER, logins_of, write_service_account
 from tpu_tui.sim.key_files import write_private
 from tpu_tui.sim.lookup import find, require_node
 from tpu_tui.sim.records import LOOPBACK, Json, merged
@@ -43,14 +43,17 @@ class Simulator(Api):
         ssh: bool = False,
         zones: list[str] | None = None,
         port: int = 0,
+        disk_mb: int | None = None,
     ) -> None:
+        """`disk_mb` gives each worker a disk that can be filled. It needs Linux, and `unshare -rm`."""
         super().__init__(Cloud(project, pace, zones))
         self.root = root.resolve()
         self.ca_file = self.root / "ca.pem"  # written once `https_url` is used
         self.project = project
         self.events = self._cloud.events
         self.audit = self._cloud.audit
-        self._ssh, self._port = ssh, port
+        self.removals = self._cloud.removals
+        self._ssh, self._port, self._disk_mb = ssh, port, disk_mb
 
     def __enter__(self) -> Self:
         self.root.mkdir(parents=True, exist_ok=True)
@@ -59,7 +62,7 @@ class Simulator(Api):
             if self._ssh:
                 from tpu_tui.sim.workers import Workers  # asyncssh is slow to import
 
-                self._cloud.workers = Workers(self.root, self._public_keys)
+                self._cloud.workers = Workers(self.root, self._public_keys, self._disk_mb)
                 started.callback(self._cloud.workers.close)
             self._cloud.clock.start()
             started.callback(self._cloud.clock.stop)
@@ -67,7 +70,7 @@ class Simulator(Api):
             started.callback(server.stop)
             self._started = started.pop_all()
         self.url = f"http://{LOOPBACK}:{server.port}/"
-        self.env = pointing_at(self.url, self.project, self._identity.secret, self.root)
+        self.env = pointing_at(self.url, self.project, OWNER, self._identity.secret, self.root)
         if self._ssh:
             self.env |= self._workers.settings
         return self
@@ -83,6 +86,17 @@ class Simulator(Api):
         server = HttpServer(0, self._respond, server_context(self.ca_file))
         self._started.callback(server.stop)
         return f"https://{LOOPBACK}:{server.port}/"
+
+    def env_of(self, account: str = COLLEAGUE) -> dict[str, str]:
+        """Another person's shell: their account, token, SSH login, and the folders for our files."""
+        home, logins = self.root / "people" / account, logins_of(account)
+        with self._lock:
+            env = self.env | pointing_at(
+                self.url, self.project, account, self._identity.token_of(account), home
+            )
+            if self._ssh:
+                self._workers.guests.update(logins)
+        return env | {"TPU_TUI_SSH_USER": logins[0]} | home_at(home)
 
     def add_node(
         self,
@@ -163,9 +177,14 @@ class Simulator(Api):
             by_name.end_flex_start(self.compute, by_name.target(self.compute, name, zone))
 
     def set_quota(self, metric: str, limit: int, place: str | None = None) -> None:
-        """What Service Usage reports for "tpu-v6e" or the like in a zone or a region, else for any zone."""
+        """The cores of "tpu-v6e" or the like in a zone or a region, else in any zone. -1 is no limit."""
         with self._lock:
-            self._quotas.set(metric, limit, place)
+            self._cloud.quotas.set(metric, limit, place)
+
+    def stockout(self, zone: str, type: str = "", *, over: bool = False) -> None:
+        """Creates there fail and requests wait, in both APIs. `type` is such as "v6e-8" or "v6e"."""
+        with self._lock:
+            incidents.stockout(self._cloud, zone, type, over)
 
     def offer(self, zone: str, *families: str) -> None:
         """Open a zone, with just these accelerator families, such as "v4"."""
@@ -243,9 +262,18 @@ class Simulator(Api):
     def expire_tokens(self) -> None:
         self._identity.issued_tokens.clear()
 
-    def worker_home(self, name: str, worker: int, zone: str | None = None) -> Path:
+    def worker_home(self, name: str, worker: int, zone: str | None = None, account: str = OWNER) -> Path:
         with self._lock:
-            return self._sshd(name, worker, zone).machine.home
+            return self._sshd(name, worker, zone).machine.home_of(logins_of(account)[0])
+
+    def fill_disk(self, name: str, worker: int, zone: str | None = None) -> None:
+        """Writes there fail with ENOSPC until `free_disk`, or until the worker removes files of its own."""
+        with self._lock:
+            disks.fill(self._sshd(name, worker, zone).machine.disk)
+
+    def free_disk(self, name: str, worker: int, zone: str | None = None) -> None:
+        with self._lock:
+            disks.free(self._sshd(name, worker, zone).machine.disk)
 
     def drop_connections(self) -> None:
         """Cut every SSH connection. What the workers are running goes on."""

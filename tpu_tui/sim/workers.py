@@ -10,7 +10,8 @@ from pathlib import Path
 
 import asyncssh
 
-from tpu_tui.sim.machine import Machine, end_processes, install_python, terminate_processes
+from tpu_tui.sim import disks
+from tpu_tui.sim.machine import Machine, chips_held, end_processes, install_python, terminate_processes
 from tpu_tui.sim.resources import Host
 from tpu_tui.sim.sshd import Sshd
 
@@ -18,8 +19,15 @@ _OPEN_FILES = 4096
 
 
 class Workers:
-    def __init__(self, root: Path, public_keys: Callable[[Host, str], list[str]]) -> None:
-        self._root = root
+    def __init__(
+        self, root: Path, public_keys: Callable[[Host, str], list[str]], disk_mb: int | None
+    ) -> None:
+        self._root, self._disk_mb = root, disk_mb
+        self.guests: set[str] = set()  # the logins that have homes of their own
+        if disk_mb:  # so that a refusal comes now, and not in the middle of a create
+            (root / "workers").mkdir(exist_ok=True)
+            disks.mount(root / "workers", 1)
+            disks.unmount(root / "workers")
         self._public_keys = public_keys
         self._servers: dict[Host, list[Sshd]] = {}
         key, key_file = asyncssh.generate_private_key("ssh-ed25519"), root / "throwaway_key"
@@ -44,15 +52,16 @@ class Workers:
         if node not in self._servers:
             self._servers[node] = [
                 Sshd(
-                    Machine(
-                        self._homes(node) / str(index), self._root / "bin", node.hostname(index), node.shape
-                    ),
+                    self._machine(node, index),
                     lambda user: [self._throwaway, *self._public_keys(node, user)],
                     lambda: node.metadata.get("startup-script", ""),
                 )
                 for index in range(node.shape.workers)
             ]
         return self._servers[node]
+
+    def chips_held(self, nodes: Iterable[Host]) -> bool:
+        return chips_held([server.machine for node in nodes for server in self._servers.get(node, ())])
 
     def ports(self, node: Host) -> list[int]:
         return [server.port for server in self._servers.get(node, ())]
@@ -69,7 +78,8 @@ class Workers:
 
     def discard(self, node: Host) -> None:
         self.power(node, on=False)
-        self._servers.pop(node, None)
+        for server in self._servers.pop(node, ()):
+            disks.unmount(server.machine.disk)
         shutil.rmtree(self._homes(node), ignore_errors=True)
 
     def drop_connections(self) -> None:
@@ -77,6 +87,8 @@ class Workers:
 
     def close(self) -> None:
         self._stop(self._all())
+        for server in self._all():
+            disks.unmount(server.machine.disk)
         self._on_loop([_cancel_leftovers()])
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -84,6 +96,13 @@ class Workers:
 
     def _all(self) -> list[Sshd]:
         return [server for servers in self._servers.values() for server in servers]
+
+    def _machine(self, node: Host, index: int) -> Machine:
+        disk = self._homes(node) / str(index)
+        disk.mkdir(parents=True)
+        if self._disk_mb:
+            disks.mount(disk, self._disk_mb)
+        return Machine(disk, self._root / "bin", node.hostname(index), node.shape, self.guests)
 
     def _homes(self, node: Host) -> Path:
         return self._root / "workers" / node.id
