@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.sim.conftest import Client
 from tests.support.helpers import until
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Ref, Tpu
@@ -63,6 +64,48 @@ def test_a_spot_node_that_vanishes_was_preempted_unless_we_deleted_it(sim):
     history.record(apps.session.settings, "deleted", Ref("us-central2-b", "deleted"), "")
     assert apps.look() == [("deleted", "deleted")]
     assert apps.look(2) == [("deleted", "deleted"), ("taken", "preempted")]
+
+
+def delete_as_colleague(sim, name):
+    client = Client(sim)
+    client.token = sim.token("colleague@example.com")
+    client.finish(client.call("DELETE", f"nodes/{name}"))
+
+
+def asks(sim):
+    return sum(request.verb == "audit" for request in sim.requests)
+
+
+def test_a_persons_delete_is_named_and_is_no_preemption(sim):
+    sim.add_node("pod", **SPOT)
+    apps = TwoApps()
+    delete_as_colleague(sim, "pod")
+    assert apps.look(4) == [("pod", "deleted")]
+    assert history.read(apps.session.settings)[0].message == "pod was deleted by colleague@example.com."
+    assert asks(sim) == 1
+
+
+def test_a_preemption_that_passes_through_deleting_is_no_delete(sim):
+    sim.add_node("pod", **SPOT)
+    apps = TwoApps()
+    sim.update_node("pod", state="DELETING")
+    apps.look()
+    sim.update_node("pod", state="READY")
+    sim.preempt("pod", outcome="gone")
+    assert apps.look(3) == [("pod", "preempted")]
+
+
+@pytest.mark.parametrize("readable", [True, False])
+def test_many_that_vanish_leave_the_project_most_of_its_audit_quota(sim, readable):
+    names = [f"pod-{number}" for number in range(30)]
+    for name in names:
+        sim.add_node(name, **SPOT)
+    apps = TwoApps()
+    del apps.noticers[1]
+    sim.audit.readable = readable
+    for name in names:
+        sim.preempt(name, outcome="gone")
+    assert (len(apps.look(4)), asks(sim)) == ((20, 20) if readable else (30, 1))
 
 
 def test_an_unwatched_queued_resource_is_preempted_once(sim):

@@ -1,13 +1,16 @@
-"""What an open app sees happen, turned into history. Every call here blocks on the disk."""
+"""What an open app sees happen, turned into history. Its calls block on the disk or the network."""
 
+import math
 import time
 from collections.abc import Callable
 
+from tpu_tui.cloud.audit import End, related_names
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Phase, Ref, Tpu
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.history import Event
+from tpu_tui.ops.session import Session
 from tpu_tui.remote.failures import name_workers
 from tpu_tui.remote.telemetry.activity import FAILED_STATES, Activity
 from tpu_tui.settings import Settings
@@ -16,6 +19,7 @@ from tpu_tui.text import short_duration
 _OLDEST_NEWS = 7 * 86400
 _SLACK = 60.0  # between Google's clock and ours
 _LAG = 15.0  # by which a listing can trail what a job has reported
+_ASKS_A_MINUTE = 20  # of the 60 that the audit log allows the whole project
 _RUN_EVENTS = {
     "finished": "run_finished",
     "failed": "run_failed",
@@ -35,6 +39,9 @@ class Noticer:
         self._seen_at = known.time  # None until there has been a listing to compare with
         self._missing: dict[_Row, float] = {}  # when each was last known to exist
         self._down: dict[Ref, float] = {}  # when each was found preempted
+        self._session = Session(settings)
+        self._asks: list[float] = []  # when the audit log was asked, within the last minute
+        self._audit_failed = -math.inf
         self._runs_told: dict[Ref, tuple[str, str]] = {}
 
     def listed(self, snapshot: Snapshot) -> list[Event]:
@@ -78,7 +85,8 @@ class Noticer:
 
     def _absent(self, tpu: Tpu, snapshot: Snapshot) -> Event | None:
         row = _row(tpu)
-        if row not in self._missing or snapshot.is_stale(tpu):  # one read is not the truth
+        # One read is not the truth. And when many vanish at once, each waits for its turn at the audit log.
+        if row not in self._missing or snapshot.is_stale(tpu) or (tpu.interruptible and not self._may_ask()):
             self._missing.setdefault(row, (self._seen_at or 0.0) - _LAG)
             self._rows[row] = tpu
             return None
@@ -87,13 +95,40 @@ class Noticer:
             return None
         if tpu.expired:
             return self._tell("expired", tpu.ref, f"{tpu.name} has run its time, and is gone.", since)
-        if tpu.interruptible and tpu.phase is Phase.READY and not tpu.is_request:
-            if any(each.ref == tpu.ref and each.event == "deleted" for each in self._since(since)):
-                return None
-            self._down[tpu.ref] = time.time()
-            message = f"{tpu.name} vanished: it was preempted, or deleted from elsewhere."
-            return self._tell("preempted", tpu.ref, message, since)
+        if tpu.interruptible and not tpu.dead:
+            return self._vanished(tpu, since)
         return self._tell("deleted", _shown(tpu), f"{_shown(tpu).name} is gone.", since)
+
+    def _vanished(self, tpu: Tpu, since: float) -> Event | None:
+        """A preemption and a person's delete look alike, so the audit log is asked which it was."""
+        ref = _shown(tpu)
+        if any(each.ref == ref and each.event == "deleted" for each in self._since(since)):
+            return None
+        end = self._end_of(tpu)
+        if end and end.cause == "deleted":
+            message = f"{ref.name} was deleted by {end.by or 'someone whom the audit log does not name'}."
+            return self._tell("deleted", ref, message, min(since, end.time), end.time)
+        if not end and (tpu.is_request or tpu.phase is not Phase.READY):
+            return self._tell("deleted", ref, f"{ref.name} is gone.", since)
+        self._down[ref] = time.time()
+        what = (
+            "was preempted, and is gone" if end else "vanished: it was preempted, or deleted from elsewhere"
+        )
+        return self._tell("preempted", ref, f"{ref.name} {what}.", since)
+
+    def _may_ask(self) -> bool:
+        self._asks = [asked for asked in self._asks if time.monotonic() - asked < 60]
+        return len(self._asks) < _ASKS_A_MINUTE
+
+    def _end_of(self, tpu: Tpu) -> End | None:
+        if time.monotonic() - self._audit_failed < 60:  # else each TPU would wait out a timeout in turn
+            return None
+        self._asks.append(time.monotonic())
+        try:
+            return self._session.how_it_ended(tpu.kind, tpu.ref, tpu.created, related_names(tpu))
+        except TpuTuiError:
+            self._audit_failed = time.monotonic()
+            return None
 
     def _changed(self, old: Tpu | None, tpu: Tpu) -> list[Event | None]:
         ref, born = _shown(tpu), (tpu.created or self._seen_at or 0.0) - _SLACK
