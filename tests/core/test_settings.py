@@ -185,7 +185,7 @@ def test_a_plan_does_not_round_its_interval(sim):
 
 
 def test_doctor_passes_a_good_set_up_and_prints_fixes_for_a_bad_one(sim, tmp_path):
-    assert run_cli("doctor").stdout.count("✓") == 6
+    assert run_cli("doctor").stdout.count("✓") == 7
     (tmp_path / "key").write_text("junk")
     (tmp_path / "key").chmod(0o644)
     configure(ssh_key=tmp_path / "key", lock_dir=tmp_path / "key/locks")

@@ -85,11 +85,12 @@ def path() -> None:
 
 
 @click.command("doctor", params=[*global_options()])
+@click.option("--notify", is_flag=True, help="Also send a test notification through notify_command.")
 @format_option
 @click.pass_context
-def doctor(context: click.Context, format: str) -> None:
+def doctor(context: click.Context, notify: bool, format: str) -> None:
     """Check the whole set-up, and print the fix for each failure."""
-    findings = list(examine(lambda: open_session(context)))
+    findings = list(examine(lambda: open_session(context), notify=notify))
     if format == "json":
         emit(format, [finding._asdict() for finding in findings], ())
     else:

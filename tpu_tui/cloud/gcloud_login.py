@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping
@@ -19,23 +20,24 @@ def is_installed() -> bool:
     return shutil.which("gcloud") is not None
 
 
+def version(variables: Mapping[str, str]) -> int | None:
+    """Such as 528; None if gcloud is not there, or does not say."""
+    try:
+        said = _run(["version"], variables).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(r"^Google Cloud (?:SDK|CLI) (\d{1,6})\.", said, re.MULTILINE)
+    return int(found[1]) if found else None
+
+
 def borrow_token(
     configuration: str, variables: Mapping[str, str], hint: str, *, renew: bool
 ) -> tuple[str, datetime]:
     """A token, and when it expires in naive UTC, as google-auth compares times."""
     freshness = "--force-auth-refresh" if renew else "--min-expiry=10m"
-    argv = ["gcloud", "config", "config-helper", "--format=json", freshness, "--quiet"]
+    argv = ["config", "config-helper", "--format=json", freshness, "--quiet"]
     try:
-        result = subprocess.run(
-            [*argv, f"--configuration={configuration}"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=_PATIENCE,
-            env={**os.environ, **variables},
-            cwd=_working_folder(),
-        )
+        result = _run([*argv, f"--configuration={configuration}"], variables)
     except subprocess.TimeoutExpired as error:
         message = f"gcloud gave no token within {_PATIENCE} seconds."
         raise CloudError(Failure.OUTAGE, message, "Check the network.") from error
@@ -50,6 +52,19 @@ def borrow_token(
     except (ValueError, LookupError, TypeError) as error:
         raise CloudError(Failure.LOGIN, "gcloud's answer holds no token.", hint) from error
     return token, until.replace(tzinfo=None)
+
+
+def _run(argv: list[str], variables: Mapping[str, str]) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run(
+        ["gcloud", *argv],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        timeout=_PATIENCE,
+        env={**os.environ, **variables},
+        cwd=_working_folder(),
+    )
 
 
 def _refusal(stderr: str, hint: str) -> CloudError:

@@ -7,11 +7,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from tpu_tui.cloud import gcloud_login
 from tpu_tui.errors import CloudError, TpuTuiError
+from tpu_tui.model import Ref
+from tpu_tui.ops.execution.notify import run_notifier
 from tpu_tui.ops.planning.create_options import preset
 from tpu_tui.ops.session import Session
 from tpu_tui.storage import config_file, state_dir
 from tpu_tui.text import plural, shell_word
+
+# By gcloud's release notes: the version in which each flag that we show became generally available.
+_GCLOUD_SINCE = {
+    "--boot-disk": 539,
+    "--provisioning-model=FLEX_START": 539,
+    "--request-valid-for-duration": 539,
+    "--target-size-policy-mode": 562,
+}
 
 
 class Finding(NamedTuple):
@@ -21,7 +32,7 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-def examine(open_session: Callable[[], Session]) -> Iterator[Finding]:
+def examine(open_session: Callable[[], Session], *, notify: bool = False) -> Iterator[Finding]:
     try:
         session = open_session()
     except TpuTuiError as error:
@@ -43,6 +54,9 @@ def examine(open_session: Callable[[], Session]) -> Iterator[Finding]:
                 yield Finding(name, "ok", check(session))
                 if check is _api:
                     yield from _without_compute(session)
+                    yield _audit_log(session)
+                if check is _credentials:
+                    yield from _old_gcloud(session)
         except TpuTuiError as error:
             failed.add(name)
             yield Finding(name, "failed", error.message, error.hint)
@@ -51,6 +65,8 @@ def examine(open_session: Callable[[], Session]) -> Iterator[Finding]:
             yield Finding(
                 name, "failed", f"{error.filename or 'A file'}: {error.strerror}.", "Check its permissions."
             )
+    if notify:
+        yield _notification(session)
 
 
 def _settings(session: Session) -> str:
@@ -96,6 +112,39 @@ def _without_compute(session: Session) -> Iterator[Finding]:
         session.compute.survey()
     except CloudError as error:
         yield Finding("Compute Engine", "skipped", f"Its TPUs are not shown. {error.message}", error.hint)
+
+
+def _audit_log(session: Session) -> Finding:
+    try:
+        session.audit.check()
+    except CloudError as error:
+        follows = (
+            "A spot TPU that someone deletes will count as preempted, and a babysitter will bring it back."
+        )
+        return Finding("audit log", "skipped", f"It cannot be read. {follows} {error.message}", error.hint)
+    return Finding("audit log", "ok", "It can be read, so a person's delete is not taken for a preemption.")
+
+
+def _old_gcloud(session: Session) -> Iterator[Finding]:
+    """Only a remark: tpu-tui makes its changes without gcloud."""
+    from tpu_tui.cloud.network import Network
+
+    found = gcloud_login.version(Network(session.settings).gcloud_variables())
+    if lacking := [flag for flag, since in _GCLOUD_SINCE.items() if found and found < since]:
+        detail = f"Version {found} cannot run the commands that tpu-tui shows with {', '.join(lacking)}."
+        fix = f"To paste those, update it to {max(_GCLOUD_SINCE.values())} or later: gcloud components update"
+        yield Finding("gcloud", "skipped", detail, fix)
+
+
+def _notification(session: Session) -> Finding:
+    settings = session.settings
+    if not settings.notify_command:
+        fix = "Run: tpu-tui config set notify_command COMMAND"
+        return Finding("notification", "failed", "No notify_command is set.", fix)
+    if failure := run_notifier(settings, "test", Ref("test", "test"), "A test from tpu-tui doctor."):
+        fix = 'See what it prints: sh -c "$(tpu-tui config get notify_command)"'
+        return Finding("notification", "failed", failure, fix)
+    return Finding("notification", "ok", "notify_command ran with TPU_EVENT=test, and succeeded.")
 
 
 def _ssh_key(session: Session) -> str:

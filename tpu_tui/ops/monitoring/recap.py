@@ -14,15 +14,30 @@ from tpu_tui.settings import Settings
 from tpu_tui.storage import write_record
 
 FORMAT = 1
-BAD_EVENTS = frozenset({"run_failed", "failed", "stood_down", "stalled", "preempted", "login"})
+BAD_EVENTS = frozenset(
+    {
+        "kept",
+        "unwatched",
+        "run_failed",
+        "failed",
+        "stood_down",
+        "stalled",
+        "preempted",
+        "login",
+        "notify_failed",
+    }
+)
 _FIRST_VISIT_SECONDS = 86400
 _NAMED = 2
 # In the order in which they are told.
 _WORDS = {
+    "kept": "kept, and billing:",
+    "unwatched": "no longer watched:",
     "run_failed": "run failed on",
     "stalled": "run stalled on",
     "failed": "trouble with",
     "stood_down": "stopped watching",
+    "notify_failed": "could not notify about",
     "preempted": "preempted:",
     "recovered": "recovered:",
     "run_restarted": "run restarted on",

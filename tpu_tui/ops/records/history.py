@@ -42,6 +42,16 @@ def record(settings: Settings, event: str, ref: Ref, message: str, *, when: floa
         _append(settings, Event(when or time.time(), ref.zone, ref.name, event, message))
 
 
+def record_seldom(settings: Settings, event: str, ref: Ref, message: str, quiet: float) -> None:
+    """For a trouble that repeats: the same words, about any TPU, are recorded once in `quiet` seconds."""
+    now = time.time()
+    with suppress(OSError, TpuTuiError), _locked(settings):
+        if not any(
+            old.message == message and abs(now - old.time) < quiet for old in _stored(settings, event)
+        ):
+            _append(settings, Event(now, ref.zone, ref.name, event, message))
+
+
 def record_noticed(settings: Settings, event: Event, since: float) -> bool:
     """Records what the app saw, unless someone has reported it since it could have happened. Never raises."""
     with suppress(OSError, TpuTuiError), _locked(settings):
