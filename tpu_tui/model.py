@@ -8,6 +8,7 @@ from enum import Enum
 from functools import cache
 from typing import Any, Literal, NamedTuple, assert_never
 
+from tpu_tui import clock
 from tpu_tui.errors import Refused
 
 Json = dict[str, Any]
@@ -205,9 +206,11 @@ class Tpu:
 
     @property
     def expired(self) -> bool:
-        """It has run its time, and is over. Of one that has gone, ask `Source.ran_out`."""
+        """It has run its time, and is over. This also holds for the last reading of one that has gone."""
+        if self.out_of_time or (self.ends is not None and self.ends <= clock.now()):
+            return True
         ended_by_service = self.state in ("SUSPENDING", "SUSPENDED") and not self.ended_by_user
-        return self.out_of_time or (self.scheduling == FLEX_START and ended_by_service)
+        return self.scheduling == FLEX_START and ended_by_service
 
     @property
     def unhealthy(self) -> bool:

@@ -1,11 +1,14 @@
 """Compute Engine as it really answers: its error lists, policies, half-dead slices and time limits."""
 
 import json
+import time
+from dataclasses import replace
 
 import pytest
 
 from tests.support.compute import A, B, carry_out, create, members, nothing_left, plan_of, rows
-from tests.support.scenes import calls, happened, once_at, session
+from tests.support.helpers import run_cli, until
+from tests.support.scenes import calls, happened, once_at, session, start_job
 from tpu_tui.cloud import failures
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.model import Ref
@@ -171,6 +174,16 @@ def test_a_vm_that_vanishes_while_it_is_read_has_not_lost_its_image(sim, kind):
     assert not refusal.value.passing  # no wait would bring its disk back
 
 
+def test_a_reading_that_lacks_the_image_is_never_taken_for_a_whole_spec(sim):
+    sim.compute.add_instance("t", A, model="SPOT")
+    sim.compute.images.clear()
+    source = session().source("instance")
+    found = source.read("instance", Ref(A, "t"))
+    assert "no longer names it" in capture(source, found, [found]).unsupported[0]
+    with pytest.raises(CloudError, match="image"):
+        capture(source, found, [found], sure=True)
+
+
 @pytest.mark.parametrize("kind", ["instance", "slice"])
 def test_a_spot_tpu_that_was_stopped_at_its_time_limit_is_over(sim, kind):
     for name in ("over", "taken", "halted"):
@@ -186,27 +199,27 @@ def test_a_spot_tpu_that_was_stopped_at_its_time_limit_is_over(sim, kind):
     assert [task.ref.name for task in plan_of("recreate", "*", only_preempted=True).tasks] == ["taken"]
 
 
-def test_a_spot_vm_that_was_deleted_at_its_time_limit_is_over(sim):
-    for name in ("over", "taken", "deleted"):
-        sim.compute.add_instance(name, A, **limited("DELETE"))
-    sim.compute.add_instance("unlimited", A, model="SPOT")
-    before, source = rows(), session().source("instance")
-    sim.end_flex_start("over")
-    for name in ("taken", "unlimited"):
-        sim.preempt(name, outcome="gone")
-    carry_out(plan_of("delete", "deleted"))
-    assert [name for name, row in before.items() if source.ran_out(row)] == ["over"]
-    assert source.was_preempted(before["over"]) is False
-    sim.compute.operations.clear()  # with no record, a limit is not undone
-    assert (source.ran_out(before["over"]), source.ran_out(before["unlimited"])) == (True, False)
+@pytest.mark.parametrize("action", ["STOP", "DELETE"])
+def test_a_babysitter_brings_a_spot_vm_back_until_it_reaches_its_time_limit(sim, action):
+    sim.compute.add_instance("t", A, **limited(action))
+    job = start_job("babysit", "t", "--interval=0.05")
+    until(lambda: job.refresh().tasks[0].facts)
+    sim.preempt("t")
+    until(lambda: job.refresh().tasks[0].recoveries == 1)
+    assert sim.compute.instance("t")["scheduling"]["maxRunDuration"]["seconds"] == "3600"
+    looks = len(calls(sim, "get_instance"))
+    until(lambda: len(calls(sim, "get_instance")) > looks + 3)
+    sim.end_flex_start("t")
+    until(lambda: job.refresh().status != "running")
+    assert (job.status, len(calls(sim, "create_instance"))) == ("done", 1)
 
 
-def test_this_machines_clock_ends_nothing(sim):
-    sim.compute.add_instance("t", A, model="FLEX_START")
-    sim.compute.update_instance(
-        "t", resourceStatus={"scheduling": {"terminationTimestamp": "2020-01-01T00:00:00Z"}}
-    )
-    assert not rows()["t"].expired
+@pytest.mark.parametrize("model", ["SPOT", "FLEX_START"])
+def test_a_last_reading_expires_by_googles_clock_and_not_by_ours(sim, monkeypatch, model):
+    sim.compute.add_instance("t", A, **limited("DELETE") | {"model": model})
+    row = rows()["t"]
+    monkeypatch.setattr(time, "time", lambda: row.ends + 60)
+    assert (row.expired, replace(row, ends=row.ends - 3610).expired) == (False, True)
 
 
 def test_a_flex_start_slice_is_over_as_soon_as_its_first_vm_is(sim):
@@ -218,3 +231,24 @@ def test_a_flex_start_slice_is_over_as_soon_as_its_first_vm_is(sim):
         "over": ("SUSPENDED", True),
         "broken": ("FAILED", False),
     }
+
+
+def test_a_zone_that_lacks_the_type_adds_no_cost_to_the_plan(sim):
+    sim.offer("africa-south1-a", "v4")
+    notes = create(run=False, accelerator_type="v6e-4", zone=f"africa-south1-a,{A}").tasks[0].notes
+    assert [note[:18] for note in notes if note.startswith("Cost")] == ["Cost: about $10.80"]
+
+
+def test_a_line_for_gcloud_compute_instances_create_makes_that_vm(sim):
+    image = (
+        "--image-family=ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e --image-project=ubuntu-os-accelerator-images"
+    )
+    terms = "--provisioning-model=SPOT --instance-termination-action=STOP --max-run-duration=4h"
+    line = f"t --zone={A} --machine-type=ct6e-standard-4t {image} --maintenance-policy=TERMINATE {terms}"
+    run_cli("create", *line.split(), "--no-address", "--yes")
+    vm = sim.compute.instance("t")
+    assert vm["machineType"].endswith("/ct6e-standard-4t")
+    assert (vm["scheduling"]["preemptible"], vm["scheduling"]["maxRunDuration"]["seconds"]) == (True, "14400")
+    assert "accessConfigs" not in vm["networkInterfaces"][0]
+    run_cli("preset", "save", "p", "t")
+    assert session().settings.presets["p"]["max_run_duration"] == "14400s"

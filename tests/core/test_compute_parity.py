@@ -30,7 +30,7 @@ EVERY_OPTION = {
     "boot_disk_size": "200GB",
 }
 CASES = {
-    "spot": {"accelerator_type": "v6e-8", "scheduling": "spot", **EVERY_OPTION},
+    "spot": {"accelerator_type": "v6e-8", "scheduling": "spot", "max_run_duration": "4h", **EVERY_OPTION},
     "flex": {"accelerator_type": "v6e-1", "scheduling": "flex-start", "max_run_duration": "4h"},
     "reserved": {"accelerator_type": "v6e-4", "reservation": "r1"},
     "slice": {"accelerator_type": "v6e-8", "topology": "2x4", "scheduling": "spot", **EVERY_OPTION},

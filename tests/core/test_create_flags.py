@@ -19,12 +19,15 @@ from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.cloud.tpu_api.specs import pruned
 from tpu_tui.errors import BadInput
 from tpu_tui.model import Ref
+from tpu_tui.ops.planning.create_fields import FIELDS
 from tpu_tui.ops.planning.create_options import build_specs, create_options_of, parse_map
 from tpu_tui.settings import load_settings
 
 VM = "tpu-vm --accelerator-type v4-8 --version r"
 QUEUE = "queued-resources --accelerator-type v6e-8 --runtime-version r"
 ONE = f"{QUEUE} --node-id inner"
+HOST = "--machine-type ct6e-standard-4t"
+FLEX = "--provisioning-model=FLEX_START --max-run-duration=4h"
 LINES = [
     "tpu-vm --type=v4 --topology=2x2x4 --version=r --quiet",
     "tpu-vm --accelerator-type=V3-8 --version r --preemptible --async -q",
@@ -170,12 +173,63 @@ def test_a_preset_keeps_the_terms_of_a_request():
         ("--reservation projects/p/zones/elsewhere/reservations/r", "no other zone"),
         ("--provisioning-model reservation-bound", "reservation's name"),
         ("--autocheckpoint-enabled", "--autocheckpoint-enabled"),
+        ("--spot --max-run-duration 4h", "--api compute"),
+        (f"{HOST} --spot --max-run-duration 121d", "120 days"),
+        (f"{HOST} --spot --max-run-duration 5s", "too short"),
+        (f"{HOST} --spot --max-run-duration 4h --topology 4x4", "spot slice"),
+        (f"{HOST} --spot --instance-termination-action DELETE", "action=STOP"),
+        (f"{HOST} --maintenance-policy MIGRATE", "policy=TERMINATE"),
+        (f"{HOST} --size 4", "cannot be combined"),
+        (f"{HOST} --topology wide", "not a topology"),
+        (f"{HOST} --api tpu", "Only Compute Engine"),
+        (f"{HOST} --image a --image-family b", "one image"),
+        (f"{HOST} --image-project a", "one image"),
+        (f"{HOST} --subnet a --subnetwork b", "cannot be combined"),
+        (f"{HOST} --disk name=d", "--disk"),
+        ("--image i", "in the Cloud TPU API"),
+        ("--machine-type n2-standard-4", "not a TPU's"),
+        ("--machine-type ct5lp-hightpu-4t", "v5litepod-4"),
+        ("--machine-type ct6e-standard-8t --topology 4x4", "made of ct6e-standard-4t"),
     ],
 )
 def test_what_cannot_be_done_is_refused_with_a_next_step(flags, words):
     with pytest.raises(BadInput, match=words) as refusal:
-        spec_of(f"--accelerator-type v4-8 {flags}", presets={"huge": {"queued": True, "node_count": 257}})
+        typed = "--accelerator-type" in flags or "--machine-type" in flags
+        huge = {"queued": True, "node_count": 257}
+        spec_of(flags if typed else f"--accelerator-type v4-8 {flags}", presets={"huge": huge})
     assert refusal.value.hint
+
+
+def test_no_flag_with_one_value_drops_another_in_silence():
+    single = [field.flag for field in FIELDS.values() if field.help and field.type in (int, str)]
+    for flag in (*single, "--preset", "--runtime-version", "--machine-type", "--image", "--subnet"):
+        with pytest.raises(BadInput, match=f"{flag} takes one value, and was given 1 and 2"):
+            spec_of(f"{flag} 1 {flag}=2")
+    assert spec_of("--accelerator-type v4-8 --accelerator-type v4-8").accelerator_type == "v4-8"
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--machine-type ct6e-standard-8t --subnet s", "--accelerator-type v6e-8 --subnetwork s"),
+        ("--machine-type ct6e-standard-4t --topology 2x4", "--accelerator-type v6e-8 --topology 2x4"),
+        ("--machine-type tpu7x-standard-4t --topology 2x4x4", "--accelerator-type tpu7x-64"),
+        ("--machine-type ct5p-hightpu-4t --no-address", "--accelerator-type v5p-8 --internal-ips"),
+        (f"{HOST} --image-family ubuntu-accel-x", f"{HOST} --version ubuntu-accel-x"),
+        (f"{HOST} --image mine", f"{HOST} --version projects/p/global/images/mine"),
+        (
+            "--accelerator-type v6e-4 --image-family f --image-project o",
+            f"{HOST} --version projects/o/global/images/family/f",
+        ),
+        (
+            f"{HOST} {FLEX} --instance-termination-action=DELETE --request-valid-for-duration=1h",
+            f"{HOST} {FLEX} --valid-until-duration=1h",
+        ),
+        (f"{HOST} --reservation-affinity=specific --reservation=r", f"{HOST} --reservation=r"),
+    ],
+)
+def test_compute_engines_spellings(theirs, ours):
+    assert spec_of(theirs) == spec_of(f"--api compute {ours}")
 
 
 @pytest.mark.parametrize(("flags", "yes"), [([], False), (["-q"], True), (["--quiet"], True), (["-y"], True)])

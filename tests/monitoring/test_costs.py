@@ -30,7 +30,7 @@ def settings_from(text):
         ("v6e-8", "spot", "europe-west4-a", Price(23.76, at_most=True)),
         ("v5p-8", "flex-start", "us-east5-a", Price(8.4)),
         ("v6e-8", "on-demand", "africa-south1-a", None),
-        ("tpu7x-8", "on-demand", "us-central1-c", None),
+        ("tpu7x-8", "on-demand", "us-central1-c", Price(48.0)),
         ("", "on-demand", "us-central1-c", None),
     ],
 )
@@ -44,7 +44,7 @@ def test_only_ready_is_billed_and_unknown_is_not_zero():
         assert cost(settings, tpu(state=state)) == Price(0)
     assert cost(settings, tpu(state="ACTIVE", kind="queued_resource")) == Price(0)
     assert cost(settings, tpu(state="UNKNOWN")) is None
-    fleet = [tpu(), tpu(scheduling="spot"), tpu(state="STOPPED"), tpu("tpu7x-8")]
+    fleet = [tpu(), tpu(scheduling="spot"), tpu(state="STOPPED"), tpu("v9-8")]
     assert burn_rate(settings, fleet).short == "≤$25.76/h + 1 unpriced"
 
 
@@ -94,4 +94,4 @@ def test_config_set_reaches_the_note():
     settings = load_settings()
     assert "about $4.00 an hour" in bill_note(settings, "v4-8", "spot", "us-central2-b")
     assert "none" in bill_note(settings, "tpu7x-8", "spot", "europe-west4-a")
-    assert "unknown" in bill_note(settings, "tpu7x-8", "spot", "us-central1-c")
+    assert "unknown" in bill_note(settings, "tpu7x-8", "spot", "europe-west2-a")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.core.loopback_servers import answering
 from tests.support.helpers import run_cli
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.monitoring.quotas import look_up
@@ -72,3 +73,24 @@ def test_with_a_local_tpu_endpoint_google_is_never_asked(sim, monkeypatch):
     monkeypatch.setenv("CLOUDSDK_API_ENDPOINT_OVERRIDES_SERVICEUSAGE", "http://example.invalid/")
     with pytest.raises(TpuTuiError, match="expose your token"):
         quotas()
+
+
+def test_rates_and_counts_are_not_cores(sim, monkeypatch):
+    def metric(name, *units):
+        limits = [{"unit": unit, "quotaBuckets": [{"effectiveLimit": str(len(unit))}]} for unit in units]
+        return {"metric": f"tpu.googleapis.com/{name}", "consumerQuotaLimits": limits}
+
+    zonal, rate = "1/{project}/{zone}", "1/min/{project}/{zone}"
+    listed = [metric("tpu-v3", zonal, rate), metric("requests", rate), metric("queuedResources", zonal)]
+    with answering(lambda request: (200, {"metrics": listed})) as port:
+        monkeypatch.setenv("CLOUDSDK_API_ENDPOINT_OVERRIDES_SERVICEUSAGE", f"http://127.0.0.1:{port}/")
+        shown = run_cli("quota", "--format=json")
+    assert [(row["metric"], row["limit"]) for row in json.loads(shown.stdout)] == [("tpu-v3", len(zonal))]
+
+
+def test_tpu7x_has_zones_and_a_price_and_its_quota_is_named(sim):
+    sim.fail("api_disabled", "quota_limits", times=None)
+    shown = run_cli("quota", "--accelerator-type=tpu7x-16", "--format=json")
+    rows = {row["zone"]: row for row in json.loads(shown.stdout)}
+    assert (rows["us-central1-c"]["cost_per_hour"], rows["us-central1-c"]["fits"]) == (96, None)
+    assert "8 chips of Compute Engine's quota: TPUS_PER_TPU_FAMILY" in shown.stderr

@@ -65,6 +65,17 @@ def test_a_simulated_script_runs_at_each_boot_and_writes_only_at_home(ssh_sim, b
     assert (outside.read_text(), (home.parent / "beside").exists()) == ("mine", False)
 
 
+@pytest.mark.parametrize("key", ["startup-script", "startup-script-url"])
+def test_the_current_guest_agents_lines_are_the_scripts_too(key):
+    printed = ["mount: no such disk", "", "startup-script: No startup scripts to run"]
+    journal = FOUND + "".join(
+        f'Metadata key("{key}"), command("/bin/bash"): {line}'.rstrip() + "\n" for line in printed
+    )
+    assert judge(journal, BUSY) == {"state": "running", "lines": printed}
+    failed = judge(f'{journal}Script "{key}" failed with error: exit status 32\n', IDLE)
+    assert failed == {"state": "failed", "why": "exit status 32", "lines": printed}
+
+
 @pytest.mark.parametrize(
     ("journal", "unit", "state"),
     [

@@ -5,8 +5,9 @@ from dataclasses import replace
 import click
 
 from tpu_tui.cli.common import command, emit, format_option, say
+from tpu_tui.cloud.sources import usual_api
 from tpu_tui.errors import BadInput, TpuTuiError
-from tpu_tui.model import Json, split_type
+from tpu_tui.model import Json, chip_count, split_type
 from tpu_tui.ops import costs
 from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.monitoring.quotas import Quotas, Room, look_up
@@ -14,6 +15,10 @@ from tpu_tui.ops.session import Session
 
 _COLUMNS = ("zone", "metric", "limit", "used", "region_limit", "region_used", "left")
 _CAVEAT = "A TPU uses the number in its type. Use is approximate, and quota is not capacity."
+_IN_COMPUTE = (
+    "{wanted} uses {chips} chips of Compute Engine's quota: TPUS_PER_TPU_FAMILY, or PREEMPTIBLE_TPU7X for "
+    "spot. See the limits: gcloud quotas info list --service=compute.googleapis.com --project={project}"
+)
 
 
 @command("quota")
@@ -26,12 +31,18 @@ def quota(session: Session, wanted: str | None, spot: bool, format: str) -> None
         wanted = wanted.strip().lower().replace("v5e-", "v5litepod-")
         if not split_type(wanted)[1]:
             raise BadInput(f"{wanted!r} is not an accelerator type.", "Write it like v6e-16.")
+        if usual_api(wanted) == "compute":  # the Cloud TPU API and its quota may be closed to this project
+            _print_for_type(session, Quotas({}, ()), wanted, spot, format)
+            say(_IN_COMPUTE.format(wanted=wanted, chips=chip_count(wanted), project=session.settings.project))
+            return
     snapshot = Session(replace(session.settings, zones=())).fleet()  # a region's use is in all of its zones
     quotas = look_up(session, snapshot.tpus)
     if wanted:
-        _print_for_type(session, quotas, wanted, "spot" if spot else "on-demand", format)
+        _print_for_type(session, quotas, wanted, spot, format)
     else:
         _print_all(session, quotas, spot, format)
+    if format == "text":
+        say(f"\n{_CAVEAT}")
     if problem := snapshot.problem():
         raise TpuTuiError(f"Use may be higher than shown. {problem.message}", problem.hint)
 
@@ -44,8 +55,9 @@ def _print_all(session: Session, quotas: Quotas, spot: bool, format: str) -> Non
     _print(format, records, _COLUMNS)
 
 
-def _print_for_type(session: Session, quotas: Quotas, wanted: str, scheduling: str, format: str) -> None:
-    zones = Catalog(session.cloud).zones_offering(wanted)
+def _print_for_type(session: Session, quotas: Quotas, wanted: str, spot: bool, format: str) -> None:
+    scheduling = "spot" if spot else "on-demand"
+    zones = Catalog(session.api(usual_api(wanted))).zones_offering(wanted)
     chosen = session.settings.zones
     zones = [zone for zone in zones if zone in chosen or not chosen]
     if not zones:
@@ -81,8 +93,6 @@ def _print(format: str, records: list[Json], columns: tuple[str, ...]) -> None:
                     key: "unlimited" for key in ("limit", "region_limit", "left") if record[key] is None
                 }
     emit(format, records, columns)
-    if format == "text":
-        say(f"\n{_CAVEAT}")
 
 
 COMMANDS = [quota]

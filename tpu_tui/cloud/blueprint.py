@@ -59,7 +59,7 @@ class Blueprint:
     boot_disk_key: str = ""
     queueing: Queueing | None = None  # None asks for the TPU at once
     api: Api = "tpu"
-    max_run_duration: timedelta | None = None  # of a flex-start
+    max_run_duration: timedelta | None = None  # of a flex-start, or of a spot single host in Compute Engine
     reservation: str = ""  # a name or a full path; without it, "reserved" takes any reservation
     reservation_bound: bool = False  # it ends when its reservation does
     boot_disk_gb: int = 0  # 0 for the usual size

@@ -1,5 +1,6 @@
 """The Cloud TPU API's quota limits, from Service Usage."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,9 @@ from tpu_tui.zones import region_of
 _ENDPOINT = "https://serviceusage.googleapis.com/"
 _SERVICE = "tpu.googleapis.com"
 _MOST_PAGES = 50
+# The service also limits its calls, and the number of its queued resources and the like.
+_OF_CORES = re.compile(r"tpu[-_]?v?[0-9]", re.IGNORECASE)
+_HELD_AT_ONCE = re.compile(r"1(/\{\w+\})+")  # a rate has a time in it, as in 1/min/{project}
 _BUCKET = {"effectiveLimit": integer, "dimensions": map_of(str)}
 _LIMIT = {"unit": str, "quotaBuckets": [_BUCKET]}
 _PAGE = {"metrics": [{"metric": str, "consumerQuotaLimits": [_LIMIT]}], "nextPageToken": str}
@@ -44,7 +48,8 @@ def read_limits(settings: Settings, http: Http) -> dict[str, Metric]:
         for _ in range(_MOST_PAGES):
             page = parse(http.request("GET", url, params), _PAGE, may_be_empty=True)
             for listed in page.metrics:
-                metrics[listed.metric.removeprefix(f"{_SERVICE}/")] = _metric(listed)
+                if _OF_CORES.match(name := listed.metric.removeprefix(f"{_SERVICE}/")):
+                    metrics[name] = _metric(listed)
             if not page.next_page_token:
                 return metrics
             params["pageToken"] = page.next_page_token
@@ -54,6 +59,8 @@ def read_limits(settings: Settings, http: Http) -> dict[str, Metric]:
 def _metric(listed: Any) -> Metric:
     metric = Metric()
     for limit in listed.consumer_quota_limits:
+        if not _HELD_AT_ONCE.fullmatch(limit.unit):
+            continue
         if "{zone}" in limit.unit:
             metric.zonal = _limit(limit)
         elif "{region}" in limit.unit:

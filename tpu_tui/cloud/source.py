@@ -125,10 +125,6 @@ class Source(Protocol):
     def tidy(self, kind: Kind, ref: Ref) -> None:
         """Remove whatever we made for a resource that is not there. It is safe to repeat."""
 
-    def ran_out(self, tpu: Tpu) -> bool:
-        """Of one that has vanished, given its last reading: whether it had reached its time limit."""
-        return tpu.expired
-
     def was_preempted(self, tpu: Tpu) -> bool | None:
         """Of one that has vanished: True if Google took it, False if someone deleted it, else None."""
         return None

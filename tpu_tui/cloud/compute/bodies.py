@@ -14,8 +14,9 @@ from tpu_tui.zones import region_of
 
 BOOT_DISK_GB = 100  # as in the Cloud TPU API; Compute Engine's own 10 is too small for real work
 LONGEST_WAIT = timedelta(hours=2)
+OTHER_LIMITS = "Use --flex-start, or limit the run with: tpu-tui launch --max-time 4h --when-done delete"
 _SHORTEST_WAIT = timedelta(seconds=90)
-_LONGEST_RUN = timedelta(days=7)
+_LIMITED = (FLEX_START, "spot")  # the schedulings for which we can ask for a time limit
 _LONGEST_NAME = {"single host": 63, "slice": 58}  # a slice's VMs get a suffix
 _SCOPE_PREFIX = "https://www.googleapis.com/auth/"
 _EVERY_API = f"{_SCOPE_PREFIX}cloud-platform"
@@ -53,7 +54,7 @@ def blueprint_of(spec: ComputeSpec) -> Blueprint:
         topology=spec.topology,
         runtime_version=spec.runtime_version,
         scheduling=spec.scheduling,
-        max_run_duration=timedelta(seconds=int(run)) if run and spec.scheduling == FLEX_START else None,
+        max_run_duration=timedelta(seconds=int(run)) if run and spec.scheduling in _LIMITED else None,
         reservation=vms.reservation_of(vm),
         network=last(interface.get("network", "default")),
         subnetwork=last(interface.get("subnetwork", "")),
@@ -91,7 +92,10 @@ def _require_possible(blueprint: Blueprint, layout: machines.Layout) -> None:
         raise BadInput("Compute Engine has no preemptible TPUs.", "Use --spot.")
     if blueprint.scheduling == "reserved" and not blueprint.reservation:
         raise BadInput("Compute Engine needs the reservation's name.", "Add --reservation NAME.")
-    if blueprint.scheduling == FLEX_START and not timedelta() < _run_of(blueprint) <= _LONGEST_RUN:
+    if blueprint.scheduling == "spot" and blueprint.max_run_duration and layout.topology:
+        # A group deletes its VMs at their limit, and its spot VMs must be set to stop.
+        raise BadInput("A spot slice cannot have a --max-run-duration.", OTHER_LIMITS)
+    if blueprint.scheduling == FLEX_START and not blueprint.max_run_duration:
         raise BadInput("A flex-start needs a run time of at most 7 days.", "Add --max-run-duration 4h.")
     if blueprint.address_range:
         raise BadInput("Compute Engine takes no --range.", "Choose addresses with --subnetwork.")
@@ -176,14 +180,14 @@ def _interface(blueprint: Blueprint, project: str, zone: str) -> Json:
 
 def _scheduling(blueprint: Blueprint) -> Json:
     common = {"onHostMaintenance": "TERMINATE", "automaticRestart": True}
+    limit = {"maxRunDuration": _duration(blueprint.max_run_duration)} if blueprint.max_run_duration else {}
     if blueprint.scheduling == "spot":
         # STOP keeps its row in view. With DELETE, a preempted VM would just vanish.
         spot = {"provisioningModel": "SPOT", "preemptible": True, "instanceTerminationAction": "STOP"}
-        return {"scheduling": common | spot | {"automaticRestart": False}}
+        return {"scheduling": common | spot | limit | {"automaticRestart": False}}
     ending = common | {"instanceTerminationAction": "DELETE"}
     if blueprint.scheduling == FLEX_START:
-        flex = {"provisioningModel": "FLEX_START", "maxRunDuration": _duration(_run_of(blueprint))}
-        return {"scheduling": ending | flex}
+        return {"scheduling": ending | {"provisioningModel": "FLEX_START"} | limit}
     if blueprint.scheduling == "reserved":
         affinity = {
             "consumeReservationType": "SPECIFIC_RESERVATION",
@@ -193,10 +197,6 @@ def _scheduling(blueprint: Blueprint) -> Json:
         bound = ending | {"provisioningModel": "RESERVATION_BOUND"}
         return {"scheduling": bound, "reservationAffinity": affinity}
     return {"scheduling": common}
-
-
-def _run_of(blueprint: Blueprint) -> timedelta:
-    return blueprint.max_run_duration or timedelta()
 
 
 def _duration(duration: timedelta) -> Json:

@@ -82,6 +82,8 @@ def _read_boot_disk(client: Client, tpu: Tpu, instance: Json, boot: Json, sure: 
         boot["diskEncryptionKey"] = {"kmsKeyName": key.partition("/cryptoKeyVersions/")[0]}
     if "sourceImage" in made:
         return []
+    if sure:  # or this would replace a spec that does name it
+        raise failure(Failure.NOT_FOUND, f"the image of {tpu.name}'s boot disk", client.project)
     family = machines.FAMILIES.get(split_type(tpu.accelerator_type)[0], machines.FAMILIES["v6e"])
     made["sourceImage"] = machines.image_path(family.image)
     made.setdefault("diskType", family.disk_type)

@@ -109,6 +109,18 @@ def layout_of(accelerator_type: str, topology: str) -> Layout:
     raise BadInput(f"Compute Engine has no {accelerator_type}{shape}.", f"It has {sizes}.{others}")
 
 
+def type_of(machine_type: str, topology: str) -> str:
+    """The type that `layout_of` turns back into this machine."""
+    if not is_tpu(machine_type):
+        raise BadInput(f"{machine_type!r} is not a TPU's machine type.", "Write it like ct6e-standard-4t.")
+    name = type_name(machine_type, chips_in(topology))
+    if family_of(machine_type) not in FAMILIES:
+        raise BadInput(f"tpu-tui creates {name} in the Cloud TPU API.", f"Write --accelerator-type {name}.")
+    if (usual := layout_of(name, topology).machine_type) != machine_type:
+        raise BadInput(f"A {name} of that shape is made of {usual}.", f"Write --machine-type {usual}.")
+    return name
+
+
 def image_path(runtime: str) -> str:
     """A runtime is one of Google's image families, one of their dated images, or the path of any other."""
     if "/" in runtime:

@@ -116,20 +116,10 @@ class Compute(Source):
     def was_preempted(self, tpu: Tpu) -> bool | None:
         if tpu.kind == "slice":  # Google takes its VMs, and never its group
             return False
-        done = self._done_to(tpu)
+        done = {each.get("operationType") for each in self._reader.operations(tpu.zone, "targetId", tpu.id)}
         if done & {"delete", EXPIRY}:
             return False
         return True if PREEMPTION in done else None
 
-    def ran_out(self, tpu: Tpu) -> bool:
-        if tpu.expired or tpu.kind == "slice" or tpu.ends is None:
-            return tpu.expired
-        # Google forgets its operations, and a limit on cost is not undone on a guess.
-        done = self._done_to(tpu)
-        return EXPIRY in done or not done & {"delete", PREEMPTION}
-
     def access(self) -> Access:
         return SshAccess(self._client)
-
-    def _done_to(self, tpu: Tpu) -> set[object]:
-        return {each.get("operationType") for each in self._reader.operations(tpu.zone, "targetId", tpu.id)}

@@ -8,7 +8,7 @@ from tpu_tui.errors import CloudError, Failure, Refused
 from tpu_tui.ops.execution.attempt import Vanished, attempt, clear_failed_attempt, give_up_attempt
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.execution.delete import tidy
-from tpu_tui.ops.records.steps import Create
+from tpu_tui.ops.records.steps import Create, Delete
 
 _QUOTA_PATIENCE = 5  # quota is not cured by a quick retry, so wait this many intervals
 _RESENDS = 3  # of a create that failed in a way that may pass, or that has to be confirmed
@@ -72,7 +72,9 @@ def _worth_resending(work: Work, error: CloudError) -> bool:
     if error.kind in (*_SHORTAGES, Failure.NO_QUOTA, Failure.ABORTED, Failure.WRONG_STATE):
         return False
     # Giving up now would leave a TPU deleted, and a refusal may be only the delete's wake.
-    return bool(work.progress.deleting or work.job.plan.parent)
+    # What a failed try of our own left behind is deleted too, but that loses nothing.
+    replaces = any(isinstance(step, Delete) for step in work.progress.task.steps)
+    return replaces or bool(work.job.plan.parent)
 
 
 def _summed_up(reasons: dict[str, CloudError]) -> CloudError:

@@ -165,7 +165,10 @@ class CreateOptions:
     best_effort: bool = _row(False, "The older name for --queued --spot.", queues=True)
     flex_start: bool = _row(False, "Wait for capacity, then run undisturbed for up to 7 days.")
     max_run_duration: str = _row(
-        "", "With --flex-start: how long it runs.", "4h", ("Run for", "4h; for flex-start")
+        "",
+        "How long a flex-start, or a spot single host in Compute Engine, runs.",
+        "4h",
+        ("Run for", "4h"),
     )
     reservation: str = _row("", "Use this reservation.", "NAME", ("Reservation", "its name or full path"))
     boot_disk_size: str = _row("", "The size of each boot disk.", "200GB", ("Boot disk size", "200GB"))

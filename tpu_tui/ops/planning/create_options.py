@@ -120,7 +120,7 @@ def build_blueprint(name: str, asked: CreateOptions, settings: Settings) -> tupl
         boot_disk_key=_boot_disk_key(options.boot_disk),
         queueing=queueing_of(options, scheduling),
         api=api,
-        max_run_duration=run_duration(options, scheduling),
+        max_run_duration=run_duration(options, scheduling, api),
         reservation=reservation_of(options, zones),
         reservation_bound=is_reservation_bound(options),
         boot_disk_gb=_boot_disk_gb(options.boot_disk_size),

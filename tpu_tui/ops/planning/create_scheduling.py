@@ -3,13 +3,15 @@
 import re
 from datetime import timedelta
 
+from tpu_tui.cloud.compute.bodies import OTHER_LIMITS
 from tpu_tui.model import FLEX_START, SCHEDULINGS, Api, split_type
 from tpu_tui.ops.planning.create_fields import PROVISIONING_MODELS, CreateOptions
 from tpu_tui.ops.planning.create_queueing import reservation_host
 from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption, parse_span
 from tpu_tui.tomlfile import one_of
 
-_LONGEST_FLEX_START = timedelta(days=7)
+_LONGEST_DAYS = {FLEX_START: 7, "spot": 120}
+_SHORTEST_SPOT = timedelta(seconds=30)
 _BEFORE_FLEX_START = ("v2", "v3", "v4")
 _RESERVATION = re.compile(
     r"(?:projects/[\w.:-]+/(?:(?:locations|zones)/(?P<zone>[\w-]+)/)?reservations/)?[a-zA-Z0-9][a-zA-Z0-9-]*",
@@ -50,15 +52,18 @@ def is_reservation_bound(options: CreateOptions) -> bool:
     return bound
 
 
-def run_duration(options: CreateOptions, scheduling: str) -> timedelta | None:
+def run_duration(options: CreateOptions, scheduling: str, api: Api) -> timedelta | None:
     if not options.max_run_duration:
         return None
-    if scheduling != FLEX_START:
-        message = "--max-run-duration is only for flex-start."
-        raise BadCreateOption("max_run_duration", message, "Add --flex-start, or leave it out.")
-    duration = parse_span(options.max_run_duration, "max_run_duration")
-    if duration > _LONGEST_FLEX_START:
-        raise BadCreateOption("max_run_duration", "A flex-start runs for 7 days at most.", "Give 7d or less.")
+    if scheduling != FLEX_START and (scheduling, api) != ("spot", "compute"):
+        message = "--max-run-duration is only for flex-start, and for --spot with --api compute."
+        raise BadCreateOption("max_run_duration", message, OTHER_LIMITS)
+    duration, days = parse_span(options.max_run_duration, "max_run_duration"), _LONGEST_DAYS[scheduling]
+    if duration > timedelta(days=days):
+        message = f"A {scheduling} TPU's limit is {days} days at most."
+        raise BadCreateOption("max_run_duration", message, f"Give {days}d or less.")
+    if scheduling == "spot" and duration < _SHORTEST_SPOT:
+        raise BadCreateOption("max_run_duration", "That limit is too short.", "Give 30s or more.")
     return duration
 
 

@@ -50,7 +50,8 @@ def plan_create(planner: Planner, name: str, wishes: CreateOptions, *, replace_d
         assert isinstance(create, Create)
         specs, passed_over = _where_offered(planner, create.specs)
         clearing: list[Step] = []
-        notes = [*draft.notes, *passed_over]
+        # It is priced again, without the zones that are passed over.
+        notes = [*(note for note in draft.notes if not note.startswith("Cost: ")), *passed_over]
         for spec in specs:
             if (holder := _holder_of_name(planner, spec)) is None:
                 continue

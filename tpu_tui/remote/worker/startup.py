@@ -11,7 +11,8 @@ from . import processes, reports, state
 UNIT = "google-startup-scripts.service"
 LAST_LINES = 10
 _OVER = {"state": "over"}
-_OUTPUT = re.compile(r"startup-script(?:-url)?: (.*)")
+# The older guest agent's prefix, or the current one's.
+_OUTPUT = re.compile(r'startup-script(?:-url)?(?:"\), command\("[^"]*"\))?:(?: |$)(.*)')
 _FAILURE = re.compile(r'startup-script(?:-url)?(?: exit status ([1-9]\d*)|" failed with error: (.+))')
 _ENDED = re.compile(
     r"No startup scripts to run|Finished running startup scripts|startup-script exit status 0"
