@@ -27,7 +27,8 @@ from tpu_tui.remote.ssh.keys import Keyring
 from tpu_tui.remote.ssh.login import WorkerLogin
 from tpu_tui.remote.ssh.pod import Pod
 from tpu_tui.remote.ssh.routes import handshake_limit, route_to
-from tpu_tui.settings import Settings, load_settings
+from tpu_tui.settings import Settings, load_settings, store_setting
+from tpu_tui.storage import config_file
 
 RELAY = f"{sys.executable} {Path(__file__).with_name('relay.py')}"
 
@@ -163,6 +164,33 @@ async def test_read_only_mode_and_polling_add_nothing(ssh_sim, pair, own_key, pr
             await bench.chips(pair)
     assert not changes(ssh_sim)
     assert not (tmp_path / "absent").exists()
+
+
+@pytest.mark.parametrize("has_key", [True, False])
+async def test_read_only_mode_turned_on_under_way_adds_no_key(ssh_sim, pair, own_key, tmp_path, has_key):
+    async with workbench(**{} if has_key else {"ssh_key": str(tmp_path / "absent")}) as bench:
+        for text in ("read_only = true", "read_only = "):  # the second is half saved
+            write(config_file().parent, {config_file().name: text})
+            with pytest.raises(TpuTuiError, match="refused" if has_key else "no SSH key"):
+                await (await bench.pod(pair)).links[0].connect()
+        assert not changes(ssh_sim) and not (tmp_path / "absent").exists()
+        config_file().write_text("read_only = false")
+        await (await bench.pod(pair)).links[0].connect(30)
+    assert changes(ssh_sim)
+
+
+async def test_read_only_mode_turned_on_during_setup_starts_no_run(sim, openssh, bench, project, log):
+    openssh.add_to(sim, "single", openssh.ports[:1])
+    single, home = find("single"), openssh.home(0)
+    setup = "touch ~/began; until [ -e ~/go ]; do sleep 0.05; done"
+    recipe = Recipe(source=project, setup=setup, run="touch ~/ran")
+    async with running(bench.deploy(single, recipe, log=log)) as deploy:
+        await eventually((home / "began").exists)
+        store_setting(("read_only",), True)
+        (home / "go").touch()
+        assert not (await deploy).ok
+    assert [worker.state for worker in (await bench.status(single)).workers] == ["none"]
+    assert not (home / "ran").exists()
 
 
 async def test_a_new_key_is_given_time_to_arrive(sim, openssh, pod, log):

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 from tpu_tui.cloud import vm
 from tpu_tui.cloud.account import known_account
 from tpu_tui.cloud.reading import Reading
-from tpu_tui.errors import BadInput, CloudError, Failure, Refused, TpuTuiError
+from tpu_tui.errors import BadInput, CloudError, Failure, Refused
 from tpu_tui.fleet import cache
 from tpu_tui.fleet.select import NoSuchTpu, fits, full_zones, is_glob, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.fleet.survey import PATIENCE_SECONDS, in_background
 from tpu_tui.model import Api, Key, Kind, Ref, Requester, Tpu, api_of
+from tpu_tui.read_only import ReadOnlyMode
 from tpu_tui.reservations import Pool, Reservations, current_requester
 from tpu_tui.reservations.processes import host_name, user_name
-from tpu_tui.settings import Settings, load_settings
-from tpu_tui.storage import config_file
+from tpu_tui.settings import Settings
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.audit import AuditLog, End
@@ -35,6 +35,7 @@ _MOST_READ_BY_NAME = 4
 class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = replace(settings, zones=full_zones(settings.zones))
+        self._read_only = ReadOnlyMode(settings)
 
     @cached_property
     def jobs(self) -> "Jobs":
@@ -191,18 +192,10 @@ class Session:
 
     @property
     def read_only(self) -> bool:
-        """Read afresh, so that turning the setting on or off also reaches jobs that are under way."""
-        settings = self.settings
-        if settings.read_only and settings.origins.get("read_only") != str(config_file()):
-            return True
-        try:
-            return load_settings(settings.configuration).read_only
-        except TpuTuiError:  # someone is editing the file
-            return settings.read_only
+        return self._read_only.is_on()
 
     def require_writable(self) -> None:
-        if self.read_only:
-            raise Refused("tpu-tui is in read-only mode.", "Drop --read-only, or the read_only setting.")
+        self._read_only.require_off()
 
     def guard(self, ref: Ref, *, force: bool = False, requester: Requester | None = None) -> None:
         """Raises unless this TPU may be disturbed."""

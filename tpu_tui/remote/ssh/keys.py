@@ -10,6 +10,7 @@ from pathlib import Path
 import asyncssh
 
 from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.read_only import ReadOnlyMode
 from tpu_tui.settings import Settings
 from tpu_tui.storage import write_atomic
 
@@ -21,7 +22,7 @@ _ATTEMPTS = 3
 class Keyring:
     def __init__(self, settings: Settings, ask_passphrase: AskPassphrase | None) -> None:
         self.path = Path(os.path.expanduser(settings.ssh_key)).absolute()
-        self._read_only = settings.read_only
+        self._read_only = ReadOnlyMode(settings)
         self._ask = ask_passphrase
         self._pairs: list[asyncssh.SSHKeyPair] = []
         self._agent: asyncssh.SSHAgentClient | None = None
@@ -53,7 +54,7 @@ class Keyring:
         if not self.path.exists():
             if pairs := await self._from_agent():
                 return pairs
-            if quietly or self._read_only:
+            if quietly or self._read_only.is_on():
                 raise TpuTuiError(f"There is no SSH key at {self.path}.", "A deploy or a shell makes one.")
             await asyncio.to_thread(self._generate)
         if pairs := await asyncio.to_thread(self._from_file, None) or await self._from_agent():

@@ -12,6 +12,7 @@ import asyncssh
 
 from tpu_tui.errors import BadInput, CloudError, TpuTuiError
 from tpu_tui.model import Tpu, Worker, WorkerIdentity
+from tpu_tui.read_only import ReadOnlyMode
 from tpu_tui.remote.failures import HostKeyChanged, LoginRefused
 from tpu_tui.remote.ssh.handshake import handshake
 from tpu_tui.remote.ssh.hostkeys import Pin, Pins
@@ -50,7 +51,7 @@ class WorkerLogin:
         reread: Callable[[Tpu], Awaitable[Tpu | None]] | None = None,
     ) -> None:
         self.settings, self.tpu, self.keyring = settings, tpu, keyring
-        self.pins = Pins(settings, tpu)
+        self.pins, self.read_only = Pins(settings, tpu), ReadOnlyMode(settings)
         self._access, self._handshakes = access, handshakes
         self._reread, self._workers, self._located_at = reread, tpu.workers, -float("inf")
         self._user = ""
@@ -71,8 +72,7 @@ class WorkerLogin:
         try:
             return await self._verified(worker, user, pin, began)
         except LoginRefused as refusal:
-            add = not (quietly or self.settings.read_only)
-            await self._authorize(add, began)
+            add = await self._authorize(not quietly, began)
             if not add and self._user == user and not self.awaiting_key:
                 raise LoginRefused(refusal.message, _NO_KEY_ADDED) from refusal
         try:
@@ -147,12 +147,13 @@ class WorkerLogin:
         known = worker.number < len(self._identities)
         return self._identities[worker.number] if known else WorkerIdentity()
 
-    async def _authorize(self, add: bool, began: float) -> None:
-        """Once for the whole pod, and not again while the key may be on its way."""
+    async def _authorize(self, add: bool, began: float) -> bool:
+        """Once for the whole pod, and not again while the key may be on its way. True if it may add."""
         async with self._cloud_call:
+            add = add and not self.read_only.is_on()
             last = self._added_at if add else self._authorized_at
             if time.monotonic() - last < KEY_ARRIVAL_SECONDS:
-                return
+                return add
             if self._denial and self._denial[0] > began:
                 raise self._denial[1]
             user, key = await self._usual_user(), await self.keyring.public_line()
@@ -164,6 +165,7 @@ class WorkerLogin:
             self._authorized_at = time.monotonic()
             if add:
                 self._added_at = self._authorized_at
+            return add
 
     async def _usual_user(self) -> str:
         if self.settings.ssh_user:

@@ -20,6 +20,8 @@ from tpu_tui.remote.ssh.login import WorkerLogin
 from tpu_tui.remote.ssh.routes import Route
 
 MAX_CHANNELS = 8  # sshd allows ten sessions on a connection
+# The calls that change a worker. Read-only mode may be turned on while a deploy waits or sets up.
+_CHANGES = ("sync", "place", "needed_files", "take_files", "execute", "start", "stop", "free")
 T = TypeVar("T")
 
 
@@ -91,6 +93,8 @@ class Link:
         **arguments: Any,
     ) -> Any:
         """Make one call to an agent. It is sent at most once."""
+        if name in _CHANGES:
+            self._login.read_only.require_off()
         async with self._channels, self.in_use() as connection:
             agent = await self._agent(connection)
             try:
