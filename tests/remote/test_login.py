@@ -1,13 +1,14 @@
 """Commands and runs get the environment that the user would have in a shell on the worker."""
 
 import asyncio
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.remote.support import alive, find, notes, printed, running, write
 from tests.remote.test_worker import result
-from tests.support.helpers import eventually
+from tests.support.helpers import eventually, need
 from tpu_tui.remote.deploys.recipes import Recipe
 
 UBUNTUS_GUARD = "case $- in *i*) ;; *) return;; esac\n"
@@ -86,6 +87,55 @@ def test_an_rc_file_that_never_ends_is_given_up(monkeypatch):
     monkeypatch.setenv("RC_SECONDS", "0.3")
     write(Path.home(), {".bashrc": "sleep 600\n"})
     assert shell_says("echo fine") == "fine\n"
+
+
+@pytest.mark.parametrize("where", ["prelude", "command", "script"])
+async def test_micromamba_activates_through_the_hook_in_bashrc(openssh, single, bench, project, log, where):
+    home, activate = openssh.home(0), "micromamba activate env"
+    write(home, {".bashrc": UBUNTUS_GUARD, "mm/envs/env/conda-meta/history": ""})
+    write(home, {"mm/envs/env/bin/python": "#!/bin/sh\necho its own\n"})
+    (home / "mm/envs/env/bin/python").chmod(0o755)
+    init = [need("micromamba"), "shell", "init", "--shell=bash", f"--root-prefix={home}/mm"]
+    subprocess.run(init, env={"HOME": str(home)}, check=True, capture_output=True)
+    write(project, {"train.sh": f"set -e\n{activate}\npython\n"})
+    command = {"prelude": "python", "command": f"{activate} && python", "script": "bash train.sh"}[where]
+    recipe = Recipe(source=project, setup=command, run=command, prelude=activate * (where == "prelude"))
+    assert (await bench.deploy(single, recipe, log=log)).ok
+    await bench.follow(single, log, forever=False)
+    await bench.run(single, f"{activate}; python", log=log)
+    assert printed(log) == ["its own"] * 3
+
+
+async def test_a_run_has_the_hook_that_its_setup_installed(single, bench, project, log):
+    setup = """echo 'conda() { export ACTIVE=$2; }' >>~/.bashrc"""
+    recipe = Recipe(source=project, setup=setup, run="conda activate flax && echo $ACTIVE")
+    assert (await bench.deploy(single, recipe, log=log)).ok
+    await bench.follow(single, log, forever=False)
+    assert printed(log) == ["flax"]
+
+
+@pytest.mark.parametrize("rc", [".bashrc", ".profile"])
+def test_any_function_works_with_the_unexported_variables_that_it_uses(rc):
+    hook = """
+        shopt -s extglob; _root=/opt; _kinds=(a b); CHOSEN=rc; unused=1
+        workon() { case $1 in x|@(y|z)) export AT="$_root/$1 ${_kinds[1]} $CHOSEN";; esac; }
+        module() { eval "$(echo export LOADED=$2)"; }
+    """
+    write(Path.home(), {rc: hook, "job.sh": "module load cuda; echo $LOADED; type -t workon"})
+    said = shell_says('workon x; echo "$AT$unused"; bash job.sh', CHOSEN="mine")
+    assert said == "/opt/x b mine\ncuda\n"
+
+
+def test_functions_change_nothing_else_about_a_command():
+    command = "cd /; ls -d /; absent; echo $BASH_ENV $OWN; shopt extglob; ls /dev/fd/; set -o"
+    write(Path.home(), {"own.sh": "OWN=read"})
+    plain = [shell_says(command), shell_says(command, BASH_ENV="own.sh")]
+    wrappers = "cd() { echo no; }; ls() { echo no; }; command_not_found_handle() { echo no; }"
+    big = f"big() {{ : {'x' * 200_000}; }}"
+    write(Path.home(), {".bashrc": f"{wrappers}\n{big}\n"})
+    assert [shell_says(command), shell_says(command, BASH_ENV="own.sh")] == plain
+    assert "own.sh read" in plain[1]
+    assert shell_says("big && echo defined") == "defined\n"
 
 
 def test_a_chosen_path_keeps_bash_and_beats_the_rc_files():
