@@ -25,8 +25,10 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 @contextmanager
-def _serving(handler):
+def _serving(handler, tls=None):
     with _Server(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server.server_address[1]
@@ -35,7 +37,7 @@ def _serving(handler):
 
 
 @contextmanager
-def answering(answer):
+def answering(answer, tls=None):
     """Yields its port. `answer(request)` gives a status and a body: text, or anything else as JSON."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -58,7 +60,7 @@ def answering(answer):
         def log_message(self, *_):
             pass
 
-    with _serving(Handler) as port:
+    with _serving(Handler, tls) as port:
         yield port
 
 

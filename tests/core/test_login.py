@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -12,6 +13,7 @@ from tests.core.loopback_servers import answering, configure_gcloud
 from tests.support.helpers import need, run_cli
 from tests.support.scenes import ZONE, calls, ended, listed, session, start_job
 from tpu_tui.errors import CloudError, Failure
+from tpu_tui.sim.tls import server_context
 
 BOT = "bot@demo-project.iam.gserviceaccount.com"
 KEY_OWNER = "simulator@demo-project.iam.gserviceaccount.com"
@@ -158,6 +160,28 @@ def test_an_external_account_logs_in(sim, no_token, tmp_path, monkeypatch):
         (no_token / "application_default_credentials.json").write_text(json.dumps(file))
         assert acting_as(sim)[0] == "pool@example.com"
     assert len(asked) == 1 and "cloud-platform" in asked[0]
+
+
+def test_an_x509_account_shows_its_certificate(sim, no_token, tmp_path, monkeypatch):
+    theirs, ours, config = tmp_path / "server.pem", tmp_path / "workload.pem", tmp_path / "certificate.json"
+    tls = server_context(theirs)
+    server_context(ours)
+    tls.load_verify_locations(ours)
+    tls.verify_mode = ssl.CERT_REQUIRED
+    workload = {"cert_path": str(ours), "key_path": str(ours.with_suffix(".key"))}
+    config.write_text(json.dumps({"cert_configs": {"workload": workload}}))
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(theirs))
+    token = {"access_token": sim.token("pool@example.com"), "expires_in": 3600}
+    with answering(lambda _: (200, token), tls) as port:
+        file = {
+            "type": "external_account",
+            "audience": "//iam.googleapis.com/projects/1/locations/g/workloadIdentityPools/p/providers/p",
+            "subject_token_type": "urn:ietf:params:oauth:token-type:mtls",
+            "token_url": f"https://127.0.0.1:{port}/token",
+            "credential_source": {"certificate": {"certificate_config_location": str(config)}},
+        }
+        (no_token / "application_default_credentials.json").write_text(json.dumps(file))
+        assert acting_as(sim)[0] == "pool@example.com"
 
 
 def test_real_gcloud_lends_the_identity_that_it_impersonates(sim, adc):

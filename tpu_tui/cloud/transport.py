@@ -35,12 +35,13 @@ class Transport(HTTPAdapter):
         session.mount("https://", self)
         session.trust_env = False  # or ~/.netrc would replace the token; Network reads the variables
 
-    def send(self, request: requests.PreparedRequest, *_args: Any, **_options: Any) -> requests.Response:
+    def send(self, request: requests.PreparedRequest, *_args: Any, **options: Any) -> requests.Response:
+        """Of the caller's options only `cert` counts, which an X.509 external account logs in with."""
         self._network.require_open(str(request.url))
         with self._slots:
             started, outcome, received = time.monotonic(), "", b""
             try:
-                reply = self._exchange(request)
+                reply = self._exchange(request, options.get("cert"))
                 outcome, received = str(reply.status_code), reply.content
             except (OSError, ValueError, HTTPError) as error:
                 cause = _root_cause(error)
@@ -62,13 +63,13 @@ class Transport(HTTPAdapter):
         reply.headers.pop("Location", None)  # Google's APIs never redirect, and a portal's page is no answer
         return reply
 
-    def _exchange(self, request: requests.PreparedRequest) -> requests.Response:
+    def _exchange(self, request: requests.PreparedRequest, cert: Any) -> requests.Response:
         proxy = self._network.proxy_for(str(request.url))
         trace.keep_secret(urlsplit(proxy).password or "")
         timeout: Any = Timeout(total=self._timeout)
         proxies = {"all": proxy} if proxy else {}
         with super().send(
-            request, timeout=timeout, verify=self._network.ca_file or True, proxies=proxies
+            request, timeout=timeout, verify=self._network.ca_file or True, cert=cert, proxies=proxies
         ) as reply:
             # A login may ask another cloud, and a page that is not JSON is some proxy's.
             is_googles = not self._for_logins and "json" in reply.headers.get("Content-Type", "")
