@@ -17,6 +17,7 @@ from tpu_tui.model import Tpu
 from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption
 from tpu_tui.ops.planning.launch import Launch
 from tpu_tui.ops.planning.policies import checked_policy
+from tpu_tui.ops.planning.sweeps import axes_in
 from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.records.steps import RunPolicy
 from tpu_tui.remote.deploys.recipes import Recipe
@@ -178,7 +179,7 @@ class LaunchForm(_PolicyForm):
         sweep = self._read("sweep", str, "")
         if _is_count(sweep):
             return replace(launch, count=int(sweep))
-        return replace(launch, each=_axes(sweep))
+        return replace(launch, each=self._read("sweep", axes_in, ()))
 
 
 def _rows(*keys: str) -> list[Widget]:
@@ -206,14 +207,3 @@ def _restarts(text: str) -> int:
 
 def _paths(text: str) -> tuple[str, ...]:
     return tuple(path.strip() for path in text.split(",") if path.strip())
-
-
-def _axes(text: str) -> tuple[str, ...]:
-    """`LR=1, 2 SEED=0,1` has two: a word with `=` in it begins one."""
-    axes: list[str] = []
-    for word in text.split():
-        if "=" in word or not axes:
-            axes.append(word)
-        else:
-            axes[-1] += f" {word}"
-    return tuple(axes)
