@@ -2,6 +2,8 @@
 
 import codecs
 import os
+import re
+import reprlib
 import sys
 import tomllib
 from collections.abc import Collection, Mapping
@@ -13,6 +15,9 @@ from tpu_tui.text import suggestion
 
 FORMAT = 1
 MAX_BYTES = 1_000_000
+MAX_KEY_PARTS = 32  # tomllib's time and memory grow with the square of this
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{MAX_KEY_PARTS}}}", re.MULTILINE)
 _TYPE_WORDS: dict[Any, str] = {
     str: "text in quotes",
     bool: "true or false",
@@ -56,8 +61,14 @@ def read_text(path: Path) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """The file's table, less its optional `format` version."""
+    text = read_text(path)
+    if long_key := _LONG_KEY.search(text):
+        line = text.count("\n", 0, long_key.start()) + 1
+        message = f"{path}, line {line}: a key has over {MAX_KEY_PARTS} dotted parts."
+        raise BadInput(message, "Check that it is the right file.")
     try:
-        table = tomllib.loads(read_text(path))
+        table = tomllib.loads(text)
+        repr(table)  # a number too long to print fails here, and not in a message about it
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}.", "Fix the file; it was not changed.") from error
     if checked(table.pop("format", FORMAT), int, f"{path}: format") > FORMAT:
@@ -70,7 +81,7 @@ def known_key(key: str, known: Collection[str], where: str) -> str:
     spelled = key.strip().lower().replace("-", "_")
     if spelled not in known:
         hint = suggestion(spelled, known) or f"The keys are: {', '.join(known)}."
-        raise BadInput(f"{where}: unknown key {key!r}.", hint.strip())
+        raise BadInput(f"{where}: unknown key {key!r:.200}.", hint.strip())
     return spelled
 
 
@@ -95,12 +106,13 @@ def checked(value: Any, wanted: Any, where: str) -> Any:
         return tuple(value)
     if wanted == dict[str, str] and isinstance(value, dict) and all(type(v) is str for v in value.values()):
         return value
-    raise BadInput(f"{where} cannot be {value!r:.200}.", f"It must be {_TYPE_WORDS[wanted]}.")
+    shown = reprlib.repr(value) if isinstance(value, dict | list) else repr(value)  # it may be very deep
+    raise BadInput(f"{where} cannot be {shown:.200}.", f"It must be {_TYPE_WORDS[wanted]}.")
 
 
 def one_of(value: str, choices: Collection[str], where: str) -> str:
     spelled = value.strip().lower().replace("_", "-")
     if spelled not in choices:
         hint = f"{suggestion(spelled, choices)}It must be one of: {', '.join(choices)}."
-        raise BadInput(f"{where} cannot be {value!r}.", hint)
+        raise BadInput(f"{where} cannot be {value!r:.200}.", hint)
     return spelled

@@ -7,11 +7,12 @@ import click
 from tpu_tui.cli.common import command, emit, format_option
 from tpu_tui.errors import BadInput, Gone
 from tpu_tui.fleet import details
-from tpu_tui.fleet.query import matcher
-from tpu_tui.fleet.select import fits, full_zones
+from tpu_tui.fleet.query import matcher, require_answerable
+from tpu_tui.fleet.select import fits
 from tpu_tui.model import Api, Tpu, chip_count
 from tpu_tui.ops.session import Session
 from tpu_tui.text import natural_key
+from tpu_tui.zones import full_zones
 
 _COLUMNS = ("name", "zone", "type", "state", "health", "scheduling", "workers", "runtime", "age", "ip")
 _api_option = click.option(
@@ -22,6 +23,7 @@ _api_option = click.option(
 def print_fleet(
     session: Session, tpus: tuple[str, ...], query: str = "", silent: bool = False, format: str = "text"
 ) -> None:
+    require_answerable(query, knows_use=False)
     snapshot = session.fleet()
     wanted = matcher(query)
     rows = [t for t in snapshot.tpus if wanted(t) and (not tpus or any(fits(t, name) for name in tpus))]

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import click
 
 from tpu_tui.cli.common import Duration, command, emit, format_option, say
-from tpu_tui.fleet.query import Use, matcher, sort_order, sorted_by, without_use
+from tpu_tui.fleet.query import Use, matcher, require_answerable, sort_order, sorted_by, without_use
 from tpu_tui.fleet.select import NoSuchTpu, fits, is_glob
 from tpu_tui.model import Json, Tpu
 from tpu_tui.ops import costs
@@ -37,6 +37,7 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
     from tpu_tui.ui.state.fleet import ABSENT, FleetState
 
     sort_order(sort)
+    require_answerable(query, knows_use=True)
     state = FleetState(lambda: session, tpus)
     state.snapshot = session.fleet()
     state.read_local()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tpu_tui.errors import BadInput
 from tpu_tui.model import Tpu
-from tpu_tui.text import natural_key, parse_duration, suggestion
+from tpu_tui.text import natural_key, parse_duration, shell_word, suggestion
 
 
 class Use(NamedTuple):
@@ -47,7 +47,9 @@ _AMOUNTS: dict[str, Callable[[Use], float | None]] = {
     "cost": lambda use: use.cost_per_hour,
 }
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-_RUN_ORDER = ("failed", "lost", "running", "killed", "replaced", "finished")
+_RUN_ORDER = ("failed", "lost", "ended", "running", "killed", "replaced", "finished")
+# gcloud's operators and globs. No name or label can hold them, so they would find nothing, or with ! all.
+_FOREIGN = re.compile(r"""[<>~()*?"'\[]|!=|^-[\w.]+[:=]|^is:|^(OR|NOT)$""")
 SORT_KEYS = (*_FIELDS, "age", "run", *_AMOUNTS)
 
 
@@ -59,6 +61,22 @@ def matcher(query: str, use_of: UseOf | None = None) -> Callable[[Tpu], bool]:
     words = [word.lower() for word in query.split() if word.lstrip("!") and word != "AND"]
     tests = [(word.startswith("!"), _either_test(word.lstrip("!"), use_of)) for word in words]
     return lambda tpu: all(test(tpu) != negated for negated, test in tests)
+
+
+def require_answerable(query: str, *, knows_use: bool) -> None:
+    """For a command, whose empty answer a script would believe."""
+    for word in (word.lstrip("!") for word in query.split()):
+        if not _use_test(word.lower()):
+            if _FOREIGN.search(word):
+                hint = "Every word must hold. Write them like: state:ready,creating zone:eu !team=ml"
+                raise BadInput(f"A filter cannot have {word[:80]!r}.", hint)
+        elif not knows_use:
+            hint = f"Run: tpu-tui status --filter {shell_word(query)}"
+            if word.isalpha():
+                hint += f"\nFor the names that hold this word, write name:{word}."
+            elif word.startswith("run:"):
+                hint += f"\nFor a label, write {word.replace(':', '=', 1)}."
+            raise BadInput(f"list sees no workers, jobs or prices, so it cannot know {word!r}.", hint)
 
 
 def depends_on_use(query: str) -> bool:

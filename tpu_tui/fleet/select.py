@@ -11,6 +11,8 @@ from tpu_tui.text import natural_key, suggestion
 from tpu_tui.zones import full_zone as full_zone
 from tpu_tui.zones import full_zones as full_zones
 
+LONGEST_PATTERN = 256  # a zone and a name fit twice over, and a long glob is slow to compile
+
 
 class NoSuchTpu(BadInput):
     pass
@@ -18,6 +20,9 @@ class NoSuchTpu(BadInput):
 
 def split_pattern(pattern: str) -> tuple[str, str]:
     """The zone, empty if there is none, and the rest."""
+    if len(pattern) > LONGEST_PATTERN:
+        message = f"The name or glob {pattern[:20]!r}... is over {LONGEST_PATTERN} characters."
+        raise BadInput(message, "Give each TPU as an argument of its own.")
     if path := re.fullmatch(r"(?:.*/)?projects/([^/]+)/(?:locations|zones)/([^/]+)/[^/]+/([^/]+)", pattern):
         hint = f"Write it as: {path[2]}/{path[3]} --project={path[1]}"
         raise BadInput(f"{pattern!r} is a resource's full name.", hint)

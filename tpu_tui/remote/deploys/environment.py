@@ -3,6 +3,7 @@
 import io
 import os
 import re
+from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from tpu_tui.remote.deploys.secrecy import SHORTEST_TELLING
 from tpu_tui.tomlfile import read_text
 
 MAX_VALUE_BYTES = 100_000  # Linux starts no program that has a variable of 128 KiB
+MAX_TOTAL_BYTES = 1_000_000  # nor one whose variables and arguments come to 2 MiB
+_SEND_AS_FILE = "Send it as a file, under the recipe's files."
 _SINGLE_QUOTED = re.compile(r"[^=]*=\s*'")
 
 
@@ -27,7 +30,7 @@ def look_up(recipe: Recipe) -> dict[str, str]:
     for name, value in everything.items():
         if "\0" in value or len(value.encode(errors="replace")) > MAX_VALUE_BYTES:
             message = f"The value of {name} has a null character, or is over 100 kB."
-            raise BadInput(message, "Send it as a file, under the recipe's files.")
+            raise BadInput(message, _SEND_AS_FILE)
     for name in recipe.secrets:
         _refuse_in_commands(recipe, name, everything[name])
     return {name: value for name, value in found.items() if name not in recipe.env}
@@ -46,6 +49,7 @@ def read_env_file(path: Path, earlier: Mapping[str, str]) -> dict[str, str]:
     from dotenv.parser import parse_stream  # few deploys need it
 
     values: dict[str, str] = {}
+    known, total = ChainMap(values, dict(earlier), dict(os.environ)), sum(map(len, earlier.values()))
     for entry in parse_stream(io.StringIO(read_text(path))):
         text = entry.original.string
         line = entry.original.line + text[: len(text) - len(text.lstrip())].count("\n")
@@ -63,7 +67,9 @@ def read_env_file(path: Path, earlier: Mapping[str, str]) -> dict[str, str]:
         elif _SINGLE_QUOTED.match(text):
             values[entry.key] = entry.value
         else:
-            values[entry.key] = _expanded(entry.value, {**os.environ, **earlier, **values}, where)
+            values[entry.key] = _expanded(entry.value, known, where)
+        if (total := total + len(entry.key) + len(values[entry.key])) > MAX_TOTAL_BYTES:
+            raise BadInput(f"{where}the variables up to here come to over 1 MB.", _SEND_AS_FILE)
     return values
 
 
@@ -74,7 +80,10 @@ def _expanded(value: str, known: Mapping[str, str], where: str) -> str:
     for part in parts:
         if isinstance(part, Variable) and part.default is None and part.name not in known:
             raise not_set([part.name], where)
-    return "".join(part.resolve(known) for part in parts)
+    pieces = [part.resolve(known) for part in parts]
+    if sum(map(len, pieces)) > MAX_VALUE_BYTES:  # before it is built, as each line can double the last
+        raise BadInput(f"{where}this value is over 100 kB.", _SEND_AS_FILE)
+    return "".join(pieces)
 
 
 def _refuse_in_commands(recipe: Recipe, name: str, value: str) -> None:
