@@ -13,6 +13,9 @@ from tests.support.isolation import isolation
 from tests.support.tmux import terminal
 
 ROOT = Path(__file__).parents[2]
+TEST_TOOLS = ("hypothesis", "pytest", "pytest-asyncio", "pytest-timeout")
+# The demo neither logs in nor reads an env file, and those libraries change the most.
+FLOOR_TESTS = ("core/test_login.py", "core/test_network.py", "core/test_input.py")
 
 
 def run(*argv):
@@ -64,6 +67,9 @@ def main(folder):
         # Most of what is installed is never imported, so compiling it all would be wasted.
         run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-compile", *wanted)
         try_demo(venv / "bin/tpu-tui")
+        if wheel in wanted:
+            run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", *TEST_TOOLS)
+            run(venv / "bin/python", "-m", "pytest", *(ROOT / "tests" / name for name in FLOOR_TESTS))
         print(f"Installed from {name}: the demo deploys and recreates.")
 
 
