@@ -17,9 +17,9 @@ PROPERTIES = {
 class ComputeClient:
     """Plain JSON calls; a path is relative to the project."""
 
-    def __init__(self, sim):
+    def __init__(self, sim, token=None):
         self.base = f"{sim.url}compute/v1/projects/{sim.project}/"
-        self.headers = {"Authorization": f"Bearer {sim.env['CLOUDSDK_AUTH_ACCESS_TOKEN']}"}
+        self.headers = {"Authorization": f"Bearer {token or sim.env['CLOUDSDK_AUTH_ACCESS_TOKEN']}"}
 
     def call(self, method, path, body=None, headers=None, **query):
         headers = self.headers | (headers or {})

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import requests
 
+from tests.sim.compute_client import ZONE, ComputeClient
 from tests.support.helpers import need, until
 
 
@@ -58,6 +59,24 @@ def test_gcloud_reads_it(sim, story):
 def test_filters(sim, story, text, found):
     reply = search(sim, filter=text)
     assert (None if "error" in reply else methods(reply.get("entries", ()))) == found
+
+
+def test_a_slices_vms_are_logged_under_google_and_its_group_under_the_person(sim):
+    client = ComputeClient(sim)
+    with sim.hold("queue"):
+        client.finish(client.create_slice("pod"))
+    until(lambda: [vm["status"] for vm in sim.compute.members("pod")] == ["RUNNING"] * 4)
+    sim.preempt("pod")
+    client.finish(client.call("DELETE", f"{ZONE}/instanceGroupManagers/pod"))
+    payloads = [entry["protoPayload"] for entry in search(sim, filter="operation.last=true")["entries"]]
+    domains = [each["authenticationInfo"]["principalEmail"].partition("@")[2] for each in payloads]
+    assert list(zip((each["methodName"] for each in payloads), domains, strict=True)) == [
+        ("v1.compute.instanceGroupManagers.insert", "example.com"),
+        *[("v1.compute.instances.insert", "cloudservices.gserviceaccount.com")] * 4,
+        *[("compute.instances.preempted", "google.com")] * 4,
+        *[("v1.compute.instances.delete", "cloudservices.gserviceaccount.com")] * 4,
+        ("v1.compute.instanceGroupManagers.delete", "example.com"),
+    ]
 
 
 def test_pages_of_fifty_come_oldest_first(sim, api):

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.sim.compute_client import ZONE, ComputeClient
 from tests.sim.conftest import Client
 from tests.support.helpers import TPU_TUI, run_cli, until
 
@@ -52,6 +53,23 @@ def test_each_delete_and_stop_is_recorded_with_whose_it_was_and_whether_it_was_b
         ("delete", "q-1", OWNER, COLLEAGUE, False),
     ]
     assert (ssh_sim.removals[0].id, ssh_sim.removals[0].labels) == (node["id"], {"team": "ml"})
+
+
+def test_so_are_compute_engines(ssh_sim):
+    mine, theirs = ComputeClient(ssh_sim), ComputeClient(ssh_sim, their_client(ssh_sim).token)
+    theirs.finish(theirs.create("vm", labels={"team": "ml"}))
+    mine.create_slice("pod")
+    until(lambda: [vm["status"] for vm in ssh_sim.compute.members("pod")] == ["RUNNING"] * 4)
+    mine.finish(mine.call("DELETE", f"{ZONE}/instances/vm"))
+    with (ssh_sim.worker_home("pod", 3) / "dev/accel0").open():
+        theirs.call("POST", f"{ZONE}/instanceGroupManagers/pod/resize", size=0)
+    mine.finish(mine.call("DELETE", f"{ZONE}/instanceGroupManagers/pod"))
+    assert [(each.verb, each.kind, each.account, each.creator, each.busy) for each in ssh_sim.removals] == [
+        ("delete", "instance", OWNER, COLLEAGUE, False),
+        ("stop", "slice", COLLEAGUE, OWNER, True),
+        ("delete", "slice", OWNER, OWNER, False),
+    ]
+    assert ssh_sim.removals[0].labels == {"team": "ml"}
 
 
 @pytest.mark.slow

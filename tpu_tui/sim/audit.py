@@ -13,6 +13,7 @@ from tpu_tui.sim.records import LOOPBACK, PROJECT_NUMBER, Json, Request, merged,
 
 GOOGLE = "system@google.com"
 _TPU = "tpu.googleapis.com"
+_COMPUTE = "compute.googleapis.com"
 _METHODS = {
     "create": "CreateNode",
     "delete": "DeleteNode",
@@ -44,9 +45,18 @@ class AuditLog:
 
     def tpu_call(self, request: Request, path: str) -> Outcome:
         method = f"google.cloud.tpu.{'v2alpha1' if request.alpha else 'v2'}.Tpu.{_METHODS[request.verb]}"
-        return self.call(_TPU, method, path, request.account or "", request.headers.get("User-Agent", ""))
+        return self._call(_TPU, method, path, request.account or "", request.headers.get("User-Agent", ""))
 
-    def call(self, service: str, method: str, path: str, account: str, agent: str, id: str = "") -> Outcome:
+    def compute_call(self, verb: str, path: str, id: str, account: str, agent: str) -> Outcome:
+        collection = "regionInstanceGroupManagers" if "/regions/" in path else path.split("/")[4]
+        return self._call(_COMPUTE, f"v1.compute.{collection}.{verb}", path, account, agent, id)
+
+    def group_call(self, verb: str, path: str, id: str) -> None:
+        """What a group does to one of its VMs is not logged under the person who told it to."""
+        account = f"{PROJECT_NUMBER}@cloudservices.gserviceaccount.com"
+        self.compute_call(verb, path, id, account, "GCE Managed Instance Group")(None)
+
+    def _call(self, service: str, method: str, path: str, account: str, agent: str, id: str = "") -> Outcome:
         """Writes the first of a call's two entries."""
         operation = {"id": f"operation-{uuid.uuid4()}", "producer": service}
         caller = {
@@ -68,11 +78,11 @@ class AuditLog:
         reason = {"metadata": {"terminateReason": "UNKNOWN"}} if what == "terminate" else {}
         self.add(self._entry("system_event", _TPU, f"tpu.nodes.{what}", path, "", reason))
 
-    def compute_event(self, what: str, path: str, id: str, message: str) -> None:
-        service = "compute.googleapis.com"
-        payload = {"authenticationInfo": {"principalEmail": GOOGLE}, "status": {"message": message}}
-        operation = {"id": f"systemevent-{uuid.uuid4()}", "producer": service, "first": True, "last": True}
-        entry = self._entry("system_event", service, f"compute.instances.{what}", path, id, payload)
+    def compute_event(self, what: str, path: str, id: str) -> None:
+        status = {"message": "Instance was preempted."} if what == "preempted" else None
+        payload = merged({"authenticationInfo": {"principalEmail": GOOGLE}}, {"status": status})
+        operation = {"id": f"systemevent-{uuid.uuid4()}", "producer": _COMPUTE, "first": True, "last": True}
+        entry = self._entry("system_event", _COMPUTE, f"compute.instances.{what}", path, id, payload)
         self.add(entry | {"operation": operation})
 
     def page(self, body: Json) -> Json:

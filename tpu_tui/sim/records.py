@@ -51,7 +51,7 @@ class Removal:
 
     verb: str  # "delete" or "stop"
     account: str  # who asked
-    kind: str  # "node", "instance", "slice", or "queued_resource" for one that has no nodes
+    kind: str  # "node", "instance", "slice", "group" of single hosts, or a "queued_resource" with no nodes
     zone: str
     name: str
     id: str

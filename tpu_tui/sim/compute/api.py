@@ -4,10 +4,12 @@ import re
 import uuid
 from collections.abc import Callable
 
+from tpu_tui.sim.audit import Outcome
 from tpu_tui.sim.compute import bodies, errors, group_calls, instance_calls, queries, reads
 from tpu_tui.sim.compute.engine import Engine
 from tpu_tui.sim.compute.resources import Group, Operation, Resource, last_part, metadata_values, region_of
 from tpu_tui.sim.compute.verbs import GETS, LISTS
+from tpu_tui.sim.errors import ApiError
 from tpu_tui.sim.reads import Reads
 from tpu_tui.sim.records import PROJECT_NUMBER, Json, Request, merged
 
@@ -32,6 +34,15 @@ _CHANGES: dict[str, Callable[[Engine, Request, str], Operation]] = {
     "delete_group": group_calls.delete,
     "resize_group": group_calls.resize,
     "update_group": group_calls.update,
+}
+_AUDITED = {
+    "create_instance": "insert",
+    "delete_instance": "delete",
+    "stop_instance": "stop",
+    "start_instance": "start",
+    "create_group": "insert",
+    "delete_group": "delete",
+    "resize_group": "resize",
 }
 
 
@@ -128,7 +139,20 @@ class ComputeApi:
             path = f"{path}/{request.name}"
         elif request.method == "POST":
             path = path.rpartition("/")[0]
-        return _CHANGES[request.verb](self._engine, request, path)
+        try:
+            operation = _CHANGES[request.verb](self._engine, request, path)
+        except ApiError as error:
+            if log_outcome := self._audit(request, path):
+                log_outcome(error.in_operation())
+            raise
+        operation.on_end = self._audit(request, path, operation.data["targetId"])
+        return operation
+
+    def _audit(self, request: Request, path: str, id: str = "") -> Outcome | None:
+        if (method := _AUDITED.get(request.verb)) is None:
+            return None
+        agent = request.headers.get("User-Agent", "")
+        return self._engine.cloud.audit.compute_call(method, path, id, request.account or "", agent)
 
     def _set_project_metadata(self, request: Request) -> Operation:
         body = request.body or {}

@@ -116,6 +116,11 @@ class Console(Engine):
         with self.clock.lock:
             self.offers[zone] = families
 
+    def set_quota(self, family: str, chips: int, region: str) -> None:
+        """Such as 16 chips of "v6e". It is a pool apart from the Cloud TPU API's."""
+        with self.clock.lock:
+            self.quotas[region, family] = chips
+
     def instance(self, name: str, zone: str | None = None) -> Json | None:
         with self.clock.lock:
             found = incidents.find(self, name, zone)

@@ -8,9 +8,10 @@ from tpu_tui.sim.cloud import Cloud
 from tpu_tui.sim.compute import errors, machines
 from tpu_tui.sim.compute.resources import Group, Instance, Operation, Resource, local_time, region_of
 from tpu_tui.sim.errors import ApiError
-from tpu_tui.sim.records import Event, Json, Request, merged
+from tpu_tui.sim.records import Event, Json, Removal, Request, merged
 
 R = TypeVar("R", bound=Resource)
+_OFF = ("PENDING", "TERMINATED")  # VMs that use no quota
 
 
 class Engine:
@@ -23,6 +24,7 @@ class Engine:
         self.operations: dict[str, Operation] = {}  # by name
         self.by_request_id: dict[str, Operation] = {}
         self.offers: dict[str, tuple[str, ...]] = {"us-central1-c": ("tpu7x",)}
+        self.quotas: dict[tuple[str, str], int] = {}  # chips, by region and family; else there is no limit
         self.page_size = 500
         self.constraints: set[str] = set()  # the organization's, such as "compute.vmExternalIpAccess"
         self.stockout_code = errors.EXHAUSTED  # Google has several
@@ -123,10 +125,41 @@ class Engine:
         """The fault, if any, that this accepted call's work is to end in."""
         zone = zone or request.zone
         fault = self.cloud.faults.take(replace(request, zone=zone), in_operation=True)
-        error = errors.ordered(fault, self.cloud.project, zone) if fault else None
+        return fault, self.error_for(fault, zone) if fault else None
+
+    def error_for(self, fault: str, zone: str | None) -> ApiError:
+        error = errors.ordered(fault, self.cloud.project, zone)
         if isinstance(error, errors.ComputeError) and error.code == errors.EXHAUSTED:
             error.code = self.stockout_code
-        return fault, error
+        return error
+
+    def shortage(self, tpu: Instance | Group) -> ApiError | None:
+        """What it cannot have yet, for lack of quota or in a lasting stockout."""
+        body = tpu.data if isinstance(tpu, Instance) else tpu.template.data["properties"]
+        if (host := machines.shape_of_machine(body["machineType"])) is None:
+            return None
+        whole = replace(host, chips=host.chips * tpu.data.get("targetSize", 1))
+        region = region_of(tpu.zone)
+        if (limit := self.quotas.get((region, host.family.name))) is not None:
+            others = (vm for vm in self.every(Instance) if tpu not in (vm, vm.group))
+            up = (vm for vm in others if region_of(vm.zone) == region and vm.state not in _OFF)
+            if sum(vm.shape.chips for vm in up if vm.shape.family == host.family) + whole.chips > limit:
+                return errors.over_quota(limit, region)
+        asked = whole if isinstance(tpu, Group) and tpu.topology else host
+        return (
+            self.error_for("stockout", tpu.zone) if self.cloud.lacks_capacity(tpu.zone, asked.type) else None
+        )
+
+    def record_removal(self, verb: str, request: Request, target: Instance | Group) -> None:
+        """Call it while the workers still run."""
+        if isinstance(target, Group):
+            kind, hosts = "slice" if target.topology else "group", target.members
+            body, creator = target.template.data["properties"], target.creator
+        else:
+            kind, hosts, body, creator = "instance", [target], target.data, (target.group or target).creator
+        labels = dict((hosts[0].data if hosts else body).get("labels", {}))
+        about = (kind, target.zone, target.name, target.id, labels, target.state, creator)
+        self.cloud.removals.append(Removal(verb, request.account or "", *about, self.cloud.chips_held(hosts)))
 
     def record(self, what: str, target: Instance | Group) -> None:
         if isinstance(target, Instance) or target.topology:

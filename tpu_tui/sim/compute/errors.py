@@ -78,6 +78,11 @@ def against_policy(constraint: str, why: str) -> ComputeError:
     return ComputeError(412, "conditionNotMet", message)
 
 
+def over_quota(limit: int, region: str) -> ComputeError:
+    message = f"Quota 'TPUS_PER_TPU_FAMILY' exceeded.  Limit: {limit:.1f} in region {region}."
+    return ComputeError(403, "quotaExceeded", message)
+
+
 def ordered(fault: str, project: str, zone: str | None) -> ApiError:
     """The error that `Simulator.fail` means by this name, in Compute Engine's words."""
     no_room = (
@@ -92,9 +97,7 @@ def ordered(fault: str, project: str, zone: str | None) -> ApiError:
         case "stockout_disguised":
             return ComputeError(503, "internalError", "Internal error. Please try again.")
         case _ if fault.startswith("quota"):
-            limit, region = 0.0 if fault.endswith("_zero") else 32.0, (zone or "").rpartition("-")[0]
-            message = f"Quota 'TPUS_PER_TPU_FAMILY' exceeded.  Limit: {limit} in region {region}."
-            return ComputeError(403, "quotaExceeded", message)
+            return over_quota(0 if fault.endswith("_zero") else 32, (zone or "").rpartition("-")[0])
         case "rate_limit":
             return ComputeError(403, "rateLimitExceeded", "Rate Limit Exceeded")
         case "outage":

@@ -111,7 +111,7 @@ def create(engine: Engine, request: Request, path: str) -> Operation:
             raise errors.invalid("resource", part.path, "Must be in the same region as the group.")
     if group.topology:
         _check_slice(group)
-    engine.add(group)
+    engine.add(group).creator = request.account
     operation = _grow(engine, request, group, "compute.instanceGroupManagers.insert", undo=True)
     engine.record("created", group)
     return operation
@@ -133,6 +133,7 @@ def resize(engine: Engine, request: Request, path: str) -> Operation:
         return _grow(engine, request, group, kind, undo=False)
     error = engine.ordered_failure(request, group.zone)[1]
     if not error:
+        engine.record_removal("stop", request, group)
         group.update({"targetSize": 0})
         engine.clock.advance(groups.empty(engine, group, request.verb))
     return later(engine, engine.begin(group, kind), lambda: None, error, 0)
@@ -146,6 +147,7 @@ def delete(engine: Engine, request: Request, path: str) -> Operation:
     if error := engine.ordered_failure(request, group.zone)[1]:
         return later(engine, operation, lambda: None, error, 1, request.verb)
     engine.record("deleted", group)
+    engine.record_removal("delete", request, group)
     group.deleting = True
 
     def transition() -> Transition:

@@ -82,12 +82,18 @@ def fill(engine: Engine, group: Group, obstacle: ApiError | None) -> Transition:
     """Wait for capacity, without limit, and then make every member at once."""
     this_round = group.round = group.round + 1
     name_members(engine, group)
-    _obstruct(group, obstacle)
+    lasting = engine.shortage(group)
+    _obstruct(group, obstacle or lasting)
     while group.round == this_round:
         try:
             if engine.waiting_members_exist:
                 add_missing_members(engine, group, "PENDING")
             yield from engine.clock.wait(2)
+            if group.round == this_round and group.obstacle in (None, lasting):  # an ordered one stays
+                now = engine.shortage(group)
+                if str(now) != str(group.obstacle):
+                    lasting = now
+                    _obstruct(group, now)
             if group.round == this_round and not (group.obstacle or "queue" in engine.clock.holds):
                 add_missing_members(engine, group, "PROVISIONING")
                 yield from _boot(engine, group)
@@ -103,6 +109,7 @@ def empty(engine: Engine, group: Group, *holds: str) -> Transition:
     group.obstacle = None
     for member in group.members:
         member.deleting = True
+        engine.cloud.audit.group_call("delete", member.path, member.id)
         engine.set_status(member, "STOPPING")
     show(group, "DEACTIVATING")
     yield from engine.clock.wait(3, "delete", *holds)
@@ -145,6 +152,7 @@ def member_link(group: Group, name: str) -> str:
 def _boot(engine: Engine, group: Group) -> Transition:
     this_round = group.round
     for member in group.members:
+        engine.cloud.audit.group_call("insert", member.path, member.id)
         engine.set_status(member, "STAGING")
     show(group, "ACTIVATING")
     yield from engine.clock.wait(6, "create", "create_group", "resize_group")

@@ -38,7 +38,7 @@ def preempt(engine: Engine, tpu: Instance | Group, outcome: str, graceful: bool)
             if engine.exists(host) and not host.deleting:
                 deletes = host.data["scheduling"].get("instanceTerminationAction") == "DELETE"
                 vanishes = outcome == "gone" or (deletes and outcome != "TERMINATED")
-                _end(engine, host, "compute.instances.preempted", vanishes)
+                _end(engine, host, "preempted", vanishes)
 
     engine.clock.advance(transition(hosts_of(tpu)))
 
@@ -46,7 +46,7 @@ def preempt(engine: Engine, tpu: Instance | Group, outcome: str, graceful: bool)
 def halt(engine: Engine, tpu: Instance | Group) -> None:
     """As after `sudo poweroff`: it reads like a preemption, but for the operation."""
     for host in hosts_of(tpu):
-        _end(engine, host, "compute.instances.guestTerminate", vanishes=False)
+        _end(engine, host, "guestTerminate", vanishes=False)
 
 
 def end_flex_start(engine: Engine, tpu: Instance | Group) -> None:
@@ -55,7 +55,7 @@ def end_flex_start(engine: Engine, tpu: Instance | Group) -> None:
         scheduling = host.data["scheduling"]
         host.update({"lastStartTimestamp": local_time(seconds=-seconds(scheduling.get("maxRunDuration")))})
         deletes = scheduling.get("instanceTerminationAction") == "DELETE"
-        _end(engine, host, f"compute.instances.deferred{'Delete' if deletes else 'Stop'}", deletes)
+        _end(engine, host, f"deferred{'Delete' if deletes else 'Stop'}", deletes)
 
 
 def reboot(engine: Engine, tpu: Instance | Group) -> None:
@@ -65,12 +65,14 @@ def reboot(engine: Engine, tpu: Instance | Group) -> None:
 
     def transition() -> Transition:
         for host in running:
+            engine.cloud.audit.compute_event("hostError", host.path, host.id)
             engine.set_status(host, "REPAIRING")
         if isinstance(tpu, Group):
             groups.show(tpu, "REACTIVATING")
         yield from engine.clock.wait(_REBOOT_SECONDS, "reboot")
         for host in running:
             if engine.exists(host) and host.state == "REPAIRING":
+                engine.cloud.audit.compute_event("automaticRestart", host.path, host.id)
                 engine.set_status(host, "RUNNING")
         if isinstance(tpu, Group) and tpu.state == "REACTIVATING":
             groups.show(tpu, "ACTIVE")
@@ -78,9 +80,10 @@ def reboot(engine: Engine, tpu: Instance | Group) -> None:
     engine.clock.advance(transition())
 
 
-def _end(engine: Engine, host: Instance, operation_type: str, vanishes: bool) -> None:
+def _end(engine: Engine, host: Instance, cause: str, vanishes: bool) -> None:
     interrupt(host)
-    engine.begin(host, operation_type).end()
+    engine.begin(host, f"compute.instances.{cause}").end()
+    engine.cloud.audit.compute_event(cause, host.path, host.id)
     if vanishes:
         instances.remove(engine, host)
     else:

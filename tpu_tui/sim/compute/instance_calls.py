@@ -29,17 +29,23 @@ def create(engine: Engine, request: Request, path: str) -> Operation:
     flex = bodies.model_of(body) == "FLEX_START"
     there_before = [each for each in engine.resources.values() if each.collection == "disks"]
     instance = instances.add(engine, zone, body, "PENDING" if flex else "PROVISIONING")
+    instance.creator = request.account
     engine.record("created", instance)
     operation = instance.creation = engine.begin(instance, "insert")
     fault, error = engine.ordered_failure(request)
     patience = bodies.seconds(body.get("params", {}).get("requestValidForDuration")) if flex else 0
     if patience and fault in ("stockout", "quota"):
         instance.lacks_capacity, error = True, None
+    elif not flex:
+        error = error or engine.shortage(instance)
+
+    def must_wait() -> bool:
+        return instance.lacks_capacity or "queue" in engine.clock.holds or bool(engine.shortage(instance))
 
     def arrive(error: ApiError | None) -> Transition:
         give_up = time.monotonic() + patience
         yield from engine.clock.wait(1)
-        while flex and instance.creation and (instance.lacks_capacity or "queue" in engine.clock.holds):
+        while flex and instance.creation and must_wait():
             if time.monotonic() > give_up:
                 error = errors.ordered("stockout", engine.cloud.project, zone)
                 break
@@ -71,6 +77,7 @@ def delete(engine: Engine, request: Request, path: str) -> Operation:
     operation, error = engine.begin(instance, "delete"), engine.ordered_failure(request)[1]
     if not error:
         engine.record("deleted", instance)
+        engine.record_removal("delete", request, instance)
         interrupt(instance)
         instance.deleting = True
         engine.set_status(instance, "STOPPING")

@@ -3,6 +3,7 @@
 import base64
 import secrets
 import threading
+from collections.abc import Callable
 from datetime import datetime, timedelta, timezone
 from http.client import responses
 
@@ -63,6 +64,7 @@ class Resource:
             self.data["zone" if self.scope.startswith("zones/") else "region"] = LINKS + parent
         self.earlier: Json | None = None  # what a lagging read shows; None is "not found"
         self.deleting = False
+        self.creator: str | None = None
 
     @property
     def state(self) -> str | None:
@@ -127,6 +129,7 @@ class Operation(Resource):
         self.target_name = target.name
         self.stuck = False  # it reads as running for ever
         self.ended = threading.Event()
+        self.on_end: Callable[[Json | None], None] | None = None  # given its error
 
     def end(self, error: ApiError | None = None) -> None:
         if self.ended.is_set():
@@ -137,4 +140,6 @@ class Operation(Resource):
             outcome["httpErrorStatusCode"] = error.http_code
             outcome["httpErrorMessage"] = responses[error.http_code].upper()
         self.update(outcome)
+        if self.on_end:
+            self.on_end(error.in_operation() if error else None)
         self.ended.set()
