@@ -56,7 +56,7 @@ class Settings:
     read_only: bool = _key(False, "Refuse every change to the cloud and to workers")
     refresh_interval: float = _key(5.0, "Seconds between refreshes of the table", least=0.01)
     theme: str = _key("dark", "The app's colours", choices=("dark", "light"))
-    notify_command: str = _key("", "A shell command run on each preemption, recovery and failure")
+    notify_command: str = _key("", "A shell command run on each preemption, recovery, failure and kept TPU")
     babysit_interval: float = _key(30.0, "Seconds between a babysitter's looks", least=0.01)
     max_recoveries_per_day: int = _key(12, "Babysit stands down after this many in 24 hours", least=1)
     recreate_unhealthy_after: float = _key(0.0, "Babysit recreates a TPU unhealthy for this long; 0 never")

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.sim.compute_client import ComputeClient
 from tests.sim.conftest import Client
 from tests.support.helpers import until
 from tpu_tui.fleet.snapshot import Snapshot
@@ -76,8 +77,9 @@ def asks(sim):
     return sum(request.verb == "audit" for request in sim.requests)
 
 
-def test_a_persons_delete_is_named_and_is_no_preemption(sim):
-    sim.add_node("pod", **SPOT)
+@pytest.mark.parametrize("fields", [SPOT, {}])
+def test_a_persons_delete_is_named_and_is_no_preemption(sim, fields):
+    sim.add_node("pod", **fields)
     apps = TwoApps()
     delete_as_colleague(sim, "pod")
     assert apps.look(4) == [("pod", "deleted")]
@@ -85,7 +87,56 @@ def test_a_persons_delete_is_named_and_is_no_preemption(sim):
     assert asks(sim) == 1
 
 
-def test_a_preemption_that_passes_through_deleting_is_no_delete(sim):
+def test_a_delete_and_a_namesake_between_two_looks_are_both_told(sim):
+    sim.add_node("pod", **SPOT, createTime="2020-01-01T00:00:00Z")
+    apps = TwoApps()
+    delete_as_colleague(sim, "pod")
+    Client(sim).create("pod")
+    assert sorted(apps.look(3)) == [("pod", "created"), ("pod", "deleted")]
+
+
+def test_the_delete_of_a_requests_node_and_then_of_the_request_is_one_delete(sim):
+    sim.add_queued("pod", spot=True)
+    apps = TwoApps()
+    delete_as_colleague(sim, "pod")
+    until(lambda: apps.look())
+    client = Client(sim)
+    client.finish(client.call("DELETE", "queuedResources/pod"))
+    assert apps.look(3) == [("pod", "deleted")]
+    assert "by colleague@example.com" in history.read(apps.session.settings)[0].message
+
+
+@pytest.mark.parametrize("readable", [True, False])
+def test_compute_engines_ends_are_told_apart(sim, readable):
+    sim.audit.readable = readable
+    for name in ("taken", "vm"):
+        sim.compute.add_instance(name, model="SPOT")
+    sim.compute.add_instance("flex", model="FLEX_START")
+    sim.compute.add_instance("limited", model="SPOT", scheduling={"maxRunDuration": {"seconds": "600"}})
+    for name in ("slice", "halted"):
+        sim.compute.add_slice(name, model="SPOT")
+    apps, theirs = TwoApps(), ComputeClient(sim, sim.token("colleague@example.com"))
+    for path in ("instances/vm", "instanceGroupManagers/slice"):
+        theirs.finish(theirs.call("DELETE", f"zones/us-east1-d/{path}"))
+    sim.preempt("taken", outcome="gone")
+    sim.end_flex_start("flex")
+    sim.end_flex_start("limited")
+    sim.compute.halt(sim.compute.members("halted")[2]["name"])
+    assert sorted(apps.look(3)) == [
+        ("flex", "expired"),
+        ("halted", "failed"),
+        ("limited", "expired"),
+        ("slice", "deleted"),
+        ("taken", "preempted"),
+        ("vm", "deleted"),
+    ]
+    named = {event.name for event in history.read(apps.session.settings) if "colleague" in event.message}
+    assert named == ({"vm", "slice"} if readable else set())
+
+
+@pytest.mark.parametrize("readable", [True, False])
+def test_a_preemption_that_passes_through_deleting_is_no_delete(sim, readable):
+    sim.audit.readable = readable
     sim.add_node("pod", **SPOT)
     apps = TwoApps()
     sim.update_node("pod", state="DELETING")

@@ -54,8 +54,8 @@ def test_one_that_goes_on_in_the_background_has_not_failed():
 
 
 def test_a_kept_tpu_comes_first_in_the_recap():
-    events = [history.Event(1, *POD, what, "") for what in ("run_failed", "kept")]
-    assert summed_up(events) == "kept, and billing: pod; run failed on pod"
+    events = [history.Event(1, *POD, what, "") for what in ("run_failed", "interrupted", "kept")]
+    assert summed_up(events) == "kept: pod; job interrupted on pod; run failed on pod"
     assert "kept" in BAD_EVENTS
 
 

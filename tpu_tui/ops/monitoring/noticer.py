@@ -20,6 +20,7 @@ _OLDEST_NEWS = 7 * 86400
 _SLACK = 60.0  # between Google's clock and ours
 _LAG = 15.0  # by which a listing can trail what a job has reported
 _ASKS_A_MINUTE = 20  # of the 60 that the audit log allows the whole project
+_UNEXPLAINED = "vanished: it was preempted, or deleted from elsewhere"
 _RUN_EVENTS = {
     "finished": "run_finished",
     "failed": "run_failed",
@@ -93,35 +94,43 @@ class Noticer:
         since = self._missing.pop(row)
         if self._has_job(tpu) or tpu.queued_resource:  # a request tells what became of its nodes
             return None
-        if tpu.expired:
-            return self._tell("expired", tpu.ref, f"{tpu.name} has run its time, and is gone.", since)
-        if tpu.interruptible and not tpu.dead:
-            return self._vanished(tpu, since)
-        return self._tell("deleted", _shown(tpu), f"{_shown(tpu).name} is gone.", since)
+        return self._gone(tpu, since)
 
-    def _vanished(self, tpu: Tpu, since: float) -> Event | None:
+    def _gone(self, tpu: Tpu, since: float) -> Event | None:
         """A preemption and a person's delete look alike, so the audit log is asked which it was."""
         ref = _shown(tpu)
+        if tpu.ended_by_user:  # that was the delete, and only the request was left
+            since = min(since, tpu.created or since)
         if any(each.ref == ref and each.event == "deleted" for each in self._since(since)):
             return None
         end = self._end_of(tpu)
         if end and end.cause == "deleted":
-            message = f"{ref.name} was deleted by {end.by or 'someone whom the audit log does not name'}."
-            return self._tell("deleted", ref, message, min(since, end.time), end.time)
-        if not end and (tpu.is_request or tpu.phase is not Phase.READY):
-            return self._tell("deleted", ref, f"{ref.name} is gone.", since)
-        self._down[ref] = time.time()
-        what = (
-            "was preempted, and is gone" if end else "vanished: it was preempted, or deleted from elsewhere"
-        )
-        return self._tell("preempted", ref, f"{ref.name} {what}.", since)
+            return self._deleted(ref, end, since)
+        if tpu.phase not in (Phase.DEAD, Phase.STOPPED):  # else its end has been told
+            source = self._session.source(tpu.kind)
+            if _ask(source.ran_out, tpu):
+                return self._tell("expired", ref, f"{ref.name} has run its time, and is gone.", since)
+            takeable = tpu.interruptible and not (tpu.is_request or tpu.being_created)
+            if takeable and (taken := bool(end) or _ask(source.was_preempted, tpu)) is not False:
+                self._down[ref] = time.time()
+                what = "was preempted, and is gone" if taken else _UNEXPLAINED
+                return self._tell("preempted", ref, f"{ref.name} {what}.", since)
+        return self._tell("deleted", ref, f"{ref.name} is gone.", since)
+
+    def _deleted(self, ref: Ref, end: End | None, since: float) -> Event | None:
+        """Nothing, unless `end` shows a person's delete."""
+        if end is None or end.cause != "deleted":
+            return None
+        message = f"{ref.name} was deleted by {end.by or 'someone whom the audit log does not name'}."
+        return self._tell("deleted", ref, message, min(since, end.time), end.time)
 
     def _may_ask(self) -> bool:
         self._asks = [asked for asked in self._asks if time.monotonic() - asked < 60]
         return len(self._asks) < _ASKS_A_MINUTE
 
     def _end_of(self, tpu: Tpu) -> End | None:
-        if time.monotonic() - self._audit_failed < 60:  # else each TPU would wait out a timeout in turn
+        # After a failure, each TPU would wait out a timeout in turn.
+        if not self._may_ask() or time.monotonic() - self._audit_failed < 60:
             return None
         self._asks.append(time.monotonic())
         try:
@@ -144,16 +153,19 @@ class Noticer:
             return [self._tell("recovered", ref, f"{ref.name} is back.", self._down.pop(ref) - _LAG)]
         if self._seen_at is None:
             return []
+        since = self._seen_at - _LAG
         if old is None or old.id != tpu.id:
             if tpu.queued_resource or born + 2 * _SLACK < self._seen_at:  # it was only out of sight
                 return []
             message = (
                 f"{ref.name} was {'requested' if tpu.is_request else 'created'}: {tpu.accelerator_type}."
             )
-            return [self._tell("created", ref, message, born, tpu.created)]
+            deleted = self._deleted(ref, self._end_of(old), since) if old else None  # between two looks
+            return [deleted, self._tell("created", ref, message, born, tpu.created)]
         if event := _transition(old, tpu):
-            message = f"{ref.name} is {tpu.state}. {tpu.detail}".strip()
-            return [self._tell(event, ref, message, self._seen_at - _LAG)]
+            if event == "deleted" and (end := self._end_of(tpu)) and end.cause == "deleted":
+                return [self._deleted(ref, end, since)]
+            return [self._tell(event, ref, state_of(tpu, ref), since)]
         return []
 
     def _since(self, moment: float) -> list[Event]:
@@ -178,13 +190,29 @@ def _shown(tpu: Tpu) -> Ref:
     return Ref(tpu.zone, tpu.node_names[0]) if len(tpu.node_names) == 1 else tpu.ref
 
 
+def death_of(tpu: Tpu) -> str:
+    """The event for a TPU that has died, in history and for `notify_command` alike."""
+    if tpu.ended_by_user:
+        return "deleted"
+    return "preempted" if tpu.preempted else "expired" if tpu.expired else "failed"
+
+
+def state_of(tpu: Tpu, ref: Ref) -> str:
+    return f"{ref.name} is {tpu.state}. {tpu.detail}".strip()
+
+
+def _ask(question: Callable[[Tpu], bool | None], tpu: Tpu) -> bool | None:
+    try:
+        return question(tpu)
+    except TpuTuiError:
+        return None
+
+
 def _transition(old: Tpu, new: Tpu) -> str:
     if old.phase is new.phase:
         return ""
-    if new.dead:
-        if new.ended_by_user:
-            return "deleted"
-        return "expired" if new.expired else "failed"
+    if new.dead or (new.expired and new.phase is Phase.STOPPED):
+        return death_of(new)
     if new.phase is Phase.STOPPED:
         return "stopped"
     return "started" if old.phase is Phase.STOPPED and new.phase in (Phase.COMING, Phase.READY) else ""

@@ -14,24 +14,12 @@ from tpu_tui.settings import Settings
 from tpu_tui.storage import write_record
 
 FORMAT = 1
-BAD_EVENTS = frozenset(
-    {
-        "kept",
-        "unwatched",
-        "run_failed",
-        "failed",
-        "stood_down",
-        "stalled",
-        "preempted",
-        "login",
-        "notify_failed",
-    }
-)
 _FIRST_VISIT_SECONDS = 86400
 _NAMED = 2
-# In the order in which they are told.
-_WORDS = {
-    "kept": "kept, and billing:",
+# Both in the order in which they are told.
+_TROUBLES = {
+    "kept": "kept:",
+    "interrupted": "job interrupted on",
     "unwatched": "no longer watched:",
     "run_failed": "run failed on",
     "stalled": "run stalled on",
@@ -39,6 +27,9 @@ _WORDS = {
     "stood_down": "stopped watching",
     "notify_failed": "could not notify about",
     "preempted": "preempted:",
+}
+BAD_EVENTS = frozenset({*_TROUBLES, "login"})
+_WORDS = _TROUBLES | {
     "recovered": "recovered:",
     "run_restarted": "run restarted on",
     "run_finished": "run finished on",
