@@ -112,6 +112,8 @@ def test_compute_engines_ends_are_told_apart(sim, readable):
     for name in ("taken", "vm"):
         sim.compute.add_instance(name, model="SPOT")
     sim.compute.add_instance("flex", model="FLEX_START")
+    due = {"scheduling": {"terminationTimestamp": "2020-01-01T00:00:00Z"}}
+    sim.compute.update_instance("flex", resourceStatus=due)
     sim.compute.add_instance("limited", model="SPOT", scheduling={"maxRunDuration": {"seconds": "600"}})
     for name in ("slice", "halted"):
         sim.compute.add_slice(name, model="SPOT")

@@ -107,11 +107,10 @@ class Noticer:
         if end and end.cause == "deleted":
             return self._deleted(ref, end, since)
         if tpu.phase not in (Phase.DEAD, Phase.STOPPED):  # else its end has been told
-            source = self._session.source(tpu.kind)
-            if _ask(source.ran_out, tpu):
+            if tpu.expired:
                 return self._tell("expired", ref, f"{ref.name} has run its time, and is gone.", since)
             takeable = tpu.interruptible and not (tpu.is_request or tpu.being_created)
-            if takeable and (taken := bool(end) or _ask(source.was_preempted, tpu)) is not False:
+            if takeable and (taken := bool(end) or self._was_preempted(tpu)) is not False:
                 self._down[ref] = time.time()
                 what = "was preempted, and is gone" if taken else _UNEXPLAINED
                 return self._tell("preempted", ref, f"{ref.name} {what}.", since)
@@ -123,6 +122,12 @@ class Noticer:
             return None
         message = f"{ref.name} was deleted by {end.by or 'someone whom the audit log does not name'}."
         return self._tell("deleted", ref, message, min(since, end.time), end.time)
+
+    def _was_preempted(self, tpu: Tpu) -> bool | None:
+        try:
+            return self._session.source(tpu.kind).was_preempted(tpu)
+        except TpuTuiError:
+            return None
 
     def _may_ask(self) -> bool:
         self._asks = [asked for asked in self._asks if time.monotonic() - asked < 60]
@@ -199,13 +204,6 @@ def death_of(tpu: Tpu) -> str:
 
 def state_of(tpu: Tpu, ref: Ref) -> str:
     return f"{ref.name} is {tpu.state}. {tpu.detail}".strip()
-
-
-def _ask(question: Callable[[Tpu], bool | None], tpu: Tpu) -> bool | None:
-    try:
-        return question(tpu)
-    except TpuTuiError:
-        return None
 
 
 def _transition(old: Tpu, new: Tpu) -> str:
