@@ -17,6 +17,8 @@ from tpu_tui.remote.worker.listing import Entry
 class OddWorker:
     """It lists the given entries, and sends `new` for each file."""
 
+    number = 0
+
     def __init__(self, *entries, **ending):
         self.entries = entries
         self.ending = {
@@ -30,7 +32,7 @@ class OddWorker:
     async def connect(self, patience):
         pass
 
-    async def call(self, name, on_output, wanted):
+    async def call(self, name, on_output, wanted, run):
         on_output(b"".join(wire.head({"entry": entry}, 0) for entry in self.entries))
         return []
 
@@ -46,7 +48,7 @@ async def refused(worker, tmp_path, cause, paths=("out",)):
     """Nothing changes, in the destination or beside it."""
     before = listing(write(tmp_path, {"to/.profile": "mine", "to/out/old": "old", "beside": "mine"}))
     with pytest.raises(TpuTuiError, match=cause):
-        await Pull(wanted_paths(paths), tmp_path / "to", lambda _: None, final=True).take_from(worker, "", 0)
+        await Pull(wanted_paths(paths), tmp_path / "to", "1", lambda _: None).take_from(worker, "", 0)
     assert listing(tmp_path) == before
     assert not any(path.is_symlink() for path in tmp_path.rglob("*"))
 
@@ -82,7 +84,7 @@ async def test_two_names_that_the_disk_takes_for_one_are_refused(tmp_path, monke
     def folding(call):
         return lambda *names, **options: call(*(str(name).lower() for name in names), **options)
 
-    job = Pull(wanted_paths(["out"]), tmp_path, lambda _: None, final=True)
+    job = Pull(wanted_paths(["out"]), tmp_path, "1", lambda _: None)
     with monkeypatch.context() as patch, pytest.raises(TpuTuiError, match="the same name as out/A"):
         stat = os.stat
         patch.setattr(os, "stat", lambda name, **at: (folding(stat) if "dir_fd" in at else stat)(name, **at))

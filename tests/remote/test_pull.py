@@ -103,8 +103,7 @@ async def test_a_link_that_leaves_the_tree_brings_its_data(pair, homes, bench, t
     assert done.notes == ["Left out out/no: a link to nothing.", "Left out out/pipe: not a file or a folder."]
 
     (out / "up").symlink_to("..")
-    with pytest.raises(TpuTuiError, match="out/up: a link to"):
-        await pull_results(bench, pair, ["out"], to)
+    assert "Left out out/up: a link to" in (await pull(bench, pair, ["out"], to)).notes[-1]
     with pytest.raises(TpuTuiError, match="pipe: not a file"):
         await pull_results(bench, pair, ["out/pipe"], to)
 

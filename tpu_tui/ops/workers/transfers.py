@@ -13,7 +13,7 @@ from tpu_tui.remote.ssh.pod import Pod
 from tpu_tui.remote.status import parse_workers
 from tpu_tui.remote.transfer.paths import places_of, wanted_paths
 from tpu_tui.remote.transfer.progress import OnProgress, Transfer
-from tpu_tui.remote.transfer.pull import Pull
+from tpu_tui.remote.transfer.pull import Listing, Pull
 from tpu_tui.remote.transfer.push import Push, gather
 
 
@@ -51,49 +51,43 @@ async def pull(
     """From one worker to `to/BASENAME`, and from several to `to/worker-N/BASENAME`."""
     pod = await bench.pod(tpu)
     numbers, folder = parse_workers(workers, len(pod.links)), await _start_folder(pod)
-    job = Pull(wanted_paths(paths, folder), to, on_progress or _ignore, final=False)
-    lacking = await _pull(bench, pod, job, numbers, lambda number: len(numbers) > 1)
+    job = Pull(wanted_paths(paths, folder), to, tpu.id, on_progress or _ignore)
+    listings = await take_from_each(bench, pod, job, numbers, lambda number: len(numbers) > 1)
+    lacking = {path.typed: [each.worker for each in listings if path in each.missing] for path in job.paths}
     if nowhere := [path for path in lacking if lacking[path] == numbers]:
         raise TpuTuiError(
             f"{tpu.name} has no {', '.join(map(repr, nowhere))} on {name_workers(numbers)}.",
             f"A relative path starts at ~/{folder}. To look around: tpu-tui ssh {tpu.name}",
         )
     for path, without in lacking.items():
-        job.progress.note(f"There is no {path} on {name_workers(without)}.")
+        if without:
+            job.progress.note(f"There is no {path} on {name_workers(without)}.")
     return job.progress
 
 
 async def pull_results(
     bench: Workbench, tpu: Tpu, paths: Sequence[str], to: Path, *, folder: str | None = None
 ) -> list[str]:
-    """Once it returns, all that any worker has of these paths is verified and on this disk.
-
-    Worker 0's go to `to/BASENAME`, and the others' to `to/worker-N/BASENAME`. Relative paths start at
-    `folder`, or else where the last deploy went. Returns the paths that no worker has.
-    """
-    if not paths:
-        return []
+    """For a caller that knows no run. Returns the paths that no worker has."""
     pod = await bench.pod(tpu)
-    numbers = [link.number for link in pod.links]
     job = Pull(
-        wanted_paths(paths, await _start_folder(pod) if folder is None else folder), to, _ignore, final=True
+        wanted_paths(paths, await _start_folder(pod) if folder is None else folder), to, tpu.id, _ignore
     )
-    lacking = await _pull(bench, pod, job, numbers, lambda number: number > 0)
-    return [path for path in lacking if lacking[path] == numbers]
+    job.final = True
+    listings = await take_from_each(bench, pod, job, range(len(pod.links)), lambda number: number > 0)
+    return [path.typed for path in job.paths if all(path in each.missing for each in listings)]
 
 
-async def _pull(
-    bench: Workbench, pod: Pod, job: Pull, numbers: list[int], has_own_folder: Callable[[int], bool]
-) -> dict[str, list[int]]:
-    """The workers that lack each path, if any do."""
+async def take_from_each(
+    bench: Workbench, pod: Pod, job: Pull, numbers: Sequence[int], has_own_folder: Callable[[int], bool]
+) -> list[Listing]:
     prefixes = {number: f"worker-{number}/" if has_own_folder(number) else "" for number in numbers}
-    missing, errors = await pod.each(
+    listings, errors = await pod.each(
         lambda link: job.take_from(link, prefixes[link.number], bench.patience(pod.tpu)), numbers
     )
     if errors:
         raise combined(f"Not everything came home from {pod.tpu.name}", errors)
-    lacking = {path.typed: [number for number in numbers if path in missing[number]] for path in job.paths}
-    return {path: without for path, without in lacking.items() if without}
+    return list(listings.values())
 
 
 async def _start_folder(pod: Pod) -> str:

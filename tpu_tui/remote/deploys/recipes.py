@@ -13,13 +13,13 @@ from tpu_tui import codec
 from tpu_tui.errors import BadInput
 from tpu_tui.model import Json
 from tpu_tui.remote.deploys.secrecy import looks_secret
+from tpu_tui.remote.worker.files import SETUP_SCRIPT as SETUP_SCRIPT
 from tpu_tui.remote.worker.state import FOLDER
 from tpu_tui.text import suggestion
 from tpu_tui.tomlfile import checked, checked_table, read_toml
 
 FILE_NAME = "tpu-tui.toml"
 DEFAULT = "default"
-SETUP_SCRIPT = f"{FOLDER}/setup-script"
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 ADDED_KEYS = ("env_file", "secrets", "prelude", "plot")  # 0.1.0 refuses a stored recipe that has one
 _PLAIN_COMMAND = re.compile(r"[\w ./=,:@%+~$*-]+")

@@ -11,6 +11,9 @@ from pathlib import Path
 from tpu_tui.errors import BadInput
 from tpu_tui.remote.worker.listing import has_wildcard
 
+WORKER_FOLDER = re.compile(r"worker-\d+")
+_LONGEST_NAME = 255
+
 
 @dataclass(frozen=True)
 class WantedPath:
@@ -29,10 +32,17 @@ class WantedPath:
         return any(fnmatchcase(top, pattern) and hidden == pattern.startswith(".") for pattern in patterns)
 
 
+def refuse_url(typed: str, hint: str) -> None:
+    """Also `host:/path`, and `gs:/bucket`, which is what a Path makes of a URL."""
+    if re.match(r"\s*([\w+.@-]+:/|gs:)", typed):
+        raise BadInput(f"{typed!r} is a URL, not a path.", hint)
+
+
 def remote_path(typed: str, folder: str) -> str:
     """Absolute, or relative to the worker's home. `folder` is where a relative path starts."""
     if not typed.strip() or "\0" in typed:
         raise BadInput(f"{typed!r} is not a path.", "Name a file or a folder, like out or ~/data.")
+    refuse_url(typed, "Name a path on the worker. For a bucket, use gcloud storage.")
     if home := re.match(r"(~|\$HOME|\$\{HOME\})(/+|$)", typed):
         return f"./{typed[home.end() :]}"
     return posixpath.join(".", folder, typed)
@@ -69,10 +79,17 @@ def wanted_paths(paths: Sequence[str], folder: str = "") -> list[WantedPath]:
     return found
 
 
+def nearest_existing(to: Path) -> Path:
+    return next(path for path in (to.absolute(), *to.absolute().parents) if os.path.lexists(path))
+
+
 def require_writable(to: Path) -> None:
     """Before any work. The folder need not exist yet."""
-    nearest = next(path for path in (to.absolute(), *to.absolute().parents) if os.path.lexists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+    refuse_url(str(to), "Name a folder on this machine, and copy on from there.")
+    if "\0" in str(to) or any(len(os.fsencode(part)) > _LONGEST_NAME for part in to.parts):
+        raise BadInput(f"{str(to)!r} cannot name a folder.", "Choose another with --to.")
+    nearest = nearest_existing(to)
+    if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
         raise BadInput(f"{nearest} is not a folder that you can write to.", "Choose another with --to.")
 
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tpu_tui.remote.transfer.staging import Staging
 from tpu_tui.remote.worker import wire
-from tpu_tui.remote.worker.landing import DISK_FULL, Draft, Landing, reason
+from tpu_tui.remote.worker.landing import DISK_FULL, Draft, reason
 from tpu_tui.remote.worker.listing import Entry
 
 CHANGING = "it kept changing while it was read"
@@ -17,7 +18,8 @@ CHANGING = "it kept changing while it was read"
 class Arrival:
     entry: Entry  # with the size and time that it had when it was read
     problem: str = ""
-    copied: bool = False
+    digest: str = ""
+    waits: bool = False  # else the file that has its name is right as it is
 
 
 class _Closed(Exception):
@@ -27,11 +29,11 @@ class _Closed(Exception):
 class Receiver:
     """`wanted` and `take` block, and run in a thread. `close` may come at any moment."""
 
-    def __init__(self, landing: Landing, prefix: str, entries: Sequence[Entry]) -> None:
+    def __init__(self, staging: Staging, entries: Sequence[Entry]) -> None:
         self.arrivals: list[Arrival] = []
-        self._landing, self._prefix = landing, prefix
+        self._landing, self._staging = staging.landing, staging
         self._awaited = deque(entries)
-        self._held: dict[str, str] = {}
+        self._held: dict[str, tuple[str, str]] = {}  # where we have a copy of each, and its digest
         self._draft: Draft | None = None
         self._problem = ""  # with the file that is coming in
         self._working = threading.Lock()
@@ -51,8 +53,11 @@ class Receiver:
     def wanted(self) -> list[tuple[str, str]]:
         """Each file's path on the worker, and the digest of what we have under its name."""
         for entry in self._awaited:
-            self._held[entry.name] = self._landing.digest(self._prefix + entry.name, entry.size, self._check)
-        return [(entry.source, self._held[entry.name]) for entry in self._awaited]
+            for place in (self._staging.waiting(entry.name), self._staging.prefix + entry.name):
+                if digest := self._landing.digest(place, entry.size, self._check):
+                    break
+            self._held[entry.name] = place, digest
+        return [(entry.source, self._held[entry.name][1]) for entry in self._awaited]
 
     def take(self, output: bytes) -> None:
         """Raises OSError only for a full disk, which every other file would meet too."""
@@ -74,15 +79,16 @@ class Receiver:
             self._drop_draft()
 
     def _take(self, entry: Entry, message: dict[str, Any], data: memoryview) -> None:
-        name, end = self._prefix + entry.name, message.get("end")
+        name, end = self._staging.waiting(entry.name), message.get("end")
+        held, digest = self._held[entry.name]
         if self._problem:
             return
         if end == "changed":
             raise wire.Problem(CHANGING)
         if end == "failed":
             raise wire.Problem(message["reason"])
-        if end == "same" and self._held[entry.name] == message["digest"] != "":
-            self._landing.keep(name, message["mode"], message["mtime_ns"])
+        if end == "same" and digest == message["digest"] != "":
+            self._landing.keep(held, message["mode"], message["mtime_ns"])
             return
         self._draft = self._draft or self._landing.draft(name)
         if not message:
@@ -98,7 +104,8 @@ class Receiver:
         self._ended_bytes += entry.size
         if not self._problem:
             entry = entry._replace(size=ending["size"], mtime_ns=ending["mtime_ns"])
-        self.arrivals.append(Arrival(entry, self._problem, copied=ending["end"] == "sent"))
+        waits = ending["end"] == "sent" or self._held[entry.name][0] != self._staging.prefix + entry.name
+        self.arrivals.append(Arrival(entry, self._problem, ending.get("digest", ""), waits))
         self._problem = ""
 
     def _drop_draft(self) -> None:

@@ -16,6 +16,8 @@ from . import wire
 _PLAIN = {
     "survey": "files",
     "lacking": "files",
+    "written_since_pull": "written",
+    "written_by": "written",
     "start": "runs",
     "stop": "runs",
     "status": "reports",
@@ -30,6 +32,7 @@ _GIVING_BYTES = {
     "needed_files": "inbox",
     "list_files": "outbox",
     "send_files": "outbox",
+    "gone_folders": "outbox",
     "execute": "commands",
     "read_log": "logs",
 }

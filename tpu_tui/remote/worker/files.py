@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
 import zlib
@@ -19,6 +21,7 @@ from .startup import startup
 from .wire import PIECE, Payload, Problem
 
 LINK_MODE = stat.S_IFLNK | 0o777
+SETUP_SCRIPT = f"{state.FOLDER}/setup-script"
 _BYTECODE = "__pycache__"
 
 
@@ -69,11 +72,11 @@ def inflate(packed: Iterable[bytes]) -> Iterator[bytes]:
 
 def survey(dest: str, expected: str) -> dict[str, Any]:
     """Which of our files changed here, and the manifest unless it is the one that the client expects."""
-    root, files = state.at_home(dest), _manifest(dest)
+    root, files = state.at_home(dest), manifest(dest)
     drifted = [
         path
         for path, entry in files.items()
-        if _stamp(f"{root}/{path}") != entry[2:] and _identify(f"{root}/{path}") != entry[:2]
+        if stamp(f"{root}/{path}") != entry[2:] and identify(f"{root}/{path}") != entry[:2]
     ]
     listing = None if fingerprint(files) == expected else {path: entry[:2] for path, entry in files.items()}
     return {"files": listing, "drifted": drifted, "startup": startup()}
@@ -91,35 +94,47 @@ def sync(
         os.makedirs(root, exist_ok=True)
         if os.path.samefile(root, state.at_home("")):
             raise Problem(f"~/{dest} is a link to the home folder")
-        files = _manifest(dest)
+        files = manifest(dest)
         try:
             for path in disowned:
                 files.pop(path, None)
             for path in gone:
                 if path not in files:  # this call is a repeat
                     continue
-                if _identify(f"{root}/{path}") == files[path][:2]:
+                if identify(f"{root}/{path}") == files[path][:2]:
                     _remove(root, path)
                 elif os.path.lexists(f"{root}/{path}"):
                     kept.append(path)
                 del files[path]
             for draft, (path, file_digest, mode, _) in zip(drafts, incoming):
                 _install(draft, f"{root}/{path}")
-                files[path] = [file_digest, mode, *_stamp(f"{root}/{path}")]
+                files[path] = [file_digest, mode, *stamp(f"{root}/{path}")]
         finally:
             state.write(_manifest_path(dest), {"dest": dest, "files": files})
     return kept
 
 
 def lacking(files: dict[str, Any]) -> list[str]:
-    return [path for path, entry in files.items() if _identify(state.at_home(path)) != entry[:2]]
+    return [path for path, entry in files.items() if identify(state.at_home(path)) != entry[:2]]
 
 
 def place(payload: Payload, incoming: list[Any]) -> None:
     """Write files that no manifest lists: removing a patched library file would break the library."""
     with _staged(payload, incoming) as drafts:
         for draft, entry in zip(drafts, incoming):
+            if entry[0] == SETUP_SCRIPT:
+                _convert_from_windows(draft)
             _install(draft, state.at_home(entry[0]))
+
+
+def _convert_from_windows(script: str) -> None:
+    """A shell takes a carriage return for part of a word, and a byte order mark hides the `#!`."""
+    with open(script, "r+b") as file:
+        text = file.read()
+        if b"\0" not in text:  # else it is a program, or carries an archive
+            file.seek(0)
+            file.write(re.sub(rb"\A\xef\xbb\xbf|\r(?=\n|\Z)", b"", text))
+            file.truncate()
 
 
 @contextmanager
@@ -226,7 +241,7 @@ def _is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
-def _identify(path: str) -> list[Any]:
+def identify(path: str) -> list[Any]:
     try:
         pieces, mode = content(path)
         return [digest_of(pieces), mode]
@@ -234,7 +249,7 @@ def _identify(path: str) -> list[Any]:
         return []
 
 
-def _stamp(path: str) -> list[int]:
+def stamp(path: str) -> list[int]:
     try:
         status = os.lstat(path)
     except OSError:
@@ -242,9 +257,19 @@ def _stamp(path: str) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
+def deployed() -> dict[str, list[int]]:
+    """The size and times that each file of any deploy had when it was put here, by its real path."""
+    stamps = {}
+    for file in glob.glob(f"{glob.escape(state.path('files'))}/*.json"):
+        record = state.read(file)
+        root = os.path.realpath(state.at_home(record.get("dest", "")))
+        stamps.update({f"{root}/{path}": entry[2:] for path, entry in record.get("files", {}).items()})
+    return stamps
+
+
 def _manifest_path(dest: str) -> str:
     return state.path("files", f"{digest(os.fsencode(dest))}.json")
 
 
-def _manifest(dest: str) -> dict[str, Any]:
+def manifest(dest: str) -> dict[str, Any]:
     return dict(state.read(_manifest_path(dest)).get("files", {}))

@@ -98,6 +98,22 @@ class Landing:
             _settle(descriptor, mode, mtime_ns)
             self._placed[_identity(os.fstat(descriptor))] = name
 
+    def status(self, name: str) -> os.stat_result | None:
+        with suppress(OSError, Problem), self._parent(name, create=False) as (folder, leaf):
+            return os.stat(leaf, dir_fd=folder, follow_symlinks=False)
+        return None
+
+    def move(self, name: str, to: str) -> None:
+        """A file takes the place of another. A folder needs a free name."""
+        with self._parent(name, create=False) as (origin, old), self._parent(to) as (folder, new):
+            if not stat.S_ISDIR(os.stat(old, dir_fd=origin, follow_symlinks=False).st_mode):
+                self._replace(folder, old, new, to, origin)
+                return
+            try:
+                os.rename(old, new, src_dir_fd=origin, dst_dir_fd=folder)
+            except NotADirectoryError as error:
+                raise Problem(f"a file or a link is in the way of the folder {to}") from error
+
     def link(self, name: str, target: str) -> None:
         """`target` is a name in the destination, and must be reachable there without a link."""
         with self._parent(target, create=False) as (folder, leaf):
@@ -132,15 +148,19 @@ class Landing:
                     self.folder(entry.name, entry.mode, entry.mtime_ns)
             except (OSError, Problem) as error:
                 problems[entry.name] = reason(error)
-        self._sync_names()
+        self.sync_names()
         return problems
 
-    def _sync_names(self) -> None:
+    def forget_folders(self) -> None:
+        """For a caller that has removed some."""
+        self._folders.clear()
+
+    def sync_names(self) -> None:
         """Make the new names last, from the destination's own down."""
         names = list(self._unsynced)
         self._unsynced.difference_update(names)
         for name in names:
-            with self._open(parts_of(name) if name else [], create=False) as descriptor:
+            with suppress(FileNotFoundError), self._open(parts_of(name) if name else [], False) as descriptor:
                 _sync(descriptor)
         path = self._root
         while names and path != "/":
@@ -148,7 +168,7 @@ class Landing:
             with suppress(PermissionError), _closing(os.open(path, _FOLDER)) as descriptor:
                 _sync(descriptor)
 
-    def _replace(self, folder: int, draft: str, leaf: str, name: str) -> None:
+    def _replace(self, folder: int, draft: str, leaf: str, name: str, origin: int | None = None) -> None:
         old = None
         with suppress(FileNotFoundError):
             old = os.stat(leaf, dir_fd=folder, follow_symlinks=False)
@@ -157,7 +177,7 @@ class Landing:
             if stat.S_ISDIR(old.st_mode):
                 raise Problem("a folder of that name is in the way")
             self._placed.pop(_identity(old), None)  # a later file may get its inode
-        os.replace(draft, leaf, src_dir_fd=folder, dst_dir_fd=folder)
+        os.replace(draft, leaf, src_dir_fd=folder if origin is None else origin, dst_dir_fd=folder)
         self._placed[_identity(os.stat(leaf, dir_fd=folder, follow_symlinks=False))] = name
 
     def _refuse_twin(self, status: os.stat_result, name: str) -> None:

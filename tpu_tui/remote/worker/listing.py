@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import errno
-import glob
+import fnmatch
 import os
+import re
 import stat
-from typing import Iterator, NamedTuple
+from typing import Collection, Iterator, NamedTuple
 
 DRAFT_PREFIX = ".tpu-tui-part-"
+PARTIAL = ".tpu-tui-partial"  # starts the name of a folder in which a pull's files wait
 ABSENT = (FileNotFoundError, NotADirectoryError)
 _SPECIAL = "not a file or a folder"
 
@@ -20,6 +22,9 @@ class Entry(NamedTuple):
     mode: int = 0
     size: int = 0
     mtime_ns: int = 0
+    inode: int = 0
+    ctime_ns: int = 0
+    author: str = ""  # in a worker's listing: run, deploy or other
 
 
 def has_wildcard(path: str) -> bool:
@@ -38,10 +43,48 @@ def matches(path: str, name: str) -> dict[str, str]:
         base = os.path.join(base, parts.pop(0))
     if not parts or not has_wildcard(parts[0]) or not os.path.isdir(base):
         return {}
-    os.scandir(base).close()  # glob would take a folder that it may not read for an empty one
-    pattern = os.path.join(glob.escape(base), *parts) + ("/" if path.endswith("/") else "")
-    found = {os.path.relpath(match, base): match for match in glob.iglob(pattern, recursive=True)}
-    return {name: found[name] for name in sorted(found) if name != "." and _exists(found[name])}
+    os.scandir(base).close()  # a folder that we may not read is not an empty one
+    found = {base}
+    for position, part in enumerate(parts, 1):
+        if part == "**":
+            found = _folders_under(found)
+        if part != "**" or position == len(parts):
+            found = {child for folder in found for child in _children(folder, part)}
+    fits = os.path.isdir if path.endswith("/") else _exists
+    return {os.path.relpath(match, base): match for match in sorted(found) if fits(match)}
+
+
+def _children(folder: str, pattern: str) -> list[str]:
+    if not has_wildcard(pattern):
+        return [os.path.join(folder, pattern)]
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return []
+    # Python 3.8's own matching never ends for *a*a*a...b. The first place where a piece fits is the best.
+    pieces = [""]
+    for token in re.findall(r"\[!?\]?[^\]]*\]|.", pattern, re.DOTALL):
+        pieces[-1:] = [pieces[-1], ""] if token == "*" else [pieces[-1] + token]
+    first, *others = [fnmatch.translate(piece)[:-2] for piece in pieces]
+    middle = "".join(f"(?=(?P<p{n}>.*?{piece}))(?P=p{n})" for n, piece in enumerate(others[:-1]))
+    regex = re.compile(first + middle + "".join(f".*{last}" for last in others[-1:]), re.DOTALL)
+    shown = (name for name in names if pattern.startswith(".") or not name.startswith("."))
+    return [os.path.join(folder, name) for name in shown if regex.fullmatch(name)]
+
+
+def _folders_under(tops: set[str]) -> set[str]:
+    """Those too. Links come last, and are followed only to somewhere new, since they may form a circle."""
+    found: dict[str, str] = {}
+    pending = sorted(tops, reverse=True)
+    while pending:
+        folder = pending.pop()
+        real = os.path.realpath(folder)
+        if real in found or (os.path.islink(folder) and any(is_within(seen, real) for seen in found)):
+            continue
+        found[real] = folder
+        for child in filter(os.path.isdir, sorted(_children(folder, "*"))):
+            pending.insert(0 if os.path.islink(child) else len(pending), child)
+    return {*tops, *found.values()}
 
 
 def _exists(path: str) -> bool:
@@ -58,7 +101,9 @@ def _exists(path: str) -> bool:
 class Walk:
     """A link to something that is sent stays a link. Any other is followed, so that its data is sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, private: Collection[str] = ()) -> None:
+        """`private` holds the real paths of folders that are never sent."""
+        self._private = private
         self._sources: dict[str, str] = {}  # of each name that was asked for, as a real path
         self._names: dict[str, str] = {}  # of each real path that is sent whole
 
@@ -84,16 +129,19 @@ class Walk:
 
     def _entry(self, name: str, path: str, pending: list[tuple[str, str]]) -> Entry | None:
         try:
+            if any(is_within(path, folder) for folder in self._private):
+                return Entry("skipped", name, "tpu-tui's own state or settings")
             status = os.lstat(path)
+            mode = stat.S_IMODE(status.st_mode)
+            facts = (mode, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
             if stat.S_ISLNK(status.st_mode):
                 return self._link(name, path, pending)
-            facts = (stat.S_IMODE(status.st_mode), status.st_size, status.st_mtime_ns)
             if stat.S_ISREG(status.st_mode):
                 return Entry("file", name, path, *facts)
             if not stat.S_ISDIR(status.st_mode):
                 return Entry("skipped", name, _SPECIAL)
             for child in sorted(os.listdir(path), reverse=True):
-                if not child.startswith(DRAFT_PREFIX):
+                if not child.startswith((DRAFT_PREFIX, PARTIAL)):
                     pending.append((f"{name}/{child}", os.path.join(path, child)))
             return Entry("folder", name, path, *facts)
         except ABSENT:  # it was removed while we looked
@@ -108,14 +156,14 @@ class Walk:
             return Entry("skipped", name, _SPECIAL)
         real = os.path.realpath(path)
         for sent, sent_name in self._names.items():
-            if _is_within(real, sent):
+            if is_within(real, sent):
                 return Entry("link", name, sent_name + real[len(sent) :])
-        if _is_within(path, real):
-            return Entry("problem", name, f"a link to {real}, which holds all of this and more")
+        if is_within(path, real):
+            return Entry("skipped", name, f"a link to {real}, which holds all of this and more")
         self._names[real] = name
         pending.append((name, real))
         return None
 
 
-def _is_within(path: str, folder: str) -> bool:
+def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")

@@ -7,7 +7,7 @@ import stat
 import time
 from typing import Any, BinaryIO, Callable, Iterator
 
-from . import files, listing, state, wire
+from . import files, listing, removals, state, wire, written
 
 Emit = Callable[[bytes], None]
 _RECENT_SECONDS = 2  # a write this recent may be unfinished, and the file's times would not show it
@@ -36,9 +36,14 @@ class _Output:
         self._gathered, self._size, self._flushed_at = [], 0, time.monotonic()
 
 
-def list_files(emit: Emit, wanted: list[Any]) -> list[int]:
-    """Each item is a name and the paths to try for it. Returns the positions of those that match nothing."""
+def list_files(emit: Emit, wanted: list[Any], run: str) -> list[int]:
+    """Each item is a name and the paths to try for it. Returns the positions of those that match nothing.
+
+    Each file says who wrote it: the `run`, a deploy, or another.
+    """
     output, walk, missing = _Output(emit), listing.Walk(), []
+    authors, started, folders = written.Authors(run), time.time_ns(), []
+    output.add({"now": started})
     for position, (name, paths) in enumerate(wanted):
         try:
             found = _first_matches(name, paths)
@@ -48,10 +53,24 @@ def list_files(emit: Emit, wanted: list[Any]) -> list[int]:
         if not found:
             missing.append(position)
         for match, path in found.items():
+            output.add({"match": [position, match]})
             for entry in walk.entries(match, path):
-                output.add({"entry": entry})
+                author = authors.of(entry.source, [entry.size, entry.mtime_ns, entry.ctime_ns])
+                output.add({"entry": entry._replace(author=author)})
+                if entry.kind == "folder":
+                    folders.append(entry)
+    for folder in folders:
+        if removals.may_be_going(folder, started):
+            output.add({"doubt": folder.name})
+        output.keep_going()
     output.flush()
     return missing
+
+
+def gone_folders(emit: Emit, folders: list[Any]) -> list[str]:
+    """The names of those listed folders that turn out to be removed, renamed or replaced."""
+    output, entries = _Output(emit), [listing.Entry(*fields) for fields in folders]
+    return [entry.name for entry in entries if removals.goes(entry, output.keep_going)]
 
 
 def _first_matches(name: str, paths: list[str]) -> dict[str, str]:
