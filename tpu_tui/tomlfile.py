@@ -6,6 +6,7 @@ import re
 import reprlib
 import sys
 import tomllib
+import unicodedata
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -70,10 +71,20 @@ def read_toml(path: Path) -> dict[str, Any]:
         table = tomllib.loads(text)
         repr(table)  # a number too long to print fails here, and not in a message about it
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"{path} is not valid TOML: {error}.", "Fix the file; it was not changed.") from error
+        hint = f"{_lookalike(text, str(error))}Fix the file; it was not changed."
+        raise BadInput(f"{path} is not valid TOML: {error}.", hint) from error
     if checked(table.pop("format", FORMAT), int, f"{path}: format") > FORMAT:
         raise BadInput(f"{path} is in a newer format.", "Upgrade tpu-tui to read it.")
     return table
+
+
+def _lookalike(text: str, error: str) -> str:
+    """Names a pasted no-break space or curly quote, which the eye takes for the plain one."""
+    if at := re.search(r"line (\d+), column (\d+)\)$", error):
+        found = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1]
+        if not found.isascii():
+            return f"The character there is {unicodedata.name(found, ascii(found))}. "
+    return ""
 
 
 def known_key(key: str, known: Collection[str], where: str) -> str:

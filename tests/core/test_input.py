@@ -101,6 +101,23 @@ def test_endless_toml_is_refused_in_a_few_words(tmp_path, text, words):
     assert len(raised.value.message) < 500
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("a = 1\nb =\xa01", "NO-BREAK SPACE"),
+        ("a\u200b = 1", "ZERO WIDTH SPACE"),
+        ("a = “b”", "LEFT DOUBLE QUOTATION MARK"),
+        ("a = 'é' b", ""),
+        ("a =\nb = 1", ""),
+    ],
+)
+def test_a_pasted_character_that_looks_plain_is_named(tmp_path, text, words):
+    (tmp_path / "file").write_bytes(text.encode())
+    with pytest.raises(BadInput, match="not valid TOML") as raised:
+        read_toml(tmp_path / "file")
+    assert raised.value.hint.startswith(f"The character there is {words}." if words else "Fix")
+
+
 def test_dots_in_a_value_are_no_key(tmp_path):
     dots = "a." * 100
     (tmp_path / "file").write_text(f"a = '{dots}'\nb = ['{dots}', \"{dots}\"]\n# {dots}\n")
