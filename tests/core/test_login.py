@@ -23,6 +23,7 @@ KEY_OWNER = "simulator@demo-project.iam.gserviceaccount.com"
 def no_token(sim, monkeypatch):
     sim.add_node("mine")
     monkeypatch.delenv("CLOUDSDK_AUTH_ACCESS_TOKEN")
+    monkeypatch.delenv("CLOUDSDK_CORE_ACCOUNT", raising=False)
     folder = Path(os.environ["CLOUDSDK_CONFIG"])
     (folder / "configurations").mkdir(parents=True)
     return folder
