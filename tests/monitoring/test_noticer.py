@@ -195,3 +195,11 @@ def test_a_runs_end_is_dated_by_the_worker_and_must_settle(job_saw_it):
     [event] = history.read(settings)
     ours = (now - 1800, "The run on pod failed on worker 1 with code 3 after 2h: OOM")
     assert (event.time, event.message) == ((now - 1700, "the job's") if job_saw_it else ours)
+
+
+def test_a_run_with_no_sign_of_success_is_not_called_finished():
+    now = time.time()
+    ended = Activity(now, RunStatus((WorkerRun(0, "ended"),)), "r1", ended=now - 1800)
+    noticer = Noticer(load_settings(project="lab"), Snapshot(), lambda tpu: False)
+    [event] = noticer.sampled(Tpu("lab", "us-central2-b", "pod"), ended)
+    assert (event.event, event.message) == ("run_failed", "The run on pod ended with no sign of success.")

@@ -25,6 +25,7 @@ _RUN_EVENTS = {
     "finished": "run_finished",
     "failed": "run_failed",
     "lost": "run_failed",
+    "ended": "run_failed",
     "killed": "run_killed",
 }
 
@@ -217,8 +218,8 @@ def _transition(old: Tpu, new: Tpu) -> str:
 
 
 def _run_end(tpu: Tpu, activity: Activity) -> str:
-    words = {"finished": "finished", "failed": "failed", "lost": "was lost", "killed": "was killed"}
-    text = f"The run on {tpu.name} {words[str(activity.run)]}"
+    words = {"lost": "was lost", "killed": "was killed", "ended": "ended with no sign of success"}
+    text = f"The run on {tpu.name} {words.get(str(activity.run), activity.run)}"
     failed = [run for run in activity.status.workers if run.state in FAILED_STATES]
     if failed and len(activity.status.workers) > 1:
         text += f" on {name_workers(run.worker for run in failed)}"
