@@ -4,12 +4,14 @@ import os
 import random
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.remote.support import write
 from tests.support.helpers import need
+from tpu_tui.errors import BadInput
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.tree import Reason, select
 from tpu_tui.remote.deploys.tree_notes import every_note, notes
@@ -18,7 +20,20 @@ from tpu_tui.settings import Settings
 FOLDERS = ["src", "data", "a b", "ü", "new\nline"]
 FILES = ["a.py", "b.py", "c.log", "data.bin", "#x", "!y", "*", "[z]", "end ", "-q", 'say"\\', "t\tab"]
 PIECES = ["*", "**", "*.py", "*.log", "src", "data", "data*", "?.py", "[ab].py", "[!a].py", "a b", "ü"]
-PIECES += ["\\#x", "#x", "\\!y", "\\*", "\\[z]", "end\\ ", "new*"]
+PIECES += [
+    "\\#x",
+    "#x",
+    "\\!y",
+    "\\*",
+    "\\[z]",
+    "end\\ ",
+    "new*",
+    "[a-c].*",
+    "[[:alpha:]].py",
+    "[]a].py",
+    "*a*a*",
+    "***",
+]
 
 
 def git(folder, *arguments):
@@ -178,3 +193,36 @@ def test_a_link_to_what_is_not_sent_is_named(project):
     tree = tree_of(project)
     assert tree.loose_links == loose
     assert any("up leads to ../elsewhere" in note for note in notes(tree))
+
+
+@pytest.mark.parametrize("place", ["exclude", "include", "plain folder", "repository"])
+def test_long_lists_and_hard_patterns_take_a_moment(tmp_path, place):
+    names = [
+        "a" * 200,
+        "a" * 40 + "b",
+        "d/" * 40 + "x",
+        *(f"data/{number}.txt" for number in range(0, 80_000, 200)),
+    ]
+    root = write(tmp_path / "code", dict.fromkeys(names, ""))
+    lines = ("*a" * 30 + "*b", *(f"data/{number}.txt" for number in range(40_000)))
+    if place != "repository":  # there it is up to git
+        lines += ("**/d/" * 15 + "y",)
+    fitting = {"a" * 40 + "b", *(f"data/{number}.txt" for number in range(0, 40_000, 200))}
+    if place == "repository":
+        git(root, "init", "-q")
+    began = time.process_time()
+    if place == "include":
+        assert chosen(root, include=lines) == fitting
+    elif place == "exclude":
+        assert chosen(root, exclude=lines) == set(names) - fitting
+    else:
+        assert chosen(write(root, {".gitignore": "\n".join(lines)})) == {".gitignore", *names} - fitting
+    assert time.process_time() - began < 5
+
+
+def test_too_many_wildcards_are_refused_by_a_stated_limit(project):
+    with pytest.raises(BadInput, match="exclude has over 2000 patterns with wildcards"):
+        chosen(project, exclude=tuple(f"*.{number}" for number in range(40_000)))
+    for broken in ("a\\", "[z-a]"):
+        with pytest.raises(BadInput, match="is not a pattern"):
+            chosen(project, exclude=(broken,))

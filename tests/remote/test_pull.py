@@ -3,6 +3,7 @@
 import asyncio
 import os
 import resource
+import shutil
 import signal
 import threading
 
@@ -10,7 +11,8 @@ import pytest
 
 from tests.remote.support import listing, workbench, write
 from tpu_tui.errors import BadInput, TpuTuiError
-from tpu_tui.ops.workers.transfers import pull, pull_results
+from tpu_tui.ops.workers.results import fetch_results
+from tpu_tui.ops.workers.transfers import pull
 from tpu_tui.remote.deploys.recipes import Recipe
 
 
@@ -76,13 +78,6 @@ async def test_paths_start_at_the_deploy_and_may_be_globs(pair, homes, bench, pr
         await pull(bench, pair, ["train.py"], to / "top/inside")
 
 
-async def test_results_come_from_every_worker_that_has_them(pair, homes, bench, to):
-    write(homes[0], {"out/model": "zero"})
-    write(homes[1], {"out/model": "one", "only": "here"})
-    assert await pull_results(bench, pair, ["out", "only", "none", "no*"], to) == ["none", "no*"]
-    assert listing(to) == {"out/model": "zero", "worker-1/out/model": "one", "worker-1/only": "here"}
-
-
 async def test_a_link_that_leaves_the_tree_brings_its_data(pair, homes, bench, to):
     out = write(homes[0], {"out/step-9/w": "w", "disk/best/w": "best", "disk/file": "file"}) / "out"
     links = {
@@ -105,7 +100,7 @@ async def test_a_link_that_leaves_the_tree_brings_its_data(pair, homes, bench, t
     (out / "up").symlink_to("..")
     assert "Left out out/up: a link to" in (await pull(bench, pair, ["out"], to)).notes[-1]
     with pytest.raises(TpuTuiError, match="pipe: not a file"):
-        await pull_results(bench, pair, ["out/pipe"], to)
+        await fetch_results(bench, pair, ["out/pipe"], to, folder="", run="a")
 
 
 async def test_links_that_are_here_already_are_not_followed(pair, homes, bench, to, tmp_path):
@@ -146,7 +141,7 @@ async def test_a_file_that_changes_is_read_again_or_refused(pair, homes, bench, 
     (writer := threading.Thread(target=grow)).start()
     try:
         with pytest.raises(TpuTuiError, match="worker 1: log: it kept changing"):
-            await pull_results(bench, pair, ["log"], to)
+            await fetch_results(bench, pair, ["log"], to, folder="", run="a")
     finally:
         stop.set()
         writer.join()
@@ -187,4 +182,104 @@ async def test_no_half_file_is_left_by_a_cancel_a_drop_or_a_refused_write(openss
     openssh.stop()
     async with workbench(ssh_wait=0.01) as impatient:
         with pytest.raises(TpuTuiError, match="Not everything came home"):
-            await pull_results(impatient, pod, ["absent"], to)
+            await fetch_results(impatient, pod, ["absent"], to, folder="", run="a")
+
+
+def step(name, text="w"):
+    return {f"out/{name}/{file}": text for file in ("_METADATA", "arrays/a", "arrays/b", "z")}
+
+
+def at_first_bytes(change):
+    """An `on_progress` that makes the change once, while the worker is held up in a large file."""
+    pending = [change]
+    return lambda progress: progress.done and pending and pending.pop()()
+
+
+async def test_a_step_that_is_renamed_or_removed_arrives_whole_or_not_at_all(pair, homes, bench, to):
+    out = (
+        write(homes[0], step("1") | step("2") | step("3.tmp") | {"out/1/arrays/aa": "x" * (24 << 20)}) / "out"
+    )
+
+    def rotate():
+        assert not (to / "out").exists()
+        shutil.rmtree(out / "1")
+        (out / "3.tmp").rename(out / "3")
+
+    await pull(bench, pair, ["out"], to, on_progress=at_first_bytes(rotate))
+    assert (listing(to), sorted(os.listdir(to / "out"))) == (step("2") | step("3"), ["2", "3"])
+
+
+async def test_a_folder_that_is_replaced_is_not_a_mix_of_old_and_new(pair, homes, bench, to):
+    write(to, step("best", "oldest"))
+    write(homes[0], step("best", "old") | {"out/best/arrays/aa": "x" * (24 << 20)})
+    write(homes[0] / "next", step("best", "the newest"))
+
+    def swap():
+        (homes[0] / "out/best").rename(homes[0] / "trash")
+        (homes[0] / "next/out/best").rename(homes[0] / "out/best")
+
+    await pull(bench, pair, ["out"], to, on_progress=at_first_bytes(swap))
+    assert listing(to) == step("best", "the newest")
+
+
+async def test_a_step_that_is_slowly_being_removed_does_not_arrive(pair, homes, bench, to):
+    shards = {f"out/1/arrays/{number}": "w" for number in range(40)}
+    write(homes[0], step("1") | step("2") | shards)
+
+    async def remove():
+        for name in shards:
+            (homes[0] / name).unlink()
+            await asyncio.sleep(0.1)  # as large files take
+        shutil.rmtree(homes[0] / "out/1")
+
+    await asyncio.gather(remove(), pull(bench, pair, ["out"], to))
+    assert listing(to) == step("2")
+
+
+async def test_a_pull_beside_a_busy_trainer_brings_only_whole_steps(pair, homes, bench, to):
+    def train():
+        for number in range(10_000):
+            for name, text in step(f"{number}.tmp").items():
+                write(homes[0], {name: text})
+            (homes[0] / f"out/{number}.tmp").rename(homes[0] / f"out/{number}")
+            shutil.rmtree(homes[0] / f"out/{number - 10}", ignore_errors=True)
+            if stop.wait(0.03):
+                return
+
+    stop = threading.Event()
+    write(homes[0], step("kept"))
+    (trainer := threading.Thread(target=train)).start()
+    try:
+        for _ in range(6):
+            await pull(bench, pair, ["out"], to)
+    finally:
+        stop.set()
+        trainer.join()
+    names = [name for name in os.listdir(to / "out") if not name.endswith(".tmp")]
+    assert "kept" in names
+    assert all(len(listing(to / "out" / name)) == 4 for name in names)
+
+
+async def test_a_cancelled_pull_shows_no_folder_and_goes_on_from_there(pair, homes, bench, to):
+    write(homes[0], step("1") | {"out/1/big": "x" * (24 << 20)})
+    task = asyncio.ensure_future(
+        pull(bench, pair, ["out"], to, on_progress=at_first_bytes(lambda: task.cancel()))
+    )
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert os.listdir(to) == [".tpu-tui-partial"]
+    inode = (to / ".tpu-tui-partial/out/1/_METADATA").stat().st_ino
+    (homes[0] / "out/1/arrays/a").unlink()
+    await pull(bench, pair, ["out"], to)
+    assert (os.listdir(to), os.listdir(to / "out/1/arrays")) == (["out"], ["b"])
+    assert (to / "out/1/_METADATA").stat().st_ino == inode
+
+
+async def test_globs_end_whatever_the_pattern_and_the_links(openssh, pod, bench, to, tmp_path):
+    write(openssh.home(0), {"a" * 200: "", "a" * 40 + "b": "fits", "d/" * 25 + "m.json": "m"})
+    write(tmp_path / "disk", {"far.json": "far"})
+    for name, target in {"up": "..", "again": "..", "same": ".", "disk": tmp_path / "disk"}.items():
+        (openssh.home(0) / "d" / name).symlink_to(target)
+    async with asyncio.timeout(30):
+        await pull(bench, pod, ["*a" * 30 + "*b", "d/" + "**/" * 20 + "*.json"], to)
+    assert listing(to) == {"a" * 40 + "b": "fits", "d/" * 24 + "m.json": "m", "disk/far.json": "far"}

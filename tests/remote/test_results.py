@@ -111,6 +111,16 @@ async def test_the_matches_of_a_glob_are_not_mixed_with_another_runs(homes, fetc
     }  # fmt: skip
 
 
+async def test_a_folder_named_after_a_worker_is_not_mixed_with_that_workers(homes, fetch, to):
+    write(homes[0], {"out/m": "0", "worker-1/out/m": "gathered"})
+    await fetch("a", "out", "worker-*")
+    assert listing(to) == {"out/m": "0", "worker-1/out/m": "gathered"}
+    write(homes[1], {"out/m": "1"})
+    with pytest.raises(TpuTuiError, match="Worker 0 has a worker-1"):
+        await fetch("a", "out", "worker-*")
+    assert "gathered" in listing(to).values()
+
+
 async def test_two_runs_that_fetch_to_one_place_at_once_both_arrive_whole(pair, homes, fetch, to):
     for run in "ab":
         write(homes[0], {f"{run}/out/{number}": run for number in range(30)})

@@ -17,7 +17,8 @@ from typing import NamedTuple, TypeVar
 
 from tpu_tui import codec
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.storage import file_key, lock_file, lock_waits, state_dir, write_record
+from tpu_tui.remote.worker.state import FOLDER
+from tpu_tui.storage import cache_dir, config_file, file_key, lock_file, lock_waits, state_dir, write_record
 
 FORMAT = 1
 RESULTS_FOLDER = "tpu-tui-results"
@@ -58,6 +59,12 @@ class Fetches:
 
 
 _Record = TypeVar("_Record", Pulls, Fetches)
+
+
+def own_folders() -> set[str]:
+    """By their real paths. They hold other TPUs' secrets, so nothing sends them."""
+    folders = (state_dir(), cache_dir(), config_file().parent, Path.home() / FOLDER)
+    return set(map(os.path.realpath, folders))
 
 
 def stamp(name: str, status: os.stat_result | None) -> Stamp:

@@ -8,6 +8,7 @@ from pathlib import Path
 _PATH = re.compile(
     r"(^|/)(\.env(\.(?!example$|sample$|template$)[^/]+)?|\.envrc|\.netrc|\.git-credentials|\.pypirc|\.npmrc"
     r"|\.boto|\.ssh|\.aws|\.kube|\.gnupg|\.config/gcloud|\.docker/config\.json|huggingface/token"
+    r"|\.(bash|zsh|python|psql|mysql)_history|fish_history|\.pgpass|\.config/gh"
     r"|kaggle\.json|client_secrets?[^/]*\.json|[^/]*\.p12)$"
 )
 _TEXT = re.compile(

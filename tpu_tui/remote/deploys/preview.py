@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from tpu_tui.model import Tpu
 from tpu_tui.remote.deploys.recipes import SETUP_SCRIPT, Recipe
@@ -112,7 +113,7 @@ def _script(settings: Settings, tpu: Tpu, recipe: Recipe, tree: Tree) -> list[st
 
     def extras(after_setup: bool) -> list[str]:
         return [
-            send(shell_line(["cat", str(file.source)]), _receive(path))
+            send(_reader(path, file.source), _receive(path))
             for path, file in tree.extras.items()
             if file.after_setup == after_setup
         ]
@@ -147,6 +148,12 @@ def _script(settings: Settings, tpu: Tpu, recipe: Recipe, tree: Tree) -> list[st
         detached = f"(nohup {bash(recipe.run)} >~/run.log 2>&1 </dev/null &)"
         lines.append(gcloud_ssh(settings, tpu, enter + detached))
     return lines
+
+
+def _reader(path: str, source: Path) -> str:
+    if path == SETUP_SCRIPT and b"\r\n" in (text := source.read_bytes()) and b"\0" not in text:
+        return f"tr -d '\\r' <{shell_line([str(source)])}"
+    return shell_line(["cat", str(source)])
 
 
 def _receive(path: str) -> str:

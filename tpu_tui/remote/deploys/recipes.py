@@ -64,6 +64,7 @@ class Recipe:
     secrets: tuple[str, ...] = ()  # names, whose values come from `env`, this shell or an env file
     prelude: str = ""
     plot: tuple[str, ...] = ()  # the values to draw from the log
+    source_is_named: bool = field(default=False, compare=False)  # else it is just where we happened to be
 
     @property
     def folder(self) -> str:
@@ -130,7 +131,7 @@ class Recipe:
         if secrets:
             recipe = replace(recipe, secrets=_names([*self.secrets, *secrets], "The secrets"))
         if source is not None:
-            recipe = replace(recipe, source=_local(Path.cwd(), str(source)))
+            recipe = replace(recipe, source=_local(Path.cwd(), str(source)), source_is_named=True)
         if dest is not None:
             recipe = replace(recipe, dest=dest.strip())
         if setup is not None and setup != self.setup:
@@ -148,13 +149,14 @@ class Recipe:
             "setup_script": str(self.setup_script or ""),
             "files": [asdict(file) | {"source": str(file.source)} for file in self.files],
         }
+        del stored["source_is_named"]
         return {key: value for key, value in stored.items() if value or key not in ADDED_KEYS}
 
     @classmethod
     def from_json(cls, stored: Json) -> "Recipe":
         absent = {key: None for key in ("source", "setup_script") if stored.get(key) == ""}
         try:
-            return codec.decode(Recipe, stored | absent)
+            return codec.decode(Recipe, stored | absent | {"source_is_named": True})
         except codec.Misshapen as error:
             raise BadInput(f"A saved recipe cannot hold {error}.", "Deploy again from the folder.") from error
 
@@ -204,6 +206,7 @@ def _recipe(name: str, table: Any, base: Path, where: str) -> Recipe:
         raise BadInput(f"{where} has both setup and setup_script.", "Keep one; it can call the other.")
     values |= {
         "source": _local(base, values.get("source", ".")),
+        "source_is_named": "source" in values,
         "dest": values.get("dest", "").strip(),
         "setup_script": _local(base, values.get("setup_script", "")),
         "files": tuple(_extra_file(file, base, f"{where}: files") for file in values.get("files", ())),

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tpu_tui.errors import TpuTuiError
@@ -9,6 +10,7 @@ from tpu_tui.remote.deploys.blobs import Pack
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.store import DeployStore, Listing
 from tpu_tui.remote.failures import ConnectionLost
+from tpu_tui.remote.receipts import Pulled, pulled_among
 from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.worker.files import fingerprint
 
@@ -28,6 +30,7 @@ class Synced(NamedTuple):
     removed: int = 0
     kept: tuple[str, ...] = ()  # gone locally, but changed on the worker
     disowned: tuple[str, ...] = ()  # no longer sent, but not gone locally
+    spared: tuple[str, ...] = ()  # a pull brought them, and the worker has moved on
 
 
 class Sync:
@@ -47,6 +50,7 @@ class Sync:
         # Workers nearly always lack the same files, so they share this work.
         self._packs: dict[tuple[str, ...], asyncio.Task[Pack]] = {}
         self._checks: dict[Pack, asyncio.Task[None]] = {}
+        self._pulled: asyncio.Task[dict[str, Pulled]] | None = None
         self._surveys = [asyncio.create_task(self._survey(link)) for link in pod.links]
 
     async def aclose(self) -> None:
@@ -69,15 +73,17 @@ class Sync:
             return Synced()
         held, drifted, _ = await self._surveys[link.number]
         changed = [path for path, entry in wanted.items() if path in drifted or held.get(path) != entry]
+        spared = await self._spared(link, self._recipe.source, wanted, changed)
+        changed = [path for path in changed if path not in spared]
         unwanted = [path for path in held if path not in wanted]
         if not changed and not unwanted:
-            return Synced()
+            return Synced(spared=tuple(spared))
         disowned = await asyncio.to_thread(lambda: set(filter(self._is_left_out, unwanted)))
         gone = [path for path in unwanted if path not in disowned]
         kept = await self._upload(
             link, "sync", wanted, changed, on_sent, dest=dest, gone=gone, disowned=list(disowned)
         )
-        return Synced(len(changed), len(gone) - len(kept), tuple(kept), tuple(disowned))
+        return Synced(len(changed), len(gone) - len(kept), tuple(kept), tuple(disowned), tuple(spared))
 
     async def extras(self, link: Link, files: Listing, on_sent: OnSent) -> int:
         """Returns how many were sent."""
@@ -86,6 +92,21 @@ class Sync:
         if paths:
             await self._upload(link, "place", files, paths, on_sent)
         return len(paths)
+
+    async def _spared(self, link: Link, source: Path, wanted: Listing, changed: list[str]) -> set[str]:
+        """The files that a pull brought, and that are the worker's to keep as it has them now."""
+        if self._pulled is None:
+            digests = {path: digest for path, (digest, _) in wanted.items()}
+            self._pulled = asyncio.create_task(asyncio.to_thread(pulled_among, source, digests))
+        here, known = (self._pod.tpu.id, link.number), await self._pulled
+        pulled = {
+            path: (wanted[path][0], file.source if (file.tpu_id, file.worker) == here else "")
+            for path in changed
+            if (file := known.get(path))
+        }
+        if not pulled:
+            return set()
+        return set(await link.ask("written_since_pull", dest=self._recipe.folder, pulled=pulled))
 
     async def _survey(self, link: Link) -> FolderState:
         await link.connect(self._pod.settings.ssh_wait)

@@ -15,6 +15,8 @@ from tpu_tui.remote.deploys.environment import look_up
 from tpu_tui.remote.deploys.ignores import IgnoreRules, recipe_patterns
 from tpu_tui.remote.deploys.recipes import SETUP_SCRIPT, ExtraFile, Recipe
 from tpu_tui.remote.deploys.secrecy import masked
+from tpu_tui.remote.receipts import RESULTS_FOLDER, Results, own_folders
+from tpu_tui.remote.worker.listing import DRAFT_PREFIX, PARTIAL, is_within
 from tpu_tui.settings import Settings
 from tpu_tui.text import printable
 
@@ -29,6 +31,8 @@ class Reason(Enum):
     NOT_INCLUDED = "not in the recipe's include"
     CREDENTIAL = "looks like a credential"
     ENV_FILE = "an env file, whose variables are sent instead"
+    RESULT = "a run's results"
+    OWN = "tpu-tui's own"
     BYTECODE = "in __pycache__"
     ENVIRONMENT = "in a virtual environment"
     SPECIAL = "not a file or a link"
@@ -43,6 +47,7 @@ class Tree:
     extras: dict[str, ExtraFile] = field(default_factory=dict)  # by path on the worker
     size: int = 0
     credentials: list[str] = field(default_factory=list)  # left out because they look like secrets
+    results: list[str] = field(default_factory=list)  # left out because a run's fetch brought them
     left_out: list[str] = field(default_factory=list)
     withheld: dict[str, Reason] = field(default_factory=dict)  # every path that git tracks and we do not send
     loose_links: dict[str, str] = field(default_factory=dict)  # with their targets, which are not sent
@@ -65,15 +70,32 @@ def select(recipe: Recipe, settings: Settings) -> Tree:
         for file in tree.extras.values():
             if not file.source.is_file():
                 raise BadInput(f"{file.source} is not a file.", f"Fix the recipe {recipe.name}.")
+            _refuse_own(file.source.resolve())
             tree.size += file.source.stat().st_size
         if recipe.source:
             if not recipe.source.is_dir():
                 raise BadInput(f"The source {recipe.source} is not a folder.", "Pass --source with one.")
+            _check_source(recipe, recipe.source.resolve())
             _Walk(recipe, recipe.source, tree, settings).run()
     except OSError as error:
         raise unreadable(error) from error
     _check_size(tree, settings)
     return tree
+
+
+def _check_source(recipe: Recipe, source: Path) -> None:
+    if Path.home().resolve().is_relative_to(source) and not recipe.source_is_named and not recipe.include:
+        raise BadInput(
+            printable(f"A deploy from {source} would send your whole home folder."),
+            "Go to your project's folder, or name it with --source.",
+        )
+    _refuse_own(source)
+
+
+def _refuse_own(path: Path) -> None:
+    if any(is_within(str(path), folder) for folder in own_folders()):
+        message = f"{path} is part of tpu-tui's own state or settings, which are never sent."
+        raise BadInput(printable(message), "Copy what the workers need to another folder.")
 
 
 def unreadable(error: OSError) -> BadInput:
@@ -94,7 +116,9 @@ class _Walk:
 
     def __init__(self, recipe: Recipe, root: Path, tree: Tree, settings: Settings) -> None:
         self._root, self._tree, self._settings = root.resolve(), tree, settings
-        self._include, self._exclude = recipe_patterns(recipe.include), recipe_patterns(recipe.exclude)
+        self._include = recipe_patterns(recipe.include, "include")
+        self._exclude = recipe_patterns(recipe.exclude, "exclude")
+        self._own, self._results = own_folders(), Results(self._root)
         self._brought_back = [pattern[1:] for pattern in recipe.exclude if pattern.startswith("!")]
         wanted = [*recipe.include, *self._brought_back]
         self._named = {os.path.normpath(pattern.lstrip("/")) for pattern in wanted}
@@ -114,7 +138,8 @@ class _Walk:
             folders += self._visit(*folders.pop())
         # A file that the recipe names exactly goes, whatever would have kept it back.
         for path in sorted(self._named - self._tree.sizes.keys() - self._env_files):
-            if ".." not in path.split("/") and os.path.isfile(self._root / path):
+            is_own = any(is_within(f"{self._root}/{path}", folder) for folder in self._own)
+            if ".." not in path.split("/") and not is_own and os.path.isfile(self._root / path):
                 self._add(path, os.lstat(self._root / path))
         if not self._tree.sizes:
             # Sending nothing would remove everything that earlier deploys sent.
@@ -169,6 +194,7 @@ class _Walk:
             rules = IgnoreRules.above(place, place)
         if rules:
             rules = rules.inside(place)
+        self._results.enter(place)
         inner = []
         # git's names too: on macOS they may differ from the disk's in case or accents.
         for name in sorted(names | self._listed[folder]):
@@ -190,23 +216,31 @@ class _Walk:
 
     def _refusal(self, path: str, status: os.stat_result, rules: IgnoreRules | None) -> Reason | None:
         is_folder = stat.S_ISDIR(status.st_mode)
-        if posixpath.basename(path) == "__pycache__":
+        name, place = posixpath.basename(path), os.path.join(self._root, path)
+        if name == "__pycache__":
             return Reason.BYTECODE
+        if place in self._own or name.startswith((PARTIAL, DRAFT_PREFIX)):
+            return Reason.OWN
+        if name == RESULTS_FOLDER:
+            return Reason.RESULT
         if path in self._env_files:
             return Reason.ENV_FILE
         excluded = None  # the recipe decides first, if it has an opinion
         if self._exclude:
-            excluded = self._exclude.check_file(f"{path}/" if is_folder else path).include
+            excluded = self._exclude.nearest_verdict(path, is_folder)
         if excluded:
             return Reason.EXCLUDED
         if excluded is None and self._ignored(path, is_folder, rules):
             return Reason.IGNORED
+        # To commit a result, or to bring it back with `!`, is to make it part of the code.
+        if excluded is None and path not in self._tracked and self._results.holds(place, status):
+            return Reason.RESULT
         if is_folder:
             if any(os.path.exists(f"{self._root}/{path}/{mark}") for mark in _ENVIRONMENT_MARKS):
                 return Reason.ENVIRONMENT
         elif not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             return Reason.SPECIAL
-        elif self._include and not self._include.match_file(path):
+        elif self._include and not self._include.nearest_verdict(path, False):
             return Reason.NOT_INCLUDED
         return Reason.CREDENTIAL if is_credential(self._root, path, status) else None
 
@@ -230,11 +264,10 @@ class _Walk:
     def _account(self) -> None:
         """Write down what the user might expect on the workers, and will not find."""
         tree = self._tree
-        tree.credentials = sorted(
-            path
-            for path, reason in self._refused.items()
-            if reason is Reason.CREDENTIAL and path not in tree.sizes
-        )
+        refused = sorted(self._refused.keys() - tree.sizes.keys())
+        tree.credentials = [path for path in refused if self._refused[path] is Reason.CREDENTIAL]
+        tree.results = [path for path in refused if self._refused[path] is Reason.RESULT]
+        tree.results = [path for path in tree.results if posixpath.basename(path) != RESULTS_FOLDER]
         for path in sorted(self._tracked.keys() - tree.sizes.keys()):
             refusals = (self._refused.get(place) for place in (path, *_folders_above(path)))
             tree.withheld[path] = next(filter(None, refusals), self._tracked[path])

@@ -23,13 +23,13 @@ def notes(tree: Tree) -> list[str]:
     links = _link_notes(tree)
     if len(links) > _MOST_NAMES:
         links = [f"Links that lead to nothing that is sent: {some_paths(tree.loose_links)}"]
-    return [*tree.warnings, *lines, *links]
+    return [*tree.warnings, *lines, *_result_notes(tree), *links]
 
 
 def every_note(tree: Tree) -> list[str]:
     """For a preview, with one line for each path but the credentials."""
     lines = [f"Tracked by git but not sent ({why.value}): {path}" for path, why in _withheld(tree).items()]
-    return [*tree.warnings, *lines, *_link_notes(tree)]
+    return [*tree.warnings, *lines, *_result_notes(tree), *_link_notes(tree)]
 
 
 def some_paths(paths: Collection[str]) -> str:
@@ -51,6 +51,10 @@ def _shortened(path: str, depth: int) -> str:
 def _withheld(tree: Tree) -> dict[str, Reason]:
     credentials = set(tree.credentials)
     return {path: reason for path, reason in tree.withheld.items() if path not in credentials}
+
+
+def _result_notes(tree: Tree) -> list[str]:
+    return [f"Not sent, as they are a run's results: {some_paths(tree.results)}"] if tree.results else []
 
 
 def _link_notes(tree: Tree) -> list[str]:

@@ -17,7 +17,7 @@ from tpu_tui.remote.transfer.paths import WORKER_FOLDER, WantedPath
 from tpu_tui.remote.transfer.pull import Listing, Pull
 from tpu_tui.remote.transfer.receiver import Arrival
 from tpu_tui.remote.transfer.staging import folders_above
-from tpu_tui.remote.worker.listing import PARTIAL, Entry, is_within
+from tpu_tui.remote.worker.listing import PARTIAL, Entry, has_wildcard, is_within
 from tpu_tui.storage import lock_file, lock_waits
 
 _UNSEEN_WRITE_NS = 2 * 10**9  # a write this soon after another may leave a file's times as they were
@@ -34,6 +34,7 @@ class Fetch(Pull):
         self.run, self._only_new = run, only_new
         self._record = Fetches()
         self._claimed: dict[str, Copy] = {}
+        self._fillers: dict[str, str] = {}  # the prefix whose files are in each worker-N
         self._began_ns: dict[int, int] = {}  # by each worker's clock
 
     @asynccontextmanager
@@ -86,20 +87,21 @@ class Fetch(Pull):
         parts = [
             (self._claimed[listing.prefix + name], entries) for name, entries in _by_match(listing).items()
         ]
+        code = _code_in_place(listing)
         for copy, entries in parts:
             coming = {
                 (end, got.entry.size, got.entry.mtime_ns) if got else stamp(end, None): entry
                 for end, entry in entries.items()
                 if (got := arrived.get(entry.name)) or entry.kind == "link"
             }
-            _add(copy, coming)
+            _add(copy, coming, code)
         self._receipts.write(self._record)
         yield
         for copy, entries in parts:  # some disks round a file's time, or ignore it
             came = {end: entry for end, entry in entries.items() if entry.name in arrived}
             copy.results = frozenset(each for each in copy.results if each[0] not in came)
             copy.code = frozenset(each for each in copy.code if each[0] not in came)
-            _add(copy, {self._stamp(copy.name, end): entry for end, entry in came.items()})
+            _add(copy, {self._stamp(copy.name, end): entry for end, entry in came.items()}, code)
             files = (entry.name for entry in entries.values() if entry.kind == "file")
             if all(name in arrived or name in listing.verified for name in files):
                 copy.verified_ns = self._began_ns[listing.worker]
@@ -120,8 +122,8 @@ class Fetch(Pull):
             if any(path.allows(top) for path in self.paths):
                 doubtful.add(name)
         ours = {copy.name for copy in self._record.copies if not copy.aside and copy.run == self.run}
-        ours.update(*map(folders_above, list(ours)))
-        self._set_aside([name for name in sorted(doubtful | names) if name not in ours and self._files(name)])
+        outside = {name for name in doubtful | names if ours.isdisjoint([name, *folders_above(name)])}
+        self._set_aside([name for name in outside.difference(*map(folders_above, ours)) if self._files(name)])
 
     def _read_record(self) -> Fetches:
         copies = self._receipts.read(Fetches).copies
@@ -138,6 +140,10 @@ class Fetch(Pull):
         """Leave nothing under these names but what this run brought from this TPU."""
         ours = {c.name: c for c in self._record.copies if (c.run, c.tpu_id) == (self.run, self._tpu_id)}
         others = {c.name for c in self._record.copies if not c.aside and c is not ours.get(c.name)}
+        for folder in filter(WORKER_FOLDER.fullmatch, {(prefix + name).split("/")[0] for name in parts}):
+            if self._fillers.setdefault(folder, prefix) != prefix:
+                hint = "Pull each worker's to a folder of its own, with pull --worker all."
+                raise TpuTuiError(f"Worker 0 has a {folder}, which is where that worker's results go.", hint)
         in_the_way = []
         for name, entries in parts.items():
             place = prefix + name
@@ -219,9 +225,23 @@ def _brought(copy: Copy, file: Stamp) -> bool:
     return file in copy.results or file in copy.code
 
 
-def _add(copy: Copy, files: Mapping[Stamp, Entry]) -> None:
-    copy.results |= {file for file, entry in files.items() if entry.author != "deploy"}
-    copy.code |= {file for file, entry in files.items() if entry.author == "deploy"}
+def _add(copy: Copy, files: Mapping[Stamp, Entry], code: set[str]) -> None:
+    copy.results |= {file for file, entry in files.items() if entry.name not in code}
+    copy.code |= {file for file, entry in files.items() if entry.name in code}
+
+
+def _code_in_place(listing: Listing) -> set[str]:
+    """A deploy's files that arrive under the names that they were sent by. The next deploy may need them."""
+    tops = {
+        name
+        for path, name in listing.matches
+        if (typed := posixpath.normpath(path.typed)) == name or has_wildcard(typed.split("/")[0])
+    }
+    return {
+        name
+        for name, entry in listing.entries.items()
+        if entry.author == "deploy" and not listing.prefix and tops.intersection([name, *folders_above(name)])
+    }
 
 
 def _by_match(listing: Listing) -> dict[str, dict[str, Entry]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tpu_tui.errors import BadInput
 from tpu_tui.remote.failures import ConnectionLost
+from tpu_tui.remote.receipts import own_folders
 from tpu_tui.remote.ssh.pod import Link
 from tpu_tui.remote.transfer.progress import OnProgress, Transfer, left_behind
 from tpu_tui.remote.worker.files import digest_of, read_pieces
@@ -43,7 +44,7 @@ def local_matches(paths: Sequence[str]) -> list[tuple[str, str]]:
 
 def gather(paths: Sequence[str]) -> Parcel:
     """It reads every file, and raises BadInput if any could not be sent."""
-    parcel, walk = Parcel(), Walk()
+    parcel, walk = Parcel(), Walk(own_folders())
     for name, path in local_matches(paths):
         for entry in walk.entries(name, path):
             if entry.kind == "problem":
