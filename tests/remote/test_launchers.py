@@ -2,96 +2,443 @@
 
 import json
 import os
+import shlex
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.remote.support import alive, find, pids_in, status_when
-from tests.remote.test_worker import result
+from tests.remote.support import agents, alive, find, pids_in, status_when, write
+from tests.remote.test_worker import IN_A_CONTAINER, result, script
 from tests.support.helpers import eventually, need, until
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.runs import worker_run
+from tpu_tui.remote.status import RunStatus, verdict
 
-UNTIL_TOLD = "echo $$ >~/pid; while [ ! -e ~/told ]; do sleep 0.02; done"
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands a process its orphans")
 
-
-def start(command, launcher_seconds=60):
-    result(f"""
-        runs.supervisor.LAUNCHER_SECONDS = {launcher_seconds}
-        runs.start("id", 0.2, devices=["~/chip"], command={command!r}, folder="", env={{}}, defaults={{}})
-    """)
-
-
-def state():
-    return result("print(json.dumps(runs.status()))")["state"]
-
-
-def left_behind():
-    """The process that the command has left, once the command itself has ended."""
-    until(lambda: pids_in(Path.home() / "pid") and pids_in(Path.home() / "leader"))
-    until(lambda: not os.path.exists(f"/proc/{pids_in(Path.home() / 'leader')[0]}"))
-    return pids_in(Path.home() / "pid")[0]
-
-
-def test_a_launcher_runs_until_what_it_started_has_ended():
-    start(f"echo $$ >leader; nohup sh -c '{UNTIL_TOLD}' &")
-    left_behind()
-    assert state() == "running"
-    (Path.home() / "told").touch()
-    until(lambda: state() == "finished")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands a process its orphans")
-@pytest.mark.parametrize(
-    ("command", "launcher_seconds", "code"),
-    [
-        ("nohup sh -c 'ORPHANED; exit 3' &", 60, 3),
-        ("nohup sh -c 'ORPHANED; exit 3' | tee out &", 60, 3),
-        ("nohup sh -c 'ORPHANED; kill -9 $$' &", 60, 137),
-        ("sh -c 'ORPHANED; kill $$' &", 60, 0),
-        ("sh -c 'ORPHANED; sleep 0.5; exit 3' 9<~/chip & sleep 600 &", 0, 3),
-        ("sh -c 'ORPHANED; exit 3' &", 0, 0),
-    ],
-    ids=["crash", "pipeline", "out of memory", "dismissed helper", "holder", "no holder"],
-)
-def test_a_launcher_ends_as_what_it_started_does(command, launcher_seconds, code):
-    (Path.home() / "chip").touch()
-    orphaned = "while [ -e /proc/$LEADER ]; do sleep 0.02; done"
-    start(f"export LEADER=$$; {command.replace('ORPHANED', orphaned)}", launcher_seconds)
-    (end,) = until(lambda: list(Path.home().rglob("end.json")))
-    ended = json.loads(end.read_text())
-    assert (ended["state"], ended["code"]) == ("failed" if code else "finished", code)
+# It holds the chip until there is a file `told`. If it is `late`, it first waits for one called `take`.
+TRAIN = """
+import os, signal, sys, time
+def wait_for(name):
+    while not os.path.exists(os.path.join(sys.path[0], name)):
+        time.sleep(0.02)
+def save(*_):
+    open("saving", "w").close()
+    wait_for("save")
+    print("saved", flush=True)
+    open("saved", "w").close()
+    os._exit(0)
+if "late" in sys.argv:
+    wait_for("take")
+if "saves" in sys.argv:
+    signal.signal(signal.SIGTERM, save)
+chip = open(os.path.join(sys.path[0], "chip"))
+with open(os.path.join(sys.path[0], "pid"), "a") as file:
+    print(os.getpid(), file=file)
+wait_for("told")
+if "raises" in sys.argv:
+    raise ValueError("bad shape")
+if "segfaults" in sys.argv:
+    os.kill(os.getpid(), signal.SIGSEGV)
+"""
+RAISED = "ValueError: bad shape"
 
 
-@pytest.mark.parametrize("server", ["its own", "the user's"])
-def test_a_run_in_tmux_goes_on_and_can_be_killed(server, monkeypatch):
+@pytest.fixture(autouse=True)
+def home(monkeypatch):
+    programs = {
+        "train": f"#!{sys.executable} -I\nimport sys; sys.path.insert(0, {str(Path.home())!r})\n{TRAIN}"
+    }
+    programs["crash"] = f"#!{sys.executable} -I\nraise ValueError('bad shape')\n"
+    programs["docker"] = "#!/bin/sh\n"
+    for program in write(Path.home() / "bin", programs).iterdir():
+        program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.home() / 'bin'}:{os.environ['PATH']}")
+    return write(Path.home(), {"chip": ""})
+
+
+@pytest.fixture
+def tmux(monkeypatch):
+    """A server that was there before the run."""
     need("tmux")
     with tempfile.TemporaryDirectory(dir="/tmp") as sockets:  # a socket's path must be short
         monkeypatch.setenv("TMUX_TMPDIR", sockets)
-        if server == "the user's":
-            subprocess.run(["tmux", "new", "-d", "-s", "mine", "sleep 600"], check=True)
-        start(f"echo $$ >leader; tmux new -d -s train '{UNTIL_TOLD}'")
-        training = left_behind()
-        assert state() == "running"
-        assert result("print(json.dumps(runs.stop('killed', 0.2)))")
-        assert (state(), alive(training)) == ("killed", False)
-        if server == "the user's":
-            subprocess.run(["tmux", "kill-session", "-t", "mine"], check=True)
+        subprocess.run(["tmux", "new", "-d", "-s", "mine", "sleep 600"], check=True)
+        yield
+        subprocess.run(["tmux", "kill-server"])
 
 
-def test_a_long_run_that_leaves_a_daemon_is_finished_until_that_takes_the_chips():
-    (Path.home() / "chip").touch()
-    take_the_chip = "while [ ! -e ~/take ]; do sleep 0.02; done; exec 9<~/chip"
-    start(f"sleep 600 & sh -c '{take_the_chip}; {UNTIL_TOLD}' &", launcher_seconds=0)
-    until(lambda: state() == "finished")
-    (Path.home() / "take").touch()
-    until(lambda: state() == "running")
-    (Path.home() / "told").touch()
-    until(lambda: state() == "finished")
+@pytest.fixture
+def outside(home):
+    """Starts a trainer as a daemon would: it is no descendant of the run, and has none of its variables."""
+    started = []
+
+    def begin(*words, env=None, **options):
+        started.append(subprocess.Popen(words or [home / "bin/train"], env=env or {}, **options))
+        return started[-1]
+
+    yield begin
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def start(command, late_seconds=300, **terms):
+    terms = {"settle": 1, "env": {}, "devices": ["~/chip"], **terms}
+    result(f"""
+        runs.supervisor.LATE_CHIPS_SECONDS = {late_seconds}
+        runs.start("id", 0.2, command={command!r}, folder="", defaults={{}}, **{terms!r})
+    """)
+
+
+def look(boot=None):
+    setting = f"os.environ['TPU_TUI_BOOT_ID'] = {boot!r}\n" if boot else ""
+    return worker_run(0, result(f"{setting}print(json.dumps(reports.status(['~/chip'])))"))
+
+
+def when(condition):
+    return until(lambda: run if condition(run := look()) else None, 15)
+
+
+def end():
+    return when(lambda run: run.state != "running")
+
+
+def kill(grace=0.2):
+    return result(f"print(json.dumps(runs.stop('killed', {grace})))")
+
+
+def tell(name="told"):
+    (Path.home() / name).touch()
+
+
+def stored(name):
+    (path,) = Path.home().glob(f".tpu-tui/runs/0*/{name}")
+    return path
+
+
+def wait_until_the_command_has_exited():
+    until(lambda: stored("exit").read_text().strip())
+
+
+def at_work():
+    """The trainer's id, once the run is seen to hold the chip."""
+    run = when(lambda run: run.used_chips and run.holders)
+    assert (run.state, run.alive, run.strays) == ("running", True, ())
+    return until(lambda: pids_in(Path.home() / "pid"))[0]
+
+
+@pytest.mark.parametrize(
+    ("command", "state", "code", "cause"),
+    [
+        ("crash 2>&1 | tee log", "failed", 1, RAISED),
+        ("cd . && crash 2>&1 | cat | tee log >/dev/null # quietly", "failed", 1, ""),
+        ("set -x; sh -c 'exit 7' | tee log", "failed", 7, ""),
+        ("crash | head", "failed", 1, RAISED),
+        ("sh -c 'crash 2>&1 | tee log'", "ended", None, RAISED),
+        ("crash | tee log; echo done; date", "ended", None, RAISED),
+        ("crash 2>&1 | sed 's/^/[rank0]: /'; true", "ended", None, RAISED),
+        ("crash & wait", "ended", None, RAISED),
+        ("crash || true", "ended", None, RAISED),
+        ("touch told; bash -c 'train segfaults; true'", "ended", None, "Segmentation fault"),
+        ("bash -c 'trian; true'", "ended", None, "trian: command not found"),
+        ("yes | head -1", "finished", 0, ""),
+        ("yes | read answer && echo next", "finished", 0, ""),
+        ("python3 -c 'while 1: print(1)' | head -1", "finished", 0, ""),
+        ("python3 -c 'while 1: print(1)' 2>&1 | head -1", "finished", 0, ""),
+        ("false | cat; sleep 0.1 &", "finished", 0, ""),
+        ("crash; seq 10", "finished", 0, ""),
+        ("python3 -c 'class A: __del__ = lambda _: 1 / 0\na = A()'", "finished", 0, ""),
+        ("cat <<END\nline\nEND", "finished", 0, ""),
+        ("nohup sh -c 'sleep 0.3; exit 3' &", "failed", 3, ""),
+        ("nohup sh -c 'sleep 0.3; exit 3' | tee out &", "failed", 3, ""),
+        ("nohup sh -c 'sleep 0.3; kill -9 $$' &", "failed", 137, ""),
+        ("sh -c 'sleep 0.3; kill $$' &", "finished", 0, ""),
+        ("sleep 600 & setsid -f sh -c 'sleep 0.3; exec crash'", "failed", 1, RAISED),
+        ("kill -9 $PPID; sleep 0.3; exit 4", "failed", 4, ""),
+        ("kill -9 $PPID; sleep 0.3", "finished", 0, ""),
+    ],
+)
+def test_the_verdict_is_the_works(command, state, code, cause):
+    start(command)
+    run = end()
+    assert (run.state, run.code) == (state, code)
+    assert cause in run.cause
+
+
+@pytest.mark.parametrize(
+    ("command", "state", "left"),
+    [
+        ("nohup train >out 2>&1 &", "finished", False),
+        ("nohup train raises >out 2>&1 &", "failed", False),
+        ("env -i setsid -f bin/train raises >/dev/null 2>&1", "failed", False),
+        ("(train; touch uploaded) &", "finished", False),
+        ("sleep 600 & train", "finished", True),
+        ("(while echo chat; do sleep 0.1; done) & train &", "finished", True),
+        ("(sleep 0.2; exit 9) & train &", "finished", False),
+        ("sleep 600 & train raises &", "failed", True),
+        ("(train raises 2>/dev/null; sleep 600) &", "ended", True),
+    ],
+)
+def test_the_end_of_what_used_the_chips_is_the_runs_end(command, state, left):
+    start(command)
+    trainer = at_work()
+    if not command.endswith("& train"):
+        wait_until_the_command_has_exited()
+        time.sleep(0.6)  # a launcher is told from a driver by how long the chips outlast it
+    tell()
+    run = end()
+    assert (run.state, run.alive, run.used_chips, alive(trainer)) == (state, left, True, False)
+    assert kill() == left
+    assert (look().state, look().alive, look().cut) == (state, False, False)
+
+
+def test_a_child_that_opens_the_chips_after_any_wait_is_still_the_run():
+    start("train late &", late_seconds=0.5)
+    assert (end().state, look().alive) == ("ended", True)
+    tell("take")
+    at_work()
+    tell()
+    assert end().state == "finished"
+
+
+def test_a_driver_ends_the_run_although_its_daemons_stay(home, monkeypatch):
+    daemon = "setsid -f sh -c 'train; sleep 600'"
+    other = write(home / "other", {"unused": ""})
+    start(f"{daemon}; until [ -e told ]; do sleep 0.02; done")
+    at_work()
+    with monkeypatch.context() as patch:
+        patch.setenv("HOME", str(other))
+        start("sleep 600 &", devices=[])
+        idle = when(lambda run: run.helper)
+    assert verdict([RunStatus((look(), idle))]).state == "running"
+    tell()
+    status = RunStatus((end(), idle))
+    assert (verdict([status]).state, status.summary) == ("finished", "finished 2/2")
+
+
+def test_what_is_busy_without_the_chips_is_no_helper():
+    start("touch told; train; python3 -c 'import os\nwhile not os.path.exists(\"done\"): pass' & sleep 0.5")
+    wait_until_the_command_has_exited()
+    began = time.monotonic()
+    while time.monotonic() - began < 4:
+        assert (look().state, look().helper) == ("running", False)
+    tell("done")
+    assert end().state == "finished"
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["tmux new -d crash", "tmux neww -t mine: crash", "tmux -L own new -d crash", "tmux new -d; sleep 0.1"],
+)
+def test_tmux_keeps_the_exit_code_so_its_work_is_never_finished(tmux, command):
+    start(command, late_seconds=1)
+    assert end().state in ("ended", "failed")  # a pane that outlives its server passes its code to us
+
+
+def test_work_in_tmux_goes_on_and_can_be_killed_but_not_the_users_own_sessions(tmux):
+    start("tmux new -d -s train train")
+    subprocess.run(["tmux", "new", "-d", "-s", "later", "sleep 600"], check=True, cwd=Path.home())
+    trainer = at_work()
+    assert kill()
+    assert (look().state, alive(trainer)) == ("killed", False)
+    sessions = subprocess.check_output(["tmux", "ls", "-F", "#S"], text=True).split()
+    assert sessions == ["later", "mine"]
+
+
+@pytest.mark.parametrize(
+    ("command", "meanwhile"), [("docker run --rm -d image", "running"), ("true", "finished")]
+)
+def test_work_that_a_daemon_does_is_watched_until_the_chips_are_let_go(outside, command, meanwhile):
+    start(command)
+    wait_until_the_command_has_exited()
+    when(lambda run: run.state == meanwhile)
+    container = outside()
+    at_work()
+    tell()
+    container.wait()
+    assert (end().state, look().alive) == ("ended", False)
+
+
+def test_a_client_that_waits_for_its_container_has_its_exit_code(outside):
+    start("docker run image; until [ -e exited ]; do sleep 0.02; done")
+    until(lambda: list(Path.home().rglob("by-client")))
+    container = outside()
+    at_work()
+    tell()
+    container.wait()
+    tell("exited")
+    assert end().state == "finished"
+
+
+def test_kill_ends_what_was_handed_to_a_daemon(outside):
+    start("docker run -d image")
+    container = outside()
+    at_work()
+    assert kill()
+    assert (container.wait(), look().state) == (-signal.SIGTERM, "killed")
+
+
+@pytest.mark.parametrize("whose", ["there before", "typed later", "another run's", "another user's"])
+def test_a_stray_is_named_and_is_never_adopted_or_killed(outside, home, whose):
+    if whose == "there before":
+        stray = outside()
+        assert (when(lambda run: run.strays).state, look().strays[0].pid) == ("none", stray.pid)
+    start("true" if whose == "typed later" else "docker run -d image", late_seconds=3)
+    wait_until_the_command_has_exited()
+    if whose == "another user's":
+        if os.getuid():
+            pytest.skip("only root can be someone else")
+        with (home / "chip").open() as chip:
+            stray = outside("/bin/sleep", "600", stdin=chip, user=54321)
+    elif whose != "there before":
+        typed = {"HOME": str(home), "SSH_CONNECTION": "127.0.0.1 1 127.0.0.1 22"}
+        stray = outside(env=typed if whose == "typed later" else {"TPU_TUI_START": "/home/ann/run"})
+    until(lambda: not agents(home))
+    run = look()
+    assert ([each.pid for each in run.strays], run.used_chips, run.alive) == ([stray.pid], False, False)
+    assert (kill(), stray.poll()) == (False, None)
+
+
+def kill_the_supervisor():
+    (supervisor,) = until(lambda: agents(Path.home()))
+    supervisor.kill()
+    until(lambda: not alive(supervisor.pid))
+
+
+@pytest.mark.parametrize(
+    ("command", "state"),
+    [("train", "finished"), ("train raises | tee log", "failed"), ("nohup train &", "ended")],
+)
+def test_a_run_outlives_its_supervisors_and_keeps_its_verdict(command, state):
+    start(command)
+    trainer = at_work()
+    kill_the_supervisor()
+    kill_the_supervisor()
+    start(command)
+    assert at_work() == trainer
+    until(lambda: agents(Path.home()))
+    tell()
+    assert (end().state, pids_in(Path.home() / "pid")) == (state, [trainer])
+    until(lambda: not agents(Path.home()))
+
+
+@pytest.mark.parametrize("standby_too", [False, True])
+def test_kill_ends_all_of_a_run_whose_supervisor_was_killed(home, standby_too):
+    start("setsid -f sh -c 'echo $$ >>pids; exec sleep 600'; env -i sleep 600 & echo $! $$ >>pids; train")
+    at_work()
+    pids = until(lambda: len(found := pids_in(home / "pids") + pids_in(home / "pid")) == 4 and found)
+    if standby_too:
+        (standby,) = (each for each in agents(home)[0].children() if "read over" in " ".join(each.cmdline()))
+        standby.kill()
+    kill_the_supervisor()
+    assert (look().state, kill(), look().state) == ("running", True, "killed")
+    assert not any(map(alive, pids))
+
+
+async def test_a_pkill_for_python_or_the_script_finds_nothing_of_ours(openssh, pod, bench):
+    await bench.deploy(pod, Recipe(run="echo $$ >~/pid; sleep 600; python train.py"))
+    (shell,) = await eventually(lambda: pids_in(openssh.home(0) / "pid"))
+    supervisor = psutil.Process(int(shell)).parent().parent()
+    for process in (*agents(openssh.home(0)), *supervisor.children(recursive=True)):
+        line = " ".join(process.cmdline()).replace(str(openssh.root), "")
+        assert "python" not in line
+        assert "train.py" not in line
+
+
+@pytest.mark.parametrize("saved", [True, False])
+def test_a_stop_lets_the_work_save_and_says_when_it_cut_that_short(home, saved):
+    start("train saves | tee log")
+    at_work()
+    with script("runs.stop('killed', 120)") as stopping:
+        until((home / "saving").exists)
+        began = time.monotonic()
+        until(lambda: time.monotonic() - began > 0.5)  # past the grace that the run began with
+        tell("save") if saved else kill()
+        assert stopping.wait() == 0
+    run = look()
+    assert (run.state, run.cut, run.alive, (home / "saved").exists()) == ("killed", not saved, False, saved)
+
+
+@pytest.mark.parametrize(("command", "state"), [("true", "finished"), ("false", "failed")])
+def test_an_end_is_the_shutdowns_doing_only_if_the_worker_goes_down_soon_after(command, state):
+    start(command, settle=2)
+    assert end().state == state
+    ended = json.loads(stored("end.json").read_text())["at"]
+    assert look(boot="another").state == "lost" or time.time() - ended > 2
+    until(lambda: look(boot="another").state == state)
+    assert (look(boot="another").rebooted, time.time() - ended > 2) == (True, True)
+
+
+def test_the_worker_that_raised_first_is_blamed_although_it_exits_last(home, monkeypatch):
+    abort = (
+        "echo 'F0101 00:05:00.000000 1 client.h:80] Terminating process'; "
+        "echo '*** Check failure stack trace: ***'; echo '    @ 0x7f00 (unknown)'; exit 134"
+    )
+    start(f"seq 50; crash; until [ -e told ]; do sleep 0.02; done; {abort}")
+    waiting = replace(when(lambda run: run.cause), worker=1)
+    with monkeypatch.context() as patch:
+        patch.setenv("HOME", str(write(home / "other", {"unused": ""})))
+        start(f"crash; seq 50; {abort}")
+        peer = end()
+    assert "Terminating process" in peer.cause
+    assert verdict([RunStatus((peer, waiting))]).detail == f"worker 1 raised an exception: {RAISED}"
+    tell()
+    aborted = replace(end(), worker=1)
+    assert verdict([RunStatus((peer, aborted))]).detail == f"worker 1 exited with code 134: {RAISED}"
+
+
+def test_only_the_first_start_of_a_run_marks_its_beginning(home):
+    times = []
+    for attempt in (1, 2):
+        tag = {"run": "r1", "attempt": attempt, "owner": "ann"}
+        result(f"runs.start('s{attempt}', 1, tag={tag}, command='true', folder='', env={{}}, defaults={{}})")
+        assert end().tag.attempt == attempt
+        times.append((home / ".tpu-tui/began/r1").stat().st_mtime_ns)
+    assert times[0] == times[1]
+
+
+def test_a_full_disk_is_named_by_the_run_that_filled_it_and_by_the_next_start(home):
+    if not shutil.which("unshare") or subprocess.run([*IN_A_CONTAINER, "true"]).returncode:
+        pytest.skip("this system does not allow a mount namespace")
+    mount = f'mount -t tmpfs -o size=2m small {shlex.quote(str(home))} && exec "$@"'
+    code = """
+        import time
+        start("yes")
+        while (report := reports.status())["state"] == "running":
+            time.sleep(0.02)
+        try:
+            runs.start("next", 1, command="true", folder="", env={}, defaults={})
+        except runs.Problem as problem:
+            print(json.dumps([report["state"], reports.status()["disk_full"], str(problem)]))
+    """
+    told = result(code, [*IN_A_CONTAINER, "sh", "-c", mount, "sh"])
+    assert told == ["failed", True, "the disk is full, so the run cannot start"]
+
+
+@pytest.mark.parametrize("supervisor_dies", [False, True])
+def test_a_secret_is_in_no_file_and_no_report(home, supervisor_dies):
+    halves = 'printf %s "${KEY:0:7}"; sleep 0.2; echo "${KEY:7}"'
+    command = f'train "$KEY"; set -x; A=$KEY; set +x; {halves}; env | grep ^PIN=; printf "on hf"; exit 1'
+    start(command, env={"KEY": "hf_it's-s3cret", "PIN": "1234"}, secrets=["KEY", "PIN"])
+    at_work()
+    assert look().holders[0].command.endswith("train ***")
+    if supervisor_dies:
+        kill_the_supervisor()
+    tell()
+    end()
+    assert stored("log").read_text().splitlines() == ["++ A='***'", "++ set +x", "***", "PIN=***", "on hf"]
+    assert not [
+        path for path in home.glob(".tpu-tui/runs/*/*") if path.is_file() and b"s3cret" in path.read_bytes()
+    ]
 
 
 def test_times_are_by_our_clock_whatever_the_workers_says():

@@ -2,7 +2,9 @@
 
 import asyncio
 import subprocess
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.remote.support import (
@@ -141,15 +143,19 @@ async def test_what_a_crashed_run_left_behind_can_still_be_killed(openssh, pod, 
     assert (await bench.status(pod)).summary == "failed 8/8"
 
 
-async def test_a_shutdown_leaves_a_run_lost_and_not_ended(openssh, pod, project):
+async def test_a_signal_to_everything_is_no_failure_and_no_loss_until_a_reboot(openssh, pod, project):
     async with workbench() as bench:
         assert (await bench.deploy(pod, Recipe(source=project, run="echo $$ >~/pid; exec sleep 600"))).ok
     await eventually(lambda: all(pids_in(home / "pid") and len(agents(home)) == 1 for home in openssh.homes))
     for supervisor in [agents(home)[0] for home in openssh.homes]:
-        for process in (*supervisor.children(), supervisor):
-            process.terminate()
+        for process in (*supervisor.children(recursive=True), supervisor):
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
     async with workbench() as bench:
-        assert not (await status_when(bench, pod, "lost 8/8")).ended
+        await status_when(bench, pod, "ended 8/8")
+        write(openssh.home(3), {".sshrc": "export TPU_TUI_BOOT_ID=another"})
+    async with workbench() as bench:
+        assert not (await status_when(bench, pod, "lost 1/8, ended 7")).ended
         await bench.kill(pod)
         assert (await bench.status(pod)).ended
 

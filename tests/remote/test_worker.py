@@ -18,7 +18,7 @@ from tests.support.openssh import oldest_python
 PRELUDE = f"""
 import json, os, sys
 sys.path.insert(0, {str(Path(tpu_tui.remote.__file__).parent)!r})
-from worker import files, host, processes, runs
+from worker import files, host, processes, reports, runs
 def start(command):
     runs.start("id", 0.2, command=command, folder="", env={{}}, defaults={{}})
 """
@@ -41,13 +41,13 @@ def result(code, launcher=()):
 def test_six_simultaneous_starts_run_once():
     for process in [script("start('echo x >>ran')") for _ in range(6)]:
         assert process.communicate() == (b"", None)
-    until(lambda: result("print(json.dumps(runs.status()))")["state"] == "finished")
+    until(lambda: result("print(json.dumps(reports.status()))")["state"] == "finished")
     assert pids_in(Path.home() / "ran") == ["x"]
 
 
 def test_a_scripts_kill_0_spares_the_supervisor():
     result("start('kill 0')")
-    assert until(lambda: result("print(json.dumps(runs.status()))").get("code")) == 143
+    assert until(lambda: result("print(json.dumps(reports.status()))").get("code")) == 143
 
 
 def test_without_proc_or_a_subreaper_a_tree_is_still_ended():
@@ -79,5 +79,7 @@ def test_the_search_that_sudo_runs_finds_a_holder(tmp_path, monkeypatch):
     (write(tmp_path / "bin", {"sudo": '#!/bin/sh\nshift\nexec "$@"\n'}) / "sudo").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
     with (device := write(tmp_path, {"the chip": ""}) / "the chip").open():
-        found = result(f"print(list(host._hidden_holders([os.getpid(), os.getppid()], [{str(device)!r}])))")
+        found = result(
+            f"print(list(processes._hidden_holders([os.getpid(), os.getppid()], [{str(device)!r}])))"
+        )
     assert found == [os.getpid()]

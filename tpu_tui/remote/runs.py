@@ -46,6 +46,7 @@ async def start(
     """Start a detached run, once however often it is asked for.
 
     An end that comes less than `settle` seconds before the worker goes down is the shutdown's doing.
+    `secrets` names the variables of `env` whose values are masked in the run's log.
     """
     terms = {"tag": asdict(tag) if tag else None, "settle": settle, "secrets": list(secrets)}
     send = partial(link.ask, "start", run_id=start_id, grace=GRACE_SECONDS, **terms, **launch)

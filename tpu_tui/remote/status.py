@@ -82,7 +82,7 @@ class RunStatus:
     @property
     def counts(self) -> Counter[str]:
         """Workers by state; a state that none is in counts 0."""
-        return Counter(worker.state for worker in self.workers)
+        return Counter(worker.state for worker in _with_their_driver(self.workers, self.workers))
 
     @property
     def summary(self) -> str:
@@ -136,9 +136,13 @@ def verdict(statuses: Sequence[RunStatus], names: Sequence[str] = ()) -> Verdict
         _Placed(run, label) for status, label in zip(statuses, labels, strict=True) for run in status.workers
     ]
     runs = [each.run for each in workers]
-    newest = max((run for run in runs if run.run), key=lambda run: run.started or 0, default=None)
-    driven = any(run.state == "finished" and run.used_chips for run in runs)
-    judged = [_Placed(_judged(run, newest, driven), tpu) for run, tpu in workers]
+    newest = _newest(runs)
+    judged = []
+    for status, label in zip(statuses, labels, strict=True):
+        latest = _newest(status.workers)  # of this slice, since each may have had a deploy of its own
+        for run in _with_their_driver(status.workers, runs):
+            outdated = latest and run.run not in ("", latest.run)
+            judged.append(_Placed(replace(run, state="replaced") if outdated else run, label))
     present = {each.run.state for each in judged}
     if present == {"none", "unknown"}:
         present = {"unknown"}
@@ -160,11 +164,14 @@ def verdict(statuses: Sequence[RunStatus], names: Sequence[str] = ()) -> Verdict
     )
 
 
-def _judged(run: WorkerRun, newest: WorkerRun | None, driven: bool) -> WorkerRun:
-    """`driven`: what used the chips has finished on some worker, so idle helpers have nothing to wait for."""
-    if newest and run.run and run.run != newest.run:
-        return replace(run, state="replaced")
-    return replace(run, state="finished") if driven and run.helper else run
+def _newest(runs: Sequence[WorkerRun]) -> WorkerRun | None:
+    return max((run for run in runs if run.run), key=lambda run: run.started or 0, default=None)
+
+
+def _with_their_driver(runs: Sequence[WorkerRun], everyone: Sequence[WorkerRun]) -> list[WorkerRun]:
+    """Once what used the chips has finished on some worker, idle helpers have nothing to wait for."""
+    driven = {run.run for run in everyone if run.state == "finished" and run.used_chips}
+    return [replace(run, state="finished") if run.helper and run.run in driven else run for run in runs]
 
 
 def _blamed(workers: list[_Placed], state: str) -> _Placed | None:

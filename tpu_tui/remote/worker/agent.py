@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from . import wire
+from . import processes, wire
 
 # Each call's module, which is compiled only once it is needed. The function has the call's name.
 _PLAIN = {
@@ -39,9 +39,7 @@ _GIVING_BYTES = {
 
 
 def serve(idle_seconds: int) -> None:
-    # People clear a TPU by killing everything named python.
-    with suppress(OSError), open("/proc/self/comm", "w") as name:
-        name.write("tpu-tui")
+    processes.rename()
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     with suppress(EOFError, BrokenPipeError):
         _write(wire.GREETING)

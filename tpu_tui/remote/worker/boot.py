@@ -23,6 +23,9 @@ class Modules:
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
+    def get_source(self, name: str) -> str:
+        return self._sources[name]
+
     def exec_module(self, module: ModuleType) -> None:
         exec(compile(self._sources[module.__name__], f"{module.__name__}.py", "exec"), vars(module))
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, Callable, Sequence
 
 from . import login, processes
+from .masking import Masker
 
 STDIN = 0
 CANCEL_GRACE = 2
@@ -22,7 +23,7 @@ def execute(
         return login.STALE
     process = login.shell(**launch, stdout=subprocess.PIPE, start_new_session=True)
     try:
-        _relay(process, emit)
+        _relay(process, emit, Masker(secrets, login.environment(launch["defaults"], launch["env"])))
     except BaseException:
         processes.end(processes.family(process.pid), CANCEL_GRACE)
         raise
@@ -32,7 +33,7 @@ def execute(
     return code if code >= 0 else 128 - code
 
 
-def _relay(process: Any, emit: Callable[[bytes], None]) -> None:
+def _relay(process: Any, emit: Callable[[bytes], None], masker: Masker) -> None:
     pipe = process.stdout.fileno()
     exited = closed = False
     while not exited:
@@ -46,8 +47,10 @@ def _relay(process: Any, emit: Callable[[bytes], None]) -> None:
         if pipe in ready:
             data = os.read(pipe, 1 << 20)
             closed = not data
-            if data:
-                emit(data)
+            if shown := masker.feed(data):
+                emit(shown)
+    if rest := masker.feed(b""):
+        emit(rest)
     if not closed:
         # What the command left in the background may still write, and must not die of a broken pipe.
         quiet = subprocess.DEVNULL

@@ -13,7 +13,6 @@ from . import processes, reports, state
 TAIL_BYTES = 4096
 _WINDOWS, _WINDOW_BYTES = 120, 8192
 _EXCERPT_LINES, _EXCERPT_WIDTH = 240, 400
-_hidden_holders = processes._hidden_holders  # where 0.1.0 had it
 
 
 def inspect(devices: list[str]) -> dict[str, Any]:
@@ -24,13 +23,13 @@ def inspect(devices: list[str]) -> dict[str, Any]:
         "cpus": os.cpu_count(),
         "memory": _memory(),
         "disk": [used, used + disk.f_bavail * disk.f_frsize],
-        "holders": processes.described(processes.chip_holders(devices)),
+        "holders": reports.status(devices)["holders"],
     }
 
 
 def sample(devices: list[str], lockfile: str, plot: list[str]) -> dict[str, Any]:
     """The run, the end of its log and the use of the chips, in one reply. It writes nothing."""
-    run, now = reports.status(), time.time()
+    run, now = reports.status(devices), time.time()
     tail, excerpt = "", []
     if run["size"]:
         with suppress(FileNotFoundError), open(state.path("runs", run["run"], "log"), "rb") as log:
@@ -45,7 +44,7 @@ def sample(devices: list[str], lockfile: str, plot: list[str]) -> dict[str, Any]
         "run": run,
         "tail": tail,
         "excerpt": excerpt,
-        "holders": processes.described(processes.chip_holders(devices)),
+        "holders": run["holders"],
         "touched": touched,
     }
 

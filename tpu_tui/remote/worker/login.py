@@ -64,8 +64,13 @@ def bash() -> str | None:
     return shutil.which("bash") or shutil.which("bash", path=os.defpath)
 
 
-def shell(command: str, folder: str, env: dict[str, str], defaults: dict[str, str], **options: Any) -> Any:
-    """Start `command`. The worker's own variables beat `defaults`, and `env` beats both."""
+def shell(
+    command: str, folder: str, env: dict[str, str], defaults: dict[str, str], parent: str = "", **options: Any
+) -> Any:
+    """Start `command`. The worker's own variables beat `defaults`, and `env` beats both.
+
+    `parent` is a script that is started instead, and is given the shell's command line as its arguments.
+    """
     program, merged = bash(), environment(defaults, env)
     with ExitStack() as stack:
         if definitions := _login().definitions:
@@ -75,8 +80,12 @@ def shell(command: str, folder: str, env: dict[str, str], defaults: dict[str, st
             file.seek(0)
             merged["BASH_ENV"] = f"/dev/fd/{file.fileno()}"
             options["pass_fds"] = [*options.get("pass_fds", ()), file.fileno()]
+        argv = ["bash", "--norc", "-c", command] if program else ["sh", "-c", command]
+        if parent:  # in POSIX mode, bash leaves BASH_ENV to its child
+            mode = ["--posix"] if program else []
+            argv = [argv[0], *mode, "-c", parent, "run", program or "/bin/sh", *argv[1:]]
         return subprocess.Popen(
-            ["bash", "--norc", "-c", command] if program else ["sh", "-c", command],
+            argv,
             executable=program or "/bin/sh",
             cwd=state.at_home(folder),
             env=merged,

@@ -59,7 +59,7 @@ def read_log(
             marks = times.covering(_times(run), offset, end, report["written"]) if data else []
             latest = not names or run == names[-1]
             return {**report, "offset": end, "marks": marks, "latest": latest, "emptied": emptied}
-        elif select.select([0], [], [], 0.05)[0]:
+        elif select.select([0], [], [], 0.05 if report.get("supervised", True) else 0.3)[0]:
             raise EOFError
 
 

@@ -2,21 +2,48 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import time
 from contextlib import suppress
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
-from . import processes, state
+from . import evidence, members, processes, state
 
 NO_RUN: dict[str, Any] = {"run": "", "state": "none", "size": 0}
 
 
 def status(devices: Sequence[str] = ()) -> dict[str, Any]:
-    kept = names()
-    report = describe(kept[-1]) if kept else NO_RUN
-    holders = processes.described(processes.chip_holders(devices))
-    return {**report, "holders": [{**holder, "ours": report.get("alive", False)} for holder in holders]}
+    """The latest run, with what only a search can tell: what lives of it, and who holds the chips."""
+    kept, held = names(), processes.chip_holders(devices)
+    report, ours = dict(describe(kept[-1]) if kept else NO_RUN), set()
+    if kept and not report["rebooted"]:
+        ours = processes_of(kept[-1])()
+        if report["supervised"] and "ticks" not in report:  # up to 0.2.0, it stayed only while they did
+            report["alive"] = True
+            supervisors = processes.chip_holders([glob.escape(state.path("runs", kept[-1], "orders"))])
+            ours |= processes.with_descendants(set(supervisors), processes.table())
+        elif report["supervised"] and ours & held.keys() and report["state"] in ("finished", "ended"):
+            report.update(state="running", code=None, ended=None)  # as its supervisor is about to say
+        report["alive"] = report["alive"] or bool(ours)
+        report["helper"] = report.get("helper", False) and not ours & held.keys()
+    if report["state"] in ("running", "failed", "ended") and "cause" not in report:
+        trouble = evidence.trouble(state.path("runs", kept[-1]))
+        if trouble.last or report["state"] == "failed":
+            report.update(cause=trouble.cause, went_wrong=trouble.at or report["ended"], helper=False)
+    holders = processes.described(held, report.get("secrets", ()))
+    return {
+        **report,
+        "holders": [{**holder, "ours": holder["pid"] in ours} for holder in holders],
+        "disk_full": report.get("disk_full") or evidence.disk_full(state.at_home("")),
+    }
+
+
+def processes_of(name: str, stoppable: bool = False) -> Callable[[], set[int]]:
+    """A function that lists them, whether or not the run has a supervisor."""
+    folder = state.path("runs", name)
+    found = members.Members(folder, state.read(f"{folder}/start.json"), state.read(f"{folder}/facts.json"))
+    return (lambda: found.stoppable(found.scan())) if stoppable else found.scan
 
 
 def names() -> list[str]:
@@ -39,18 +66,35 @@ def order(name: str, word: bytes = b"") -> bool:
 
 def describe(name: str) -> dict[str, Any]:
     """Its times are by the worker's clock, which reads `now`."""
-    alive = order(name)
-    began = state.read(state.path("runs", name, "start.json"))  # 0.1.0 wrote none
-    end = state.read(state.path("runs", name, "end.json")) or {"state": "running" if alive else "lost"}
-    now = time.time()
-    report = {**began, **end, "ended": end.get("at"), "run": name, "now": now, "size": 0, "alive": alive}
+    folder, supervised = state.path("runs", name), order(name)
+    began, end = state.read(f"{folder}/start.json"), state.read(f"{folder}/end.json")  # 0.1.0 wrote no start
+    facts, now = state.read(f"{folder}/facts.json"), time.time()
+    report: dict[str, Any] = {
+        **began,
+        **{key: facts[key] for key in ("used_chips", "helper") if key in facts},
+        **end,
+    }
+    report.update(ended=end.get("at"), run=name, now=now, size=0, supervised=supervised)
+    report["cut"] = bool(end.get("cut") or facts.get("cut"))
     with suppress(FileNotFoundError):
-        log = os.stat(state.path("runs", name, "log"))
+        log = os.stat(f"{folder}/log")
         report.update(size=log.st_size, silent=max(0, now - log.st_mtime))
     if began:
         report["rebooted"] = began["boot"] != state.boot_id()
     else:
-        report["rebooted"] = not alive and report.get("silent", 0) > state.uptime()
-    if report["state"] == "lost" and not report["rebooted"]:
-        report["state"] = "ended"
-    return report
+        report["rebooted"] = not supervised and report.get("silent", 0) > state.uptime()
+    if report["rebooted"]:
+        if not end or _unsettled(folder, report):
+            report.update(state="lost", code=None)
+    elif not end:
+        report["state"] = "running" if supervised or processes_of(name)() else "ended"
+    return {**report, "alive": report["state"] == "running"}
+
+
+def _unsettled(folder: str, report: dict[str, Any]) -> bool:
+    """Whether the worker went down so soon after the run's end that the shutdown may have caused it."""
+    if not report.get("settle") or report["state"] not in ("finished", "failed", "ended"):
+        return False
+    with suppress(FileNotFoundError):
+        return bool(os.stat(f"{folder}/up").st_mtime < report["at"] + report["settle"])
+    return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import json
 import os
@@ -12,6 +13,7 @@ from .wire import Problem
 
 FOLDER = ".tpu-tui"
 FORMAT = 1
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 def at_home(path: str) -> str:
@@ -63,13 +65,23 @@ def read(file: str) -> dict[str, Any]:
 
 
 def reserve(file: str) -> None:
-    """Set space aside, so that a small record can be written after the disk fills."""
-    with open(f"{file}.draft", "w") as draft:
-        draft.write(" " * 200)
+    """Set space aside, so that a small record can be written there after the disk fills."""
+    with open(file, "w") as stream:
+        stream.write(" " * 2000)
 
 
 def write(file: str, record: dict[str, Any]) -> None:
-    with open(os.open(f"{file}.draft", os.O_WRONLY | os.O_CREAT, 0o600), "w") as draft:
-        draft.write(json.dumps({"format": FORMAT, **record}))
-        draft.truncate()
-    os.replace(f"{file}.draft", file)
+    text = json.dumps({"format": FORMAT, **record})
+    try:
+        _overwrite(f"{file}.draft", text, os.O_CREAT)
+        os.replace(f"{file}.draft", file)
+    except OSError as error:
+        if error.errno not in NO_ROOM or not os.path.exists(file):
+            raise
+        _overwrite(file, text, 0)  # the old record's space is all there is
+
+
+def _overwrite(file: str, text: str, flags: int) -> None:
+    with open(os.open(file, os.O_WRONLY | flags, 0o600), "w") as stream:
+        stream.write(text)
+        stream.truncate()
