@@ -21,6 +21,7 @@ from tests.support.helpers import eventually, need, until
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.runs import worker_run
 from tpu_tui.remote.status import RunStatus, verdict
+from tpu_tui.remote.worker.state import boot_id
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands a process its orphans")
 
@@ -49,6 +50,7 @@ if "raises" in sys.argv:
 if "segfaults" in sys.argv:
     os.kill(os.getpid(), signal.SIGSEGV)
 """
+TRACEBACK = "Traceback (most recent call last):"
 RAISED = "ValueError: bad shape"
 
 
@@ -462,3 +464,21 @@ async def test_a_reboot_shows_even_on_a_run_that_had_ended(ssh_sim, pair, bench)
     await bench.deploy(find(), Recipe(run="true"))
     again = (await bench.status(find())).workers[0]
     assert (again.rebooted, again.run == first.run) == (False, False)
+
+
+@pytest.mark.parametrize(("log", "state"), [("", "finished"), (f"{TRACEBACK}\n{RAISED}\n", "ended")])
+def test_a_run_of_the_last_release_is_judged_by_its_log_too(home, log, state):
+    shutil.copytree(Path(__file__).parent / "samples/worker-2", home / ".tpu-tui")
+    with stored("log").open("a") as file:
+        file.write(log)
+    assert (look().state, look().command, look().rebooted) == (state, "python train.py | tee log", True)
+
+
+def test_a_run_of_the_last_release_that_lost_its_supervisor_can_be_stopped(home, outside):
+    shutil.copytree(Path(__file__).parent / "samples/worker-2", home / ".tpu-tui")
+    stored("end.json").unlink()
+    stored("start.json").write_text(stored("start.json").read_text().replace("an earlier boot", boot_id()))
+    with stored("log").open("a") as log:
+        trainer = outside(stdout=log)
+    assert (when(lambda run: run.holders).state, look().strays) == ("running", ())
+    assert (kill(), trainer.wait(), look().state) == (True, -signal.SIGTERM, "killed")

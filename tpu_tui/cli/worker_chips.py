@@ -54,6 +54,9 @@ def chips(session: Session, tpu: str, format: str) -> None:
         emit(format, records, _COLUMNS if len(group.members) == 1 else ["name", *_COLUMNS])
     for member, (workers, status) in outcomes.results.items():
         label = group.label(member)
+        if strays := [holder.words(label) for worker in status.workers for holder in worker.strays]:
+            lines = [f"Held by something that is not the run: {words}" for words in strays]
+            say("\n".join([*lines, f"To end what holds the chips: tpu-tui free {shell_word(member.name)}"]))
         if (verdict := diagnose(workers, status)) == "stalled":
             run, silent = f"The run on {label}" if label else "The run", short_duration(status.silent or 0)
             say(f"{run} looks stalled: its chips are idle, and silent for {silent}.")
@@ -108,7 +111,6 @@ def free(session: Session, tpu: str, yes: bool, force: bool, dry_run: bool) -> N
 
 
 def _free_script(session: Session, plan: "FreePlan") -> list[str]:
-    from tpu_tui.ops.workers.freeing import holder_words
     from tpu_tui.remote.deploys.preview import gcloud_ssh
 
     settings, lockfile = session.settings, session.settings.libtpu_lockfile
@@ -116,7 +118,7 @@ def _free_script(session: Session, plan: "FreePlan") -> list[str]:
     lines = ["set -e"]
     for member, holders in plan.holders.items():
         for holder in holders:
-            lines.append(shell_comment(holder_words(holder, plan.readings.group.label(member))))
+            lines.append(shell_comment(holder.words(plan.readings.group.label(member))))
             lines.append(gcloud_ssh(settings, member, f"sudo kill {holder.pid}", str(holder.worker)))
         lines.append(gcloud_ssh(settings, member, f"sudo rm -f {path}"))
     return lines

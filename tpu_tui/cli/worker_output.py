@@ -13,7 +13,7 @@ from tpu_tui.remote.failures import name_workers
 from tpu_tui.remote.logs.buffer import LogBuffer, prefix
 from tpu_tui.remote.logs.lines import mentions
 from tpu_tui.remote.logs.view import Line, Row
-from tpu_tui.remote.status import RunStatus
+from tpu_tui.remote.status import RunStatus, verdict
 
 
 def printing_log(label: str = "", search: str = "", member: str = "", timestamps: bool = False) -> LogBuffer:
@@ -60,7 +60,7 @@ def folding_log(search: str = "", member: str = "", timestamps: bool = False) ->
 
 
 def conclude(status: RunStatus, log: LogBuffer, member: str = "", *, copied: bool = False) -> bool:
-    """Sum up a run. True if it finished on every worker."""
+    """Sum up a run. True if it finished."""
     start = prefix(None, member)
     footer.erase()
     cut_short = [each.worker for each in status.workers if copied and each.state == "unknown"]
@@ -68,9 +68,10 @@ def conclude(status: RunStatus, log: LogBuffer, member: str = "", *, copied: boo
         say(start + status.summary)
     if cut_short:
         say(f"{start}The run was still going on {name_workers(cut_short)} where this copy ends.")
-    if failure := log.first_failure:
+    judged = verdict([status])
+    if (failure := log.first_failure) and judged.state != "finished":
         say(f"{start}First failure: worker {failure.worker} {failure.reason}. {failure.text}".strip())
-    return status.counts.keys() == {"finished"}
+    return judged.state == "finished"
 
 
 def _loop_is_running() -> bool:

@@ -68,6 +68,7 @@ class Follower:
         self.detached: set[int] = set()  # the workers that cannot be reached just now
         self._pod, self._log, self._until, self._extent = pod, log, until, extent
         self._far_behind: set[int] = set()
+        self._driven: set[str] = set()  # the runs whose use of the chips has finished on some worker
         self._arrived = asyncio.Event()
         self._merged = asyncio.Condition()
 
@@ -113,16 +114,20 @@ class Follower:
                 more = piece.end < goal
             needed = self._merger.add(worker, asked, piece, more=more)
             self._arrived.set()
+            if piece.state == "finished" and piece.report.get("used_chips"):
+                self._driven.add(run_id(piece.run))
+            idle = piece.report.get("helper") and run_id(piece.run) in self._driven
+            over = piece.state != "running" or idle
             if more or not needed:
                 wait = 0
-            elif self._until == "caught_up" or (self._until == "ended" and piece.state != "running"):
+            elif self._until == "caught_up" or (self._until == "ended" and over):
                 await self._drain(worker)
                 if self._merger.position(worker) == piece.after(asked):  # else another reader overtook us
                     merge.finish(self._log, worker)
                     return worker_run(worker, piece.report)
                 wait = 0
             else:
-                wait = WAIT_SECONDS
+                wait = 1 if self._driven and self._until == "ended" else WAIT_SECONDS  # it may turn idle
                 await asyncio.sleep(GATHER_SECONDS)
 
     async def _read(self, link: Link, position: Position, wait: float) -> Piece:

@@ -30,7 +30,7 @@ class FreePlan:
         """One for each process that would be ended."""
         group = self.readings.group
         return [
-            holder_words(holder, group.label(member))
+            holder.words(group.label(member))
             for member, holders in self.holders.items()
             for holder in holders
         ]
@@ -65,7 +65,7 @@ class FreeResult:
         group, found = self.freed.group, self.freed.problems
         for member, workers in self.freed.results.items():
             held = [holder for worker in workers for holder in worker.remaining]
-            if lines := [f"Still held by {holder_words(holder, group.label(member))}" for holder in held]:
+            if lines := [f"Still held by {holder.words(group.label(member))}" for holder in held]:
                 found.append(TpuTuiError("\n".join(lines), "Free the chips again."))
             found += unanswered(group, member, {worker.worker: worker.error for worker in workers})
         return found
@@ -85,11 +85,6 @@ async def free(bench: "Workbench", plan: FreePlan, *, force: bool = False) -> Fr
         return await bench.free(member, holders[member], force=force)
 
     return FreeResult(await each_member(plan.readings.group, on))
-
-
-def holder_words(holder: Holder, label: str = "") -> str:
-    words = f"worker {holder.worker}, PID {holder.pid}, owner {holder.user}: {holder.command}"
-    return f"{label} {words}" if label else words
 
 
 def unanswered(group: Group, member: Tpu, errors: dict[int, str]) -> list[TpuTuiError]:

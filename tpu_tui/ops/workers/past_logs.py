@@ -83,7 +83,12 @@ async def read_copy(
     for worker in numbers:
         merge.finish(log, worker)
     endings = {worker: copy.ending(worker) for worker in numbers}
-    return RunStatus(tuple(WorkerRun(worker, end.state, end.code) for worker, end in endings.items()))
+    return RunStatus(
+        tuple(
+            WorkerRun(worker, end.state, end.code, used_chips=end.used_chips, helper=end.helper)
+            for worker, end in endings.items()
+        )
+    )
 
 
 class RunLogs:

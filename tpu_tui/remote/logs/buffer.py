@@ -99,12 +99,15 @@ class LogBuffer:
         self.begun += 1
         self.note(title)
 
-    def fail(self, worker: int, reason: str, at: float | None = None) -> None:
-        """Report a failure. The earliest is kept, in whatever order they are reported."""
-        written, at = at or 0, time.time() if at is None else at
+    def fail(
+        self, worker: int, reason: str, at: float | None = None, cause: str = "", since: float | None = None
+    ) -> None:
+        """Report a failure. The earliest is kept: by `since`, if it went wrong before it ended `at`."""
+        written, at = at or 0, since or (time.time() if at is None else at)
         if not self.first_failure or at < self.first_failure.at:
             number, text = self._last_words.get(worker, (self.window.end, ""))
-            self.first_failure, self._in_traceback = FirstFailure(worker, reason, text, number, at), None
+            self.first_failure = FirstFailure(worker, reason, cause or text, number, at)
+            self._in_traceback = None
         self.note(reason, worker, written)
 
     def unfinished(self, workers: Collection[int] | None = None) -> list[Line]:

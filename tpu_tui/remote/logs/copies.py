@@ -35,6 +35,10 @@ class CopiedEnd:
     state: str
     code: int | None = None
     at: float | None = None
+    cause: str = ""
+    went_wrong: float | None = None
+    used_chips: bool = False
+    helper: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,7 @@ class RunCopy:
             ending.at,
             timed=self.run.timed,
             dropped=start - offset,
+            report=vars(ending),
         )
 
 

@@ -19,6 +19,7 @@ from tpu_tui.remote.logs.segments import Segments
 from tpu_tui.settings import Settings
 from tpu_tui.storage import file_key, lock_file, lock_waits, write_record
 
+_TOLD_OF_AN_END = ("cause", "went_wrong", "used_chips", "helper")
 KEPT_RUNS = 50
 OLD_SECONDS = 86_400  # a TPU is old once nothing has been copied from it for this long
 OLD_CAPS = 5  # old TPUs' copies together may take this many times max_log_mb
@@ -61,7 +62,8 @@ class CopyWriter:
                 write_record(segments.folder / _EMPTIED_FILE, copies.FORMAT, codec.encode(Emptied(shift)))
             marks = [(size + shift, at) for size, at in piece.marks]
             segments.append(piece.start + shift, piece.data, marks, self._segment_size)
-            ending = CopiedEnd(piece.state, piece.code, piece.ended)
+            told = {key: piece.report[key] for key in _TOLD_OF_AN_END if key in piece.report}
+            ending = CopiedEnd(piece.state, piece.code, piece.ended, **told)
             if piece.last and piece.state != "running" and ending != copy.ending(worker):
                 write_record(segments.folder / copies.END_FILE, copies.FORMAT, codec.encode(ending))
             self._untrimmed += len(piece.data) + 16 * len(piece.marks)

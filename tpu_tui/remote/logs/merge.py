@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.logs.pieces import Piece, Position, run_id
+from tpu_tui.text import one_line
 
 TURN_SECONDS = 0.005  # merging on an event loop gives way this often, so that keys are answered
 _STREAM = "run"
@@ -146,10 +147,15 @@ class Merger:
         if piece.state in ("running", "none", "unknown"):
             return
         finish(self._log, worker)
+        cause, since = one_line(piece.report.get("cause", "")), piece.report.get("went_wrong")
         if piece.state == "failed":
-            self._log.fail(worker, f"exited with code {piece.code}", piece.ended)
+            self._log.fail(worker, f"exited with code {piece.code}", piece.ended, cause, since)
+        elif piece.state == "ended" and piece.report.get("helper"):
+            self._log.note("only idle processes are left", worker, piece.ended or 0)
         elif piece.state == "ended":
-            self._log.fail(worker, "ended with no sign of success", piece.ended)
+            self._log.fail(worker, "ended with no sign of success", piece.ended, cause, since)
+        elif piece.state == "killed" and cause and "KeyboardInterrupt" not in cause:
+            self._log.fail(worker, "raised an exception, and was killed", piece.ended, cause, since)
         elif piece.state == "lost":
             self._log.fail(worker, "the run was lost, with no exit code")
         else:

@@ -3,11 +3,10 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from tpu_tui.remote.status import RunStatus
+from tpu_tui.remote.status import Holder, RunStatus, Verdict, verdict
 
-# The state of a pod is the first of these that any of its workers is in.
-_GRAVEST_FIRST = ("failed", "lost", "running", "unknown", "killed", "ended", "replaced", "finished")
 FAILED_STATES = ("failed", "lost")
 
 
@@ -23,17 +22,28 @@ class Activity:
     ended: float | None = None  # of a run that has failed anywhere: when it first did
     lines: tuple[str, ...] = ()  # the last ones of `worker`, safe to show, with their colours
     last_line: str | None = None  # without colours
-    worker: int = 0  # the first that failed, else the first that has printed anything
+    worker: int = 0  # the one that is to blame, else the first that has printed anything
     curves: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # oldest first; may hold nan
     duty: float | None = None  # percent
     stalled: bool = False  # the run has long been silent, and its chips are idle
     idle_since: float | None = None  # None unless it is known to be idle
     error: str = ""  # why something is unknown
 
+    @cached_property
+    def verdict(self) -> Verdict:
+        """Of the workers that have a run, if any has."""
+        known = tuple(worker for worker in self.status.workers if worker.state != "none")
+        return verdict([RunStatus(known) if known else self.status])
+
     @property
     def run(self) -> str | None:
         """The run's state. None if there has been no run, or it is not known."""
-        return pod_state(self.status)
+        return None if self.verdict.state in ("none", "unknown") else self.verdict.state
+
+    @property
+    def strays(self) -> list[Holder]:
+        """What holds chips and is not the run."""
+        return [holder for worker in self.status.workers for holder in worker.strays]
 
     @property
     def failed(self) -> bool:
@@ -48,9 +58,3 @@ class Activity:
     @property
     def idle_seconds(self) -> float | None:
         return None if self.idle_since is None else max(0.0, time.time() - self.idle_since)
-
-
-def pod_state(status: RunStatus) -> str | None:
-    present = {worker.state for worker in status.workers}
-    state = next((state for state in _GRAVEST_FIRST if state in present), None)
-    return None if state == "unknown" else state

@@ -13,7 +13,7 @@ from tpu_tui.remote.logs.lines import clean, plain
 from tpu_tui.remote.runs import holders_of, worker_run
 from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import RunStatus, WorkerRun
-from tpu_tui.remote.telemetry.activity import FAILED_STATES, Activity, pod_state
+from tpu_tui.remote.telemetry.activity import Activity
 from tpu_tui.remote.telemetry.curves import curves
 from tpu_tui.remote.telemetry.metrics import read_chips
 from tpu_tui.remote.telemetry.readings import IDLE_DUTY, WorkerChips, diagnose
@@ -130,7 +130,7 @@ async def _read(
 
 def _reading(link: Link, reply: dict[str, Any]) -> _Reading:
     run, skew = worker_run(link.number, reply["run"]), time.time() - reply["now"]
-    if run.state == "lost":  # it recorded no end, so its last output has to stand for that
+    if run.state in ("lost", "ended") and run.ended is None:  # its last output has to stand for its end
         run = replace(run, ended=time.time() - (run.silent or 0))
     return _Reading(
         run,
@@ -146,26 +146,27 @@ def _reading(link: Link, reply: dict[str, Any]) -> _Reading:
 def _combined(readings: list[_Reading], plot: Sequence[str]) -> Sample:
     status = RunStatus(tuple(reading.run for reading in readings))
     workers = [reading.chips for reading in readings]
-    failures = [reading for reading in readings if reading.run.state in FAILED_STATES]
+    judged = Activity(time.time(), status)
     ends = [reading.run.ended for reading in readings if reading.run.ended is not None]
-    if failures:
-        shown = min(failures, key=lambda reading: reading.run.ended or 0)
-        ended = shown.run.ended
+    blamed = [reading for reading in readings if judged.run and reading.run.worker == judged.verdict.worker]
+    shown = max(blamed or readings, key=lambda reading: (bool(reading.tail.strip()), bool(reading.run.run)))
+    if judged.failed:
+        failures = (each.ended for each in status.workers if each.state == judged.run and each.ended)
+        ended = min(failures, default=None)
     else:
-        shown = max(readings, key=lambda reading: (bool(reading.tail.strip()), bool(reading.run.run)))
-        ended = None if pod_state(status) == "running" else max(ends, default=None)
+        ended = None if judged.run == "running" else max(ends, default=None)
+    cause = shown.run.cause if blamed else ""  # what a crash prints last is seldom its cause
     lines = _last_lines(shown.tail)
     verdict = diagnose(workers, status)
     duty = _duty(workers)
-    activity = Activity(
-        sampled=time.time(),
-        status=status,
+    activity = replace(
+        judged,
         run_id=shown.run.run,
         command=one_line(shown.run.command),
         started=shown.run.started,
         ended=ended,
         lines=lines,
-        last_line=plain(lines[-1]).strip() if lines else None,
+        last_line=cause or (plain(lines[-1]).strip() if lines else None),
         worker=shown.run.worker,
         curves=curves([line for reading in readings for line in reading.excerpt], plot),
         duty=duty,

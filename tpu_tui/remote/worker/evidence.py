@@ -36,6 +36,11 @@ class Trouble(NamedTuple):
     at: float | None = None  # when it was printed
     last: bool = False  # the log ends in it, but for a wrapper's few words
 
+    @property
+    def crashed(self) -> bool:
+        """Python does not die of SIGPIPE when its reader has had enough: it raises."""
+        return self.last and "BrokenPipeError" not in self.cause
+
 
 def trouble(folder: str) -> Trouble:
     """The exception or crash near the log's end. Failing that, `cause` is just the last line."""

@@ -60,7 +60,7 @@ def free(devices: list[str], holders: list[Any], lockfile: str, grace: float) ->
         return {pid for pid, (_, started) in processes.table().items() if doomed.get(pid) == started}
 
     processes.end(alive, grace)
-    remaining, lock = processes.chip_holders(devices), state.at_home(lockfile)
+    remaining, lock = reports.status(devices)["holders"], state.at_home(lockfile)
     stale = not remaining and os.path.isfile(lock)
     if stale:
         try:
@@ -71,7 +71,7 @@ def free(devices: list[str], holders: list[Any], lockfile: str, grace: float) ->
                 raise
     return {
         "ended": sorted(doomed.keys() - alive()),
-        "remaining": processes.described(remaining),
+        "remaining": remaining,
         "unlocked": stale,
     }
 

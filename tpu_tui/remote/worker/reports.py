@@ -42,7 +42,10 @@ def status(devices: Sequence[str] = ()) -> dict[str, Any]:
 def processes_of(name: str, stoppable: bool = False) -> Callable[[], set[int]]:
     """A function that lists them, whether or not the run has a supervisor."""
     folder = state.path("runs", name)
-    found = members.Members(folder, state.read(f"{folder}/start.json"), state.read(f"{folder}/facts.json"))
+    facts = state.read(f"{folder}/facts.json")
+    if facts.get("known") == [] and os.path.exists(f"{folder}/end.json"):
+        return set  # which spares every sample of an idle TPU a search
+    found = members.Members(folder, state.read(f"{folder}/start.json"), facts)
     return (lambda: found.stoppable(found.scan())) if stoppable else found.scan
 
 
@@ -88,6 +91,10 @@ def describe(name: str) -> dict[str, Any]:
             report.update(state="lost", code=None)
     elif not end:
         report["state"] = "running" if supervised or processes_of(name)() else "ended"
+    if report["state"] == "finished" and "ticks" not in report:  # up to 0.2.0, a wrapper's word was taken
+        trouble = evidence.trouble(folder)
+        if trouble.crashed:
+            report.update(state="ended", code=None, cause=trouble.cause, went_wrong=trouble.at)
     return {**report, "alive": report["state"] == "running"}
 
 

@@ -246,7 +246,7 @@ class _Run:
             self._pump.drain(last=not self._alive)
         self._recorder.look()
         trouble = evidence.trouble(self._folder)
-        if outcome == "finished" and trouble.last and "BrokenPipeError" not in trouble.cause:
+        if outcome == "finished" and trouble.crashed:
             outcome, code = "ended", None
         more: dict[str, Any] = {"used_chips": self._facts.get("used_chips", False)}
         if outcome == "failed":
@@ -345,7 +345,7 @@ class _Run:
             return written[0]
         if self._pump:
             self._pump.drain()
-        # Python does not die of SIGPIPE when its reader has had enough: it raises.
+        # After `2>&1 | head`, even the BrokenPipeError is lost.
         trouble = evidence.trouble(self._folder)
         cut_off = self._facts.get("head") and failed[0] in (1, 120) and trouble.at is None
         return 0 if cut_off or "BrokenPipeError" in trouble.cause else failed[0]

@@ -40,7 +40,7 @@ def fleet_columns(board: FleetState, dropped: Callable[[str], bool] = lambda _: 
 
     def activity_cell(tpu: Tpu) -> list[Span]:
         terse, sample = dropped("USE"), board.activity_of(tpu)
-        spans = joined(doing(board, tpu, terse=terse))
+        spans = joined([*doing(board, tpu, terse=terse), *_strays(board, tpu)])
         if sample and sample.last_line and not (terse or board.change_of(tpu)):
             words = _PROGRESS_BAR.sub(" ", sample.last_line[:300]).split()
             spans.append(Span(f" │ {' '.join(words)}", "muted"))
@@ -73,7 +73,7 @@ def fleet_columns(board: FleetState, dropped: Callable[[str], bool] = lambda _: 
 
 def activity(board: FleetState, tpu: Tpu) -> Span:
     """A job comes first, then the run, then whatever the cloud has to say."""
-    parts = doing(board, tpu)
+    parts = [*doing(board, tpu), *_strays(board, tpu)]
     tone = next((part.tone for part in reversed(parts) if part.tone != "muted"), "muted")
     return Span(" · ".join(part.text for part in parts), tone)
 
@@ -95,6 +95,13 @@ def cost_span(state: FleetState, tpu: Tpu) -> Span:
     if price.per_hour:
         return Span(price.short)
     return Span(price.short, "muted") if price.own else _NOTHING
+
+
+def _strays(state: FleetState, tpu: Tpu) -> list[Span]:
+    if not (sample := state.activity_of(tpu)) or not sample.strays or state.change_of(tpu):
+        return []
+    first = sample.strays[0]
+    return [Span(f"held by {first.user}'s {first.command[:30]}; free ends it", "warn")]
 
 
 def _use(state: FleetState, tpu: Tpu) -> Span | list[Span]:
