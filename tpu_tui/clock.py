@@ -32,7 +32,7 @@ def check_against(date: str) -> None:
     with suppress(ValueError):
         if abs(error := parsedate_to_datetime(date).timestamp() - now()) > _TOLERANCE:
             _epoch += error
-    _checked = True
+        _checked = True
 
 
 def awake() -> float:

@@ -1,6 +1,5 @@
 """Flex-start, named reservations and boot-disk size, which the Cloud TPU API has only in v2alpha1."""
 
-import json
 import time
 from pathlib import Path
 
@@ -20,7 +19,6 @@ from tpu_tui.ops.planning.new_tpu import plan_create
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.saved_specs import Saved, capture, live_nodes
-from tpu_tui.storage import state_dir
 
 EAST = "us-east5-a"
 FLEX = {"provisioningModel": "FLEX_START", "runDuration": {"maxRunDuration": "14400s"}}
@@ -128,9 +126,6 @@ def test_they_survive_a_recreate_and_a_restore(sim, options):
     done(Planner(here).restore(here.saved.all()))
     assert terms() == asked
     assert len([request for request in alpha_requests(sim) if request.method == "POST"]) == 3
-    # The first release would take them for plain ones.
-    records = [*state_dir().glob("specs/*/*.json"), *state_dir().glob("jobs/*/plan.json")]
-    assert {json.loads(path.read_text())["format"] for path in records} == {2}
 
 
 def test_spot_that_only_the_provisioning_model_shows_stays_spot(sim):

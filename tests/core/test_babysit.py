@@ -1,12 +1,9 @@
 import shutil
 import signal
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.soak.babysit import passed, soak
 from tests.support.helpers import TPU_TUI, run_cli, until
@@ -22,7 +19,6 @@ from tests.support.scenes import (
     settings_of,
     start_job,
 )
-from tpu_tui.ops.babysitting.verdict import GONE, Memory, Observation, Policy, decide
 
 
 def watch(*args):
@@ -181,65 +177,6 @@ def test_in_the_foreground_ctrl_c_ends_it(sim):
     assert ended(session().jobs.all()[0]).status == "cancelled"
 
 
-STATES = [
-    None,
-    GONE,
-    "READY",
-    "CREATING",
-    "REPAIRING",
-    "STOPPED",
-    "DELETING",
-    "PREEMPTED",
-    "SUSPENDED",
-    "NEW",
-]
-SIGHTS = st.builds(
-    Observation,
-    st.sampled_from(STATES),
-    st.sampled_from("aaab"),
-    *[st.booleans()] * 4,
-    st.sampled_from(["", "", "over", "failed"]),
-)
-HISTORIES = st.lists(st.tuples(SIGHTS, st.integers(0, 40_000)), max_size=40)
-POLICIES = st.builds(Policy, st.booleans(), st.booleans(), st.integers(1, 3), st.sampled_from([0, 600]))
-
-
-@given(POLICIES, HISTORIES)
-def test_every_recovery_is_justified_and_the_cap_holds(policy, history):
-    memory, now, last_read, recoveries = Memory("a"), 0, None, []
-    for sight, elapsed in history:
-        now += elapsed
-        before = memory
-        memory, verdict = decide(memory, sight, policy, now)
-        if sight.state is None or sight.busy:
-            assert (memory, verdict.action) == (before, "wait")
-            continue
-        if verdict.action == "stand_down":
-            assert verdict.reason
-            return
-        if verdict.action == "recover":
-            dead = sight.state in ("PREEMPTED", "SUSPENDED")
-            gone = sight.state == last_read == GONE and policy.interruptible
-            sick = sight.state == last_read == "READY" and sight.unhealthy and policy.unhealthy_after
-            assert dead or gone or sick
-            assert not sight.ended_by_user
-            assert gone or sight.id == before.id or sight.ours
-            recoveries.append(now)
-            assert sum(now - moment < 86400 for moment in recoveries) <= policy.max_recoveries_per_day
-            memory = replace(memory, recoveries=tuple(recoveries))
-        last_read = sight.state
-
-
-@given(
-    POLICIES,
-    st.sampled_from(["PREEMPTED", "TERMINATED", "SUSPENDED", "FAILED"]),
-    st.sampled_from(["", "failed"]),
-)
-def test_a_dead_tpu_is_recovered_even_if_its_run_died_first(policy, state, run):
-    memory, _ = decide(Memory("a"), Observation("READY", "a", run=run), policy, 0)
-    assert decide(memory, Observation(state, "a"), policy, 1)[1].action == "recover"
-
-
 def test_a_short_soak(sim):
     result = soak(sim, tpus=5, preemptions=40, seed=3)
     assert passed(result, 40), result
@@ -300,12 +237,10 @@ def test_a_recovery_that_is_slow_to_get_healthy_still_runs_its_commands(sim, mon
     assert Path("hook").exists()
 
 
-def test_an_on_demand_replacement_is_not_treated_as_spot(sim):
+def test_a_replacement_of_the_users_own_is_not_the_tpu_that_was_confirmed(sim):
     sim.add_node("n1", schedulingConfig=SPOT)
     kill_runner(job := watch())
     sim.preempt("n1")
     run_cli("create", "n1", "--zone=usc2b", "--accelerator-type=v4-8", "--replace", "--yes")
     run_cli("jobs", "resume", "--yes")
-    until(lambda: job.refresh().tasks[0].facts["memory"]["id"] == sim.node("n1")["id"])
-    sim.remove_node("n1")
-    assert "stop the bill" in ended(job).message
+    assert "replaced it with another TPU" in ended(job).message

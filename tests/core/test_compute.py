@@ -1,6 +1,5 @@
 """TPUs in Compute Engine: listing them, and their whole life."""
 
-import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -439,13 +438,6 @@ def test_the_command_line_creates_describes_and_deletes_a_tpu7x_slice(sim):
     assert "tpu7x-64" in run_cli("types", "--zone=us-central1-c", "--api=compute").stdout
     assert "--kind=slice" in run_cli("delete", "t", "--yes").stderr
     assert nothing_left(sim)
-
-
-def test_records_of_the_new_kinds_are_of_a_format_that_older_code_refuses(sim):
-    create(accelerator_type="v6e-16")
-    carry_out(plan_of("delete"))
-    records = [*state_dir().glob("jobs/*/plan.json"), *state_dir().glob("specs/*/*.json")]
-    assert [json.loads(path.read_text())["format"] for path in records] == [2, 2, 2]
 
 
 def test_a_slices_job_of_format_2_opens(sim):

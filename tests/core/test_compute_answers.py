@@ -11,8 +11,10 @@ from tests.support.helpers import run_cli, until
 from tests.support.scenes import calls, happened, once_at, session, start_job
 from tpu_tui.cloud import failures
 from tpu_tui.errors import CloudError, Failure
+from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Ref
 from tpu_tui.ops.costs import cost
+from tpu_tui.ops.monitoring.noticer import Noticer
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.records.saved_specs import capture
 from tpu_tui.storage import state_dir
@@ -252,3 +254,28 @@ def test_a_line_for_gcloud_compute_instances_create_makes_that_vm(sim):
     assert "accessConfigs" not in vm["networkInterfaces"][0]
     run_cli("preset", "save", "p", "t")
     assert session().settings.presets["p"]["max_run_duration"] == "14400s"
+
+
+def test_zones_with_different_prices_or_none_give_one_cost(sim):
+    sim.offer("africa-south1-a", "v6e")
+    notes = create(run=False, accelerator_type="v6e-4", zone=f"africa-south1-a,{A},{B}").tasks[0].notes
+    [note] = [note for note in notes if note.startswith("Cost")]
+    assert note.startswith("Cost: about $11.88 an hour")
+    assert note.endswith(f"In africa-south1-a: not known. In {A}: about $10.80 an hour.")
+
+
+def test_a_second_zone_flag_adds_a_zone(sim):
+    sim.fail("stockout", "create_instance", zone=B)
+    run_cli("create", "t", "--machine-type=ct6e-standard-4t", f"--zone={B}", f"--zone={A}", "--yes")
+    assert [call.zone for call in calls(sim, "create_instance")] == [B, A]
+
+
+def test_an_open_app_tells_of_a_halted_vm_and_of_a_time_limit(sim):
+    sim.compute.add_slice("broken", A)
+    sim.compute.add_instance("over", A, **limited("STOP"))
+    noticer = Noticer(session().settings, Snapshot(), lambda tpu: False)
+    noticer.listed(session().fleet())
+    sim.compute.halt(members(sim, "broken")[0]["name"])
+    sim.end_flex_start("over")
+    told = {event.name: event.event for event in noticer.listed(session().fleet())}
+    assert told == {"broken": "failed", "over": "expired"}

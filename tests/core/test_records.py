@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import SPOT, ZONE, calls, ended, happened, kill_runner, session, start_job
-from tpu_tui import codec
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.planning.planner import Planner
 from tpu_tui.ops.records.journal import Job
@@ -60,7 +59,8 @@ def test_replace_may_bring_a_reserved_tpu_back_but_not_change_it(sim, reserved, 
     reserved()
     sim.preempt("box-0")
     same = ["create", "box-0", "--zone", ZONE, "--accelerator-type=v4-8", "--replace", "--yes"]
-    assert "pid" in run_cli(*same, other, code=1).stderr
+    changed = [word for word in same if word.partition("=")[0] != other.partition("=")[0]]
+    assert "pid" in run_cli(*changed, other, code=1).stderr
     assert not sim.events
     run_cli(*same)
 
@@ -100,7 +100,7 @@ def test_read_only_between_a_delete_and_its_create_pauses_the_job(sim):
 
 DAMAGE = {
     "cut": lambda text: text[: len(text) // 2],
-    "newer": lambda text: text.replace('"format": 1', '"format": 99'),
+    "newer": lambda text: text.replace('"format": ', '"format": 9'),
     "a list": lambda text: "[]",
     "emptied": lambda text: '{"format": 1}',
     "no body": lambda text: text.replace('"body": {', '"body": {"tpu": 3, "networkConfig": 3}, "x": {'),
@@ -179,15 +179,6 @@ def test_a_journal_with_any_one_value_changed_opens_whole_or_is_named(tmp_path, 
         assert "plan.json" in error.message
     else:
         assert job.plan.script() and isinstance(job.detail, str) and job.tasks[0].place
-
-
-def test_a_plan_that_uses_nothing_new_is_written_as_the_first_release_wrote_it():
-    stored = json.loads((SAMPLES / "job-1/plan.json").read_text())["plan"]
-    stored["tasks"][0]["steps"][2] |= {
-        "only_if_unhealthy": False,
-        "force": False,
-    }  # the sample lacks these defaults
-    assert codec.encode(Job(SAMPLES / "job-1").plan) == stored
 
 
 def test_gclouds_quiet_works_wherever_yes_does(sim):

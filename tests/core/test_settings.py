@@ -86,9 +86,8 @@ def test_a_preset_saved_from_a_tpu_makes_another_like_it_and_flags_override_it(s
     ],
 )
 def test_a_bad_create_is_refused_with_its_cause(sim, args, words):
-    assert (
-        words in run_cli("create", "--zone", ZONE, "--accelerator-type=v4-8", "--yes", *args, code=2).stderr
-    )
+    sized = [] if "--accelerator-type" in args[-1] else ["--accelerator-type=v4-8"]
+    assert words in run_cli("create", "--zone", ZONE, *sized, "--yes", *args, code=2).stderr
     assert not sim.events
 
 

@@ -1,7 +1,13 @@
+import json
+import os
+import subprocess
+from collections import defaultdict
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.helpers import run_cli, until
-from tests.support.scenes import ZONE, start_job
+from tests.support.scenes import ZONE, calls, session, start_job
+from tpu_tui.ops.records.runs import Runs
 
 NEW = ["--zone", ZONE, "--accelerator-type=v4-8", "--spot"]
 # Each start adds a line to a file outside the worker, and goes on once `go` is there.
@@ -37,3 +43,58 @@ def babysat(*args, run, workers=1):
 def events(job):
     """Under load a job can stand still for long enough to say so, which no test is about."""
     return [alert["what"] for alert in job.refresh().alerts if alert["what"] != "unwatched"]
+
+
+def run_of(job, task=0):
+    return Runs(session().settings).get(job.refresh().tasks[task].facts["run_id"])
+
+
+HOLD = "exec 9<~/dev/accel0"  # a held file stands for the chips
+RESULT = "mkdir -p out; cp code.txt out/result"
+TO_THE_END = ["--pull=out", "--to=../home-results", "--when-done=delete"]
+
+
+def result(*folders):
+    return Path("../home-results", *folders, "out/result").read_text()
+
+
+def after_looks(sim, job, count=20, verb="get"):
+    before = len(calls(sim, verb))
+    until(lambda: len(calls(sim, verb)) > before + count or job.refresh().status != "running")
+
+
+def seen_running(job):
+    until(lambda: job.refresh().tasks[0].facts.get("run", {}).get("seen") == "running")
+    return job
+
+
+def told(name="pod"):
+    """The history, as the messages of each event."""
+    found = defaultdict(list)
+    for each in json.loads(run_cli("history", name, "--format=json").stdout):
+        found[each["event"]].append(each["message"])
+    return found
+
+
+def colleague(sim):
+    return os.environ | sim.env_of()
+
+
+def same_login(sim):
+    """A colleague whose workers' login, and so home folder, is ours."""
+    theirs = colleague(sim)
+    return {name: value for name, value in theirs.items() if name != "TPU_TUI_SSH_USER"} | {
+        name: value for name, value in os.environ.items() if name == "TPU_TUI_SSH_USER"
+    }
+
+
+@contextmanager
+def stray(sim, name="pod"):
+    """A process that is of no run, and holds a chip."""
+    with (sim.worker_home(name, 0) / "dev/accel0").open() as chip:
+        holder = subprocess.Popen(["sleep", "600"], stdin=chip)
+    try:
+        yield holder
+    finally:
+        holder.kill()
+        holder.wait()

@@ -1,21 +1,28 @@
 """Unlucky histories, in which a launch must not lose results, hang or keep quiet."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
-from tests.launch.support import NEW, counted, events, go, launched, starts
-from tests.launch.test_launch import RESULT, TO_THE_END
+from tests.launch.support import (
+    NEW,
+    RESULT,
+    TO_THE_END,
+    after_looks,
+    counted,
+    events,
+    go,
+    launched,
+    run_of,
+    seen_running,
+    starts,
+)
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import calls, ended, kill_runner, once_at, start_job
 
 
 def outcome(job):
     return job.refresh().tasks[0].facts.get("run", {}).get("outcome")
-
-
-def after_looks(sim, job, count=20, verb="get"):
-    before = len(calls(sim, verb))
-    until(lambda: len(calls(sim, verb)) > before + count or job.refresh().status != "running")
 
 
 def test_a_slice_that_one_look_misses_is_not_deleted_with_its_results(ssh_sim):
@@ -52,11 +59,11 @@ def test_results_on_an_unhealthy_tpu_are_fetched(ssh_sim):
 
 def test_a_run_that_finished_while_nothing_watched_is_not_out_of_time(ssh_sim):
     job = launched(*NEW, counted(RESULT), "--max-time=1h", *TO_THE_END)
-    until(lambda: job.refresh().tasks[0].facts["run"].get("seen") == "running")
+    seen_running(job)
     kill_runner(job)
     go()
-    run = job.tasks[0].facts["run"]
-    job.append("facts", 0, facts={"run": run | {"clock_from": run["clock_from"] - 7200}})
+    run = run_of(job)
+    run.update(replace(run.status, clock_from=run.status.clock_from - 7200))
     ssh_sim.fail("lost_request", "get", times=6)  # the network is not back yet
     run_cli("jobs", "resume", "--yes", "--async")
     assert ended(job).status == "done", job.detail
@@ -101,7 +108,7 @@ def test_max_time_ends_a_launch_on_a_request_that_was_already_waiting(ssh_sim, m
 
 def test_a_worker_that_comes_back_with_an_empty_disk_gets_the_run_again(ssh_sim):
     job = launched(*NEW, counted())
-    until(lambda: job.refresh().tasks[0].facts["run"].get("seen") == "running")
+    seen_running(job)
     ssh_sim.update_node("pod", state="REPAIRING")
     after_looks(ssh_sim, job, 3)
     shutil.rmtree(ssh_sim.worker_home("pod", 0) / ".tpu-tui")

@@ -4,19 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch.support import NEW, counted, events, go, launched, starts
+from tests.launch.support import NEW, RESULT, TO_THE_END, counted, events, go, launched, result, starts
 from tests.support.helpers import TPU_TUI, run_cli, until
 from tests.support.openssh import make_key
 from tests.support.scenes import ZONE, calls, ended, happened, kill_runner, session, start_job
 from tpu_tui.remote.logs.copies import run_copies
 
 A, B = "us-central1-a", "europe-west4-a"
-RESULT = "mkdir -p out; cp code.txt out/result"
-TO_THE_END = ["--pull=out", "--to=../home-results", "--when-done=delete"]
-
-
-def result(*folders):
-    return Path("../home-results", *folders, "out/result").read_text()
 
 
 def test_one_command_sees_a_run_through_to_its_results(ssh_sim):
@@ -143,14 +137,6 @@ def test_a_failure_on_one_worker_stops_the_rest_and_restarts_until_the_limit(ssh
     assert "worker 1 exited with code 3" in said
     assert (starts(), ssh_sim.nodes()) == (4, [])
     assert events(session().jobs.all()[-1]) == ["run_restarted", "run_failed", "stood_down"]
-
-
-def test_a_setup_that_fails_is_a_failed_run(ssh_sim):
-    flags = ["--setup=echo no such package; exit 7", "--run=true", "--when-done=delete", "-y"]
-    said = run_cli("launch", "pod", *NEW, *flags, code=1).stderr
-    assert "no such package" in said
-    assert "code 7" in said
-    assert ssh_sim.nodes() == []
 
 
 @pytest.mark.parametrize("trouble", ["missing", "unwritable"])

@@ -1,8 +1,14 @@
-from tests.soak.night import night, passed
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
 
 
-def test_a_short_night(ssh_sim, tmp_path):
-    (folder := tmp_path / "night").mkdir()
-    result = night(ssh_sim, folder, launches=5, events=14, seed=2)
-    assert passed(result), result
-    assert result["kills"] and result["graceful preemptions"] and result["reboots"]
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_short_night():
+    command = [sys.executable, "-m", "tests.soak.night", "--launches=8", "--events=16", "--seed=2"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(event in done.stdout for event in ("kills", "reboots", "their deploys", "their namesakes"))

@@ -63,7 +63,8 @@ def test_a_launch_is_seen_through_by_the_host(ssh_sim, box, tmp_path, monkeypatc
     run = counted('mkdir out; echo "$(cat code.txt) ${#API_TOKEN} $FROM_FILE $LR" > out/result')
     flags = [*NEW, run, "--secret=API_TOKEN", "--env-file=vars.env", "--each=LR=3", "--pull=out"]
     started = run_cli("launch", "pod", *flags, "--when-done=delete", "--on=box", "--yes", "--detach")
-    job, results = started.stdout.strip(), box / "tpu-tui-results/pod"
+    job = started.stdout.strip()
+    results = box / f"tpu-tui-results/pod-0-{job}"
     assert f"Results go to {results} on box" in started.stderr
     assert (f"Source: {Path.cwd()}" in started.stderr, SECRET in started.stderr) == (True, False)
     Path("code.txt").write_text("edited later\n")
@@ -76,7 +77,7 @@ def test_a_launch_is_seen_through_by_the_host(ssh_sim, box, tmp_path, monkeypatc
     ]
     assert not holding(Path.home(), SECRET)
     assert SECRET not in (tmp_path / "ssh_lines").read_text()
-    assert [path.stat().st_mode & 0o777 for path in holding(box, SECRET)] == [0o600]
+    assert {path.stat().st_mode & 0o777 for path in holding(box, SECRET)} == {0o600}
 
     (row,) = json.loads(run_cli("status", "--format=json", "--on=box").stdout)
     assert (row["name"], row["run"], row["watched"]) == ("pod-0", "running", True)

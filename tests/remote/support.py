@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager, suppress
 import psutil
 
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.deployer import Part
 from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.settings import load_settings
 
@@ -74,3 +75,11 @@ async def running(coroutine):
         task.cancel()
         with suppress(asyncio.CancelledError):
             await task
+
+
+async def redeploy(bench, *tpus, log=None, start_only=False):
+    """Each one's last deploy, again. The result, or the results of several."""
+    results = await bench.joint_deploy([Part(tpu, log) for tpu in tpus]).from_last_deploys(
+        None, start_only=start_only
+    )
+    return results if len(tpus) > 1 else results[0]

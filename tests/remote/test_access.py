@@ -12,7 +12,18 @@ from pathlib import Path
 
 import pytest
 
-from tests.remote.support import agents, alive, find, notes, pids_in, printed, running, workbench, write
+from tests.remote.support import (
+    agents,
+    alive,
+    find,
+    notes,
+    pids_in,
+    printed,
+    redeploy,
+    running,
+    workbench,
+    write,
+)
 from tests.support.helpers import eventually, need, until
 from tests.support.openssh import make_key
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
@@ -130,6 +141,7 @@ async def test_an_unusable_local_login_gives_way_to_the_accounts_name(pair, log,
 
 async def test_os_login_imports_the_key_and_the_node_can_opt_out(ssh_sim, pair, own_key, log, monkeypatch):
     ssh_sim.project_metadata["enable-oslogin"] = "TRUE"
+    monkeypatch.delenv("CLOUDSDK_CORE_ACCOUNT")
     assert not await reaches(log)
     assert any("gcloud config set account" in note for note in notes(log))
     monkeypatch.setenv("CLOUDSDK_CORE_ACCOUNT", "ada@example.com")
@@ -148,7 +160,7 @@ async def test_read_only_mode_and_polling_add_nothing(ssh_sim, pair, own_key, pr
         assert all("refused" in worker.error for worker in await bench.chips(pair))
         for action in (
             bench.deploy(pair, Recipe(source=project), force=True),
-            bench.redeploy(pair),
+            redeploy(bench, pair),
             bench.run(pair, "true", log=log),
             bench.kill(pair, force=True),
             bench.free(pair, [], force=True),

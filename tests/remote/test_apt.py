@@ -98,7 +98,6 @@ async def test_the_wait_and_the_tries_have_a_bound(set_up, apt, log):
         await set_up(INSTALL, wait_timeout=0.2)
 
 
-@pytest.mark.xfail(reason="Deploy._setup does not call execute_setup yet")
 @pytest.mark.parametrize("command", [["deploy", "old"], ["launch", "pod", *NEW]], ids=["deploy", "launch"])
 def test_a_deploy_and_a_launch_say_that_they_wait(ssh_sim, apt, project, monkeypatch, command):
     monkeypatch.setenv("TPU_TUI_SETTLE_TIME", "0")

@@ -4,6 +4,7 @@ import pytest
 
 from tests.remote.support import find, printed, workbench
 from tests.support.compute import create, members
+from tests.support.helpers import eventually
 from tests.support.openssh import make_key
 from tests.support.scenes import calls
 from tpu_tui.errors import Refused
@@ -59,3 +60,15 @@ def test_iap_goes_to_each_vm_by_its_own_name(ssh_sim):
     tpu, settings = find(), load_settings(ssh_route="iap")
     tunnels = [route_to(settings, tpu, worker, "").proxy.split()[3] for worker in tpu.workers]
     assert tunnels == [vm["name"] for vm in members(ssh_sim, "pod")]
+
+
+async def test_a_tpu7x_has_four_chips_though_it_reports_eight_cores(ssh_sim, project):
+    create("pod", accelerator_type="tpu7x-8", zone="us-central1-c")
+    async with workbench() as bench:
+        hold = Recipe(source=project, run="exec 3<~/dev/accel0; touch ~/held; exec sleep 600")
+        assert (await bench.deploy(find(), hold)).ok
+        await eventually((ssh_sim.worker_home("pod", 0) / "held").exists)
+        [worker] = await bench.chips(find())
+    assert [(chip.duty > 50, 180 < chip.hbm.total / 2**30 <= 192) for chip in worker.chips] == [
+        (True, True)
+    ] * 4

@@ -18,6 +18,7 @@ from tests.remote.support import (
     notes,
     pids_in,
     printed,
+    redeploy,
     running,
     status_when,
     workbench,
@@ -202,7 +203,7 @@ async def test_a_file_that_is_no_longer_sent_stays_on_the_workers(ssh_sim, pair,
     (write(project, {".gitignore": "data/"}) / "data/old").unlink()
     assert (await bench.deploy(pair, Recipe(source=project, exclude=("*.md",)), log=log)).ok
     assert "No longer sent, but left on the workers: data/shard, notes.md" in notes(log)
-    assert (await bench.redeploy(pair)).ok
+    assert (await redeploy(bench, pair)).ok
     assert listing(ssh_sim.worker_home("pod", 1) / "project") == listing(project)
 
 

@@ -1,7 +1,6 @@
 """Variables, secrets and the prelude."""
 
 import asyncio
-import json
 import shlex
 import shutil
 import subprocess
@@ -13,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.remote.support import find, listing, printed, status_when, write
+from tests.remote.support import find, listing, printed, redeploy, status_when, write
 from tests.support.helpers import run_cli, until
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.remote.deploys.environment import look_up
@@ -42,7 +41,9 @@ def holding(canary, root):
     for path in root.rglob("*"):
         if path.is_file():
             data = path.read_bytes()
-            if canary.encode() in (b"".join(inflate([data])) if path.parent.name == "blobs" else data):
+            if canary.encode() in (
+                b"".join(inflate([data])) if path.parent.name == "code" and not path.suffix else data
+            ):
                 found.append(path)
     return found
 
@@ -88,7 +89,7 @@ async def test_secrets_reach_the_run_and_one_private_file(
         monkeypatch.delenv(name)
     for path in (project / "vars.txt", home / "got"):
         path.unlink()
-    assert (await bench.redeploy(pair)).ok
+    assert (await redeploy(bench, pair)).ok
     until(lambda: (home / "got").exists() and (home / "got").read_text() == expected)
 
     assert (await bench.deploy(pair, Recipe("a", run="true"))).ok
@@ -179,18 +180,13 @@ async def test_every_item_of_a_setup_must_succeed(ssh_sim, pair, bench, project)
     assert {"a", "b"} & listing(ssh_sim.worker_home("pod", 0) / "d").keys() == {"a"}
 
 
-async def test_only_a_record_that_needs_it_is_in_the_newer_format(pair, bench, project):
-    async def stored(text):
-        recipe = recipe_of(project, text)
-        assert (await bench.deploy(pair, recipe)).ok
-        assert last_deploy(load_settings(), pair.ref) == recipe
-        return json.loads(next(DeployStore(load_settings(), pair.ref).folder.glob("recipe-*")).read_text())
-
-    record = await stored('plot = ["loss", "lr"]\nsetup = ["true", "true"]\nenv = { LR = "1" }')
-    released = json.loads(next(SAMPLES.glob("deploy/recipe-*")).read_text())
-    assert (record["format"], record["recipe"].keys()) == (1, released["recipe"].keys())
-    assert (await stored('prelude = "true"'))["format"] == 2
-    assert (await stored('env = { HF_TOKEN = "x" }'))["format"] == 2
+@pytest.mark.parametrize(
+    "text", ['plot = ["loss"]\nsetup = ["true", "true"]', 'prelude = "true"', 'env = { HF_TOKEN = "x" }']
+)
+async def test_a_recipe_is_read_back_as_it_was_deployed(pair, bench, project, text):
+    recipe = recipe_of(project, text)
+    assert (await bench.deploy(pair, recipe)).ok
+    assert last_deploy(load_settings(), pair.ref) == recipe
 
 
 def test_a_record_of_format_2_opens_only_with_its_secrets(pair):

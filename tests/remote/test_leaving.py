@@ -1,16 +1,18 @@
 """A deploy whose process goes away, and one that nobody watches."""
 
+import json
 import os
 import signal
 import subprocess
 
 import pytest
 
-from tests.remote.support import pids_in, running, workbench
+from tests.remote.support import alive, pids_in, running, workbench
 from tests.support.helpers import TPU_TUI, eventually, run_cli, until
+from tests.support.scenes import ended, session
 from tpu_tui.ops.records import history
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.workers.frozen import is_deploying
+from tpu_tui.ops.workers.deployer import is_deploying
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.store import last_deploy
 from tpu_tui.settings import load_settings
@@ -29,7 +31,9 @@ def test_only_ctrl_c_cancels_a_deploy(ssh_sim, pair, project, monkeypatch, endin
     with subprocess.Popen([*TPU_TUI, "deploy", "pod", *flags], start_new_session=True) as deploy:
         until(lambda: in_setup(ssh_sim))
         os.killpg(deploy.pid, ending)
-    until(lambda: not is_deploying(load_settings(), pair.ref))
+    until(lambda: not is_deploying(load_settings(), [pair]))
+    jobs = session().jobs.all()
+    assert [ended(job).status for job in jobs] == ([] if ending == signal.SIGINT else ["done"])
     if ending == signal.SIGINT:
         assert last_deploy(load_settings(), pair.ref) is None
         assert not (ssh_sim.worker_home("pod", 1) / ".tpu-tui/runs").exists()
@@ -44,10 +48,24 @@ async def test_an_app_that_quits_hands_over_and_a_later_failure_is_in_the_histor
         await eventually(lambda: in_setup(ssh_sim))
         bench.hand_over_deploys()
     [event] = await eventually(lambda: history.read(load_settings()))
-    assert event.event == "deploy_failed"
+    assert event.event == "failed"
     assert "Setup exited with code 4" in event.message
-    with open(event.message.split()[1].rstrip(".")) as output:
-        assert "[pod:1] no such package" in output.read()
+    [job] = session().jobs.all()
+    assert "[1] no such package" in job.output_file.read_text()
+
+
+def test_a_hung_deploy_whose_terminal_has_gone_is_a_job_that_can_be_cancelled(ssh_sim, pair, project):
+    flags = ["--source", project, "--setup", "echo $$ >>~/began; exec sleep 600", "--run", "true"]
+    began = ssh_sim.worker_home("pod", 0) / "began"
+    with subprocess.Popen([*TPU_TUI, "deploy", "pod", *flags], start_new_session=True) as deploy:
+        until(lambda: in_setup(ssh_sim))
+        os.killpg(deploy.pid, signal.SIGHUP)
+    until(lambda: len(pids_in(began)) == 2)
+    [listed] = json.loads(run_cli("jobs", "--format=json").stdout)
+    assert (listed["action"], listed["status"]) == ("deploy", "running")
+    run_cli("jobs", "cancel", listed["id"])
+    until(lambda: not any(map(alive, pids_in(began))))
+    assert not is_deploying(load_settings(), [pair])
 
 
 def test_a_deploy_says_when_the_babysitter_has_gone(ssh_sim, pair, project, monkeypatch):

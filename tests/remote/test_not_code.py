@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.remote.support import listing, write
+from tests.remote.support import listing, redeploy, write
 from tests.remote.test_deploy_choice import chosen, git, tree_of
 from tpu_tui.errors import BadInput
 from tpu_tui.ops.workers.results import fetch_results
@@ -67,7 +67,7 @@ async def test_what_a_pull_brought_does_not_undo_the_workers_progress(pair, benc
 
     write(there[1], {"out/latest": "500"})  # it went on from the copy that it was sent
     await pull(bench, pair, ["out"], project)
-    await bench.redeploy(pair)
+    await redeploy(bench, pair)
     await bench.deploy(pair, recipe)
     assert [(folder / "out/latest").read_text() for folder in there] == ["90000", "500"]
 

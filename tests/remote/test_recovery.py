@@ -5,14 +5,19 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from tests.remote.support import find, listing, notes, pids_in, printed, running, workbench, write
+from tests.remote.support import find, listing, notes, pids_in, printed, redeploy, running, workbench, write
 from tests.support.helpers import eventually, run_cli
+from tests.support.scenes import session
 from tpu_tui.errors import Refused, Reserved, TpuTuiError
+from tpu_tui.ops.records.runs import all_runs_folder
+from tpu_tui.ops.workers.frozen import KEPT_SECONDS, prune
+from tpu_tui.remote.deploys.blobs import Blobs
 from tpu_tui.remote.deploys.recipes import ExtraFile, Recipe
 from tpu_tui.remote.deploys.store import DeployStore, last_deploy, latest_recipe
 from tpu_tui.remote.logs.buffer import LogBuffer
@@ -54,7 +59,7 @@ async def test_the_code_as_last_deployed_comes_back_with_its_log(
         await asyncio.to_thread(ssh_sim.preempt, "pod")
         assert not (await babysitter.status(pair)).ended
         await asyncio.to_thread(recreate, ssh_sim)
-        assert (await babysitter.redeploy(find())).ok
+        assert (await redeploy(babysitter, find())).ok
         await eventually(lambda: len(printed(log)) == 4)
     assert printed(log) == ["onethree"] * 4
     assert "pod is back" in notes(log)
@@ -88,14 +93,14 @@ async def test_waiting_has_a_deadline_and_works_through_a_queue(ssh_sim, project
 
 async def test_two_deploys_to_one_tpu_take_turns(ssh_sim, pair, bench, project):
     home, seen = ssh_sim.worker_home("pod", 0), []
-    slow = Recipe(source=project, setup="echo first >>~/order; until [ -e ~/../go ]; do sleep 0.05; done")
+    slow = Recipe(source=project, setup=f"echo first >>~/order; until [ -e {home}/go ]; do sleep 0.05; done")
     async with running(bench.deploy(pair, slow)) as first, workbench() as other:
         await eventually(lambda: pids_in(home / "order"))
         second = other.deploy(pair, replace(slow, setup="echo second >>~/order"), on_progress=seen.append)
         async with running(second) as task:
             await eventually(lambda: any("another deploy" in result.waiting for result in seen))
             assert pids_in(home / "order") == ["first"]
-            (home.parent / "go").touch()
+            (home / "go").touch()
             assert (await first).ok
             assert (await task).ok
 
@@ -111,20 +116,23 @@ async def test_a_reservation_guards_everything_but_bringing_the_run_back(ssh_sim
                 with pytest.raises(Reserved, match=str(holder.pid)):
                     await action
             assert (await bench.deploy(tpu, recipe, force=True)).ok
-            assert (await bench.redeploy(tpu)).ok
+            assert (await redeploy(bench, tpu)).ok
 
 
 async def test_old_copies_are_dropped_and_a_damaged_one_is_never_sent(ssh_sim, pair, bench, project):
     with pytest.raises(TpuTuiError, match="Nothing has been deployed"):
-        await bench.redeploy(pair)
+        await redeploy(bench, pair)
     for text in ("a", "b", "c"):
         assert (await bench.deploy(pair, Recipe(source=write(project, {"train.py": text})))).ok
-    blobs = DeployStore(load_settings(), pair.ref).folder / "blobs"
+    blobs = Blobs().folder
+    for folder in all_runs_folder().glob("*/*"):
+        os.utime(folder, (0, time.time() - KEPT_SECONDS - 1))
+    prune(session().jobs, at_once=True)
     assert set(os.listdir(blobs)) == {digest(b"c"), digest(b"two")}
 
     (blobs / digest(b"c")).write_bytes(b"")
     await asyncio.to_thread(recreate, ssh_sim)
-    assert "saved copy of the code is damaged" in (await bench.redeploy(find())).error.message
+    assert "saved copy of the code is damaged" in (await redeploy(bench, find())).error.message
     assert (await bench.deploy(find(), Recipe(source=project))).ok
 
 
@@ -136,26 +144,13 @@ async def test_a_damaged_record_is_named_and_blocks_nothing_else(pair, bench, pr
     [record] = store.folder.glob("recipe-*.json")
     write(store.folder, dict.fromkeys([record.name, "attempt.json", "unfinished.json"], text))
     with pytest.raises(TpuTuiError, match=f"{record.name} is damaged"):
-        await bench.redeploy(pair)
+        await redeploy(bench, pair)
 
     assert (await bench.deploy(pair, second, log=log)).ok
     assert any(f"{record} is damaged" in note for note in notes(log))
     assert last_deploy(settings, pair.ref) == latest_recipe(settings, pair.ref) == second
     assert (await bench.deploy(pair, first)).ok
     assert last_deploy(settings, pair.ref, "first") == first
-
-
-def test_records_are_written_as_they_were_in_format_1(pair):
-    store = DeployStore(load_settings(), pair.ref)
-    shutil.copytree(SAMPLES / "deploy", store.folder)
-    shutil.copy(SAMPLES / "unfinished.json", store.folder)
-    unfinished = store.unfinished()
-    store.remember(store.last())
-    store.remember_failure(store.take_failure())
-    store.remember_unfinished(unfinished)
-    for sample in [*SAMPLES.glob("deploy/*.json"), SAMPLES / "unfinished.json"]:
-        written = json.loads((store.folder / sample.name).read_text())
-        assert written | {"at": 0} == json.loads(sample.read_text()) | {"at": 0}
 
 
 async def test_stored_files_of_format_1_still_open(ssh_sim, pair, bench, project):
@@ -172,12 +167,12 @@ async def test_stored_files_of_format_1_still_open(ssh_sim, pair, bench, project
     write(home, {"project/old.py": "old"})
     run = (await bench.status(pair)).workers[0]
     assert (run.state, run.code) == ("failed", 3)
-    assert (await bench.redeploy(pair)).ok
+    assert (await redeploy(bench, pair)).ok
     assert listing(home / "project") == {"train.py": "one"}
 
     manifest = next((home / ".tpu-tui/files").glob("*.json"))
     manifest.write_text(json.dumps({"format": 2}))
-    assert "newer tpu-tui" in (await bench.redeploy(pair)).error.message
-    next(store.folder.glob("recipe-*.json")).write_text(json.dumps({"format": 2}))
+    assert "newer tpu-tui" in (await redeploy(bench, pair)).error.message
+    next(store.folder.glob("recipe-*.json")).write_text(json.dumps({"format": 99}))
     with pytest.raises(TpuTuiError, match="newer tpu-tui"):
         last_deploy(settings, pair.ref)

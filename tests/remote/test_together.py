@@ -4,15 +4,15 @@ import re
 
 import pytest
 
-from tests.remote.support import find, pids_in, running, status_when, workbench, write
+from tests.remote.support import find, pids_in, redeploy, running, status_when, workbench, write
 from tests.support.helpers import eventually, run_cli
 from tpu_tui.model import Group, Ref
 from tpu_tui.ops.records import history
-from tpu_tui.ops.workers.frozen import copy_deploy, freeze, is_deploying
-from tpu_tui.ops.workers.redeploys import redeploy_group
+from tpu_tui.ops.workers.deployer import is_deploying
 from tpu_tui.remote.deploys.preview import gcloud_ssh, preview
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.store import DeployStore
+from tpu_tui.remote.deploys.tree import select
 from tpu_tui.settings import load_settings
 
 ZONE = "us-central2-b"
@@ -27,26 +27,18 @@ def homes(ssh_sim):
 
 
 def frozen_group(recipe):
-    freeze(load_settings(), recipe, {Ref(ZONE, name): {"INDEX": name[-1]} for name in NAMES})
+    for name in NAMES:
+        store = DeployStore(load_settings(), Ref(ZONE, name))
+        own = recipe.override(env={"INDEX": name[-1]})
+        store.remember(store.capture(own, select(own, load_settings())))
     return Group(tuple(map(find, NAMES)))
-
-
-def test_frozen_code_is_shared_and_follows_a_tpu_to_another_zone(sim, project):
-    settings, refs = load_settings(), [Ref(ZONE, "a"), Ref(ZONE, "b"), Ref("europe-west4-a", "b")]
-    recipe = Recipe(source=write(project, {".env": "A=1"}), env={"HF_TOKEN": "x"})
-    [note] = freeze(settings, recipe, {refs[0]: {"LR": "1"}, refs[1]: {"LR": "2"}})
-    assert ".env" in note
-    copy_deploy(settings, refs[1], refs[2])
-    stores = [DeployStore(settings, ref) for ref in refs]
-    assert [store.last().environment for store in stores] == [{"HF_TOKEN": "x", "LR": lr} for lr in "122"]
-    assert [blob.stat().st_nlink for blob in (stores[2].folder / "blobs").iterdir()] == [3, 3]
 
 
 async def test_each_slice_gets_what_was_frozen_and_a_restart_only_starts(homes, bench, project, log):
     run = "echo $INDEX$(cat train.py) >>~/ran; sleep 600"
     group = frozen_group(Recipe(source=project, setup="echo x >>~/set-up", run=run))
     write(project, {"train.py": "edited"})
-    assert all(result.started for result in await redeploy_group(bench, group, None, log=log))
+    assert all(result.started for result in await redeploy(bench, *group.members, log=log))
     await eventually(lambda: [pids_in(home / "ran") for home in homes] == [["0one"], ["1one"]])
     assert len({(await bench.status(tpu)).workers[0].run for tpu in group.members}) == 1
     assert [(event.event, event.name) for event in history.read(load_settings())] == [
@@ -54,16 +46,14 @@ async def test_each_slice_gets_what_was_frozen_and_a_restart_only_starts(homes, 
     ]
 
     write(homes[1], {"project/train.py": "there"})
-    assert all(result.started for result in await redeploy_group(bench, group, "", log=log, start_only=True))
+    assert all(result.started for result in await redeploy(bench, *group.members, log=log, start_only=True))
     await eventually(lambda: pids_in(homes[1] / "ran") == ["1one", "1there"])
     assert pids_in(homes[1] / "set-up") == ["x"]
 
 
 async def test_a_slice_that_cannot_start_stops_the_rest(homes, bench, log):
     spoil = "[ $INDEX = 0 ] || mkdir -p ~/.tpu-tui/runs.lock"
-    held, failed = await redeploy_group(
-        bench, frozen_group(Recipe(setup=spoil, run="sleep 600")), "", log=log
-    )
+    held, failed = await redeploy(bench, *frozen_group(Recipe(setup=spoil, run="sleep 600")).members, log=log)
     assert (held.summary, failed.summary) == ("held back by ms-1", "start failed on worker 0")
     assert not any((held.ok, held.started, held.passing, failed.passing))
     assert (await bench.status(find("ms-0"))).summary == "replaced 1/1"
@@ -72,9 +62,9 @@ async def test_a_slice_that_cannot_start_stops_the_rest(homes, bench, log):
 async def test_a_slice_out_of_reach_is_passing_trouble_and_ends_no_run(ssh_sim, homes, log):
     group = frozen_group(Recipe(run="sleep 600"))
     async with workbench() as bench:
-        await redeploy_group(bench, group, "", log=log)
+        await redeploy(bench, *group.members, log=log)
     async with workbench(ssh_wait=0, ssh_proxy_command="false") as cut_off:
-        results = await redeploy_group(cut_off, group, "", log=log)
+        results = await redeploy(cut_off, *group.members, log=log)
     assert [(result.ok, result.passing) for result in results] == [(False, True)] * 2
     async with workbench() as bench:
         await status_when(bench, group.members[0], "running 1/1")
@@ -88,11 +78,11 @@ def test_deploying_to_a_request_starts_no_slice_if_one_fails(homes, project):
 
 
 async def test_a_deploy_under_way_shows_to_others(ssh_sim, pair, bench):
-    assert not is_deploying(load_settings(), pair.ref)
+    assert not is_deploying(load_settings(), [pair])
     async with running(bench.deploy(pair, Recipe(setup="touch ~/began; sleep 600"))):
         await eventually((ssh_sim.worker_home("pod", 0) / "began").exists)
-        assert is_deploying(load_settings(), pair.ref)
-    assert not is_deploying(load_settings(), pair.ref)
+        assert is_deploying(load_settings(), [pair])
+    assert not is_deploying(load_settings(), [pair])
 
 
 def test_a_preview_for_compute_engine_names_each_vm(sim, project):

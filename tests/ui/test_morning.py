@@ -147,6 +147,22 @@ async def test_unwatched_losses_that_leave_no_dead_node_are_told_once_and_record
     assert sorted(Path("notified").read_text().splitlines()) == ["preempted pod", "preempted spot"]
 
 
+async def test_a_death_that_is_no_preemption_has_one_word_in_history_and_for_notify_command(sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_NOTIFY_COMMAND", 'echo "$TPU_EVENT $TPU_NAME" >> notified')
+    monkeypatch.setenv("TPU_TUI_SAMPLE_USE", "false")
+    sim.add_node("node")
+    sim.compute.add_slice("slice")
+    async with running_app() as user:
+        await user.until(lambda: user.main.state.past.caught_up)
+        await user.sees_row("slice", "READY")
+        sim.update_node("node", state="TERMINATED")
+        sim.compute.halt(sim.compute.members("slice")[1]["name"])
+        await user.until(lambda: len(user.main.state.past.events) == 2)
+        await user.until(lambda: Path("notified").exists() and Path("notified").read_text().count("\n") > 1)
+        recorded = sorted(f"{event.event} {event.name}" for event in user.main.state.past.events)
+    assert sorted(Path("notified").read_text().splitlines()) == recorded == ["failed node", "failed slice"]
+
+
 async def test_a_gke_row_names_its_cluster_and_says_why_it_cannot_be_changed(sim):
     sim.compute.add_gke("serving", cluster="inference")
     async with running_app() as user:

@@ -181,7 +181,9 @@ async def test_finding_the_worker_that_crashed(ssh_sim):
         await user.sees("1END")
     async with running_app() as user:
         await user.sees("running 3/4, failed 1")
-        await user.press("l", "f", "g")
+        await user.press("l", "f")
+        await user.sees("x4 100")  # or the lines would arrive after the key, and be followed to their end
+        await user.press("g")
         await user.sees("x4 same everywhere")
 
 

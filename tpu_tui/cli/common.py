@@ -66,10 +66,19 @@ def global_options() -> list[click.Option]:
         if context.parent and not context.resilient_parsing:
             start_trace(context, context.info_name)
 
+    def keep_zones(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
+        keep(context, option, ",".join(values))
+
     option = functools.partial(click.Option, expose_value=False, callback=keep)
     return [
         option(["--project"], metavar="ID", help="The Google Cloud project."),
-        option(["--zone"], metavar="ZONES", help="A comma list; short forms such as euw4a work."),
+        option(
+            ["--zone"],
+            metavar="ZONES",
+            multiple=True,
+            callback=keep_zones,
+            help="A comma list; short forms such as euw4a work.",
+        ),
         option(["--configuration"], metavar="NAME", help="The gcloud configuration to read."),
         option(["--read-only"], is_flag=True, help="Refuse every change."),
         option(["--log-http"], is_flag=True, callback=keep_log_http, help="Trace requests, without secrets."),

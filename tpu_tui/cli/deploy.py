@@ -124,7 +124,7 @@ class _DeployCommand:
 
         if error := result.error:
             again = "To redo only what failed, run the same command with --retry-failed."
-            hint = f"{error.hint}\n{again}".strip() if result.failed else ""
+            hint = f"{error.hint}\n{again}".strip() if result.failed and not result.refused else error.hint
             report(TpuTuiError(f"{tpu.name}: {error.message}", hint))
             return 1
         sent = plural(max(worker.sent for worker in result.workers), "file")

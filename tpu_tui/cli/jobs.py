@@ -72,11 +72,13 @@ def cancel(session: Session, job_id: str) -> None:
 @click.option("--async", "detach", is_flag=True, help="Print each job's id, and do not wait.")
 def resume(session: Session, job_id: str | None, yes: bool, dry_run: bool, detach: bool) -> None:
     """Go on with a job or, with no ID, with every interrupted one."""
+    from tpu_tui.ops.runs.opening import remaining
+
     chosen = [session.jobs.get(job_id)] if job_id else session.jobs.interrupted()
     succeeded = bool(job_id) or not _name_unreadable(session)
     if not chosen and succeeded:
         say("No job is interrupted.")
-    plans = [job.remaining() for job in chosen]
+    plans = [remaining(session, job) for job in chosen]
     if dry_run:
         click.echo("\n".join(plan.script() for plan in plans))
         return

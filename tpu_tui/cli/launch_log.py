@@ -12,8 +12,8 @@ from tpu_tui.settings import Settings
 class LaunchLog:
     def __init__(self, settings: Settings, job: Job) -> None:
         specs = [spec for task in job.plan.tasks for step in task.steps for spec in specs_of(step)]
-        refs = dict.fromkeys(Ref(spec.zone, name) for spec in specs for name in spec.node_names)
-        several = len({ref.name for ref in refs}) > 1
+        refs = {name: Ref(spec.zone, name) for spec in specs for name in spec.node_names}.values()
+        several = len(refs) > 1
         self._readers: list[tuple[CopyReader, LogBuffer]] = [
             (CopyReader(settings, ref, job.created), printing_log(member=ref.name if several else ""))
             for ref in refs

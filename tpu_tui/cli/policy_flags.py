@@ -25,7 +25,9 @@ _OPTIONS = (
     ),
     click.option("--max-time", type=Duration(), metavar="12h", help="End the run after this long."),
     click.option("--pull", multiple=True, metavar="PATH", help="Fetch this at the end; repeatable."),
-    click.option("--to", default="", metavar="DIR", help="Where --pull puts it. By default, here."),
+    click.option(
+        "--to", default="", metavar="DIR", help="Where --pull puts it. Else tpu-tui-results/NAME-ID."
+    ),
     click.option("--interval", type=Duration(), metavar="S", help="Seconds between looks."),
     click.option(
         "--detach", "--async", "detach", is_flag=True, help="Print the job's id, and go on unattended."

@@ -22,6 +22,7 @@ from tpu_tui.remote.telemetry.activity import FAILED_STATES, Activity
 from tpu_tui.text import iso_time, one_line, plural, shell_word, short_duration, suggestion
 
 _COLUMNS = ("name", "zone", "type", "state", "run", "duty", "idle", "$/hour", "watched", "last_line")
+_WATCH_WORDS = {"watched": "yes", "interrupted_job": "interrupted", "kept": "kept"}
 _REASONS_TOLD = 3
 
 
@@ -50,6 +51,10 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
         watch = state.watch_of(tpu)
         return watch is not None and watch.progress.status == "running"
 
+    def interrupted_job(tpu: Tpu) -> str | None:
+        watch = state.watch_of(tpu)
+        return watch.job.id if watch and watch.progress.status == "interrupted" else None
+
     def use(tpu: Tpu) -> Use:
         return use_of(session.settings, tpu, activities.get(tpu), watched(tpu))
 
@@ -59,7 +64,11 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
         _require_matches(tpus, rows, state.snapshot.tpus)
     activities = _sample(session, list(filter(matcher(without_use(query)), rows)), asked=bool(tpus))
     rows = sorted_by(sort, filter(matcher(query, use), rows), use)
-    records = [status_record(session.settings, tpu, activities.get(tpu), watched(tpu)) for tpu in rows]
+    records = [
+        status_record(session.settings, tpu, activities.get(tpu), watched(tpu))
+        | {"kept": state.why_kept(tpu) or None, "interrupted_job": interrupted_job(tpu)}
+        for tpu in rows
+    ]
     if format == "json":
         emit(format, records, ())
     else:
@@ -76,6 +85,7 @@ def history_(session: Session, tpus: tuple[str, ...], since: float | None, forma
     """List what has happened, also to TPUs that are gone."""
     settings = session.settings
     project = settings.require_project()
+    session.jobs.tell_of_interruptions(session.jobs.all())
     events = history.read(settings, 0 if since is None else time.time() - since)
     if settings.zones:
         events = [event for event in events if event.zone in settings.zones]
@@ -122,6 +132,11 @@ def _print_table(session: Session, tpus: Sequence[Tpu], records: Sequence[Json])
     idle = sum(record["idle_seconds"] is not None for record in records)
     rate = costs.burn_rate(session.settings, tpus).short
     say(f"\n{plural(len(tpus), 'TPU')}, {plural(failed, 'failed run')}, {idle} idle, {rate}\n{costs.CAVEAT}")
+    for record in records:
+        if record["kept"]:
+            say(f"{record['name']} was kept, and is still billed. {record['kept']}")
+        if job := record["interrupted_job"]:
+            say(f"The watch of {record['name']} was interrupted. To go on: tpu-tui jobs resume {job}")
     reasons = Counter(record["sample_error"] for record in records if record["sample_error"])
     for reason, count in reasons.most_common(_REASONS_TOLD):
         first = next(record["name"] for record in records if record["sample_error"] == reason)
@@ -141,7 +156,7 @@ def _text_row(session: Session, tpu: Tpu, record: Json) -> Json:
         "duty": unknown if duty is None else f"{duty:.0f}%",
         "idle": None if idle is None else short_duration(idle),
         "$/hour": "?" if price is None else price.short if price.per_hour or price.own else None,
-        "watched": "yes" if record["watched"] else None,
+        "watched": next((word for key, word in _WATCH_WORDS.items() if record[key]), None),
         "last_line": record["last_line"],
     }
 

@@ -99,7 +99,7 @@ def logs(
     """
     with bulk_import():
         from tpu_tui.cli.worker_output import conclude, folding_log, printing_log
-        from tpu_tui.ops.babysitting.first_run import wait_for_first_run
+        from tpu_tui.ops.runs.opening import wait_for_first_run
         from tpu_tui.ops.workers.past_logs import RunLogs, find_logged
         from tpu_tui.remote.logs.pieces import Extent
 

@@ -1,1 +1,1 @@
-"""Plans, their steps, the runner, the job journal and babysitting."""
+"""Plans, their steps, the runner, the job journal and the runs."""

@@ -116,19 +116,27 @@ def burn_rate(settings: Settings, tpus: Iterable[Tpu]) -> BurnRate:
     return BurnRate(total, any(each.at_most for each in known), len(costs) - len(known))
 
 
-def bill_note(settings: Settings, accelerator_type: str, scheduling: str, zone: str, count: int = 1) -> str:
-    """The sentence that a plan shows if it starts a bill."""
+def bill_note(settings: Settings, accelerator_type: str, scheduling: str, zones: str, count: int = 1) -> str:
+    """The sentence that a plan shows if it starts a bill. Of several zones, it gives the dearest."""
     what = accelerator_type if count == 1 else f"{count} x {accelerator_type}"
-    if zone in settings.free_zones:
-        return f"Cost: none for {what}, since {zone} is in your free_zones."
-    one = price(settings, accelerator_type, scheduling, zone)
-    if one is None:
+    prices = {zone: price(settings, accelerator_type, scheduling, zone) for zone in zones.split(",")}
+    known = {zone: each for zone, each in prices.items() if each}
+    if not known:
         return f"Cost: unknown. {what} is billed while it is ready; set its price with the prices setting."
+    zone = max(known, key=known.__getitem__)
+    one = known[zone]
+    others = "".join(
+        f" In {other}: {each._replace(per_hour=each.per_hour * count).phrase if each else 'not known'}."
+        for other, each in prices.items()
+        if each != one
+    )
+    if zone in settings.free_zones:
+        return f"Cost: none for {what}, since {zone} is in your free_zones.{others}"
     total = one._replace(per_hour=one.per_hour * count)
     basis = "from your prices" if one.own else f"an estimate from list prices of {PRICES_DATE}"
     if one.at_most:
         basis += f"; the {scheduling} price is not known"
-    return f"Cost: {total.phrase} for {what} while ready ({basis})."
+    return f"Cost: {total.phrase} for {what} while ready ({basis}).{others}"
 
 
 def _chip_price(settings: Settings, accelerator_type: str, scheduling: str, region: str) -> Price | None:

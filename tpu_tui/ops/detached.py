@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.ops.babysitting.watcher import babysit
-from tpu_tui.ops.execution.runner import run_job, run_step
+from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.records.journal import Job
+from tpu_tui.ops.runs.controller import watch_job
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import load_settings
 
@@ -26,7 +26,7 @@ def main(folder: str) -> None:
                     "end", number, status="failed", message=error.message, hint=hint, failure="passing"
                 )
         return
-    run_job(session, job, babysit if plan.watches else run_step)
+    (watch_job if plan.watches else run_job)(session, job)
 
 
 if __name__ == "__main__":

@@ -55,10 +55,11 @@ class MetricsService:
 
     def _gauges(self, name: bytes) -> list[bytes]:
         shape = self._machine.shape
-        if name == _DUTY_CYCLE:
-            percents = (88 + 10 * self._wave(chip) for chip in range(shape.chips_per_worker))
-            return [_varint(1 << 3 | 1) + struct.pack("<d", percent) for percent in percents]
         cores = range(shape.chips_per_worker * shape.family.devices_per_chip)
+        if name == _DUTY_CYCLE:
+            devices = cores if shape.family.name == "tpu7x" else range(shape.chips_per_worker)
+            percents = (88 + 10 * self._wave(device) for device in devices)
+            return [_varint(1 << 3 | 1) + struct.pack("<d", percent) for percent in percents]
         total = shape.family.device_gib * 2**30 * 0.96  # the runtime keeps a little for itself
         shares = (0.78 + 0.04 * self._wave(core) if name == _HBM_USED else 1 for core in cores)
         return [_integer(2, int(total * share)) for share in shares]

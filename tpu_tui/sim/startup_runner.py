@@ -17,6 +17,7 @@ _MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE = 442, -100, 0x8000
 _READ_ONLY, _NO_DEVICES = 1, 4
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _SOCKET_FOLDERS = ("/run", "/tmp")  # a socket can be used even on a read-only disk
+_PREFIX_2026 = 'Metadata key("startup-script"), command("/bin/bash")'
 _NOT_ROOT = 1000  # who keeps no right to undo any of this
 
 
@@ -30,7 +31,7 @@ def main(script: str, journal_path: str, wording: str) -> None:
             )
             code = 0
         else:
-            code = _run(script, journal)
+            code = _run(script, journal, _PREFIX_2026 if wording == "2026" else "startup-script")
         if code and wording == "2026":
             journal.write(f'Script "startup-script" failed with error: exit status {code}\n')
         else:
@@ -38,14 +39,14 @@ def main(script: str, journal_path: str, wording: str) -> None:
         journal.write("Finished running startup scripts.\n")
 
 
-def _run(script: str, journal: IO[str]) -> int:
+def _run(script: str, journal: IO[str], prefix: str) -> int:
     # Not the first process of its namespace, which would be deaf to signals.
     argv = [os.environ["SHELL"], "-c", '"$0"; exit', script]
     with subprocess.Popen(
         argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
     ) as process:
         for line in process.stdout or ():
-            journal.write(f"startup-script: {line.rstrip()}\n")
+            journal.write(f"{prefix}: {line.rstrip()}\n")
     return process.returncode
 
 

@@ -6,6 +6,7 @@ This folder is on PYTHONPATH during tests, so child processes (jobs, gcloud) loa
 import ipaddress
 import os
 import sys
+import time
 
 _HOST_OF = {
     "socket.connect": lambda args: args[1][0] if isinstance(args[1], tuple) else None,
@@ -32,3 +33,20 @@ def _audit(event, args):
 
 
 sys.addaudithook(_audit)
+
+
+def _step_clock(path, real=time.time):
+    """This process's date moves by the seconds in that file. The machine's own clock is never set."""
+
+    def stepped():
+        try:
+            with open(path) as file:
+                return real() + float(file.read())
+        except (OSError, ValueError):
+            return real()
+
+    time.time = stepped
+
+
+if step_file := os.environ.get("CLOCK_STEP_FILE"):
+    _step_clock(step_file)

@@ -1,6 +1,7 @@
 """Everything needed to create a single host or a slice."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,6 +58,10 @@ class ComputeSpec:
     @property
     def runtime_version(self) -> str:
         return machines.runtime_of(vms.boot_disk(self.vm)["initializeParams"]["sourceImage"])
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return dict(self.vm.get("labels", {}))
 
     @property
     def scheduling(self) -> str:

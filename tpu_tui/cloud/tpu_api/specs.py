@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -61,6 +61,10 @@ class Spec:
     @property
     def runtime_version(self) -> str:
         return str(self.nodes[0].get("runtimeVersion", ""))
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return dict(self.nodes[0].get("labels", {}))
 
     @property
     def scheduling(self) -> str:

@@ -4,11 +4,11 @@ The journal's `attempt` is a request that may have reached Google. While one is 
 its zone: there, the name being taken makes a second request harmless.
 """
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from tpu_tui import clock
 from tpu_tui.cloud.failures import failure
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.source import Operation, Spec
@@ -17,6 +17,7 @@ from tpu_tui.model import FLEX_START, Kind, Phase, Ref, Tpu, is_request
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.execution.delete import delete, tidy
 from tpu_tui.ops.records.facts import Attempt, Created
+from tpu_tui.ops.records.runs import RUN_LABEL
 from tpu_tui.ops.records.saved_specs import asked_specs
 from tpu_tui.ops.records.steps import Delete, Target
 
@@ -80,7 +81,7 @@ def _look(work: Work, spec: Spec, ended: Operation, sent_just_now: bool) -> Read
 def _send(work: Work, spec: Spec) -> CloudError | None:
     """A refusal that leaves no request open, if there is one."""
     earlier = work.progress.attempt
-    now = time.time()
+    now = clock.now()
     mine = replace(earlier, last=now, operation="") if earlier else Attempt(spec.zone, now, now)
     # The journal alone gives the token, so it is the same after a lost reply and after a kill.
     change = replace(spec.change, token=f"{work.job.id} {mine.first} {mine.id}")
@@ -88,7 +89,7 @@ def _send(work: Work, spec: Spec) -> CloudError | None:
         operation = work.send(change, attempt=mine)
     except CloudError as error:
         if error.kind is Failure.OUTAGE:  # it may have arrived, at any time until now
-            work.record(attempt=replace(mine, last=time.time()))
+            work.record(attempt=replace(mine, last=clock.now()))
         else:  # this request did nothing, but an earlier one may have
             work.record(attempt=earlier)
         if error.passing:
@@ -98,7 +99,7 @@ def _send(work: Work, spec: Spec) -> CloudError | None:
         elif error.kind is not Failure.EXISTS and not work.confirm(spec.kind, spec.ref, bool):
             return give_up_attempt(work, error)
     else:
-        work.record(attempt=replace(mine, last=time.time(), operation=operation, id=None))
+        work.record(attempt=replace(mine, last=clock.now(), operation=operation, id=None))
     return None
 
 
@@ -116,6 +117,8 @@ def wait_for_capacity(
         if found.tpu.phase is Phase.QUEUED:
             if enough(found):
                 break
+            if found.tpu.detail != work.facts.get("last_error", ""):
+                work.record(last_error=found.tpu.detail)
             work.note("in the queue", since=found.tpu.created)
             work.pause(work.settings.poll_interval)
             deadline = work.polls(f"{ref.name} to be created")
@@ -212,7 +215,11 @@ def _is_ours(work: Work, spec: Spec, found: Reading, ended: Operation, sent_just
         return False
     if known_id := ended.created_id or (sent.id if sent.failed else None):
         return known_id == found.tpu.id
-    if sent_just_now or sent.id == found.tpu.id:
+    if sent.id == found.tpu.id:
+        return True
+    if (label := spec.labels.get(RUN_LABEL)) and found.tpu.labels.get(RUN_LABEL) != label:
+        return False
+    if sent_just_now:
         return True
     latest = sent.last + work.settings.request_timeout + _CLOCK_SKEW
     return spec.describes(found.raw) and sent.first - _CLOCK_SKEW <= (found.tpu.created or latest) <= latest

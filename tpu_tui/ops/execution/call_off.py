@@ -34,6 +34,8 @@ def _end_jobs(work: Work, step: CallOff) -> list[Progress]:
 
     def about_it() -> list[tuple[Job, Progress]]:
         tasks = [(job, progress) for job in jobs.all() for progress in job.tasks if job.id != work.job.id]
+        if parent := work.job.plan.parent:  # with nobody there, another job's TPU is not ours to end
+            tasks = [(job, progress) for job, progress in tasks if parent in (job.id, job.plan.parent)]
         return [(job, progress) for job, progress in tasks if keys & job.plan.keys(progress.task)]
 
     for _ in work.polls("the other jobs to end"):
@@ -51,5 +53,10 @@ def _knows(progress: Progress, spec: Spec, found: Reading) -> bool:
     """Whether this task made what is there, or was planned for it."""
     planned = [target.id for step in progress.task.steps if (target := getattr(step, "target", None))]
     recorded = [fact.id for fact in (progress.attempt, progress.created) if fact]
-    unanswered = progress.attempt is not None and progress.attempt.zone == spec.zone
-    return found.tpu.id in planned + recorded or (unanswered and spec.describes(found.raw))
+    sent = progress.attempt
+    # A create that surely failed can have left only something dead.
+    unanswered = sent is not None and sent.zone == spec.zone and (found.tpu.dead or not sent.failed)
+    asked = [each for each in progress.task.creates if each.zone == spec.zone]
+    return found.tpu.id in planned + recorded or (
+        unanswered and any(each.describes(found.raw) for each in asked)
+    )

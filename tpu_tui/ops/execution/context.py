@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tpu_tui.clock import awake
 from tpu_tui.cloud.source import Operation
 from tpu_tui.cloud.tpu_api.changes import Change
-from tpu_tui.errors import CloudError, Failure, TpuTuiError
-from tpu_tui.model import Json, Kind, Ref
+from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
+from tpu_tui.model import Json, Kind, Phase, Ref
 from tpu_tui.ops.execution.notify import notify
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.facts import stored
@@ -52,6 +52,7 @@ class Work:
         self.progress = job.tasks[number]
         self.facts = self.progress.facts
         self.has_said_why = False  # it has raised an alert about how it ends
+        self._last_error = ""
         self._troubles = 0  # passing failures in a row
         self._trouble_since = self._trouble_until = 0.0
 
@@ -101,19 +102,33 @@ class Work:
             time.sleep(min(left, 0.25))
         raise Stopped
 
+    async def unless_stopped(self, awaitable: Awaitable[T]) -> T:
+        import asyncio  # only a job that speaks SSH needs it
+
+        task = asyncio.ensure_future(awaitable)
+        try:
+            while not (await asyncio.wait([task], timeout=0.1))[0]:
+                self.pause(0)
+            return task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
     def polls(self, goal: str) -> Iterator[None]:
         """Turns of a loop that must end by the deadline. The last one begins after it."""
-        deadline = awake() + self.settings.wait_timeout
+        deadline, self._last_error = awake() + self.settings.wait_timeout, ""
         while awake() < deadline:
             yield
             self.pause(self.settings.poll_interval)
         yield
-        raise TimedOut(f"Gave up waiting for {goal}.", "The wait_timeout setting allows more time.")
+        last = f" The last error: {self._last_error}" if self._last_error else ""
+        raise TimedOut(f"Gave up waiting for {goal}.{last}", "The wait_timeout setting allows more time.")
 
     def back_off(self, error: CloudError) -> None:
         """Wait out a passing failure, and raise any other. A recovery never tires of waiting."""
         if not error.passing:
             raise error
+        self._last_error = error.message
         calm = awake() - self._trouble_until
         if not self._troubles or calm > self.settings.request_timeout + 2 * self.settings.poll_interval:
             self._troubles, self._trouble_since = 0, awake()
@@ -166,6 +181,8 @@ class Work:
         self.session.require_writable()
         for ref in dict.fromkeys((*protected, *self._guarded(change))):
             self.session.guard(ref, requester=self.job.plan.requester)
+        if self.job.plan.parent and change.verb in ("delete", "stop") and not self._clears_failed_create:
+            self._require_evidence(change)
         self.record(**facts)
         return self.session.source(change.kind).begin(change)
 
@@ -192,7 +209,27 @@ class Work:
         ended = self.wait_for(operation, change, lambda found: False)
         return ended.error or (ended.result if ended.done else None)
 
+    def _require_evidence(self, change: Change) -> None:
+        from tpu_tui.ops.execution.gate import require_evidence  # SSH is slow to import
+
+        if (found := self.confirm(change.kind, change.ref, bool)) is None:
+            raise CloudError(Failure.NOT_FOUND, f"{change.ref} no longer exists.")
+        step, members = self.progress.task.steps[self.progress.step], self.members(found)
+        if (
+            found.tpu.phase is Phase.READY
+            and len(members) < len(found.tpu.node_names)
+            and not self.progress.task.creates
+        ):
+            raise Refused(f"Not all slices of {change.ref.name} could be read.", "It was not touched.")
+        require_evidence(self.session, self.job.plan, step, found.tpu, [each.tpu for each in members])
+        self.pause(0)
+
+    @property
+    def _clears_failed_create(self) -> bool:
+        """What a failed create left is our own, and was never up."""
+        return self.progress.attempt is not None and self.progress.attempt.failed
+
     def _guarded(self, change: Change) -> tuple[Ref, ...]:
-        """A task that overrides a guard lists what stays protected. What a failed create left is our own."""
-        task, attempt = self.progress.task, self.progress.attempt
-        return () if task.overrides or (attempt and attempt.failed) else task.endangered(change)
+        """A task that overrides a guard lists what stays protected."""
+        task = self.progress.task
+        return () if task.overrides or self._clears_failed_create else task.endangered(change)

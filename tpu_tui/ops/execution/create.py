@@ -40,11 +40,15 @@ def create(work: Work, step: Create) -> None:
                 zones.remove(zone)
         if not step.retry or not zones:
             raise _summed_up(reasons)
+        if failed := work.progress.attempt:  # now, before anyone else can have taken the name
+            clear_failed_attempt(work, by_zone[failed.zone])
         only_quota = all(zone in reasons and reasons[zone].kind is Failure.QUOTA for zone in zones)
         seconds = step.retry * (_QUOTA_PATIENCE if only_quota else 1)
         seconds *= random.uniform(1, step.retry_randomness)
+        if (said := _summed_up(reasons).message) != work.facts.get("last_error"):
+            work.record(last_error=said)
         work.note("quota used up" if only_quota else "no capacity", until=time.time() + seconds)
-        work.pause(seconds)
+        work.pause(0 if work.progress.created else seconds)
         round_ = list(zones)
 
 

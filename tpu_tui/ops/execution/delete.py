@@ -130,7 +130,11 @@ def _end_other_jobs(work: Work, step: Delete) -> None:
     """Neither a babysitter nor a job that lies interrupted may bring back what the user has deleted."""
     if not step.final:
         return
+    from tpu_tui.remote.deploys.store import DeployStore
+
     jobs, target = work.session.jobs, step.target
+    for ref in work.progress.task.claims:
+        DeployStore(work.settings, ref).mark_deleted()
     for job, progress in list(jobs.about(work.session.key(target.kind, target.ref))):
         if job.id != work.job.id and not progress.stop:
             jobs.cancel(job, progress, because=f"Stood down: you deleted {target.ref.name}.")

@@ -1,64 +1,105 @@
-"""The step that deploys a TPU's saved code, and starts its run."""
+"""The step that deploys a run's saved code, and starts it."""
 
 import asyncio
-from collections.abc import Awaitable
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from functools import partial
 
-from tpu_tui.errors import TpuTuiError
-from tpu_tui.model import Group
+from tpu_tui.errors import Refused, TpuTuiError
+from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.execution.context import TimedOut, Work
 from tpu_tui.ops.execution.readiness import living
-from tpu_tui.ops.records.steps import Redeploy
-from tpu_tui.ops.workers.redeploys import redeploy_group
+from tpu_tui.ops.records.facts import Started
+from tpu_tui.ops.records.runs import Run, Runs
+from tpu_tui.ops.records.steps import Redeploy, Target
+from tpu_tui.ops.workers.deployer import Part
 from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.logs.buffer import LogBuffer, prefix
+from tpu_tui.remote.logs.copies import SETUP
+from tpu_tui.remote.logs.copy_writer import CopyWriter
 from tpu_tui.remote.logs.lines import plain
+from tpu_tui.remote.logs.pieces import Piece
 from tpu_tui.remote.logs.view import Line
 
-T = TypeVar("T")
-_TRIES = 3  # on a fresh VM, setup often meets a locked apt
+_TRIES = 3  # a fresh VM often fails a setup for reasons of its own
+_KEPT_LINES = 10_000  # of each worker's output, for the log of a deploy that fails
 
 
 def redeploy(work: Work, step: Redeploy) -> None:
     steps = [each for each in work.progress.task.steps if isinstance(each, Redeploy)]
     if step != steps[-1]:
         return  # slices start together or not at all, so the last of their steps deploys to them all
-    for tries_left in reversed(range(_TRIES)):
-        group = Group(tuple(living(work, each.tpu) for each in steps))
-        failed = [result for result in asyncio.run(_deploy(work, group, step)) if result.error]
-        if not failed:
+    run = Runs(work.settings).get(step.run) if step.run else None
+    retried_by_watch = run is not None and bool(work.job.plan.parent) and run.status.started
+    for tries_left in reversed(range(1 if retried_by_watch else _TRIES)):
+        tpus = [living(work, each.tpu) for each in steps]
+        if run:
+            _require_its_own(work, run, tpus)
+        results = asyncio.run(work.unless_stopped(_deploy(work, tpus, step, run)))
+        if not (failed := [result for result in results if result.error]):
+            work.record(started=Started(results[0].start if results[0].started else ""))
             return
-        if tries_left:
-            work.note("the deploy failed; trying again")
-            work.pause(work.settings.poll_interval * 10)
-    error = failed[0].error
+        if not tries_left or any(result.refused for result in failed):
+            break
+        work.note("the deploy failed; trying again")
+        work.pause(work.settings.poll_interval * 10)
+    error = next((result for result in failed if result.failed), failed[0]).error
     assert error is not None
+    if any(result.refused for result in failed):
+        raise Refused(error.message, error.hint)
     kind = TimedOut if all(result.passing for result in failed) else TpuTuiError
-    raise kind(f"The TPU is up, but the deploy failed. {error.message}", error.hint)
+    raise kind(error.message, error.hint)
 
 
-async def _deploy(work: Work, group: Group, step: Redeploy) -> list[DeployResult]:
-    def keep(lines: list[Line]) -> None:
+def _require_its_own(work: Work, run: Run, tpus: Sequence[Tpu]) -> None:
+    """The step has only names, and a namesake may have taken one."""
+    own = work.progress.created.id if work.progress.created else run.status.machine.id
+    if own not in [tpu.id for tpu in tpus]:
+        request = Target("queued_resource", Ref(tpus[0].zone, tpus[0].queued_resource), own)
+        if not (
+            request.ref.name
+            and request.is_shown_by(work.confirm(request.kind, request.ref, request.is_shown_by))
+        ):
+            raise Refused(f"{tpus[0].ref} is not the TPU of run {run.id}.", "It was not touched.")
+
+
+async def _deploy(work: Work, tpus: Sequence[Tpu], step: Redeploy, run: Run | None) -> list[DeployResult]:
+    printed = {tpu: defaultdict[int, deque[str]](lambda: deque(maxlen=_KEPT_LINES)) for tpu in tpus}
+
+    def keep(tpu: Tpu, lines: list[Line]) -> None:
+        for line in lines:
+            printed[tpu][line.worker or 0].append(f"{line.text}\n")
         with suppress(OSError), work.output_file.open("a") as output:
             output.writelines(f"{prefix(line.worker)}{plain(line.text)}\n" for line in lines)
 
+    parts = [Part(tpu, LogBuffer(1, keep_file=False, on_lines=partial(keep, tpu))) for tpu in tpus]
     async with Workbench(work.session) as bench:
-        log = LogBuffer(1, keep_file=False, on_lines=keep)
-        deploying = redeploy_group(bench, group, step.recipe or None, log=log, start_only=step.start_only)
         try:
-            return await _unless_stopped(work, deploying)
+            joint = bench.joint_deploy(parts)
+            if run:
+                results = await joint.of_run(
+                    run, start_only=step.start_only, watched=bool(work.job.plan.parent)
+                )
+            else:
+                results = await joint.from_last_deploys(step.recipe or None, start_only=step.start_only)
         except TpuTuiError as error:  # it could not begin, which says nothing against the code
             raise TimedOut(error.message, error.hint) from error
+    for tpu, result in zip(tpus, results, strict=True):
+        if any(worker.error and worker.phase == "setup" for worker in result.workers):
+            _keep_as_log(work, tpu, result, printed[tpu])
+    return results
 
 
-async def _unless_stopped(work: Work, awaitable: Awaitable[T]) -> T:
-    task = asyncio.ensure_future(awaitable)
-    try:
-        while not (await asyncio.wait([task], timeout=0.1))[0]:
-            work.pause(0)
-        return task.result()
-    finally:
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
+def _keep_as_log(work: Work, tpu: Tpu, result: DeployResult, printed: Mapping[int, Iterable[str]]) -> None:
+    """A failed setup leaves no log on the workers, and `logs` is where people look."""
+    with suppress(TpuTuiError):
+        for worker in result.workers:
+            data = "".join(printed.get(worker.worker, ())).encode(errors="replace")
+            marks, state = [(len(data), time.time())], "failed" if worker.error else "killed"
+            piece = Piece(
+                f"0-{SETUP}{result.start}", 0, data, marks, len(data), state, worker.code, timed=False
+            )
+            CopyWriter(work.settings, tpu).add(worker.worker, piece)

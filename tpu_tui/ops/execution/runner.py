@@ -110,12 +110,19 @@ def _run_task(work: Work, run: RunStep) -> None:
     except Exception as error:
         traceback.print_exc()
         message, hint = f"tpu-tui has a bug: {error!r}", f"Please report it, with {job.output_file}"
-    if status == "cancelled" or (status == "failed" and (failure == "passing" or work.progress.deleting)):
+    if status == "cancelled" or (status == "failed" and (failure == "passing" or _has_deleted(work))):
         hint = f"{hint}\n{next_step(job, work.progress)}".strip()
     if status == "failed" and not (job.plan.parent or work.has_said_why):  # a babysitter speaks for both
         work.alert("failed", f"{job.plan.action.capitalize()} of {task.ref.name} failed. {message}")
     with suppress(OSError):  # then it reads as interrupted, which is true enough
         job.append("end", work.number, sync=True, status=status, message=message, hint=hint, failure=failure)
+
+
+def _has_deleted(work: Work) -> bool:
+    """A TPU that was there before, and not only what its own create left."""
+    return bool(work.progress.deleting) and any(
+        isinstance(step, Delete | CallOff) for step in work.progress.task.steps
+    )
 
 
 def _failure_class(error: TpuTuiError) -> str:

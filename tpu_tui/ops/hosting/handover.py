@@ -4,38 +4,33 @@ The other machine makes the plan, with its own login. The code follows once the 
 """
 
 import os
-import secrets
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tpu_tui import codec
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.fleet.select import split_pattern
 from tpu_tui.model import Json, Ref
 from tpu_tui.ops.hosting.channel import Channel
 from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.create_options import _read_files
-from tpu_tui.ops.planning.launch import Launch, plan_launch, variables_by_tpu
+from tpu_tui.ops.planning.launch import Launch, plan_launch, start_launch
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import Plan
-from tpu_tui.ops.records.steps import RunPolicy
+from tpu_tui.ops.records.steps import RunPolicy, Watch
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.workers.frozen import copy_deploy, explaining_disk_trouble
+from tpu_tui.ops.workers.frozen import storing_code
+from tpu_tui.remote.deploys.blobs import Blobs, Pack
 from tpu_tui.remote.deploys.preview import recipe_lines
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.store import DeployStore, Listing, StoredDeploy
 from tpu_tui.remote.deploys.tree import select
-from tpu_tui.remote.ssh.keys import require_unattended_key
 from tpu_tui.remote.transfer.paths import places_of
 from tpu_tui.remote.worker.wire import PIECE
 from tpu_tui.settings import Settings
-from tpu_tui.storage import private_dir
+from tpu_tui.storage import private_dir, state_dir
 
-RESULTS = "tpu-tui-results"  # under the other machine's home
 # They shape the TPU, so they come from the machine on which the command was typed, if they are set there.
 _SHAPING = ("zone", "family", "version", "scheduling", "on_demand_8_core")
 
@@ -65,14 +60,15 @@ class _Code:
     env: dict[str, str]
     variables: dict[str, str]
     blob_sizes: dict[str, int]
+    commit: str = ""
+    dirty: bool = False
 
 
 def request_for(planner: Planner, launch: Launch) -> Request:
     """Raises BadInput for code that could not be sent."""
     settings, policy = planner.session.settings, launch.policy
-    if policy.pull:
-        to = policy.to or f"{RESULTS}/{split_pattern(launch.name)[1]}"
-        policy = replace(policy, to=places_of(to, "")[-1])
+    if policy.pull and policy.to:
+        policy = replace(policy, to=places_of(policy.to, "")[-1])
     # The files are on this machine, so the other gets what they hold.
     metadata = launch.tpu.metadata | _read_files(launch.tpu.metadata_from_file)
     return Request(
@@ -91,14 +87,18 @@ def request_for(planner: Planner, launch: Launch) -> Request:
 
 
 def send_code(settings: Settings, recipe: Recipe, channel: Channel) -> None:
-    with _scratch_store(settings) as (_, store):
-        with explaining_disk_trouble(store):
-            frozen = store.capture(recipe, select(recipe, settings))
+    with storing_code():
+        store = DeployStore(settings, Ref("", ""))
+        frozen = store.capture(recipe, select(recipe, settings))
         digests = sorted(frozen.digests)
         pack = store.blobs.pack(digests)
         listings = (frozen.files, frozen.before_setup, frozen.after_setup)
         sizes = dict(zip(digests, pack.sizes, strict=True))
-        channel.send(codec.encode(_Code(*listings, dict(recipe.env), dict(frozen.variables), sizes)))
+        channel.send(
+            codec.encode(
+                _Code(*listings, dict(recipe.env), dict(frozen.variables), sizes, frozen.commit, frozen.dirty)
+            )
+        )
         for piece in pack.pieces():
             channel.write(piece)
 
@@ -112,7 +112,7 @@ class Reception:
         self._recipe = Recipe.from_json(request.recipe)
         self.session = Session(replace(settings, **request.settings))
         policy = request.policy
-        if policy.pull:
+        if policy.to:
             policy = replace(policy, to=str(Path.home() / policy.to))
         # The recipe's files are not on this machine, so the planner gets one that names none.
         bare = Recipe(
@@ -120,27 +120,32 @@ class Reception:
         )
         bare = bare.override(env=dict.fromkeys(bare.secrets, ""))
         self._launch = Launch(
-            request.name, bare, request.tpu, policy, request.interval, request.each, request.count
+            request.name,
+            bare,
+            request.tpu,
+            policy,
+            request.interval,
+            request.each,
+            request.count,
+            str(Path.home()),
         )
         plan = plan_launch(Planner(self.session, request.options), self._launch)
         self.plan = _with_notes(plan, recipe_lines(settings, bare), request.about_code)
-        self.results = os.path.normpath(policy.to) if policy.pull else ""
+        folders = [step.policy.to for task in plan.tasks for step in task.steps if isinstance(step, Watch)]
+        self.results = os.path.commonpath(folders) if policy.pull else ""
 
     def start(self) -> Job:
         """Waits for the code. Raises EOFError, with nothing changed, if the user backs out."""
-        code, settings = codec.decode(_Code, self._channel.receive()), self.session.settings
-        self.session.require_writable()
-        require_unattended_key(settings)
-        with _scratch_store(settings) as (scratch, store), explaining_disk_trouble(store):
-            self._take_blobs(code, private_dir(store.folder / "blobs"))
-            store.blobs.pack(code.blob_sizes).verify()
-            for ref, extra in variables_by_tpu(self.plan, self._launch).items():
-                recipe = self._recipe.override(env={**code.env, **extra})
-                store.remember(
-                    StoredDeploy(recipe, code.files, code.before_setup, code.after_setup, code.variables)
-                )
-                copy_deploy(settings, scratch, ref)
-        return self.session.jobs.start(self.plan)
+        code = codec.decode(_Code, self._channel.receive())
+        with storing_code(), tempfile.TemporaryDirectory(dir=private_dir(state_dir())) as arrivals:
+            self._take_blobs(code, Path(arrivals))
+            Pack([f"{arrivals}/{name}" for name in code.blob_sizes]).verify()
+            Blobs().take(Path(arrivals))
+            listings = (code.files, code.before_setup, code.after_setup)
+            snapshot = StoredDeploy(
+                self._recipe.override(env=code.env), *listings, code.variables, code.commit, code.dirty
+            )
+            return start_launch(self.session, self.plan, self._launch, snapshot)
 
     def _take_blobs(self, code: _Code, folder: Path) -> None:
         for digest, size in code.blob_sizes.items():
@@ -157,13 +162,3 @@ def _with_notes(plan: Plan, instead_of: list[str], notes: tuple[str, ...]) -> Pl
         for task in plan.tasks
     ]
     return replace(plan, tasks=tuple(tasks))
-
-
-@contextmanager
-def _scratch_store(settings: Settings) -> Iterator[tuple[Ref, DeployStore]]:
-    ref = Ref("handover", secrets.token_hex(6))
-    store = DeployStore(settings, ref)
-    try:
-        yield ref, store
-    finally:
-        shutil.rmtree(store.folder, ignore_errors=True)

@@ -213,7 +213,7 @@ def _transition(old: Tpu, new: Tpu) -> str:
     if new.dead or (new.expired and new.phase is Phase.STOPPED):
         return death_of(new)
     if new.phase is Phase.STOPPED:
-        return "stopped"
+        return "expired" if new.expired else "stopped"
     return "started" if old.phase is Phase.STOPPED and new.phase in (Phase.COMING, Phase.READY) else ""
 
 

@@ -64,7 +64,7 @@ def _call_off(planner: Planner, row: Tpu, about: list[Awaited]) -> Task:
     overrides = tuple(filter(None, map(planner.overridden, names)))
     jobs = ", ".join(f"{each.job.id} ({each.job.plan.action})" for each in about)
     losses = ("The boot disks, and whatever is running. Attached data disks stay.",) if row.id else ()
-    notes = (f"Ends these jobs' work on it: {jobs}.",)
+    notes = (f"Ends these jobs' work on it: {jobs}.", *planner.own_locks(names))
     return Task(row.ref, summary_of(specs[0], row.state), (CallOff(specs),), (), notes, losses, overrides)
 
 

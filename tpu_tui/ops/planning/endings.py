@@ -6,8 +6,8 @@ from tpu_tui.text import exact_duration, plural
 
 _AFTERWARDS = {
     "keep": "leaves the TPU up, and billed",
-    "stop": "stops the TPU",
-    "delete": "deletes the TPU, unless the results could not be fetched",
+    "stop": "stops the TPU, unless it is locked or in use, or the results are not home",
+    "delete": "deletes the TPU, unless it is locked or in use, or the results are not home",
 }
 
 

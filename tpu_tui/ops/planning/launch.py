@@ -1,24 +1,29 @@
 """Planning a launch: get the TPU, deploy, watch, and finish as told, with the steps that exist."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from tpu_tui import clock
 from tpu_tui.cloud.source import Spec
-from tpu_tui.errors import BadInput, Refused
+from tpu_tui.errors import BadInput, Refused, Reserved
 from tpu_tui.fleet.select import full_zones, split_pattern
 from tpu_tui.model import Phase, Ref, Tpu
 from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.new_tpu import plan_create, waiting_for
+from tpu_tui.ops.planning.occupancy import Occupancy, occupancy
 from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
 from tpu_tui.ops.planning.policies import checked_policy, with_watch_checked
+from tpu_tui.ops.planning.subject import Subject
 from tpu_tui.ops.planning.sweeps import COUNT_VARIABLE, sweep_members
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import Plan, Task
-from tpu_tui.ops.records.steps import Redeploy, RunPolicy, Target, Watch, specs_of
+from tpu_tui.ops.records.runs import Machine, Runs, RunSpec, Status, new_run_id, with_labels
+from tpu_tui.ops.records.steps import UNSEEN, Redeploy, RunPolicy, Target, Watch
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.evidence import held_words
 from tpu_tui.remote.deploys.preview import recipe_lines
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.secrecy import MASK
+from tpu_tui.remote.deploys.store import StoredDeploy
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Launch:
     interval: float | None = None
     each: tuple[str, ...] = ()
     count: int | None = None
+    home: str = ""  # where the results' own folder is, if not in the working folder
 
     @property
     def members(self) -> dict[str, dict[str, str]]:
@@ -63,40 +69,65 @@ def plan_launch(planner: Planner, launch: Launch) -> Plan:
         values = [f"{variable}={plain.get(variable, MASK)}" for variable in members[name]]
         own = [f"Its environment has {', '.join(values)}."] if COUNT_VARIABLE in members[name] else []
         return with_watch_checked(
-            planner, replace(begun, notes=(*begun.notes, *about_code, *own)), own_folder=bool(own)
+            planner,
+            replace(begun, notes=(*begun.notes, *about_code, *own)),
+            own_folder=bool(own),
+            home=launch.home,
         )
 
     return planner.plan("launch", [(Ref(zone, name), name) for name in members], task)
 
 
-def start_launch(session: Session, plan: Plan, launch: Launch) -> Job:
-    """The code is frozen now, so that a TPU which arrives hours later gets what was meant."""
-    from tpu_tui.ops.workers.frozen import freeze
+def start_launch(session: Session, plan: Plan, launch: Launch, code: "StoredDeploy | None" = None) -> Job:
+    """The code is frozen now, so that a TPU which arrives hours later gets what was meant.
+
+    `code` is for a folder that is not on this machine.
+    """
+    from tpu_tui.ops.workers.frozen import describing, freeze, storing_code
+    from tpu_tui.remote.deploys.store import DeployStore
+    from tpu_tui.remote.deploys.tree import select
     from tpu_tui.remote.ssh.keys import require_unattended_key
 
     session.require_writable()
     require_unattended_key(session.settings)
-    freeze(session.settings, launch.recipe, variables_by_tpu(plan, launch))
-    return session.jobs.start(plan)
+    watches = [step for task in plan.tasks for step in task.steps if isinstance(step, Watch)]
+    job_id = watches[0].run if len(watches) == 1 else new_run_id()
+    with storing_code():
+        store = DeployStore(session.settings, plan.tasks[0].ref)
+        snapshot = code or store.capture(launch.recipe, select(launch.recipe, session.settings))
+        for task, watch in zip(plan.tasks, watches, strict=True):
+            variables = launch.members.get(watch.spec.name) or launch.members.get(task.ref.name, {})
+            own = replace(snapshot, recipe=snapshot.recipe.override(env=variables))
+            slices = dict.fromkeys(watch.spec.node_names, own)
+            run = Runs(session.settings).create(describing(_run_spec(session, task, watch, job_id), slices))
+            freeze(run, slices)
+            machine = Machine(watch.target.id, watch.spec.zone)
+            run.update(Status(machine, clock_from=run.spec.created, started=False, owed="deploy"))
+        return session.jobs.start(plan, job_id)
 
 
-def variables_by_tpu(plan: Plan, launch: Launch) -> dict[Ref, Mapping[str, str]]:
-    """For every name, in every zone, that the plan may deploy to."""
-    members = launch.members
-    return {
-        Ref(spec.zone, name): members.get(spec.name) or members.get(name, {})
-        for task in plan.tasks
-        for step in task.steps
-        for spec in specs_of(step)
-        for name in spec.node_names
-    }
+def _run_spec(session: Session, task: Task, watch: Watch, job_id: str) -> RunSpec:
+    return RunSpec(
+        watch.run,
+        watch.spec.name,
+        "launch",
+        session.owner,
+        clock.now(),
+        watch.policy.fallback_zones or (watch.spec.zone,),
+        watch.spec.accelerator_type,
+        replaces=watch.replaces,
+        force=watch.force,
+        job=job_id,
+        terms=watch.policy,
+    )
 
 
 def _on_new(planner: Planner, launch: Launch, name: str) -> Task:
-    task = plan_create(planner, name, launch.tpu).tasks[0]
+    run_id, task = new_run_id(), plan_create(planner, name, launch.tpu).tasks[0]
+    task = replace(task, steps=tuple(with_labels(step, run_id, planner.session.owner) for step in task.steps))
     specs = task.creates
     policy = replace(launch.policy, fallback_zones=tuple(spec.zone for spec in specs))
-    watch = _watch(launch, Target(specs[0].kind, specs[0].ref, ""), specs[0], policy)
+    watch = _watch(launch, Target(specs[0].kind, specs[0].ref, ""), specs[0], policy, run_id)
     return replace(task, steps=(*task.steps, watch))
 
 
@@ -125,13 +156,42 @@ def _on_existing(planner: Planner, launch: Launch, rows: list[Tpu]) -> Task:
         raise Refused(f"{shown_tpu.ref} is {shown_tpu.state}.", "Launch again once that is over.")
     else:
         steps = (waiting_for(subject.resource.tpu), *deploys)
-    overrides = tuple(filter(None, map(planner.overridden, spec.refs)))
-    losses: tuple[str, ...] = () if subject.dead else ("Any run that is going on it now.",)
+    run_id = new_run_id()
+    steps = tuple(with_labels(step, run_id, planner.session.owner) for step in steps)
+    found = _what_is_on(planner, subject)
+    overrides = (
+        *filter(None, map(planner.overridden, spec.refs)),
+        *(f"It is in use by {each}." for each in found.anothers),
+    )
+    losses = [f"What is going on it now: {each}" for each in found.live]
+    if UNSEEN in found.starts:
+        losses.append("Any run that is going on it now.")
     if policy.when_done == "delete":
-        losses = (*losses, "At the end, its boot disks. Attached data disks stay.")
-    watch = _watch(launch, subject.target, spec, policy)
-    notes = ("It already exists, and is used with the settings that it has.",)
-    return replace(task, steps=(*steps, watch), notes=notes, losses=losses, overrides=overrides)
+        losses.append("At the end, its boot disks. Attached data disks stay.")
+    notes = ["It already exists, and is used with the settings that it has."]
+    if found.holders:
+        notes.append(f"{held_words(found.holders)}. The run waits until they are free.")
+    watch = _watch(launch, subject.target, spec, policy, run_id)
+    watch = replace(watch, replaces=found.starts, force=bool(found.anothers))
+    return replace(task, steps=(*steps, watch), notes=tuple(notes), losses=tuple(losses), overrides=overrides)
+
+
+def _what_is_on(planner: Planner, subject: Subject) -> Occupancy:
+    """Raises for another person's work, without --force."""
+    if subject.dead:
+        return Occupancy(starts=())
+    nodes = [node.tpu for node in subject.nodes]
+    found = (
+        occupancy(planner.session, nodes)
+        if nodes and all(tpu.phase is Phase.READY for tpu in nodes)
+        else Occupancy()
+    )
+    if found.anothers and not planner.options.force:
+        raise Reserved(
+            f"{subject.shown.name} is in use by {found.anothers[0]}",
+            "Ask them, or add --force to go ahead all the same.",
+        )
+    return found
 
 
 def _require_as_asked(wanted: CreateOptions, tpu: Tpu) -> None:
@@ -143,6 +203,6 @@ def _require_as_asked(wanted: CreateOptions, tpu: Tpu) -> None:
             raise Refused(message, "Pick another name, or leave that flag out to use it as it is.")
 
 
-def _watch(launch: Launch, target: Target, spec: Spec, policy: RunPolicy) -> Watch:
+def _watch(launch: Launch, target: Target, spec: Spec, policy: RunPolicy, run_id: str) -> Watch:
     assert launch.interval is not None
-    return Watch(target, spec, launch.interval, deploy="", policy=policy)
+    return Watch(target, spec, launch.interval, deploy="", policy=policy, run=run_id)

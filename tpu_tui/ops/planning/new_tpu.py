@@ -13,6 +13,7 @@ from tpu_tui.ops.catalog import NotOffered
 from tpu_tui.ops.planning.create_options import CreateOptions, build_specs, create_options_of
 from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
 from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.runs import unlabelled
 from tpu_tui.ops.records.steps import Create, Save, Step, WaitReady
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import store_setting
@@ -50,8 +51,7 @@ def plan_create(planner: Planner, name: str, wishes: CreateOptions, *, replace_d
         assert isinstance(create, Create)
         specs, passed_over = _where_offered(planner, create.specs)
         clearing: list[Step] = []
-        # It is priced again, without the zones that are passed over.
-        notes = [*(note for note in draft.notes if not note.startswith("Cost: ")), *passed_over]
+        notes = [*draft.notes, *passed_over]
         for spec in specs:
             if (holder := _holder_of_name(planner, spec)) is None:
                 continue
@@ -135,7 +135,7 @@ def save_preset(session: Session, name: str, tpu: Tpu) -> str:
         )
     if not name.strip():
         raise BadInput("A preset needs a name.", "Give one, such as big-spot.")
-    spec = Planner(session).subject([tpu], whole=False).spec
+    spec = unlabelled(Planner(session).subject([tpu], whole=False).spec)
     store_setting(("presets", name), create_options_of(spec).given())
     no_flag = [field for line in gcloud_lines(spec.change, tpu.project) for field in line.inexpressible]
     left_out = ", ".join((*spec.unsupported, *no_flag))

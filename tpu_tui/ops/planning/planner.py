@@ -15,6 +15,7 @@ from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.costs import bill_note
 from tpu_tui.ops.planning.subject import Subject, by_owner, read_subject
 from tpu_tui.ops.records.plan import Plan, Skipped, Task, own_command, restore_command
+from tpu_tui.ops.records.runs import new_run_id
 from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.records.steps import (
     Check,
@@ -98,19 +99,31 @@ class Planner:
         chosen = select(Snapshot(queued=fleet.queued), patterns) if patterns else fleet.queued
         return self.delete([request for request in chosen if request.dead], "sweep")
 
-    def recreate(self, tpus: Sequence[Tpu], action: str = "recreate") -> Plan:
+    def recover(self, seen: Tpu | None, saved: Saved) -> Plan:
+        """Bring back a watched TPU, dead or gone. `saved` is what it was created from, or last read whole."""
+        if seen:
+            return self.recreate([seen], "recover", saved.spec)
+        plan, specs = self.restore([saved]), self.with_fallbacks(saved.spec)
+        return replace(
+            plan, tasks=(replace(plan.tasks[0], steps=self.bring_up(specs), claims=claims_of(specs)),)
+        )
+
+    def recreate(self, tpus: Sequence[Tpu], action: str = "recreate", whole: Spec | None = None) -> Plan:
+        """`whole` stands in if the TPU no longer shows all of its settings."""
+
         def task(rows: list[Tpu]) -> Task:
             subject = self.subject(rows)
             if self.options.only_preempted and not subject.dead:
                 raise _Needless
-            old = subject.spec
+            stands_in = whole is not None and bool(subject.spec.unsupported) and not whole.unsupported
+            old = whole if whole and stands_in else subject.spec
             new = old.with_runtime(self.options.version) if self.options.version else old
             self.require_offered(new)
             overrides = self._unsupported(new)
             specs = self.with_fallbacks(new)
             steps = (
                 Check(new),
-                Save(subject.target, old, must_be_unchanged=True),
+                Save(subject.target, old, must_be_unchanged=not stands_in),
                 replace(subject.deletion(), only_if_unhealthy=action == "recover" and not subject.dead),
                 *self.bring_up(specs),
             )
@@ -171,9 +184,9 @@ class Planner:
             subject.resource.tpu.require_deletable()
             self.require_offered(subject.spec)
             notes = [f"After each recovery, runs here: {command}" for command in self.options.commands]
+            run = ""
             if self.options.deploy is not None:
-                for name in subject.spec.node_names:
-                    self._require_deployed(Ref(subject.spec.zone, name))
+                run, *_ = (self._last_run(Ref(subject.spec.zone, name)) for name in subject.spec.node_names)
                 notes.append("After each recovery, deploys the code as last deployed and restarts the run.")
             watch = Watch(
                 subject.target,
@@ -182,6 +195,7 @@ class Planner:
                 self.options.commands,
                 self.options.deploy,
                 policy or RunPolicy(),
+                run or new_run_id(),
             )
             return self._task(subject, (watch,), tuple(notes))
 
@@ -236,14 +250,13 @@ class Planner:
         return Plan(action, *where, self.requester, tasks, skipped, settings.configuration, _working_folder())
 
     def _priced(self, task: Task) -> Task:
-        specs = [spec for step in task.steps if isinstance(step, Create) for spec in step.specs]
-        bills = [
-            bill_note(
-                self.session.settings, spec.accelerator_type, spec.scheduling, spec.zone, len(spec.node_names)
-            )
-            for spec in specs
-        ]
-        return replace(task, notes=tuple(dict.fromkeys((*task.notes, *bills))))
+        if not (specs := [spec for step in task.steps if isinstance(step, Create) for spec in step.specs]):
+            return task
+        one, zones = specs[0], ",".join(spec.zone for spec in specs)
+        bill = bill_note(
+            self.session.settings, one.accelerator_type, one.scheduling, zones, len(one.node_names)
+        )
+        return replace(task, notes=(*(note for note in task.notes if not note.startswith("Cost: ")), bill))
 
     def _unless_busy(self, task: Task, *, watching: bool) -> Task:
         for job, progress in self.session.jobs.unfinished(task.claims, watching=watching):
@@ -269,15 +282,29 @@ class Planner:
 
     def _guarded(self, task: Task) -> Task:
         """Every destructive step is guarded here, and again by the runner. An override is written down."""
-        steps, overrides = [], list(task.overrides)
+        steps, overrides, at_risk = [], list(task.overrides), list[Ref]()
         for step in task.steps:
             if isinstance(step, Delete | Power | Update):
                 endangered = task.endangered(step.change)
                 held = {ref: message for ref in endangered if (message := self.overridden(ref))}
                 step = replace(step, protected=tuple(ref for ref in endangered if ref not in held))
                 overrides += held.values()
+                at_risk += step.protected if not isinstance(step, Update) else ()
             steps.append(step)
-        return replace(task, steps=tuple(steps), overrides=tuple(overrides))
+        notes = (*task.notes, *self.own_locks(at_risk))
+        return replace(
+            task, steps=tuple(steps), notes=tuple(dict.fromkeys(notes)), overrides=tuple(overrides)
+        )
+
+    def own_locks(self, refs: Iterable[Ref]) -> list[str]:
+        """They stop no command of the user's, who may all the same have forgotten them."""
+        wanted = set(refs)
+        holds = [held for held in self.session.reservations.all() if held.alive] if wanted else []
+        return [
+            f"{held.name} is reserved by you: {held.summary}."
+            for held in holds
+            if any(map(held.covers, wanted)) and not held.blocks(self.requester)
+        ]
 
     def overridden(self, ref: Ref) -> str:
         """The reservation that --force overrides, if there is one. Without --force it is an error."""
@@ -309,13 +336,15 @@ class Planner:
             raise Refused(message, "Add --drop-unsupported to go on without them.")
         return (message,)
 
-    def _require_deployed(self, ref: Ref) -> None:
-        from tpu_tui.remote.deploys.store import last_deploy
+    def _last_run(self, ref: Ref) -> str:
+        """The id of the run that a babysitter takes on; empty for a deploy of format 1 or 2."""
+        from tpu_tui.remote.deploys.store import DeployStore
 
-        if last_deploy(self.session.settings, ref, self.options.deploy or None) is None:
+        if (last := DeployStore(self.session.settings, ref).last(self.options.deploy or None)) is None:
             recipe = f" --recipe {self.options.deploy}" if self.options.deploy else ""
             message = f"There is no deploy to {ref.name} to repeat."
             raise Refused(message, f"Deploy once first: tpu-tui deploy {ref}{recipe}")
+        return last.run
 
 
 def _confirmed(build: Callable[[T], Task], item: T) -> Task:

@@ -9,31 +9,31 @@ from tpu_tui.errors import BadInput, Refused
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.planning.endings import watch_notes
 from tpu_tui.ops.planning.planner import Planner, claims_of
+from tpu_tui.ops.records.jobs import superseded_by
 from tpu_tui.ops.records.plan import Plan, Task
 from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.records.steps import RunPolicy, Watch
 
 
 def checked_policy(policy: RunPolicy) -> RunPolicy:
-    """With its folder made absolute, since the job outlives the shell."""
-    from tpu_tui.remote.transfer.paths import wanted_paths
-
+    """With its folder made absolute, since the job outlives the shell. With none, each run gets its own."""
     if policy.max_time == 0:
         raise BadInput("--max-time must be above 0.", "Write it like 12h.")
     if not policy.pull:
         if policy.to:
             raise BadInput("--to says where --pull puts the results.", "Add --pull PATH.")
         return policy
-    wanted_paths(policy.pull)
-    to = Path(os.path.abspath(os.path.expanduser(policy.to or ".")))
-    nearest = next(path for path in (to, *to.parents) if os.path.lexists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise BadInput(f"{nearest} is not a folder that you can write to.", "Choose another with --to.")
-    return replace(policy, to=str(to))
+    from tpu_tui.ops.workers.results import RESULTS_FOLDER, checked_destination
+
+    folder = checked_destination(policy.pull, policy.to or RESULTS_FOLDER)
+    return replace(policy, to=str(folder) if policy.to else "")
 
 
-def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool) -> Task:
-    """The task with its watch's notes and claims. Raises if the policy could not be honoured."""
+def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool, home: str = "") -> Task:
+    """The task with its watch's notes and claims. Raises if the policy could not be honoured.
+
+    Results with no folder go under `home`, or else the working folder.
+    """
     watch = task.steps[-1]
     assert isinstance(watch, Watch)
     session, spec, policy = planner.session, watch.spec, watch.policy
@@ -48,12 +48,25 @@ def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool) -> Tas
             planner.require_offered(spec.in_zone(zone))
             if session.read(spec.kind, Ref(zone, spec.name)):
                 raise Refused(f"{zone} has another {spec.name}.", "Leave that zone out, or delete that one.")
-    if own_folder and policy.pull:
+    if policy.pull and not policy.to:
+        from tpu_tui.ops.workers.results import RESULTS_FOLDER
+
+        policy = replace(
+            policy, to=os.path.abspath(Path(home, RESULTS_FOLDER, f"{task.ref.name}-{watch.run}"))
+        )
+    elif own_folder and policy.pull:
         policy = replace(policy, to=os.path.join(policy.to, task.ref.name))
     zones = tuple(dict.fromkeys((spec.zone, *policy.fallback_zones)))  # so that it may also come home
     watch = replace(watch, policy=replace(policy, fallback_zones=zones if len(zones) > 1 else ()))
     claims, notes = claims_of(map(spec.in_zone, zones)), (*task.notes, *watch_notes(session.settings, watch))
-    return replace(task, steps=(*task.steps[:-1], watch), claims=claims, notes=notes)
+    task = replace(task, steps=(*task.steps[:-1], watch), claims=claims)
+    notes += tuple(
+        f"Supersedes job {job.id} ({job.plan.action}), which was interrupted. That fetches nothing more."
+        for job, _ in superseded_by(session.jobs, task)
+    )
+    if policy.when_done != "keep":
+        notes += tuple(f"{lock} While it is, the TPU is kept." for lock in planner.own_locks(spec.refs))
+    return replace(task, notes=notes)
 
 
 def plan_babysit(planner: Planner, tpus: Sequence[Tpu], interval: float | None, policy: RunPolicy) -> Plan:

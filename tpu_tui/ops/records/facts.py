@@ -36,8 +36,24 @@ class Deleting:
     finished: bool = codec.added(False)
 
 
-Fact = Attempt | Created | Deleting
-TYPES = {"attempt": Attempt, "created": Created, "deleting": Deleting}
+@dataclass(frozen=True)
+class Started:
+    """A deploy has succeeded on every worker."""
+
+    start: str  # empty if it has no run command
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A watch has ended, and has left this TPU up against its terms."""
+
+    id: str
+    why: str
+    time: float  # by Google's clock
+
+
+Fact = Attempt | Created | Deleting | Started | Kept
+TYPES = {"attempt": Attempt, "created": Created, "deleting": Deleting, "started": Started, "kept": Kept}
 
 
 def read_fact(wanted: type[F], facts: Json, key: str) -> F | None:

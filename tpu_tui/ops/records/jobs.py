@@ -7,14 +7,15 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.model import Key, Ref
+from tpu_tui.ops.records import history
 from tpu_tui.ops.records.journal import Job, Progress
-from tpu_tui.ops.records.plan import Plan, own_command, restore_command
+from tpu_tui.ops.records.plan import Plan, Task, own_command, restore_command
 from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ops.records.steps import Save
 from tpu_tui.settings import Settings
@@ -67,8 +68,20 @@ class Jobs:
                 if progress.status in UNFINISHED and key in job.plan.keys(progress.task):
                     yield job, progress
 
-    def start(self, plan: Plan) -> Job:
-        with self.created(plan) as (job, lock):
+    def tell_of_interruptions(self, jobs: Iterable[Job]) -> None:
+        """A process that is killed writes no last words, so whoever finds its job does."""
+        for job in jobs:
+            if job.awaits_resume and job.plan.watches and not job.interruption_told:
+                with suppress(OSError):
+                    job.append("interrupted")
+                    for progress in job.tasks:
+                        if progress.unfinished:
+                            text = f"Nothing watches {progress.place.name}: its job was interrupted."
+                            resume = f"To go on: tpu-tui jobs resume {job.id}"
+                            history.record(self._settings, "interrupted", progress.place, f"{text} {resume}")
+
+    def start(self, plan: Plan, job_id: str = "") -> Job:
+        with self.created(plan, job_id) as (job, lock):
             _spawn(job, lock)
         return job
 
@@ -77,10 +90,10 @@ class Jobs:
             _spawn(job, lock)
 
     @contextmanager
-    def created(self, plan: Plan) -> Iterator[tuple[Job, int]]:
+    def created(self, plan: Plan, job_id: str = "") -> Iterator[tuple[Job, int]]:
         """A new job with its lock, taken before anyone can see the job and think it interrupted."""
         self._prune()
-        folder = self._folder / secrets.token_hex(4)
+        folder = self._folder / (job_id or secrets.token_hex(4))
         try:
             with held(private_dir(folder) / "lock", "Another job has the same id.") as lock:
                 yield Job.create(folder, plan), lock
@@ -178,3 +191,10 @@ def _spawn(job: Job, lock: int) -> None:
         )
     threading.Thread(target=runner.wait, daemon=True).start()  # or it would linger as a zombie
     job.append("runner", pid=runner.pid)
+
+
+def superseded_by(jobs: Jobs, task: Task) -> Iterator[tuple[Job, Progress]]:
+    """The interrupted watches of the TPU that this task is to watch."""
+    for job, progress in jobs.unfinished(task.claims, watching=True):
+        if progress.status == "interrupted" and progress.place in task.claims:
+            yield job, progress

@@ -5,34 +5,22 @@ import json
 import os
 import threading
 import time
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from tpu_tui import codec
 from tpu_tui.errors import Refused, TpuTuiError
 from tpu_tui.model import Json, Ref
-from tpu_tui.ops.records.facts import TYPES, Attempt, Created, Deleting, read_fact
+from tpu_tui.ops.records.facts import TYPES, Attempt, Created, Deleting, Kept, Started, read_fact
 from tpu_tui.ops.records.plan import Plan, Task
 from tpu_tui.ops.records.statuses import LOGIN_NOTE as LOGIN_NOTE
 from tpu_tui.ops.records.statuses import UNFINISHED as UNFINISHED
-from tpu_tui.ops.records.steps import Check, Delete, Save, WaitReady, Watch, specs_of
+from tpu_tui.ops.records.steps import Check, Delete, Redeploy, Save, WaitReady, Watch, specs_of
 from tpu_tui.storage import damaged, read_record, try_flock, write_record
 from tpu_tui.text import short_duration
 
-FORMAT = 1
-NEWEST_FORMAT = 2  # only for plans that need it, since a job that began before an upgrade reads the others
-_FORMAT_1_STEPS = (
-    "Check",
-    "Save",
-    "Delete",
-    "Create",
-    "Power",
-    "WaitReady",
-    "RunCommand",
-    "Redeploy",
-    "Watch",
-)
+FORMAT = 3  # 2 added launches and Compute Engine, and 3 the runs
 _ENDING = {"time": float, "status": Literal["done", "failed", "cancelled"], "message": str, "hint": str}
 _EVENT_FIELDS: dict[str, dict[str, Any]] = {
     "alert": {"time": float, "what": str, "text": str},
@@ -117,6 +105,29 @@ class Progress:
         return sum(self.seconds(step) or 0 for step in self.times)
 
     @property
+    def kept(self) -> Kept | None:
+        return read_fact(Kept, self.facts, "kept")
+
+    @property
+    def started(self) -> Started | None:
+        return read_fact(Started, self.facts, "started")
+
+    @property
+    def follows_deploys(self) -> bool:
+        return isinstance(watch := self.task.steps[-1], Watch) and watch.deploy is not None and not self.stop
+
+    @property
+    def closed(self) -> bool:
+        """Whether there is nothing left for a resume to do."""
+        return self.status == "done" or (self.status == "failed" and bool(self.facts.get("closed")))
+
+    @property
+    def run_ids(self) -> set[str]:
+        """The run that it watches or deploys, if it is about one."""
+        planned = {step.run for step in self.task.steps if isinstance(step, Watch | Redeploy) and step.run}
+        return {self.facts["run_id"]} if "run_id" in self.facts else planned
+
+    @property
     def recoveries(self) -> int:
         return int(self.facts.get("recovered", 0))
 
@@ -136,7 +147,7 @@ class Progress:
 
     def apply(self, event: Json) -> None:
         kind = event["event"]
-        if kind == "start" and self.status != "done":
+        if kind == "start" and not self.closed:
             self.status, self.message, self.hint = "running", "", ""
             self.stop = self.stop if self.stop and self.stop["status"] == "done" else None
         elif kind == "facts":
@@ -173,11 +184,12 @@ class Job:
         self.tasks = [Progress(task) for task in self.plan.tasks]
         self.alerts: list[Json] = []
         self.pid: int | None = None
+        self.interruption_told = False
 
     @classmethod
     def create(cls, folder: Path, plan: Plan) -> "Job":
         record = {"created": time.time(), "plan": codec.encode(plan)}
-        write_record(folder / "plan.json", FORMAT if _fits_format_1(plan) else NEWEST_FORMAT, record)
+        write_record(folder / "plan.json", FORMAT, record)
         return cls(folder)
 
     @property
@@ -213,8 +225,14 @@ class Job:
             raise Refused(
                 f"Job {self.id} is {self.status}, so there is nothing to resume.", "See: tpu-tui jobs"
             )
-        tasks = tuple(p.task.from_step(p.resume_from) for p in self.tasks if p.status != "done")
+        if not (tasks := tuple(p.task.from_step(p.resume_from) for p in self.tasks if not p.closed)):
+            raise self.nothing_to_resume
         return replace(self.plan, tasks=tasks, skipped=())
+
+    @property
+    def nothing_to_resume(self) -> Refused:
+        message = f"The run of job {self.id} is over and its TPU is gone, so there is nothing to resume."
+        return Refused(message, f"Launch it again. To see how it ended: tpu-tui jobs show {self.id}")
 
     def append(self, event: str, task: int | None = None, *, sync: bool = False, **details: Any) -> None:
         line = json.dumps({"event": event, "task": task, "time": time.time(), **details}).encode() + b"\n"
@@ -286,40 +304,17 @@ class Job:
         if event["event"] == "alert":
             self.alerts.append(event)
         elif event["event"] == "runner":
-            self.pid = event["pid"]
+            self.pid, self.interruption_told = event["pid"], False
+        elif event["event"] == "interrupted":
+            self.interruption_told = True
         else:
             for progress in self.tasks if event["task"] is None else [self.tasks[event["task"]]]:
                 progress.apply(event)
 
 
-def _fits_format_1(plan: Plan) -> bool:
-    """Whether the first release would understand all of it."""
-    steps = [step for task in plan.tasks for step in task.steps]
-    kinds = {key.kind for task in plan.tasks for key in plan.keys(task)}
-    return (
-        plan.action != "launch"
-        and kinds <= {"node", "queued_resource"}
-        and not _uses_added_field(plan)
-        and all(type(step).__name__ in _FORMAT_1_STEPS for step in steps)
-    )
-
-
-def _uses_added_field(value: object) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_uses_added_field, value))
-    if not is_dataclass(value):
-        return False
-    return any(
-        getattr(value, each.name) != each.default
-        if "added" in each.metadata
-        else _uses_added_field(getattr(value, each.name))
-        for each in fields(value)
-    )
-
-
 def _read_plan(path: Path) -> _StoredPlan:
     try:
-        stored = codec.decode(_StoredPlan, read_record(path, NEWEST_FORMAT))
+        stored = codec.decode(_StoredPlan, read_record(path, FORMAT))
     except codec.Misshapen as error:
         message = f"{path} is damaged, or was written by a newer tpu-tui."
         raise TpuTuiError(message, "Upgrade tpu-tui, repair the file, or move it away.") from error

@@ -9,10 +9,12 @@ from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import gcloud_lines
 from tpu_tui.cloud.tpu_api.changes import Change, Gcloud
 from tpu_tui.model import Key, Ref, Requester, Scope, tpu_variables
+from tpu_tui.ops.records.runs import unlabelled
 from tpu_tui.ops.records.steps import (
     CallOff,
     Create,
     Delete,
+    Redeploy,
     RunCommand,
     Save,
     Step,
@@ -73,7 +75,7 @@ class Task:
             return (change.ref,)
         deletes = [step for step in self.steps if isinstance(step, Delete) and step.target.ref == old.ref]
         dead = change.verb == "delete" and bool(deletes) and all(step.only_if_dead for step in deletes)
-        rebuilt = any(new.rebuilds(old) for new in self.creates)
+        rebuilt = any(new.rebuilds(old) or unlabelled(new).rebuilds(unlabelled(old)) for new in self.creates)
         return () if dead and rebuilt else old.refs
 
 
@@ -94,7 +96,8 @@ class Plan:
     skipped: tuple[Skipped, ...] = ()
     configuration: str = "default"
     folder: str = "/"  # where commands run
-    parent: str = ""  # the babysitting job that this is a recovery for
+    parent: str = ""  # the watching job that this one works for, with nobody there to confirm it
+    run: str = ""  # the run that it then works for
 
     @property
     def scope(self) -> Scope:
@@ -115,6 +118,8 @@ class Plan:
             if isinstance(step, Watch)
             for zone in step.policy.fallback_zones
         }
+        if self.action == "deploy":
+            changed |= {(step.kind, step.tpu) for step in task.steps if isinstance(step, Redeploy)}
         return {Key(self.scope, kind, ref) for kind, ref in changed | specified | moved}
 
     @property

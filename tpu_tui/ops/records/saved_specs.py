@@ -17,8 +17,7 @@ from tpu_tui.model import Kind, Ref, Tpu, api_of, is_request
 from tpu_tui.settings import Settings
 from tpu_tui.storage import damaged, file_key, state_dir, unreadable_file, write_record
 
-FORMAT = 2  # only for a spec that format 1 has no room for
-_FORMAT_1_FIELDS = {"type", "kind", "zone", "name", "body", "unsupported"}
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class SavedSpecs:
         first_come = not own.exists() and (not shared.exists() or self._holds(shared, spec.kind))
         path = shared if first_come and api_of(spec.kind) == "tpu" else own
         try:
-            write_record(path, _format_of(spec), codec.encode(Saved(spec, resource_id, time.time())))
+            write_record(path, FORMAT, codec.encode(Saved(spec, resource_id, time.time())))
         except OSError as error:
             message = f"Could not save the settings of {spec.name} to {path}: {error.strerror}."
             raise TpuTuiError(message, "Nothing was deleted. Free some space, and try again.") from error
@@ -128,11 +127,6 @@ class SavedSpecs:
 def asked_specs(settings: Settings) -> SavedSpecs:
     """What our own creates asked for, since the API does not show all of a request again."""
     return SavedSpecs(settings, "asked")
-
-
-def _format_of(spec: Spec) -> int:
-    stored = codec.encode(spec)
-    return 1 if stored["type"] == "Spec" and stored.keys() <= _FORMAT_1_FIELDS else FORMAT
 
 
 def _read_all(paths: Iterable[Path]) -> tuple[list[Saved], list[TpuTuiError]]:

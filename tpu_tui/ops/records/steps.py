@@ -13,6 +13,8 @@ from tpu_tui.errors import Refused
 from tpu_tui.model import Kind, Ref, is_request
 from tpu_tui.text import exact_duration
 
+UNSEEN = "*"  # in place of a start's id, where a plan could not read the workers
+
 
 @dataclass(frozen=True)
 class Target:
@@ -166,6 +168,7 @@ class Redeploy:
     recipe: str = ""
     start_only: bool = codec.added(False)
     kind: Kind = codec.added("node")  # needed where no other step of the task says it
+    run: str = ""  # whose frozen code to send; else the TPU's last deploy goes, as a new run
     activity = "deploying"
 
     @property
@@ -199,6 +202,9 @@ class Watch:
     commands: tuple[str, ...] = ()
     deploy: str | None = None  # a recipe's name; empty for the last deploy, None for no deploy
     policy: RunPolicy = codec.added(RunPolicy())
+    run: str = ""  # the id of the run that it begins with; plans of formats 1 and 2 have none
+    replaces: tuple[str, ...] = ()  # the starts that the plan found on the workers, or UNSEEN
+    force: bool = False  # some are another person's, and the user has overridden that
     activity = "watching"
 
     @property

@@ -1,17 +1,34 @@
-"""Everything around a deploy: checking, waiting, taking turns and remembering."""
+"""Everything around a deploy: waiting, taking turns, the run that it is an attempt of, and remembering."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+import os
+import shutil
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from tpu_tui.errors import TpuTuiError
-from tpu_tui.model import Ref, Tpu
+from tpu_tui import clock
+from tpu_tui.errors import Refused, TpuTuiError
+from tpu_tui.model import Ref, Requester, Tpu
 from tpu_tui.ops.records import history
+from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.runs import Machine, Run, Runs, RunSpec, Status, new_run_id
+from tpu_tui.ops.records.steps import Redeploy
+from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.admission import Admission
 from tpu_tui.ops.workers.connections import Connections
-from tpu_tui.ops.workers.frozen import explaining_disk_trouble, turn_waits
-from tpu_tui.ops.workers.standby import Handover, Standby
+from tpu_tui.ops.workers.frozen import (
+    Code,
+    describing,
+    drop_secrets,
+    explaining_disk_trouble,
+    freeze,
+    frozen_code,
+    prune,
+    storing_code,
+)
+from tpu_tui.ops.workers.standby import Standby
 from tpu_tui.remote.deploys.phases import Deploy
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe
@@ -21,8 +38,10 @@ from tpu_tui.remote.deploys.tree import Tree, is_present, select
 from tpu_tui.remote.deploys.tree_notes import notes
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.ssh.pod import Pod
+from tpu_tui.remote.status import RunStatus, Tag, WorkerRun
+from tpu_tui.reservations.processes import host_name, user_name
 from tpu_tui.settings import Settings
-from tpu_tui.storage import lock_file
+from tpu_tui.storage import lock_file, lock_waits, try_flock
 
 OnProgress = Callable[[DeployResult], None]
 
@@ -45,38 +64,15 @@ class Part:
     retry: FailedDeploy | None = None
 
 
-class Deployer:
-    """A deploy to one TPU."""
-
-    def __init__(
-        self,
-        settings: Settings,
-        pods: Connections,
-        log: LogBuffer | None,
-        on_progress: OnProgress | None,
-        standby: Standby | None = None,
-    ) -> None:
-        self._joint = partial(JointDeploy, settings, pods)
-        self._log, self._on_progress, self._standby = log, on_progress, standby or Standby()
-
-    async def from_folder(self, tpu: Tpu, recipe: Recipe, retry: FailedDeploy | None) -> DeployResult:
-        part = Part(tpu, self._log, self._on_progress, retry)
-        [result] = await self._joint([part]).from_folder(recipe, self._standby)
-        return result
-
-    async def from_snapshot(self, tpu: Tpu, recipe_name: str | None) -> DeployResult:
-        [result] = await self._joint([Part(tpu, self._log, self._on_progress)]).from_snapshots(recipe_name)
-        return result
-
-
 class JointDeploy:
     """One deploy to TPUs that all start, or none does. Results are in the order of the parts."""
 
-    def __init__(self, settings: Settings, pods: Connections, parts: Sequence[Part]) -> None:
-        self._settings, self._pods = settings, pods
-        self._members = [_Member(settings, part) for part in parts]
+    def __init__(self, session: Session, pods: Connections, parts: Sequence[Part]) -> None:
+        self._session, self._settings, self._pods = session, session.settings, pods
+        self._members = [_Member(session.settings, part) for part in parts]
 
-    async def from_folder(self, recipe: Recipe, standby: Standby) -> list[DeployResult]:
+    async def from_folder(self, recipe: Recipe, standby: Standby, *, force: bool) -> list[DeployResult]:
+        """As a new run."""
         tree = await asyncio.to_thread(select, recipe, self._settings)
         if await self._wait_until_ready():  # the folder may have changed meanwhile
             tree = await asyncio.to_thread(select, recipe, self._settings)
@@ -86,84 +82,153 @@ class JointDeploy:
             for note in notes(tree):
                 self._members[0].log.note(note)
             try:
-                return await self._capture_and_send(recipe, tree, standby, locks)
+                return await self._capture_and_send(recipe, tree, standby, locks, force)
             except (TpuTuiError, asyncio.CancelledError):
                 for member in self._members:
                     with suppress(OSError):
                         member.store.remember_unfinished(recipe, tree.variables)
                 raise
 
-    async def from_snapshots(
+    async def from_last_deploys(
         self, recipe_name: str | None, *, start_only: bool = False
     ) -> list[DeployResult]:
-        """Each gets its own last deploy again."""
+        """Each gets its own last deploy again, as a new run."""
         await self._wait_until_ready()
-        async with self._turns(), AsyncExitStack() as stack:
-            snapshots = [await member.last(recipe_name) for member in self._members]
-            deploys = []
-            for member, snapshot in zip(self._members, snapshots, strict=True):
-                pod, name = await self._pods.of(member.tpu), snapshot.recipe.name
-                if start_only:
-                    member.log.begin(f"Starting {name} on {member.tpu.name} again")
-                    sync = None
-                else:
-                    member.log.begin(f"Deploying the saved copy of {name} to {member.tpu.name}")
-                    sync = await stack.enter_async_context(member.sync(pod, snapshot.recipe, snapshot.files))
-                deploys.append(member.deploy(pod, snapshot, sync, by_hand=False))
-            results = await self._run(deploys)
-            for member, snapshot, result in zip(self._members, snapshots, results, strict=True):
-                if result.ok and not start_only:
-                    await asyncio.to_thread(member.announce, snapshot)
-            return results
+        async with self._turns():
+            code = {member.tpu.name: await member.last(recipe_name) for member in self._members}
+            run = await asyncio.to_thread(self._new_run, code, force=False)
+            return await self._send_again(run, code, start_only=start_only, watched=False)
 
-    async def take_over(self, snapshot: StoredDeploy) -> list[DeployResult]:
-        """For a caller that has inherited the turns, with the code already in each store."""
-        async with AsyncExitStack() as stack:
-            deploys = self._deploys(snapshot, await self._start_syncs(stack, snapshot.recipe))
-            return await self._run_and_remember(deploys, snapshot)
+    async def of_run(self, run: Run, *, start_only: bool, watched: bool) -> list[DeployResult]:
+        """Another attempt, from the run's own code. If it is `watched`, its controller keeps its record."""
+        await self._wait_until_ready()
+        async with self._turns():
+            code = await asyncio.to_thread(
+                lambda: {m.tpu.name: frozen_code(run, m.tpu.name) for m in self._members}
+            )
+            if not watched:
+                await asyncio.to_thread(self._require_latest, run)
+            return await self._send_again(run, code, start_only=start_only, watched=watched)
 
     async def _capture_and_send(
-        self, recipe: Recipe, tree: Tree, standby: Standby, locks: list[int]
+        self, recipe: Recipe, tree: Tree, standby: Standby, locks: list[int], force: bool
     ) -> list[DeployResult]:
         async with AsyncExitStack() as stack:
-            syncs = await self._start_syncs(stack, recipe)
-            snapshot = await asyncio.to_thread(self._capture, recipe, tree)
-            deploys = self._deploys(snapshot, syncs)
-            handover = Handover(self._settings, tuple(member.tpu for member in self._members), snapshot)
-            results = [deploy.result for deploy in deploys]
-            with standby.covering(handover, results, self._members[0].store.folder, locks):
-                return await self._run_and_remember(deploys, snapshot)
+            syncs = []
+            for member in self._members:  # they connect while the files are copied
+                pod, previous = await self._pods.of(member.tpu), await member.previous(recipe)
+                syncs.append(await stack.enter_async_context(member.sync(pod, recipe, previous)))
+            with storing_code():
+                snapshot = await asyncio.to_thread(self._members[0].store.capture, recipe, tree)
+                code = {member.tpu.name: snapshot for member in self._members}
+                run = await asyncio.to_thread(self._new_run, code, force=force)
+            deploys = await self._deploys(run, code, syncs, watched=False, excuse_startup=True)
+            plan = _finishing_plan(self._settings, run, [member.tpu for member in self._members])
+            try:
+                with standby.covering(plan, [deploy.result for deploy in deploys], run.folder, locks):
+                    return await self._carry_out(run, deploys, watched=False)
+            except (TpuTuiError, asyncio.CancelledError):
+                if not standby.leaving:
+                    drop_secrets(run.folder)
+                    with suppress(OSError):
+                        run.update(replace(run.status, cancelled=True))
+                raise
 
-    def _capture(self, recipe: Recipe, tree: Tree) -> StoredDeploy:
-        first, *others = (member.store for member in self._members)
-        snapshot = first.capture(recipe, tree)
-        for store in others:
-            store.blobs.take(first.blobs, snapshot.digests)
-        return snapshot
+    async def _send_again(
+        self, run: Run, code: Code, *, start_only: bool, watched: bool
+    ) -> list[DeployResult]:
+        async with AsyncExitStack() as stack:
+            syncs: list[Sync | None] = []
+            for member in self._members:
+                pod, snapshot = await self._pods.of(member.tpu), code[member.tpu.name]
+                name, where = snapshot.recipe.name, member.tpu.name
+                if start_only:
+                    member.log.begin(f"Starting {name} on {where} again")
+                    syncs.append(None)
+                else:
+                    member.log.begin(f"Deploying the saved copy of {name} to {where}")
+                    syncs.append(
+                        await stack.enter_async_context(member.sync(pod, snapshot.recipe, snapshot.files))
+                    )
+            deploys = await self._deploys(run, code, syncs, watched=watched, excuse_startup=False)
+            return await self._carry_out(run, deploys, watched=watched)
 
-    async def _start_syncs(self, stack: AsyncExitStack, recipe: Recipe) -> list[tuple[Pod, Sync]]:
-        started = []
-        for member in self._members:
-            pod, previous = await self._pods.of(member.tpu), await member.previous(recipe)
-            started.append((pod, await stack.enter_async_context(member.sync(pod, recipe, previous))))
-        return started
+    async def _deploys(
+        self, run: Run, code: Code, syncs: Sequence[Sync | None], *, watched: bool, excuse_startup: bool
+    ) -> list[Deploy]:
+        """Only a person can decide to go on without the startup script."""
+        tag = Tag(run.id, len(run.status.attempts) + 1, run.spec.owner)
+        return [
+            Deploy(
+                await self._pods.of(member.tpu),
+                replace(code[member.tpu.name], run=run.id),
+                sync,
+                tag,
+                Admission(self._session, run, member.tpu, member.found, watched=watched),
+                member.log,
+                member.on_progress,
+                excuse_startup=excuse_startup,
+            )
+            for member, sync in zip(self._members, syncs, strict=True)
+        ]
 
-    def _deploys(self, snapshot: StoredDeploy, syncs: list[tuple[Pod, Sync]]) -> list[Deploy]:
-        pairs = zip(self._members, syncs, strict=True)
-        return [member.deploy(pod, snapshot, sync, by_hand=True) for member, (pod, sync) in pairs]
-
-    async def _run_and_remember(self, deploys: list[Deploy], snapshot: StoredDeploy) -> list[DeployResult]:
-        results = await self._run(deploys)
-        for member, result in zip(self._members, results, strict=True):
-            await asyncio.to_thread(member.remember, snapshot, result)
-        return results
-
-    async def _run(self, deploys: list[Deploy]) -> list[DeployResult]:
+    async def _carry_out(self, run: Run, deploys: list[Deploy], *, watched: bool) -> list[DeployResult]:
         retries = await asyncio.to_thread(lambda: [member.take_retry() for member in self._members])
         await Deploy.run_together(deploys, retries)
         for member, deploy in zip(self._members, deploys, strict=True):
             member.on_progress(deploy.result)
+        await asyncio.to_thread(self._remember, run, deploys, watched)
         return [deploy.result for deploy in deploys]
+
+    def _new_run(self, code: Code, *, force: bool) -> Run:
+        """A watch of these TPUs that follows deploys is handed this one."""
+        tpu = self._members[0].tpu
+        key = self._session.key(tpu.kind, tpu.ref)
+        if tpu.queued_resource:
+            key = self._session.key("queued_resource", Ref(tpu.zone, tpu.queued_resource))
+        watches = [job.id for job, progress in self._session.jobs.about(key) if progress.follows_deploys]
+        spec = RunSpec(
+            new_run_id(),
+            key.ref.name,
+            "deploy",
+            self._session.owner,
+            clock.now(),
+            (tpu.zone,),
+            tpu.accelerator_type,
+            force=force,
+            handed_to=next(iter(watches), ""),
+        )
+        run = Runs(self._settings).create(describing(spec, code))
+        freeze(run, code)
+        run.update(Status(Machine(tpu.id, tpu.zone)))
+        return run
+
+    def _require_latest(self, run: Run) -> None:
+        last, runs = self._members[0].store.last(), Runs(self._settings)
+        if last and runs.has(last.run) and runs.get(last.run).spec.created > run.spec.created:
+            raise Refused(f"A later deploy to {self._members[0].tpu.name} has taken the place of this one.")
+
+    def _remember(self, run: Run, deploys: list[Deploy], watched: bool) -> None:
+        result, runs = deploys[0].result, Runs(self._settings)
+        for member, deploy in zip(self._members, deploys, strict=True):
+            member.remember(deploy, watched=watched)
+            if deploy.stopped_earlier:
+                runs.note_end(RunStatus(tuple(member.found)))
+        if watched:
+            return
+        drop_secrets(run.folder)  # the TPU's last deploy has them, for as long as it is that
+        now, why = clock.now(), result.error.message if result.error else ""
+        if result.started:
+            run.update(run.status.with_attempt(result.start, now))
+        elif result.refused:
+            shutil.rmtree(run.folder)
+        elif why:
+            run.update(
+                run.status.with_attempt("", now)
+                .with_attempt_ended("setup", why, now)
+                .over("failed", why, now)
+            )
+        prune(self._session.jobs)
 
     async def _wait_until_ready(self) -> bool:
         """Whether there was anything to wait for."""
@@ -176,21 +241,45 @@ class JointDeploy:
 
     @asynccontextmanager
     async def _turns(self) -> AsyncIterator[list[int]]:
-        """The locks, taken in order so that two deploys cannot each wait for the other."""
+        """Two deploys at once, say yours and a recovery's, would leave the workers with a mix of both.
+
+        The locks are taken in order, so that two deploys cannot each wait for the other.
+        """
         locks = []
-        with ExitStack() as stack:
+        with explaining_disk_trouble(), ExitStack() as stack:
             for member in sorted(self._members, key=lambda member: member.tpu.ref):
-                stack.enter_context(explaining_disk_trouble(member.store))
+                name = member.tpu.name
+                refusal = TpuTuiError(f"Another deploy to {name} is still going.", "End it, and try again.")
                 locks.append(stack.enter_context(lock_file(member.store.lock_file)))
-                for pause in turn_waits(self._settings, member.tpu.ref, locks[-1]):
-                    member.waiting(f"waiting for another deploy to {member.tpu.name}")
+                for pause in lock_waits(locks[-1], self._settings.wait_timeout, refusal):
+                    member.waiting(f"waiting for another deploy to {name}")
                     await asyncio.sleep(pause)
             yield locks
+
+
+def is_deploying(settings: Settings, tpus: Iterable[Tpu]) -> bool:
+    """Whether any process of this user's is deploying to one of these."""
+    for lock in (DeployStore(settings, tpu.ref).lock_file for tpu in tpus):
+        if lock.exists():
+            if (descriptor := try_flock(lock, shared=True)) is None:
+                return True
+            os.close(descriptor)
+    return False
+
+
+def _finishing_plan(settings: Settings, run: Run, tpus: Sequence[Tpu]) -> Plan:
+    steps = tuple(Redeploy(tpu.ref, kind=tpu.kind, run=run.id) for tpu in tpus)
+    task = Task(tpus[0].ref, tpus[0].accelerator_type, steps, tuple(tpu.ref for tpu in tpus))
+    requester = Requester(user_name(), host_name())
+    return Plan(
+        "deploy", settings.project, settings.endpoints, requester, (task,), (), settings.configuration
+    )
 
 
 class _Member:
     def __init__(self, settings: Settings, part: Part) -> None:
         self._settings, self._retry = settings, part.retry
+        self.found: list[WorkerRun] = []  # what its workers had before
         self.log = part.log or LogBuffer(1, keep_file=False)
         self.on_progress: OnProgress = part.on_progress or (lambda result: None)
         self.become(part.tpu)
@@ -217,22 +306,15 @@ class _Member:
     def sync(self, pod: Pod, recipe: Recipe, previous: Listing) -> "aclosing[Sync]":
         return aclosing(Sync(pod, self.store, recipe, previous, partial(is_present, recipe)))
 
-    def deploy(self, pod: Pod, snapshot: StoredDeploy, sync: Sync | None, *, by_hand: bool) -> Deploy:
-        """With no `sync` it only starts. Only a person can decide to go on without the startup script."""
-        news = (self.log, self.on_progress)
-        return Deploy(pod, self.store, snapshot, {}, *news, sync, start_only=not sync, excuse_startup=by_hand)
-
     def take_retry(self) -> FailedDeploy | None:
         return self._retry if self._retry == self.store.take_failure() else None
 
-    def remember(self, snapshot: StoredDeploy, result: DeployResult) -> None:
-        if result.ok:
+    def remember(self, deploy: Deploy, *, watched: bool) -> None:
+        snapshot, result = deploy.snapshot, deploy.result
+        if result.ok and not deploy.only_starts:
             self.store.remember(snapshot)
-            self.announce(snapshot)
-        elif result.attempt:
+            message = f"Deployed {snapshot.recipe.name}: {snapshot.shown_run or 'no run command'}"
+            history.record(self._settings, "deployed", self.tpu.ref, message)
+        elif not (result.ok or result.refused or watched) and result.attempt:
             self.store.remember_failure(result.attempt)
-            self.store.remember_unfinished(snapshot.recipe, snapshot.variables)
-
-    def announce(self, snapshot: StoredDeploy) -> None:
-        message = f"Deployed {snapshot.recipe.name}: {snapshot.shown_run or 'no run command'}"
-        history.record(self._settings, "deployed", self.tpu.ref, message)
+            self.store.remember_unfinished(snapshot.recipe, snapshot.variables, snapshot.run)

@@ -1,83 +1,141 @@
-"""Code that is stored for a TPU before that TPU is there to take it. Everything blocks."""
+"""Each run's own copy of its code, and how long code and secrets are kept. Everything blocks."""
 
 import os
+import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.model import Ref
-from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.deploys.store import DeployStore
-from tpu_tui.remote.deploys.tree import select
-from tpu_tui.remote.deploys.tree_notes import notes
-from tpu_tui.settings import Settings
-from tpu_tui.storage import lock_file, lock_waits, try_flock
+from tpu_tui.ops.records.jobs import Jobs
+from tpu_tui.ops.records.runs import Run, RunSpec, all_runs_folder
+from tpu_tui.remote.deploys.blobs import Blobs
+from tpu_tui.remote.deploys.store import (
+    DELETED,
+    StoredDeploy,
+    digests_in,
+    read_deploy,
+    store_folders,
+    write_deploy,
+)
+from tpu_tui.storage import state_dir, try_flock
+
+# Of runs that are over, and of TPUs that were deleted.
+KEPT_SECONDS = 30 * 86400
+KEPT_RUNS = 200
+KEPT_BYTES = 1_000_000_000
+_RECORDS_KEPT_SECONDS = 366 * 86400
+_PRUNE_EVERY = 3600
+Code = Mapping[str, StoredDeploy]  # by the name of each slice
 
 
-def freeze(settings: Settings, recipe: Recipe, variables: Mapping[Ref, Mapping[str, str]]) -> list[str]:
-    """Store the folder as the last deploy of each TPU, with its own variables. Returns what was left out."""
-    recipes = {ref: recipe.override(env=extra) for ref, extra in variables.items()}
-    tree = select(recipe, settings)
-    with _stores(settings, recipes) as stores:
-        first = next(iter(stores.values()))
-        snapshot = first.capture(recipe, tree)
-        for ref, store in stores.items():
-            store.blobs.take(first.blobs, snapshot.digests)
-            store.remember(replace(snapshot, recipe=recipes[ref]))
-    return notes(tree)
+def describing(spec: RunSpec, code: Code) -> RunSpec:
+    """The spec, with what people may see of its code."""
+    first = next(iter(code.values()))
+    return replace(
+        spec,
+        command=first.shown_run,
+        env=first.recipe.plain_env,
+        commit=first.commit,
+        dirty=first.dirty,
+        folder=first.recipe.folder,
+        recipe=first.recipe.name,
+    )
 
 
-def copy_deploy(settings: Settings, source: Ref, target: Ref) -> None:
-    """Give a TPU that comes back in another zone the deploys that it had, with their secrets."""
-    if source == target:
-        return
-    with _stores(settings, [source, target]) as stores:
-        old, new = stores[source], stores[target]
-        old.last()  # raises if it is damaged, or an older one would take its place
-        for snapshot in old.history().deploys:
-            new.blobs.take(old.blobs, snapshot.digests)
-            new.remember(snapshot)
+def freeze(run: Run, code: Code) -> None:
+    for name, snapshot in code.items():
+        write_deploy(run.folder / "code" / f"{name}.json", replace(snapshot, run=run.id))
 
 
-def is_deploying(settings: Settings, ref: Ref) -> bool:
-    """Whether any process of this user's is deploying to that TPU."""
-    lock = DeployStore(settings, ref).lock_file
-    if not lock.exists():
-        return False
-    if (descriptor := try_flock(lock, shared=True)) is None:
-        return True
-    os.close(descriptor)
-    return False
+def frozen_code(run: Run, name: str) -> StoredDeploy:
+    path = run.folder / "code" / f"{name}.json"
+    if not path.exists():
+        raise TpuTuiError(f"The code of run {run.id} is no longer kept.", "Deploy again from the folder.")
+    if isinstance(snapshot := read_deploy(path)[1], TpuTuiError):
+        raise snapshot
+    return snapshot
 
 
-def turn_waits(settings: Settings, ref: Ref, lock: int) -> Iterator[float]:
-    """Two deploys at once, say yours and babysit's, would leave the workers with a mix of both."""
-    refusal = TpuTuiError(f"Another deploy to {ref.name} is still going.", "End it, and try again.")
-    return lock_waits(lock, settings.wait_timeout, refusal)
+def drop_secrets(run_folder: Path) -> None:
+    shutil.rmtree(run_folder / "code" / "secrets", ignore_errors=True)
 
 
 @contextmanager
-def explaining_disk_trouble(store: DeployStore) -> Iterator[None]:
+def storing_code() -> Iterator[None]:
+    """Around all that lies between copying files in and recording who needs them."""
+    with explaining_disk_trouble(), Blobs().in_use():
+        yield
+
+
+@contextmanager
+def explaining_disk_trouble() -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:  # that is the output, not the disk
         raise
     except OSError as error:
         raise TpuTuiError(
-            f"Cannot keep a copy of the code in {store.folder}: {error.strerror}.",
+            f"Cannot keep a copy of the code in {state_dir()}: {error.strerror}.",
             "Make room on that disk, and check that you may write there.",
         ) from error
 
 
-@contextmanager
-def _stores(settings: Settings, refs: Iterable[Ref]) -> Iterator[dict[Ref, DeployStore]]:
-    """Locked in order, so that two callers cannot each wait for the other."""
-    stores = {ref: DeployStore(settings, ref) for ref in sorted(refs)}
-    with ExitStack() as stack:
-        for ref, store in stores.items():
-            stack.enter_context(explaining_disk_trouble(store))
-            for pause in turn_waits(settings, ref, stack.enter_context(lock_file(store.lock_file))):
-                time.sleep(pause)
-        yield stores
+def prune(jobs: Jobs, *, at_once: bool = False) -> None:
+    """Remove what nothing needs. It never raises, and does nothing while code is being stored."""
+    blobs, stamp = Blobs(), state_dir() / "code.pruned"
+    with suppress(OSError, TpuTuiError):  # a record that cannot be read may need any blob
+        if not at_once and stamp.exists() and 0 <= _age(stamp) < _PRUNE_EVERY:
+            return
+        if (lock := try_flock(blobs.lock_file)) is None:
+            return
+        try:
+            stamp.touch(0o600)
+            sizes = blobs.sizes()
+            for name in sizes.keys() - _prune_deploys() - _prune_runs(jobs, sizes):
+                (blobs.folder / name).unlink()
+        finally:
+            os.close(lock)
+
+
+def _prune_deploys() -> set[str]:
+    """The blobs that the rest need."""
+    needed: set[str] = set()
+    for folder in store_folders():
+        if (folder / DELETED).exists() and _age(folder / DELETED) > KEPT_SECONDS:
+            shutil.rmtree(folder)
+        needed.update(*map(digests_in, folder.glob("recipe-*.json")))
+    return needed
+
+
+def _prune_runs(jobs: Jobs, sizes: Mapping[str, int]) -> set[str]:
+    """The blobs that the rest need."""
+    tasks = [progress for job in jobs.everywhere() if not job.plan.parent for progress in job.tasks]
+    wanted = {run for progress in tasks if not progress.closed for run in progress.run_ids}
+    if problems := jobs.unreadable():
+        raise problems[0]
+    needed: set[str] = set()
+    spare: set[str] = set()
+    for number, code in enumerate(
+        sorted(all_runs_folder().glob("*/*/code"), key=lambda code: _age(code.parent))
+    ):
+        digests = set[str]().union(*map(digests_in, code.glob("*.json")))
+        if code.parent.name in wanted:
+            needed |= digests
+            continue
+        drop_secrets(code.parent)
+        recent = number < KEPT_RUNS and _age(code.parent) < KEPT_SECONDS
+        if recent and sum(sizes.get(name, 0) for name in spare | digests) <= KEPT_BYTES:
+            spare |= digests
+        else:
+            shutil.rmtree(code)
+    for folder in all_runs_folder().glob("*/*"):
+        if folder.name not in wanted and _age(folder) > _RECORDS_KEPT_SECONDS:
+            shutil.rmtree(folder)
+    return needed | spare
+
+
+def _age(path: Path) -> float:
+    return time.time() - path.stat().st_mtime

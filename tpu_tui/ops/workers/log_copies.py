@@ -11,7 +11,7 @@ from tpu_tui.remote.failures import ConnectionLost, combined
 from tpu_tui.remote.follow import GATHER_SECONDS, STRAGGLER_SECONDS, WAIT_SECONDS, fetch, list_logs
 from tpu_tui.remote.logs import merge
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.logs.copies import run_copies
+from tpu_tui.remote.logs.copies import SETUP, run_copies
 from tpu_tui.remote.logs.copy_writer import CopyWriter
 from tpu_tui.remote.logs.pieces import Piece, Position
 from tpu_tui.remote.logs.replay import replay
@@ -44,7 +44,11 @@ class CopyReader:
     def read(self, log: LogBuffer) -> None:
         """Feed `log` what it has not had yet. It blocks."""
         copies = run_copies(self._settings, self._ref.name)
-        if recent := [copy for copy in copies if copy.run.first_copied >= self._since]:
+        if recent := [
+            copy
+            for copy in copies
+            if copy.run.first_copied >= self._since and not copy.run.run_id.startswith(SETUP)
+        ]:
             for _ in replay(recent, log, range(max(copy.run.workers for copy in recent))):
                 pass
 

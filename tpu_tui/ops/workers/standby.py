@@ -1,38 +1,27 @@
 """Finishing a deploy whose own process has gone, however it went.
 
 A shell in a session of its own waits on a pipe from us, and holds the deploy's locks too. A deploy that ends
-or is cancelled kills it. If the pipe closes first, it becomes `takeover`, so only then does Python start.
+or is cancelled kills it. If the pipe closes first, it starts a job, so only then does Python start.
 """
 
 import asyncio
-import os
-import pickle
+import json
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
+from tpu_tui import codec
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.model import Tpu
+from tpu_tui.ops.records.jobs import Jobs
+from tpu_tui.ops.records.plan import Plan
 from tpu_tui.remote.deploys.progress import DeployResult
-from tpu_tui.remote.deploys.store import StoredDeploy
 from tpu_tui.settings import Settings
 
-OUTPUT = "takeover.log"
-_WAIT = 'read -r _; umask 077; output=$1; shift; exec "$@" >"$output" 2>&1'
-
-
-@dataclass(frozen=True)
-class Handover:
-    """It is passed in a file that has no name, so no other program or version ever reads it."""
-
-    settings: Settings
-    tpus: tuple[Tpu, ...]
-    snapshot: StoredDeploy
+_WAIT = 'read -r _; exec "$@"'
 
 
 class Standby:
@@ -41,14 +30,15 @@ class Standby:
 
     @contextmanager
     def covering(
-        self, handover: Handover, results: Sequence[DeployResult], folder: Path, locks: Sequence[int]
+        self, plan: Plan, results: Sequence[DeployResult], folder: Path, locks: Sequence[int]
     ) -> Iterator[None]:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            pickle.dump(handover, file)
+        """`plan` is the job's. It is passed in a file that has no name."""
+        with tempfile.TemporaryFile("w+", dir=folder) as file:
+            json.dump(codec.encode(plan), file)
             file.seek(0)
-            takeover = [sys.executable, "-P", "-m", "tpu_tui.ops.workers.takeover", str(file.fileno())]
+            start_job = [sys.executable, "-P", "-m", __name__, str(file.fileno())]
             shell = subprocess.Popen(
-                ["/bin/sh", "-c", _WAIT, "tpu-tui", os.fspath(folder / OUTPUT), *takeover],
+                ["/bin/sh", "-c", _WAIT, "tpu-tui", *start_job],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -68,3 +58,8 @@ class Standby:
                 shell.communicate()
             else:
                 threading.Thread(target=shell.communicate, daemon=True).start()  # closes the pipe
+
+
+if __name__ == "__main__":
+    with open(int(sys.argv[1])) as given:
+        Jobs(Settings()).start(codec.decode(Plan, json.load(given)))

@@ -65,19 +65,6 @@ async def pull(
     return job.progress
 
 
-async def pull_results(
-    bench: Workbench, tpu: Tpu, paths: Sequence[str], to: Path, *, folder: str | None = None
-) -> list[str]:
-    """For a caller that knows no run. Returns the paths that no worker has."""
-    pod = await bench.pod(tpu)
-    job = Pull(
-        wanted_paths(paths, await _start_folder(pod) if folder is None else folder), to, tpu.id, _ignore
-    )
-    job.final = True
-    listings = await take_from_each(bench, pod, job, range(len(pod.links)), lambda number: number > 0)
-    return [path.typed for path in job.paths if all(path in each.missing for each in listings)]
-
-
 async def take_from_each(
     bench: Workbench, pod: Pod, job: Pull, numbers: Sequence[int], has_own_folder: Callable[[int], bool]
 ) -> list[Listing]:

@@ -3,13 +3,14 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Self
 
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.connections import Connections
-from tpu_tui.ops.workers.deployer import Deployer, JointDeploy, OnProgress, Part
+from tpu_tui.ops.workers.deployer import JointDeploy, OnProgress, Part
 from tpu_tui.ops.workers.log_reading import read_log
 from tpu_tui.ops.workers.preludes import with_prelude
 from tpu_tui.ops.workers.standby import Standby
@@ -65,9 +66,8 @@ class Workbench:
         retry: DeployResult | None = None,
     ) -> DeployResult:
         """Raises if it cannot begin. What goes wrong on a worker is in the result."""
-        await self.guard(tpu, force=force)
-        deployer = Deployer(self._settings, self._pods, log, on_progress, self._standby)
-        return await deployer.from_folder(tpu, recipe, retry.attempt if retry else None)
+        part = Part(tpu, log, on_progress, retry.attempt if retry else None)
+        return (await self.deploy_together([part], recipe, force=force))[0]
 
     async def deploy_together(
         self, parts: Sequence[Part], recipe: Recipe, *, force: bool = False
@@ -75,31 +75,16 @@ class Workbench:
         """One deploy to TPUs that work as one: all of them start, or none does."""
         for part in parts:
             await self.guard(part.tpu, force=force)
-        return await JointDeploy(self._settings, self._pods, parts).from_folder(recipe, self._standby)
+        return await self.joint_deploy(parts).from_folder(recipe, self._standby, force=force)
 
     def hand_over_deploys(self) -> None:
         """Call it before quitting. A deploy that is cancelled from now on is finished by another process."""
         self._standby.leaving = True
 
-    async def redeploy(
-        self,
-        tpu: Tpu,
-        recipe_name: str | None = None,
-        *,
-        log: LogBuffer | None = None,
-        on_progress: OnProgress | None = None,
-    ) -> DeployResult:
-        """Deploy the code as it was last deployed to this zone and name."""
-        self.require_changeable(tpu)
-        return await Deployer(self._settings, self._pods, log, on_progress).from_snapshot(tpu, recipe_name)
-
-    async def redeploy_together(
-        self, parts: Sequence[Part], recipe_name: str | None = None, *, start_only: bool = False
-    ) -> list[DeployResult]:
+    def joint_deploy(self, parts: Sequence[Part]) -> JointDeploy:
         for part in parts:
             self.require_changeable(part.tpu)
-        joint = JointDeploy(self._settings, self._pods, parts)
-        return await joint.from_snapshots(recipe_name, start_only=start_only)
+        return JointDeploy(self._session, self._pods, parts)
 
     async def run(
         self, tpu: Tpu, command: str, workers: str = "all", *, log: LogBuffer
@@ -139,6 +124,17 @@ class Workbench:
         except TpuTuiError as error:
             numbers = range(tpu.worker_count)
             return RunStatus(tuple(WorkerRun(number, "unknown", error=error.message) for number in numbers))
+
+    async def statuses(self, tpus: Sequence[Tpu], *, log_in: bool) -> list[RunStatus]:
+        """With `log_in` it may add the user's key. Else a worker that does not have it is unknown."""
+
+        async def read(tpu: Tpu) -> RunStatus:
+            if log_in:
+                with suppress(TpuTuiError):  # the status says why
+                    await (await self.pod(tpu)).each(lambda link: link.connect())
+            return await self.status(tpu)
+
+        return list(await asyncio.gather(*map(read, tpus)))
 
     async def kill(self, tpu: Tpu, *, force: bool = False) -> list[int]:
         """End the run everywhere. Returns the workers on which it was still alive."""

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -47,6 +48,17 @@ def list_files(folder: Path) -> GitFiles:
         if tag == "S":
             files.sparse.add(path)
     return files
+
+
+def revision(folder: Path | None) -> tuple[str, bool]:
+    """The commit that is checked out, if any, and whether the folder differs from it."""
+    if folder and repository_top(folder):
+        with suppress(NoAnswer):
+            answer = _git(folder, "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--", ".")
+            lines = os.fsdecode(answer.stdout).splitlines()
+            if lines and (commit := lines[0].removeprefix("# branch.oid ")).isalnum():
+                return commit, not all(line.startswith("#") for line in lines)
+    return "", False
 
 
 def is_ignored(folder: Path) -> bool:

@@ -3,89 +3,98 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack, aclosing
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Json
+from tpu_tui.remote.deploys.apt import execute_setup
 from tpu_tui.remote.deploys.progress import DeployPhase, DeployResult, WorkerProgress
 from tpu_tui.remote.deploys.startup import wait_for_startup
-from tpu_tui.remote.deploys.store import DeployStore, FailedDeploy, Listing, StoredDeploy
+from tpu_tui.remote.deploys.store import FailedDeploy, Listing, StoredDeploy
 from tpu_tui.remote.deploys.sync import Sync
 from tpu_tui.remote.deploys.tree_notes import some_paths
 from tpu_tui.remote.failures import name_workers
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.runs import GRACE_SECONDS, execute, start
+from tpu_tui.remote.runs import GRACE_SECONDS, start
 from tpu_tui.remote.ssh.pod import Link, Pod
+from tpu_tui.remote.status import Tag
 
 _Work = Callable[[Link], Awaitable[None]]
-_PHASES: tuple[DeployPhase, ...] = ("connect", "stop", "setup", "files", "start")
+_MOST_NOTES = 3
+_PHASES: tuple[DeployPhase, ...] = ("connect", "stop", "setup", "files", "check", "start")
+
+
+class Guard(Protocol):
+    """Each method raises to stop the deploy."""
+
+    checks_start: bool
+
+    async def before_changes(self, link: Link) -> list[str]:
+        """Returns notes for the user."""
+
+    async def before_start(self, link: Link) -> None: ...
 
 
 class Deploy:
     def __init__(
         self,
         pod: Pod,
-        store: DeployStore,
         snapshot: StoredDeploy,
-        previous: Listing,
+        sync: Sync | None,
+        tag: Tag,
+        guard: Guard,
         log: LogBuffer,
         on_progress: Callable[[DeployResult], None],
-        sync: Sync | None = None,
         *,
-        start_only: bool = False,
         excuse_startup: bool = False,
     ) -> None:
-        """`sync` is one that was started early. `start_only` sends nothing and sets nothing up."""
+        """With no `sync` it sends nothing and sets nothing up."""
         self.result = DeployResult([WorkerProgress(link.number) for link in pod.links], pod.tpu)
-        self._pod, self._store, self._snapshot, self._recipe = pod, store, snapshot, snapshot.recipe
+        self.snapshot, self.only_starts = snapshot, sync is None
+        self.stopped_earlier = False  # it got as far as ending whatever was there
+        self._pod, self._recipe, self._files = pod, snapshot.recipe, sync
+        self._tag, self._guard, self._excuse_startup = tag, guard, excuse_startup
         self._log, self._on_progress = log, on_progress
-        self._previous, self._early_sync = previous, sync
         self._set_up: set[int] = set()
         self._disowned: set[str] = set()
+        self._notes: list[str] = []
         self._stopped: list[int] = []
-        self._start_only, self._excuse_startup = start_only, excuse_startup
         self._awaiting_startup: set[int] = set()
-
-    async def run(self, retry: FailedDeploy | None) -> DeployResult:
-        """A `retry` of the same code on the same node repeats no setup that succeeded."""
-        await self.run_together([self], [retry])
-        return self.result
 
     @staticmethod
     async def run_together(deploys: Sequence["Deploy"], retries: Sequence[FailedDeploy | None]) -> None:
-        """All of them start, under one run id, or none does."""
-        run_id = secrets.token_hex(6)
-        codes = await asyncio.to_thread(lambda: [deploy._snapshot.fingerprint for deploy in deploys])
+        """All of them start, under one id, or none does. A retry of the same code repeats no setup."""
+        start_id = secrets.token_hex(6)
+        codes = await asyncio.to_thread(lambda: [deploy.snapshot.fingerprint for deploy in deploys])
         for deploy, retry, code in zip(deploys, retries, codes, strict=True):
+            deploy.result.start = start_id
             if retry and (retry.node_id, retry.fingerprint) == (deploy._pod.tpu.id, code):
                 deploy._set_up |= retry.set_up
-        async with AsyncExitStack() as stack:
-            works = {deploy: await deploy._work(stack, run_id) for deploy in deploys}
-            for phase in _PHASES:
-                await _all(
-                    [each._everywhere(phase, work[phase]) for each, work in works.items() if phase in work]
-                )
-                if failed := [deploy.result for deploy in deploys if deploy.result.failed]:
-                    break
-            if failed and phase == "start":
-                await _all([deploy._pod.each(deploy._stop) for deploy in deploys])
+        works = {deploy: deploy._work() for deploy in deploys}
+        for phase in _PHASES:
+            await _all(
+                [each._everywhere(phase, work[phase]) for each, work in works.items() if phase in work]
+            )
+            if failed := [deploy.result for deploy in deploys if deploy.result.failed]:
+                break
+        if failed and phase == "start":
+            await _all([deploy._pod.each(deploy._stop) for deploy in deploys])
         for deploy, code in zip(deploys, codes, strict=True):
             deploy._conclude(failed, code)
 
-    async def _work(self, stack: AsyncExitStack, run_id: str) -> dict[DeployPhase, _Work]:
+    def _work(self) -> dict[DeployPhase, _Work]:
         work: dict[DeployPhase, _Work] = {"connect": self._connect, "stop": self._stop}
         if self._recipe.run:
-            work["start"] = partial(self._start, run_id)
-        if self._start_only:
-            return work
-        sync = self._early_sync or Sync(self._pod, self._store, self._recipe, self._previous)
-        await stack.enter_async_context(aclosing(sync))
-        work["connect"] = partial(self._sync, sync)
-        if self._recipe.setup_command:
-            work["setup"] = self._setup
-        if self._snapshot.after_setup:
-            work["files"] = partial(self._place, sync, self._snapshot.after_setup)
+            work["start"] = self._start
+            if self._guard.checks_start:
+                work["check"] = self._guard.before_start
+        if sync := self._files:
+            work["connect"] = partial(self._sync, sync)
+            if self._recipe.setup_command:
+                work["setup"] = self._setup
+            if self.snapshot.after_setup:
+                work["files"] = partial(self._place, sync, self.snapshot.after_setup)
         return work
 
     def _conclude(self, failed: list[DeployResult], code: str) -> None:
@@ -116,6 +125,9 @@ class Deploy:
 
     def _after(self, phase: DeployPhase) -> None:
         """What is said once for the whole pod."""
+        self.stopped_earlier |= phase == "stop"
+        for note in list(dict.fromkeys(self._notes))[:_MOST_NOTES] if phase == "connect" else ():
+            self._log.note(note)
         if phase == "connect" and self._disowned:
             self._log.note(f"No longer sent, but left on the workers: {some_paths(self._disowned)}")
         elif phase == "stop" and self._stopped and not self._recipe.run:
@@ -131,6 +143,7 @@ class Deploy:
     async def _connect(self, link: Link) -> None:
         await link.connect(self._pod.settings.ssh_wait)
         await self._after_startup(link, await link.ask("startup"))
+        self._notes.extend(await self._guard.before_changes(link))
 
     async def _after_startup(self, link: Link, report: dict[str, Any]) -> None:
         def on_wait() -> None:
@@ -149,17 +162,20 @@ class Deploy:
         if (startup := (await sync.connected(link)).startup)["state"] != "over":
             await self._after_startup(link, startup)
             sync.survey_again(link)  # the script may have mounted a disk there
+        self._notes.extend(await self._guard.before_changes(link))
         worker = self.result.workers[link.number]
         worker.phase = "sync"
         self._on_progress(self.result)
         if link.number in self._set_up:  # its setup may have changed files, and will not run again
             return
-        synced = await sync.folder(link, self._snapshot.files, partial(self._uploading, link))
+        synced = await sync.folder(link, self.snapshot.files, partial(self._uploading, link))
         worker.sent, worker.removed = synced.sent, synced.removed
         self._disowned.update(synced.disowned)
         for path in synced.kept:
             self._log.note(f"kept {path}, which is gone locally but has changed here", link.number)
-        await self._place(sync, self._snapshot.before_setup, link)
+        if synced.spared:
+            self._log.note(f"Not sent back, as a pull brought them: {some_paths(synced.spared)}", link.number)
+        await self._place(sync, self.snapshot.before_setup, link)
 
     async def _place(self, sync: Sync, files: Listing, link: Link) -> None:
         sent = await sync.extras(link, files, partial(self._uploading, link))
@@ -172,23 +188,30 @@ class Deploy:
 
     async def _setup(self, link: Link) -> None:
         if link.number not in self._set_up:
-            if code := await execute(link, self._log, **self._launch(link, self._recipe.setup_command)):
+            launch = self._launch(link, self._recipe.setup_command)
+            if code := await execute_setup(link, self._log, self._pod.settings, **launch):
+                self.result.workers[link.number].code = code
                 raise TpuTuiError(f"Setup exited with code {code}.")
             self._set_up.add(link.number)
             await link.relogin(self._pod.settings.ssh_wait)  # or what follows would miss a new group
 
-    async def _start(self, run_id: str, link: Link) -> None:
-        launch = self._launch(link, self._recipe.run)
-        await start(
-            link, run_id, shown=self._snapshot.shown_run, devices=self._pod.settings.worker_devices, **launch
-        )
+    async def _start(self, link: Link) -> None:
+        settings, launch = self._pod.settings, self._launch(link, self._recipe.run)
+        terms: Json = {"tag": self._tag, "settle": settings.settle_time, "devices": settings.worker_devices}
+        await start(link, self.result.start, shown=self.snapshot.shown_run, **terms, **launch)
 
     def _launch(self, link: Link, command: str) -> dict[str, Any]:
+        about_run = {
+            "TPU_RUN_ID": self._tag.run,
+            "TPU_RUN_ATTEMPT": str(self._tag.attempt),
+            "TPU_RUN_TYPE": self._pod.tpu.accelerator_type,
+        }
         return {
             "command": self._recipe.after_prelude(command),
             "folder": self._recipe.folder,
-            "env": self._snapshot.environment,
-            "defaults": self._pod.variables(link.number),
+            "env": self.snapshot.environment,
+            "defaults": self._pod.variables(link.number) | about_run,
+            "secrets": self.snapshot.secret_names,
         }
 
 

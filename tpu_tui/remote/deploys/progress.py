@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from tpu_tui.errors import CloudError, TpuTuiError
+from tpu_tui.errors import CloudError, Refused, Reserved, TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.remote.deploys.store import FailedDeploy
 from tpu_tui.remote.failures import ConnectionLost, HostKeyChanged, Unreachable, combined, name_workers
 from tpu_tui.text import plural
 
 # "held" is a worker that did its part, and went no further because another failed.
-DeployPhase = Literal["connect", "sync", "stop", "setup", "files", "start", "done", "held"]
+DeployPhase = Literal["connect", "sync", "stop", "setup", "files", "check", "start", "done", "held"]
 _NO_CONTACT = (Unreachable, ConnectionLost, HostKeyChanged, CloudError)
 
 
@@ -22,6 +22,7 @@ class WorkerProgress:
     error: TpuTuiError | None = None
     sent: int = 0  # files
     removed: int = 0
+    code: int | None = None  # of a setup that failed
 
 
 @dataclass
@@ -32,6 +33,7 @@ class DeployResult:
     tpu: Tpu | None = None  # as it was once ready
     waiting: str = ""  # what must happen before any worker is touched
     started: bool = False  # whether a run was started
+    start: str = ""  # the id that it was, or would have been, started under
     attempt: FailedDeploy | None = None
     # The deploys to other slices that failed, and so kept this one from starting.
     held_by: list["DeployResult"] = field(default_factory=list, repr=False)
@@ -57,9 +59,21 @@ class DeployResult:
     @property
     def passing(self) -> bool:
         """Whether it failed only for want of a connection, a login or a reply, so a repeat may succeed."""
-        workers = [worker for result in (self, *self.held_by) for worker in result.workers]
-        errors = [worker.error for worker in workers if worker.error]
-        return bool(errors) and all(isinstance(error, _NO_CONTACT) for error in errors)
+        return bool(self._causes) and all(isinstance(error, _NO_CONTACT) for error in self._causes)
+
+    @property
+    def refused(self) -> bool:
+        """Whether a guard stopped it, which says nothing against the code."""
+        return any(isinstance(error, Refused) for error in self._causes)
+
+    @property
+    def in_use(self) -> str:
+        """Another person's work that stopped it, and that only --force overrides."""
+        return next((error.message for error in self._causes if isinstance(error, Reserved)), "")
+
+    @property
+    def _causes(self) -> list[TpuTuiError]:
+        return [worker.error for result in (self, *self.held_by) for worker in result.workers if worker.error]
 
     @property
     def _holders(self) -> str:

@@ -5,27 +5,31 @@ Deploys are sent from this copy, so every worker gets the same code even if the 
 
 import json
 import os
+import shutil
 import stat
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 
-from tpu_tui import codec
+from tpu_tui import clock, codec
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Json, Ref, Tpu
+from tpu_tui.remote.deploys import git
 from tpu_tui.remote.deploys.blobs import Blobs
-from tpu_tui.remote.deploys.recipes import ADDED_KEYS, SETUP_SCRIPT, Recipe
+from tpu_tui.remote.deploys.recipes import SETUP_SCRIPT, Recipe
 from tpu_tui.remote.deploys.secrecy import masked
 from tpu_tui.remote.deploys.tree import Tree
 from tpu_tui.remote.worker.files import digest
 from tpu_tui.settings import Settings
 from tpu_tui.storage import damaged, file_key, read_record, state_dir, write_record
 
-FORMAT = 1
-FORMAT_WITH_ENVIRONMENT = 2  # only for a deploy that 0.1.0 would repeat without its prelude or its secrets
+FORMAT = 3  # 2 added the prelude and secrets; before 3, each TPU had a folder of blobs of its own
+_SIDE_FORMAT = 1  # of the secrets, and of a failure
 _FOLDER = "deploys"
+DELETED = "deleted"  # a file whose time says when the TPU was
 Listing = dict[str, tuple[str, int]]  # path -> digest and mode
 
 
@@ -36,6 +40,13 @@ class StoredDeploy:
     before_setup: Listing
     after_setup: Listing
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # from env files and the shell
+    commit: str = ""
+    dirty: bool = False
+    run: str = ""  # the id of the run that it was deployed as
+
+    @property
+    def secret_names(self) -> list[str]:
+        return [*self.variables, *self.recipe.secret_env]
 
     @property
     def environment(self) -> dict[str, str]:
@@ -79,8 +90,11 @@ class _Record:
     files: Listing
     before_setup: Listing
     after_setup: Listing
-    plot: tuple[str, ...] = ()  # beside the recipe, where 0.1.0 does not mind it
+    plot: tuple[str, ...] = ()
     has_secrets: bool = False
+    commit: str = ""
+    dirty: bool = False
+    run: str = ""
 
 
 @dataclass(frozen=True)
@@ -115,9 +129,18 @@ class DeployStore:
     def __init__(self, settings: Settings, ref: Ref) -> None:
         self.folder = state_dir() / _FOLDER / _key(settings, ref)
         self.lock_file = self.folder / "lock"
-        self.blobs = Blobs(self.folder / "blobs")
+        self._old_blobs = self.folder / "blobs"
         self._attempt = self.folder / "attempt.json"
         self._unfinished = self.folder / "unfinished.json"
+
+    @cached_property
+    def blobs(self) -> Blobs:
+        self.take_in_old_blobs()
+        return Blobs()
+
+    def take_in_old_blobs(self) -> None:
+        if self._old_blobs.is_dir():
+            Blobs().take(self._old_blobs)
 
     def last(self, recipe_name: str | None = None) -> StoredDeploy | None:
         """Raises if that very record cannot be read, since an older one would bring back the wrong run."""
@@ -129,39 +152,47 @@ class DeployStore:
 
     def history(self, recipe_name: str | None = None) -> History:
         paths = self.folder.glob(f"recipe-{file_key(recipe_name) if recipe_name else '*'}.json")
-        dated = sorted(map(_read, paths), key=lambda pair: pair[0])
+        dated = sorted(map(read_deploy, paths), key=lambda pair: pair[0])
         return History([entry for _, entry in dated])
 
     def capture(self, recipe: Recipe, tree: Tree) -> StoredDeploy:
-        files = self.blobs.keep([f"{recipe.source}/{path}" for path in tree.sizes])
-        snapshot = StoredDeploy(recipe, dict(zip(tree.sizes, files, strict=True)), {}, {}, tree.variables)
-        extras = self.blobs.keep([os.path.realpath(file.source) for file in tree.extras.values()])
+        keep = partial(self.blobs.keep, mostly_kept=any(self.folder.glob("recipe-*.json")))
+        with ThreadPoolExecutor(1) as thread:
+            revision = thread.submit(git.revision, recipe.source)
+            files = keep([f"{recipe.source}/{path}" for path in tree.sizes])
+        listing = dict(zip(tree.sizes, files, strict=True))
+        snapshot = StoredDeploy(recipe, listing, {}, {}, tree.variables, *revision.result())
+        extras = keep([os.path.realpath(file.source) for file in tree.extras.values()])
         for (path, file), (name, mode) in zip(tree.extras.items(), extras, strict=True):
             listing = snapshot.after_setup if file.after_setup else snapshot.before_setup
             listing[path] = (name, stat.S_IFREG | 0o700 if path == SETUP_SCRIPT else mode)
         return snapshot
 
-    def pack(self, digests: Iterable[str]) -> tuple[bytes, list[int]]:
-        """The compressed files end to end, and the size of each. `blobs.pack` does not hold them all."""
-        pack = self.blobs.pack(digests)
-        pack.verify()
-        return b"".join(pack.pieces()), pack.sizes
-
     def remember(self, snapshot: StoredDeploy) -> None:
-        _write(self.folder / f"recipe-{file_key(snapshot.recipe.name)}.json", snapshot)
-        self._unfinished.unlink(missing_ok=True)
-        _secrets_file(self._unfinished).unlink(missing_ok=True)
-        history = self.history()
-        if not history.problems:  # a record that we cannot read may need any blob
-            self.blobs.drop_all_but({name for saved in history.deploys for name in saved.digests})
+        write_deploy(self.folder / f"recipe-{file_key(snapshot.recipe.name)}.json", snapshot)
+        remove_deploy(self._unfinished)
+        (self.folder / DELETED).unlink(missing_ok=True)
+        self.take_in_old_blobs()
+        shutil.rmtree(self._old_blobs, ignore_errors=True)
+
+    def forget(self, runs: Collection[str]) -> None:
+        """Remove what these runs deployed, with its secrets."""
+        for path in (*self.folder.glob("recipe-*.json"), *self.folder.glob(self._unfinished.name)):
+            if isinstance(deploy := read_deploy(path)[1], StoredDeploy) and deploy.run in runs:
+                remove_deploy(path)
+
+    def mark_deleted(self) -> None:
+        """From now, only a restore could need these deploys, so they are kept for a limited time."""
+        with suppress(OSError):  # nothing was ever deployed there
+            (self.folder / DELETED).touch(0o600)
 
     def remember_failure(self, attempt: FailedDeploy) -> None:
         record = codec.encode(attempt)
         del record["type"]  # this format has no class names
-        write_record(self._attempt, FORMAT, record)
+        write_record(self._attempt, _SIDE_FORMAT, record)
 
-    def remember_unfinished(self, recipe: Recipe, variables: Mapping[str, str] | None = None) -> None:
-        _write(self._unfinished, StoredDeploy(recipe, {}, {}, {}, variables or {}))
+    def remember_unfinished(self, recipe: Recipe, variables: Mapping[str, str], run: str = "") -> None:
+        write_deploy(self._unfinished, StoredDeploy(recipe, {}, {}, {}, variables, run=run))
 
     def unfinished(self) -> Recipe | None:
         """The recipe of the latest deploy, if that failed or was cancelled."""
@@ -174,7 +205,7 @@ class DeployStore:
 
     def _unfinished_deploy(self) -> StoredDeploy | None:
         with suppress(OSError):
-            if isinstance(deploy := _read(self._unfinished)[1], StoredDeploy):
+            if isinstance(deploy := read_deploy(self._unfinished)[1], StoredDeploy):
                 return deploy
         return None
 
@@ -186,33 +217,44 @@ class DeployStore:
 
     def last_failure(self) -> FailedDeploy | None:
         try:
-            return codec.read(FailedDeploy, self._attempt, FORMAT)
+            return codec.read(FailedDeploy, self._attempt, _SIDE_FORMAT)
         except (OSError, TpuTuiError):  # then a retry does every worker again
             return None
 
 
-def _secrets_file(record: Path) -> Path:
+def secrets_file(record: Path) -> Path:
     return record.parent / "secrets" / record.name
 
 
-def _write(path: Path, deploy: StoredDeploy) -> None:
+def write_deploy(path: Path, deploy: StoredDeploy) -> None:
     recipe = deploy.recipe.to_json()
-    record = {"at": time.time(), "recipe": recipe, **deploy.listings}
-    if plot := recipe.pop("plot", None):
-        record["plot"] = plot
     secrets = _Secrets(deploy.recipe.secret_env, deploy.variables)
-    if secrets.env or secrets.variables:
-        write_record(_secrets_file(path), FORMAT, asdict(secrets))
-        write_record(path, FORMAT_WITH_ENVIRONMENT, record | {"has_secrets": True})
-    else:
-        write_record(path, FORMAT_WITH_ENVIRONMENT if recipe.keys() & ADDED_KEYS else FORMAT, record)
-        _secrets_file(path).unlink(missing_ok=True)
+    if deploy.secret_names:
+        write_record(secrets_file(path), _SIDE_FORMAT, asdict(secrets))
+    facts = {"plot": recipe.pop("plot", ()), "has_secrets": bool(deploy.secret_names)}
+    origin = {"commit": deploy.commit, "dirty": deploy.dirty, "run": deploy.run}
+    write_record(path, FORMAT, {"at": clock.now(), "recipe": recipe, **deploy.listings, **facts, **origin})
+    if not deploy.secret_names:
+        secrets_file(path).unlink(missing_ok=True)
 
 
-def _read(path: Path) -> tuple[float, StoredDeploy | TpuTuiError]:
+def remove_deploy(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    secrets_file(path).unlink(missing_ok=True)
+
+
+def digests_in(path: Path) -> set[str]:
+    """The blobs that a record names, which can be told without its secrets."""
+    record = codec.read(_Record, path, FORMAT)
+    return {
+        name for each in (record.files, record.before_setup, record.after_setup) for name, _ in each.values()
+    }
+
+
+def read_deploy(path: Path) -> tuple[float, StoredDeploy | TpuTuiError]:
     """When a deploy was saved, and the deploy or why it cannot be read."""
     try:
-        record = codec.decode(_Record, read_record(path, FORMAT_WITH_ENVIRONMENT))
+        record = codec.decode(_Record, read_record(path, FORMAT))
         recipe = Recipe.from_json(record.recipe)
         secrets = _read_secrets(path) if record.has_secrets else _Secrets({}, {})
     except codec.Misshapen:
@@ -224,12 +266,14 @@ def _read(path: Path) -> tuple[float, StoredDeploy | TpuTuiError]:
         return path.lstat().st_mtime, error
     recipe = replace(recipe, env={**recipe.env, **secrets.env}, plot=record.plot)
     listings = (record.files, record.before_setup, record.after_setup)
-    return record.at, StoredDeploy(recipe, *listings, secrets.variables)
+    return record.at, StoredDeploy(
+        recipe, *listings, secrets.variables, record.commit, record.dirty, record.run
+    )
 
 
 def _read_secrets(record: Path) -> _Secrets:
     try:
-        return codec.read(_Secrets, _secrets_file(record), FORMAT)
+        return codec.read(_Secrets, secrets_file(record), _SIDE_FORMAT)
     except OSError as error:
         message = f"Cannot read a deploy's secrets in {error.filename}: {error.strerror}."
         raise TpuTuiError(message, "Deploy again from the folder.") from error
@@ -247,8 +291,13 @@ def latest_recipe(settings: Settings, ref: Ref) -> Recipe | None:
     return latest.recipe if latest else None
 
 
+def store_folders() -> list[Path]:
+    """Those of every TPU, in every project."""
+    return list((state_dir() / _FOLDER).glob("*"))
+
+
 def ever_deployed(settings: Settings, tpus: Iterable[Tpu]) -> list[Tpu]:
-    stored = {path.name for path in (state_dir() / _FOLDER).glob("*")}
+    stored = {path.name for path in store_folders()}
     if not stored:
         return []
     return [tpu for tpu in tpus if _key(settings, tpu.ref) in stored]

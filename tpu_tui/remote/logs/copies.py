@@ -15,6 +15,7 @@ from tpu_tui.settings import Settings
 from tpu_tui.storage import file_key, state_dir
 
 FORMAT = 1
+SETUP = "setup"  # begins the id of a copy that is of a failed setup, and of no run
 RUN_FILE, END_FILE = "run.json", "end.json"
 
 

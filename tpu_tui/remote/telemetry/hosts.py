@@ -25,7 +25,9 @@ async def inspect(pod: Pod) -> list[WorkerChips]:
         )
         try:
             connection = (await link.connect()).connection
-            return replace(found, chips=await read_chips(connection, pod.settings.metrics_port))
+            return replace(
+                found, chips=await read_chips(connection, pod.settings.metrics_port, pod.tpu.accelerator_type)
+            )
         except TpuTuiError as error:
             return replace(found, error=error.message)
 

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 from contextlib import suppress
+from statistics import fmean
 from typing import Any
 
 import asyncssh
@@ -31,7 +32,9 @@ _MESSAGES = {
 }
 
 
-async def read_chips(connection: asyncssh.SSHClientConnection, port: int) -> tuple[Chip, ...] | None:
+async def read_chips(
+    connection: asyncssh.SSHClientConnection, port: int, accelerator_type: str
+) -> tuple[Chip, ...] | None:
     """None when no workload is running: the service exists only while one does."""
     try:
         _, probe = await connection.open_connection("localhost", port)
@@ -46,7 +49,10 @@ async def read_chips(connection: asyncssh.SSHClientConnection, port: int) -> tup
     except (asyncssh.Error, OSError, AssertionError) as error:  # asyncssh asserts if it closes meanwhile
         raise ConnectionLost from error
     try:
-        return _by_chip(*await _fetch(listener.get_port()))
+        duties, used, totals = await _fetch(listener.get_port())
+        if accelerator_type.startswith("tpu7x"):  # it gives a duty cycle for each of a chip's two cores
+            duties = [fmean(duties[core : core + 2]) for core in range(0, len(duties), 2)]
+        return _by_chip(duties, used, totals)
     finally:
         listener.close()
 

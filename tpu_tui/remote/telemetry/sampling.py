@@ -113,7 +113,9 @@ async def _read(
             if first_duty.done() and (first_duty.result() or 0) >= IDLE_DUTY:
                 return WorkerChips(link.number)
         try:
-            return WorkerChips(link.number, await read_chips(connection, settings.metrics_port))
+            return WorkerChips(
+                link.number, await read_chips(connection, settings.metrics_port, pod.tpu.accelerator_type)
+            )
         except TpuTuiError as error:
             return WorkerChips(link.number, error=error.message)
 

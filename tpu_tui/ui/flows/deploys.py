@@ -19,6 +19,7 @@ from tpu_tui.ui.flows.launches import LaunchFlows
 from tpu_tui.ui.flows.recipes import recipe_choices
 from tpu_tui.ui.flows.targets import ask_to_force, names_of, usable_targets
 from tpu_tui.ui.screens.deploy import DeployDialog
+from tpu_tui.ui.screens.dialogs import Question
 
 
 class DeployFlows:
@@ -76,6 +77,10 @@ class DeployFlows:
         host.update()
         try:
             results = await self._send(tpus, recipe, force)
+            in_use = next((result.in_use for result in results if result.in_use), "")
+            question = Question(f"Deploy to {names_of(tpus)} all the same?", in_use, "Override")
+            if in_use and await host.ask(question) is True:
+                results = await self._send(tpus, recipe, force=True)
         except Exception as failure:
             error = explained(failure)
             for feed in feeds:

@@ -91,7 +91,10 @@ class LaunchFlows(PlanFlows):
         for job in sorted(self._host.state.jobs, key=lambda job: job.created):
             for task in job.plan.tasks:
                 if isinstance(watch := task.steps[-1], Watch):
-                    latest |= dict.fromkeys(task.claims, watch.policy)
+                    own_folder = watch.policy.to.endswith(f"{task.ref.name}-{watch.run}")  # of that run alone
+                    latest |= dict.fromkeys(
+                        task.claims, replace(watch.policy, to="") if own_folder else watch.policy
+                    )
         policies = {latest.get(tpu.ref, RunPolicy()) for tpu in tpus}
         return policies.pop() if len(policies) == 1 else RunPolicy()
 

@@ -10,6 +10,7 @@ from tpu_tui.ops.planning.planner import Options, Planner, summary_of
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.records.statuses import UNFINISHED
+from tpu_tui.ops.runs.opening import remaining
 from tpu_tui.settings import load_settings
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.flows.launches import LaunchFlows
@@ -109,7 +110,10 @@ class TpuFlows(PlanFlows):
 
     async def resume(self) -> None:
         job, jobs = self._host.jobs.current, self._session.jobs
-        if job is not None and await self._ask(self._dialog("Resume", job.remaining)) is not None:
+        if (
+            job is not None
+            and await self._ask(self._dialog("Resume", lambda: remaining(self._session, job))) is not None
+        ):
             await in_thread(lambda: jobs.resume(job))
             self._host.refresh_soon()
 

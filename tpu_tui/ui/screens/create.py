@@ -287,7 +287,9 @@ class CreateForm(Dialog[Plan]):
         return self._planner, self._value("name"), CreateOptions(**values)
 
     def _applies(self, key: str) -> bool:
-        return key not in _ONLY_WITH or self._value("scheduling") == _ONLY_WITH[key]
+        scheduling = self._value("scheduling")
+        limited_spot = (key, scheduling, self._api) == ("max_run_duration", "spot", "compute")
+        return key not in _ONLY_WITH or scheduling == _ONLY_WITH[key] or limited_spot
 
     def _parsed(self, row: CreateField) -> Any:
         value, of_preset = self._value(row.key), getattr(self._base, row.key)

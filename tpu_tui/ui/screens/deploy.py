@@ -143,8 +143,9 @@ def _stop_spans(statuses: Sequence[tuple[Tpu, RunStatus]]) -> list[Span]:
         if alive := next((worker for worker in status.workers if worker.state == "running"), None):
             age = f" for {short_duration(time.time() - alive.started)}" if alive.started else ""
             command = f": {one_line(masked(alive.command))}" if alive.command else ""
+            by = f", begun by {alive.tag.owner}" if alive.tag else ""
             lines.append(
-                [Span(f"the run on {tpu.name}", "warn bold"), Span(f", {status.summary}{age}{command}")]
+                [Span(f"the run on {tpu.name}", "warn bold"), Span(f", {status.summary}{age}{by}{command}")]
             )
     if unread := [tpu.name for tpu, status in statuses if status.counts["unknown"]]:
         lines.append([Span(f"any run on {', '.join(unread)}, which could not be read yet", "warn")])

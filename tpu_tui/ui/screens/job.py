@@ -8,8 +8,6 @@ from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.widgets import Static
 
-from tpu_tui import codec
-from tpu_tui.ops.babysitting.goal import RunMemory
 from tpu_tui.ops.monitoring.recap import BAD_EVENTS, clock_time
 from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.records.steps import Watch
@@ -95,12 +93,12 @@ def _tally(progress: Progress) -> Iterator[str]:
     watch = progress.task.steps[-1]
     if not isinstance(watch, Watch):
         return
-    run = codec.decode(RunMemory, progress.facts.get("run"))
-    if run and run.seen and progress.unfinished:
-        yield f"its run: {run.seen}"
+    run = progress.facts.get("run") or {}
+    if run.get("seen") and progress.unfinished:
+        yield f"its run: {run['seen']}"
     yield f"recoveries: {progress.recoveries}"
     if watch.policy.restarts:
-        yield f"restarts: {run.restarts if run else 0} of {watch.policy.restarts}"
+        yield f"restarts: {run.get('restarts', 0)} of {watch.policy.restarts}"
     if watch.policy.max_time is not None:
         yield f"max time: {exact_duration(watch.policy.max_time)}"
 

@@ -33,7 +33,7 @@ _WHEN_DONE = {
 }
 _TEXTS = {
     "pull": ("Bring home", "paths on the workers, such as out; a comma between"),
-    "to": ("To", "a folder on this machine; by default this one"),
+    "to": ("To", "a folder here; else tpu-tui-results/NAME-ID"),
     "restarts": ("Restarts", "0; how often a failed run is started again"),
     "max_time": ("Max time", "12h; by default no limit"),
     "fallback_zones": ("Other zones", "where else it may come back, such as euw4a,usc1a"),

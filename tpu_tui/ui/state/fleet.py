@@ -68,6 +68,7 @@ class FleetState:
         self.dismissed: set[str] = set()
         self._latest_change: dict[Key, JobTask] = {}
         self._latest_watch: dict[Key, JobTask] = {}
+        self._kept: dict[Key, JobTask] = {}
 
     @property
     def scope(self) -> Scope:
@@ -148,6 +149,13 @@ class FleetState:
     def watch_of(self, tpu: Tpu) -> JobTask | None:
         return self._latest_of(tpu, self._latest_watch)
 
+    def why_kept(self, tpu: Tpu) -> str:
+        """Why its last watch left it up against the terms; empty if it did not."""
+        watch = self._latest_of(tpu, self._kept)
+        kept = watch.progress.kept if watch and not tpu.hopeless else None
+        is_that_one = kept and (kept.id == tpu.id or (tpu.queued_resource and (tpu.created or 0) < kept.time))
+        return kept.why if kept and is_that_one else ""
+
     def changes_of(self, tpus: Iterable[Tpu]) -> list[JobTask]:
         return _distinct(map(self.change_of, tpus))
 
@@ -194,6 +202,7 @@ class FleetState:
 
     def _read_jobs(self) -> list[TpuTuiError]:
         jobs = [job.view() for job in self.session.jobs.all()]
+        self.session.jobs.tell_of_interruptions(jobs)
         changes: dict[Key, JobTask] = {}
         watches: dict[Key, JobTask] = {}
         for job in reversed(jobs):
@@ -211,6 +220,7 @@ class FleetState:
         self._latest_watch = {
             key: each for key, each in watches.items() if each.progress.status in UNFINISHED
         }
+        self._kept = {key: each for key, each in watches.items() if each.progress.facts.get("kept")}
         self.changes = _distinct(each for each in changes.values() if self._worth_showing(each))
         self.watches = _distinct(self._latest_watch.values())
         self.jobs = jobs

@@ -7,7 +7,7 @@ from functools import partial
 
 from tpu_tui.model import Tpu
 from tpu_tui.ops.execution.notify import notify
-from tpu_tui.ops.monitoring.noticer import Noticer
+from tpu_tui.ops.monitoring.noticer import Noticer, death_of, state_of
 from tpu_tui.ops.monitoring.sampler import Sampler, can_sample
 from tpu_tui.ops.records.history import Event
 from tpu_tui.remote.telemetry.activity import Activity
@@ -75,9 +75,9 @@ class Monitor:
         await in_thread(state.poll)
         if first:
             self._runs_due.ring()
-        died = self._toasts.preempted()
+        died = self._toasts.died()
         for tpu in died:
-            self._tell(Event(time.time(), tpu.zone, tpu.name, "preempted", f"{tpu.name} is {tpu.state}."))
+            self._tell(Event(time.time(), tpu.zone, tpu.name, death_of(tpu), state_of(tpu, tpu.ref)))
         self._listener.update()
         if state.snapshot.live and state.snapshot.time is not None:
             await self._notice(told=died)

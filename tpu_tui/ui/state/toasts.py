@@ -53,7 +53,7 @@ class Toasts:
                     )
                     yield f"{title}\n{hint}".strip(), "information"
 
-    def preempted(self) -> list[Tpu]:
+    def died(self) -> list[Tpu]:
         """Those that have died since the last look, unless a babysitter will report it."""
         snapshot = self._state.snapshot
         if not snapshot.live or snapshot.nodes is self._nodes:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tpu_tui.fleet.details import age
 from tpu_tui.model import Phase, Tpu
 from tpu_tui.remote.telemetry.activity import Activity
-from tpu_tui.text import short_duration, time_left
+from tpu_tui.text import one_line, short_duration, time_left
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import FleetState, JobTask
 from tpu_tui.ui.widgets.looks import JOB_LOOKS
@@ -24,9 +24,10 @@ def joined(parts: Sequence[Span]) -> list[Span]:
 
 def doing(state: FleetState, tpu: Tpu, *, terse: bool = False) -> list[Span]:
     """The weightiest first, since the end may be cut. A terse one also stands in for the use column."""
-    if change := state.change_of(tpu):
+    change, kept = state.change_of(tpu), state.why_kept(tpu)
+    if change and not (kept and change.job.plan.watches):
         return [_job(change)]
-    parts = []
+    parts = [Span(f"! kept. {one_line(kept)}", "warn")] if kept else []
     if state.snapshot.live and state.snapshot.is_stale(tpu):
         parts.append(Span("stale", "warn"))
     watch = state.watch_of(tpu)

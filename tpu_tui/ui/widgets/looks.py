@@ -25,6 +25,7 @@ JOB_LOOKS = {
 _EVENT_LOOKS = {
     **dict.fromkeys(("run_failed", "failed", "preempted", "login"), ("✗", "bad")),
     **dict.fromkeys(("stalled", "stood_down", "unwatched", "expired"), ("▲", "warn")),
+    **dict.fromkeys(("kept", "interrupted", "notify_failed"), ("!", "warn")),
     **dict.fromkeys(("recovered", "run_restarted"), ("↻", "teal")),
     **dict.fromkeys(("created", "started"), ("●", "good")),
     **dict.fromkeys(("deleted", "stopped", "run_killed"), ("■", "muted")),

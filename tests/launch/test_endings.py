@@ -1,0 +1,236 @@
+"""However a launch ends, it fetches what there is, and ends the TPU only on evidence."""
+
+import json
+import os
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.launch.support import (
+    HOLD,
+    NEW,
+    RESULT,
+    TO_THE_END,
+    after_looks,
+    colleague,
+    counted,
+    events,
+    go,
+    launched,
+    result,
+    run_of,
+    seen_running,
+    starts,
+    stray,
+    told,
+)
+from tests.remote.support import agents, listing
+from tests.support.helpers import run_cli, until
+from tests.support.scenes import ZONE, ended, kill_runner, once_at, session, start_job
+from tpu_tui.storage import state_dir
+
+
+def was_kept(sim, job, why):
+    assert why in ended(job).message
+    assert (job.status, sim.removals, events(job)[-2:]) == ("failed", [], ["kept", "stood_down"])
+    [row] = json.loads(run_cli("status", "--format=json").stdout)
+    assert why in row["kept"]
+
+
+def test_your_own_lock_keeps_the_tpu_and_a_resume_ends_it_once_that_is_gone(ssh_sim):
+    job = launched(*NEW, counted(RESULT), *TO_THE_END)
+    run_cli("lock", "pod", "--note=looking at it")
+    go()
+    was_kept(ssh_sim, job, "looking at it")
+    assert "pod was kept" in run_cli("status").stderr
+    assert "looking at it" in run_cli("delete", "p*", "--dry-run").stdout
+    run_cli("unlock", "pod")
+    run_cli("jobs", "resume", job.id, "--yes")
+    assert (ended(job).status, starts(), result(), ssh_sim.nodes()) == ("done", 1, "one\n", [])
+
+
+def test_chips_that_something_else_holds_keep_the_tpu(ssh_sim):
+    ssh_sim.add_node("pod")
+    run_cli("run", "pod", "true")
+    job = launched(counted(), "--when-done=delete")
+    run_cli("deploy", "pod", f"--run={HOLD}; sleep 600", "--force", env=colleague(ssh_sim))
+    until(lambda: "colleague" in run_cli("free", "pod", "--dry-run").stdout)
+    go()
+    was_kept(ssh_sim, job, "owner colleague")
+    assert "tpu-tui free" in job.detail
+
+
+def test_work_that_begins_after_the_last_look_is_seen_at_the_gate(ssh_sim):
+    job = launched(*NEW, counted(), "--when-done=delete")
+    with ExitStack() as held:
+
+        def is_about_to_delete(request, phase):
+            return any(each.plan.action == "delete" for each in session().jobs.all())
+
+        with once_at(ssh_sim, is_about_to_delete, lambda: held.enter_context(stray(ssh_sim))):
+            go()
+            ended(job)
+        assert (ssh_sim.removals, "kept" in events(job)) == ([], True)
+
+
+def test_work_that_a_daemon_took_over_is_watched_until_it_lets_go_of_the_chips(ssh_sim):
+    job = launched(*NEW, counted(), "--when-done=delete")
+    with stray(ssh_sim):
+        go()
+        after_looks(ssh_sim, job, 30)
+        assert (job.status, ssh_sim.removals) == ("running", [])
+    assert (ended(job).status, run_of(job).status.state, ssh_sim.nodes()) == ("failed", "ended", [])
+
+
+def test_a_stray_is_named_before_the_start_and_costs_no_restart(ssh_sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_BABYSIT_INTERVAL", "0.5")
+    ssh_sim.add_node("pod")
+    run_cli("run", "pod", "true")
+    with stray(ssh_sim) as holder:
+        assert f"PID {holder.pid}" in run_cli("launch", "pod", "--run=true", "--dry-run").stdout
+        job = start_job("launch", "pod", counted(), "--restarts=2")
+        until(lambda: "failed" in events(job))
+        assert (f"PID {holder.pid}" in str(job.alerts), "tpu-tui free" in str(job.alerts), starts()) == (
+            True,
+            True,
+            0,
+        )
+    go()
+    assert (ended(job).status, starts(), run_of(job).status.restarts) == ("done", 1, 0)
+
+
+def test_a_limit_on_a_tpu_with_work_that_is_not_the_runs_keeps_it(ssh_sim):
+    ssh_sim.add_node("pod")
+    with stray(ssh_sim) as holder:
+        was_kept(
+            ssh_sim, start_job("babysit", "pod", "--max-time=1s", "--when-done=delete"), f"PID {holder.pid}"
+        )
+
+
+@pytest.mark.parametrize(("grace", "cut"), [("120", False), ("1", True)])
+def test_a_limit_gives_the_run_time_to_save_and_says_when_that_was_too_little(
+    ssh_sim, monkeypatch, grace, cut
+):
+    monkeypatch.setenv("TPU_TUI_STOP_GRACE", grace)
+    save = "for n in 1 2 3 4 5 6 7; do echo $n > out/$n; sleep 1; done; exit"
+    run = f"--run={HOLD}; mkdir out; trap '{save}' TERM; while :; do sleep 0.1; done"
+    said = run_cli("launch", "pod", *NEW, run, "--max-time=2s", *TO_THE_END, "-y", code=1).stderr
+    assert ("cut short" in said, len(os.listdir("../home-results/out")) < 7) == (cut, cut)
+
+
+def test_each_launch_has_a_folder_of_its_own_which_is_never_sent_as_code(ssh_sim):
+    run = "--run=ls > /dev/null; mkdir out; find . -name result > out/found; cp code.txt out/result"
+    jobs = []
+    for text in ("first", "second"):
+        Path("code.txt").write_text(text)
+        jobs.append(start_job("launch", "pod", *NEW, run, "--pull=out", "--when-done=delete"))
+        assert ended(jobs[-1]).status == "done"
+    found = [listing(Path("tpu-tui-results", f"pod-{job.id}", "out")) for job in jobs]
+    assert found == [{"result": text, "found": ""} for text in ("first", "second")]
+
+
+def test_a_run_that_finishes_with_an_empty_result_keeps_its_tpu(ssh_sim):
+    was_kept(
+        ssh_sim, start_job("launch", "pod", *NEW, "--run=mkdir out", *TO_THE_END), "wrote nothing in out"
+    )
+
+
+def test_a_failed_run_that_wrote_somewhere_else_keeps_its_tpu(ssh_sim):
+    job = start_job("launch", "pod", *NEW, f"--run={RESULT}; exit 1", "--pull=oot", "--when-done=delete")
+    was_kept(ssh_sim, job, "out/result")
+
+
+def test_results_come_home_before_the_end_has_settled(ssh_sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_SETTLE_TIME", "600")
+    job = start_job("launch", "pod", *NEW, f"--run={RESULT}", *TO_THE_END)
+    until(Path("../home-results/out/result").exists)
+    assert (job.refresh().status, events(job)) == ("running", [])
+
+
+def test_a_run_that_finished_before_a_reboot_is_fetched_and_not_run_again(ssh_sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_SETTLE_TIME", "0")
+    kill_runner(job := seen_running(launched(*NEW, counted(RESULT), *TO_THE_END)))
+    go()
+    run_cli("logs", "pod", "--follow")
+    until(lambda: not agents(ssh_sim.worker_home("pod", 0)))
+    ssh_sim.reboot("pod")
+    run_cli("jobs", "resume", "--yes")
+    assert (ended(job).status, starts(), result()) == ("done", 1, "one\n")
+
+
+@pytest.mark.parametrize("limit", [["--max-time=2s"], []])
+def test_a_new_tpu_that_ssh_never_reaches_holds_nothing_and_is_deleted(ssh_sim, monkeypatch, limit):
+    for name, value in {"SSH_PROXY_COMMAND": "false", "SSH_WAIT": "0", "WAIT_TIMEOUT": "2"}.items():
+        monkeypatch.setenv(f"TPU_TUI_{name}", value)
+    run_cli("launch", "pod", *NEW, "--run=true", *limit, *TO_THE_END, "-y", code=1)
+    assert (ssh_sim.nodes(), len(ssh_sim.removals)) == ([], 1)
+
+
+def test_a_setup_that_fails_for_good_after_a_recovery_fails_the_run(ssh_sim, tmp_path):
+    job = seen_running(launched(*NEW, f"--setup=[ ! -e {tmp_path}/gone ]", counted(), *TO_THE_END))
+    (tmp_path / "gone").touch()
+    ssh_sim.preempt("pod")
+    assert "Setup exited with code 1" in ended(job).message
+    assert (events(job), ssh_sim.nodes()) == (["preempted", "failed", "run_failed", "stood_down"], [])
+
+
+def test_a_failed_setups_output_is_in_the_logs_and_is_printed_once(ssh_sim):
+    flags = ["--setup=echo no such $((1+1)) package; exit 7", "--run=true", "--when-done=delete", "-y"]
+    said = run_cli("launch", "pod", *NEW, *flags, code=1)
+    assert ("code 7" in said.stderr, "is up" in said.stderr, ssh_sim.nodes()) == (True, False, [])
+    assert ("no such 2 package" in said.stderr, said.stdout) == (True, "")
+    assert "[0] no such 2 package" in run_cli("logs", "pod").stdout
+
+
+def test_the_daily_cap_still_applies_the_terms(ssh_sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_MAX_RECOVERIES_PER_DAY", "1")
+    job = launched(*NEW, counted(), "--when-done=delete")
+    for count in (1, 2):
+        until(lambda: starts() == count and not job.refresh().tasks[0].facts["recovery"])  # noqa: B023
+        ssh_sim.reboot("pod")
+    assert ("the most allowed" in ended(job).message, ssh_sim.nodes()) == (True, [])
+
+
+def test_status_and_history_say_that_a_job_was_killed_and_how_to_resume_it(ssh_sim):
+    kill_runner(job := launched(*NEW, counted()))
+    for _ in range(2):
+        assert f"jobs resume {job.id}" in run_cli("status").stderr
+    [message] = told()["interrupted"]
+    assert f"jobs resume {job.id}" in message
+
+
+def test_a_failed_launch_whose_tpu_is_gone_cannot_be_resumed(ssh_sim):
+    deleted = start_job("launch", "a", *NEW, "--run=false", "--when-done=delete")
+    kept = start_job("launch", "b", *NEW, "--run=false")
+    assert (ended(deleted).status, ended(kept).status) == ("failed", "failed")
+    ssh_sim.remove_node("b")
+    for job in (deleted, kept):
+        assert "Launch it again" in run_cli("jobs", "resume", job.id, "--yes", code=1).stderr
+    assert not told("*")["unwatched"]
+
+
+def test_code_is_stored_once_and_secrets_go_with_the_tpu(ssh_sim, monkeypatch):
+    monkeypatch.setenv("TOKEN", canary := "hf_canary_0123456789")
+    Path("data.bin").write_bytes(os.urandom(1_000_000))
+    jobs = [
+        start_job("launch", name, *NEW, "--run=true", "--secret=TOKEN", "--when-done=delete")
+        for name in "abc"
+    ]
+    assert [ended(job).status for job in jobs] == ["done"] * 3
+    stored = [path for path in state_dir().rglob("*") if path.is_file()]
+    assert sum(path.stat().st_size for path in stored) < 1_500_000
+    assert not [path for path in stored if canary.encode() in path.read_bytes()]
+
+
+def test_a_launch_over_several_zones_prints_each_line_once(ssh_sim):
+    zones = "--zone=us-central1-a,europe-west4-a"
+    printed = run_cli("launch", "pod", zones, "--accelerator-type=v2-8", "--run=echo step 1", "-y").stdout
+    assert printed.count("[0] step 1") == 1
+
+
+def test_giving_up_on_a_stockout_quotes_it(ssh_sim):
+    ssh_sim.stockout(ZONE)
+    said = run_cli("launch", "pod", *NEW, "--run=true", "--max-time=3s", "-y", code=1).stderr
+    assert re.search("The last error: .*capacity", said)

@@ -1,1 +1,0 @@
-"""Watching a TPU, and bringing it back."""

@@ -1,0 +1,477 @@
+"""Seeing one run through: look, decide, act, and look again. Only a decision, or the user, ends it."""
+
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, assert_never
+
+from tpu_tui import clock
+from tpu_tui.clock import awake
+from tpu_tui.errors import Gone, TpuTuiError
+from tpu_tui.model import Phase, Ref, Tpu, is_request
+from tpu_tui.ops.execution.context import Stopped, Work
+from tpu_tui.ops.execution.runner import run_job
+from tpu_tui.ops.records.journal import Job, Progress
+from tpu_tui.ops.records.runs import Machine, Runs, Status
+from tpu_tui.ops.records.steps import CallOff, Power, Redeploy, Watch
+from tpu_tui.ops.runs.child_jobs import FIRST, RECOVERY, ChildJob, ChildPlans
+from tpu_tui.ops.runs.decision import (
+    GONE,
+    Order,
+    Rules,
+    TpuSight,
+    World,
+    decide,
+    must_stop_run,
+    on_new_tpu,
+    on_started,
+    reopened,
+    with_recovery,
+)
+from tpu_tui.ops.runs.observer import Observer
+from tpu_tui.ops.runs.opening import is_handed_over, latest_run, open_run
+from tpu_tui.ops.runs.reporting import Ending, Reporter, Troubles, lacking_words
+from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.evidence import RunSight, locks_on, sight_of
+from tpu_tui.ops.workers.frozen import drop_secrets, prune
+from tpu_tui.remote.deploys.store import DeployStore
+from tpu_tui.remote.status import WorkerRun, verdict
+from tpu_tui.text import exact_duration
+
+if TYPE_CHECKING:
+    from tpu_tui.ops.runs.workers import Workers
+
+_NOUNS = {RECOVERY: "recovery", FIRST: "launch"}
+
+
+def watch_job(session: Session, job: Job) -> None:
+    """Run a launch or a babysitter. The caller holds the job's lock."""
+    run_job(session, job, lambda work, step: Controller(work).see_through())
+    runs = Runs(session.settings)
+    for progress in job.refresh().tasks:  # some were cancelled, or failed before they had a controller
+        for run_id in progress.run_ids:
+            with suppress(OSError, TpuTuiError):
+                if (run := runs.get(run_id)).spec.job != job.id or run.status.outcome or progress.unfinished:
+                    continue
+                given_up = run.status.over("given_up", progress.message.rstrip("."), clock.now())
+                run.update(given_up if progress.status == "failed" else replace(run.status, cancelled=True))
+    prune(session.jobs, at_once=True)
+
+
+class Controller:
+    """It does the whole task: a launch's steps before the watch are its first job."""
+
+    def __init__(self, work: Work) -> None:
+        step = work.progress.task.steps[-1]
+        assert isinstance(step, Watch)
+        self._work, self._step, self._name = work, step, work.progress.task.ref.name
+        self._is_launch = work.job.plan.action == "launch"
+        self._run = open_run(work, step)
+        self._observer = Observer(work, step, self._status.machine)
+        self._child, self._plans = ChildJob(work), ChildPlans(work, step)
+        self._troubles = Troubles(work, step.interval)
+        self._reporter = Reporter(work, self._child, self._troubles)
+
+    def see_through(self) -> str:
+        try:
+            ending = self._watch()
+        finally:
+            with suppress(OSError):
+                self._child.cancel()
+            if "_workers" in vars(self):
+                self._workers.close()
+        return ending.announce(self._work, self._run)
+
+    @property
+    def _status(self) -> Status:
+        return self._run.status
+
+    @cached_property
+    def _workers(self) -> "Workers":
+        from tpu_tui.ops.runs.workers import Workers  # SSH is slow to import
+
+        return Workers(self._work)
+
+    @property
+    def _rules(self) -> Rules:
+        spec, settings, terms = self._observer.saved.spec, self._work.settings, self._step.policy
+        return Rules(
+            terms,
+            spec.interruptible,
+            queued=is_request(spec.kind),
+            follows_run=self._step.deploy is not None,
+            may_kill=self._is_launch or terms.may_end_runs,
+            max_recoveries_per_day=settings.max_recoveries_per_day,
+            unhealthy_after=settings.recreate_unhealthy_after,
+            settle_time=settings.settle_time,
+            wait_timeout=settings.wait_timeout,
+        )
+
+    def _remember(self, status: Status) -> None:
+        """The journal gets what a job's screens show of it."""
+        if status.outcome != self._status.outcome:
+            self._troubles.succeeded()  # the end has tries of its own
+        self._run.update(status)
+        shown = {key: getattr(status, key) for key in ("started", "seen", "restarts", "outcome")}
+        if shown != self._work.facts.get("run"):
+            self._work.record(run=shown, run_id=self._run.id)
+
+    # The loop.
+
+    def _watch(self) -> Ending:
+        while True:
+            before = self._status
+            try:
+                if ending := self._turn():
+                    return ending
+            except Stopped:
+                raise
+            except Gone:
+                pass  # the cloud moved on while we planned
+            except (TpuTuiError, OSError) as error:
+                self._troubles.failed(f"{self._name}: {getattr(error, 'message', error)} Trying again.")
+            except Exception as error:
+                traceback.print_exc()
+                self._troubles.failed(f"{self._name}: tpu-tui has a bug: {error!r}. Trying again.")
+            moved_on = _milestones(before) != _milestones(self._status)
+            self._rest(0 if moved_on else self._step.interval)
+
+    def _turn(self) -> Ending | None:
+        child, troubles = self._child, self._troubles
+        troubles.note_gap()
+        if self._is_launch and not self._work.facts:
+            child.begin(self._plans.first(), FIRST, self._run)
+        if ending := self._tend_child():
+            return ending
+        if child.disposes:
+            self._reporter.waiting()
+            return None
+        world = self._look()
+        status, order = decide(self._status, world, self._rules, clock.now())
+        self._work.pause(0)  # a delete through tpu-tui has its own, better, words
+        self._remember(status)
+        if order == Order("wait") and not (world.stage or status.owed or status.outcome):
+            troubles.succeeded()  # all is well, whoever made it so
+        self._reporter.decided(order, world, self._observer.error)
+        is_a_try = order.action not in ("stand_down", "keep", "cancel_job")
+        return None if is_a_try and troubles.backing_off else self._obey(order, world)
+
+    def _rest(self, seconds: float) -> None:
+        until = awake() + seconds
+        while True:
+            self._reporter.show_progress()
+            self._work.pause(min(0.1 if self._child.running else 1, max(0, until - awake())))
+            if awake() >= until or self._child.just_ended:
+                return
+
+    # Looking.
+
+    def _look(self) -> World:
+        observer, session, stage = self._observer, self._work.session, self._child.stage
+        world = World(TpuSight(None), stage=stage, held_up=self._child.held_up, read_only=session.read_only)
+        if stage in ("clearing", "creating"):  # that job is reading the cloud, and knows what it has sent
+            return replace(world, clock_checked=clock.is_checked())
+        self._adopt_new_tpu()
+        tpu = observer.look(self._status.machine)
+        run = self._look_at_run(tpu) if tpu.state is not None else RunSight()
+        ending = bool(self._status.outcome) and self._step.policy.when_done != "keep"
+        return replace(
+            world,
+            tpu=tpu,
+            run=run,
+            locks=tuple(locks_on(session, observer.saved.spec.refs)) if ending else (),
+            untouched=not self._run.has_touched(observer.members),
+            trouble=self._troubles.last_failure,
+            out_of_tries=self._troubles.out_of_tries,
+            clock_checked=clock.is_checked(),
+        )
+
+    def _look_at_run(self, tpu: TpuSight) -> RunSight:
+        """A watch that follows no run looks only at its end."""
+        follows, ending = self._step.deploy is not None, bool(self._status.outcome)
+        if not (follows or (ending and self._step.policy.may_end_runs)):
+            return RunSight()
+        is_ours, members = tpu.id == self._status.machine.id, self._members_up
+        self._workers.copy_logs_of(members if follows and is_ours and tpu.state == "READY" else [])
+        if self._child.stage or not (is_ours and members and (ending or tpu.state == "READY")):
+            return RunSight()
+        if (statuses := self._workers.read(members, log_in=ending and self._rules.may_kill)) is None:
+            return RunSight(deploying=True)
+        self._take_in_deploys([worker for status in statuses for worker in status.workers])
+        sight = sight_of(self._work.session, self._run, members, statuses)
+        return replace(
+            sight, stalled=sight.verdict.state == "running" and self._workers.is_stalled(members, statuses)
+        )
+
+    @property
+    def _members_up(self) -> list[Tpu]:
+        return [tpu for tpu in self._observer.members if not (tpu.dead or tpu.being_created)]
+
+    def _take_in_deploys(self, workers: Sequence[WorkerRun]) -> None:
+        """A deploy by hand replaces the run, and stays watched. One of another recipe only stays watched."""
+        unknown = {
+            worker.run: worker.tag.run
+            for worker in workers
+            if worker.tag and worker.run not in self._status.starts
+        }
+        handed = [start for start, run in unknown.items() if is_handed_over(self._work, self._run, run)]
+        if handed and self._step.deploy is not None:
+            self._catch_up_with_deploys()
+            self._remember(on_started(reopened(self._status), handed, clock.now()))
+
+    def _adopt_new_tpu(self) -> None:
+        progress, machine = self._child.progress, self._status.machine
+        if (
+            progress is None
+            or (created := progress.created) is None
+            or created.id in (machine.id, machine.former_id)
+        ):
+            return
+        with suppress(TpuTuiError):  # the next look saves it
+            self._observer.adopt(
+                next(spec for spec in progress.task.creates if spec.zone == created.zone), created.id
+            )
+        self._work.record(created=created)
+        new = Machine(created.id, created.zone, created_by_run=True, former_id=machine.id)
+        self._remember(on_new_tpu(self._status, new, self._rules, clock.now()))
+        self._troubles.succeeded()
+
+    # Acting.
+
+    def _obey(self, order: Order, world: World) -> Ending | None:
+        child, observer = self._child, self._observer
+        match order.action:
+            case "wait":
+                pass
+            case "recover":
+                self._recover(order.reason)
+            case "deploy" | "start":
+                if self._catch_up_with_deploys():
+                    return None
+                plan = self._plans.deploy(
+                    observer.members, observer.saved, start_only=order.action == "start"
+                )
+                child.begin(plan, "restart", self._run)
+            case "cancel_job":
+                child.drop()
+            case "call_off":
+                assert child.progress is not None
+                if said := child.progress.facts.get("last_error"):
+                    self._remember(replace(self._status, remarks=(f"The last error: {said}",)))
+                plan = self._plans.call_off(child.progress.task)
+                child.cancel()
+                child.begin(plan, "delete", self._run)
+            case "fetch":
+                self._remember(self._fetch())
+            case "collect":
+                self._collect(world)
+            case "try_again":
+                raise TpuTuiError(order.reason)
+            case "dispose":
+                return self._dispose()
+            case "keep":
+                return Ending(self._status.why, kept_because=order.reason)
+            case "stand_down":
+                return self._stand_down(order.reason, world.tpu)
+            case _:
+                assert_never(order.action)
+        return None
+
+    def _catch_up_with_deploys(self) -> bool:
+        """Whether one has replaced the run since the last look."""
+        before = self._run
+        if self._step.deploy is not None:
+            self._run = latest_run(self._work, self._step, before)
+        return self._run is not before
+
+    def _recover(self, reason: str) -> None:
+        if self._child.job:  # its TPU has died already
+            self._child.drop()
+        self._catch_up_with_deploys()
+        saved = self._observer.latest_spec(self._status.machine.id)
+        plan = self._plans.recovery(self._run, self._observer.seen, saved)
+        now = clock.now()
+        self._remember(with_recovery(self._status.with_attempt_ended("preempted", reason, now), now))
+        self._child.begin(plan, RECOVERY, self._run)
+        self._work.alert("preempted", f"{self._name} is {reason}; bringing it back.")
+
+    def _stand_down(self, reason: str, sight: TpuSight) -> Ending:
+        if sight.deleted_by:
+            self._work.alert("deleted", f"{self._name} was deleted by {sight.deleted_by}.", notify_user=False)
+        if sight.id == self._status.machine.id and sight.state not in (GONE, "DELETING"):
+            return Ending(reason, fate=str(sight.state))
+        self._close(deleted=False)
+        return Ending(reason)
+
+    # The end: its logs and results come home, and only then does the TPU go.
+
+    def _collect(self, world: World) -> None:
+        self._work.note("bringing the results home")
+        try:
+            self._remember(replace(self._bring_home(world), collected=True))
+        except (TpuTuiError, OSError) as error:
+            if not world.out_of_tries:
+                raise
+            why = str(getattr(error, "message", error))
+            self._remember(replace(self._status, collected=True, keep_because=why))
+        else:
+            self._troubles.succeeded()
+
+    def _bring_home(self, world: World) -> Status:
+        terms, members, sight = self._step.policy, self._members_up, world.run
+        follows = self._step.deploy is not None
+        if world.untouched or not (follows or terms.may_end_runs):
+            return self._status
+        never_ran_here = bool(self._status.owed) and not (self._status.starts or sight.starts)
+        if never_ran_here and (sight.verdict.complete or terms.when_done == "keep"):
+            return self._status
+        starts = list(dict.fromkeys((*sight.starts, *self._status.starts[-1:])))
+        if stopping := must_stop_run(self._status, sight, self._rules):
+            self._work.note("stopping the run")
+            self._workers.stop(members, starts)
+        try:
+            self._workers.bring_logs_home(members if follows else [])
+        except TpuTuiError:
+            if terms.when_done != "keep":  # else they are safe where they are
+                raise
+        status = self._fetch() if terms.pull else self._status
+        if stopping and verdict(self._workers.read(members) or []).cut:
+            grace = exact_duration(self._work.settings.stop_grace)
+            cut = (
+                f"It was still at work {grace} after TERM and was killed, so its last save may be cut short."
+            )
+            status = replace(status, remarks=(*status.remarks, cut))
+        return replace(status, keep_because=self._what_is_left_behind(status))
+
+    def _fetch(self) -> Status:
+        return self._workers.fetch(self._run, self._members_up, sliced=len(self._step.spec.node_names) > 1)
+
+    def _what_is_left_behind(self, status: Status) -> str:
+        """A path that is lacking may be a slip of the pen, with the results elsewhere."""
+        if not (lacking := lacking_words(status)):
+            return ""
+        if status.outcome != "finished" and self._step.policy.when_done == "keep":
+            return ""
+        if wrote := self._workers.written_elsewhere(self._run, status.brought, self._members_up):
+            return f"{lacking} The run wrote {wrote}."
+        return lacking if status.outcome == "finished" else ""
+
+    def _dispose(self) -> Ending | None:
+        """An ending, unless a job has begun to stop or delete the TPU."""
+        seen, how, why = self._observer.seen, self._step.policy.when_done, self._status.why
+        if seen is None:
+            self._close(deleted=False)
+            return Ending(why, fate="gone")
+        if how == "keep" or (how == "stop" and seen.phase is not Phase.READY):
+            return Ending(why, fate="still up, and billed" if seen.phase is Phase.READY else seen.state)
+        self._child.begin(self._plans.disposal(seen), how, self._run)
+        return None
+
+    def _close(self, *, deleted: bool) -> None:
+        """With its TPU gone for good, nothing can need the run's secrets."""
+        if self._status.outcome == "given_up" and not deleted:
+            return  # the user may restore the TPU, or resume this job
+        self._work.record(closed=True)
+        drop_secrets(self._run.folder)
+        zones = {self._step.spec.zone, *self._step.policy.fallback_zones}
+        for ref in (Ref(zone, name) for zone in zones for name in self._step.spec.node_names):
+            store = DeployStore(self._work.settings, ref)
+            store.mark_deleted()
+            if self._is_launch:
+                store.forget({self._run.id, self._step.run})
+
+    # Our own jobs: each is done, or needless, or tried again from where it got to.
+
+    def _tend_child(self) -> Ending | None:
+        child = self._child
+        if result := child.take_result():
+            self._work.pause(0)
+            return self._take_in(result)
+        if (progress := child.progress) is None or child.running or self._troubles.backing_off:
+            return None
+        unfinished = progress.status != "done"
+        if unfinished and child.disposes and not child.past_return:
+            child.drop()  # someone may have started a run since, so the next look decides afresh
+        elif unfinished and isinstance(progress.task.steps[progress.step], Redeploy):
+            self._adopt_new_tpu()
+            child.drop()  # it may have started the run already; the next look says what is owed
+        elif child.disposes or child.stage != "finishing" or self._is_still_there:
+            child.resume()
+        return None
+
+    @property
+    def _is_still_there(self) -> bool:
+        """Whether the last look showed our TPU. A job's later steps go by name, and would take a namesake."""
+        return self._observer.seen is not None and self._observer.seen.id == self._status.machine.id
+
+    def _take_in(self, result: Progress) -> Ending | None:
+        child, action = self._child, self._child.action
+        if child.stage == "finishing":
+            self._adopt_new_tpu()
+        if result.status == "cancelled" or result.failure == "called_off" or result.stop:
+            if action != FIRST or child.stage == "finishing":  # else a resume asks for the TPU again
+                child.drop()
+            why = (
+                result.message
+                if result.failure == "called_off"
+                else f"its {_NOUNS.get(action, action)} was cancelled"
+            )
+            return Ending(why.rstrip("."), failed=True, hint=result.hint)
+        if result.status != "done":
+            return self._take_in_failure(result)
+        if child.disposes:
+            if action == "delete":
+                self._close(deleted=True)
+            never_came = isinstance(result.task.steps[0], CallOff) and not result.deleting
+            fate = "no longer asked for" if never_came else "deleted" if action == "delete" else "stopped"
+            return Ending(self._status.why, fate=fate)
+        start = result.started.start if result.started else ""
+        if child.job and child.job.plan.run:  # one of format 1 or 2 deploys as a new run, which a look finds
+            self._remember(on_started(self._status, [start] if start else [], clock.now()))
+        child.drop()
+        self._troubles.succeeded()
+        if action == RECOVERY:
+            self._work.alert("recovered", f"{self._name} is back.")
+        return None
+
+    def _take_in_failure(self, result: Progress) -> Ending | None:
+        child, action, step = self._child, self._child.action, result.task.steps[result.step]
+        final = result.status == "failed" and result.failure != "passing"
+        nothing_asked_for = not result.created and (result.attempt is None or result.attempt.failed)
+        if (
+            action == FIRST
+            and final
+            and child.stage != "finishing"
+            and (nothing_asked_for or result.failure == "refused")
+        ):
+            return Ending(result.message.rstrip("."), failed=True, hint=result.hint)
+        if isinstance(step, CallOff) and final:
+            child.drop()
+            return Ending(f"{self._status.why}. {result.message}".rstrip("."), failed=True, hint=result.hint)
+        if isinstance(step, Redeploy) and result.failure == "final":
+            now, why = clock.now(), result.message.rstrip(".")
+            status = self._status.with_attempt("", now).with_attempt_ended("setup", why, now)
+            # Once a setup has been seen to work, a failure of it may well pass.
+            self._remember(status if status.started else replace(status, setup_error=why))
+            if not status.started:
+                child.drop()
+                return None
+        tpu_is_up = (
+            child.stage == "finishing"
+            and not isinstance(step, Power)
+            and (isinstance(step, Redeploy) or final)
+        )
+        cloud_moved_on = result.failure == "refused" and not result.created and not isinstance(step, Power)
+        if (tpu_is_up or cloud_moved_on) and not child.disposes:  # the next look says what is still owed
+            child.drop()
+        self._troubles.failed(
+            f"The {_NOUNS.get(action, action)} of {self._name} did not finish. {result.message}"
+        )
+        return None
+
+
+def _milestones(status: Status) -> tuple[object, ...]:
+    """When one of these changes, the next look comes at once."""
+    return status.machine.id, status.outcome, status.collected

@@ -1,0 +1,206 @@
+"""Telling the user: what a watch is doing, why it waits or fails, and how it has ended."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tpu_tui import clock
+from tpu_tui.clock import awake
+from tpu_tui.errors import CloudError, Failure, TpuTuiError
+from tpu_tui.ops.execution.context import READ_ONLY_NOTE, Work
+from tpu_tui.ops.records.facts import Kept
+from tpu_tui.ops.records.journal import Progress
+from tpu_tui.ops.records.plan import own_command
+from tpu_tui.ops.records.runs import Run, Status
+from tpu_tui.ops.records.statuses import LOGIN_NOTE
+from tpu_tui.ops.records.steps import Redeploy, RunPolicy
+from tpu_tui.ops.runs.child_jobs import FIRST, RECOVERY, ChildJob
+from tpu_tui.ops.runs.decision import READ_ONLY, Order, World
+from tpu_tui.text import time_left
+
+_LONGEST_BACKOFF = 20  # intervals
+_SHORTEST_GAP = 3.0  # seconds
+_MOST_TRIES = 8
+_FEWEST_TRIES = 3  # however long they have taken
+
+
+class Troubles:
+    """Our own tries that have failed in a row, and the waits that drag on. Each is notified once."""
+
+    def __init__(self, work: Work, interval: float) -> None:
+        self._work, self._interval = work, interval
+        self._since: dict[str, float] = {}
+        self._told: set[str] = set()
+        self._retry_at = 0.0
+        self._failures = 0
+        self.last_failure = ""
+        self._heartbeat = work.job.folder / f"watched-{work.number}"
+        self._last_look: tuple[float, float] | None = None  # by the date, and by `awake`
+        with suppress(OSError):
+            self._last_look = (self._heartbeat.stat().st_mtime, awake())
+
+    def report(self, topic: str, event: str, text: str, *, after: float = 0) -> None:
+        """Notify once a trouble of this topic has lasted `after` seconds, and not again until it is over."""
+        now = awake()
+        lasted = now - self._since.setdefault(topic, now)
+        if lasted >= after and topic not in self._told:
+            self._told.add(topic)
+            self._work.alert(event, text)
+
+    def over(self, topic: str) -> None:
+        self._since.pop(topic, None)
+        self._told.discard(topic)
+
+    def failed(self, text: str) -> None:
+        """Something that we tried did not work, so the next try waits longer."""
+        self._failures, self.last_failure = self._failures + 1, text
+        self._retry_at = awake() + self._interval * min(2 ** min(self._failures - 1, 5), _LONGEST_BACKOFF)
+        self.report("acting", "failed", text)
+
+    def succeeded(self) -> None:
+        self._failures, self.last_failure, self._retry_at = 0, "", 0.0
+        self.over("acting")
+
+    @property
+    def backing_off(self) -> bool:
+        return awake() < self._retry_at
+
+    @property
+    def out_of_tries(self) -> bool:
+        lasted = awake() - self._since.get("acting", math.inf)
+        return self._failures >= (
+            _FEWEST_TRIES if lasted >= self._work.settings.wait_timeout else _MOST_TRIES
+        )
+
+    def note_gap(self) -> None:
+        """Say for how long nothing was watched, if this machine slept or this job lay interrupted."""
+        now = clock.now()
+        before, self._last_look = self._last_look, (now, awake())
+        with suppress(OSError):
+            os.close(os.open(self._heartbeat, os.O_WRONLY | os.O_CREAT, 0o600))
+            os.utime(self._heartbeat, (now, now))
+        if before is None:
+            return
+        gap = (now - before[0]) - (self._last_look[1] - before[1])
+        if gap > max(2 * self._interval, _SHORTEST_GAP):
+            name = self._work.progress.task.ref.name
+            text = f"Nothing watched {name} for {time_left(gap)}: this machine slept, or the job was down."
+            self._work.alert("unwatched", text, notify_user=False)
+
+
+class Reporter:
+    """Keeps the watch's row true."""
+
+    def __init__(self, work: Work, child: ChildJob, troubles: Troubles) -> None:
+        self._work, self._child, self._troubles = work, child, troubles
+        self._name = work.progress.task.ref.name
+        self._reason = ""  # what the last turn was waiting for
+        self._error: CloudError | None = None
+
+    def decided(self, order: Order, world: World, error: CloudError | None) -> None:
+        """`error` is why the TPU could not be read."""
+        self._reason, self._error = order.reason, error
+        if world.stage in ("", "finishing") and error:
+            self._reason = LOGIN_NOTE if error.kind is Failure.LOGIN else f"cannot read it. {error.message}"
+        elif world.tpu.unhealthy and order.action == "wait":
+            self._reason = order.reason or "it is unhealthy"
+        if order.event:
+            again = "; starting it again" if order.event == "run_restarted" else ""
+            self._work.alert(order.event, f"{self._name}: {order.reason}{again}.")
+        self.waiting(told_already=world.run.stalled or world.run.verdict.state == "failed")
+
+    def waiting(self, *, told_already: bool = False) -> None:
+        troubles, reason = self._troubles, self._child_words() or self._reason
+        if reason == LOGIN_NOTE:
+            why = self._error or "Your Google login has expired. Run: tpu-tui doctor"
+            troubles.report("login", "login", f"Cannot watch {self._name}. {why}")
+            return
+        troubles.over("login")
+        if not reason:
+            troubles.over("waiting")
+        elif not told_already:
+            patience = 0 if reason in (READ_ONLY, READ_ONLY_NOTE) else self._work.settings.wait_timeout
+            troubles.report("waiting", "waiting", f"{self._name}: {reason}.", after=patience)
+
+    def show_progress(self) -> None:
+        """A launch's first job is shown as the launch's own steps."""
+        work, child = self._work, self._child
+        progress = child.progress if child.running else None
+        step = progress.step if progress and child.action == FIRST else len(work.progress.task.steps) - 1
+        if step != work.progress.step:
+            with suppress(OSError):  # it is only for show
+                work.job.append("step", work.number, step=step)
+            work.job.refresh()
+        if not work.facts.get("under_way") and child.action == FIRST and _has_begun(child.progress):
+            with suppress(OSError):
+                work.record(under_way=True)  # which `--detach` waits for
+        if progress is None:
+            work.note(self._troubles.last_failure or self._reason)
+            return
+        text = progress.note if child.action == FIRST else self._child_words()
+        if child.action == RECOVERY and text != LOGIN_NOTE:
+            text = f"recovering: {text}"
+        work.note(text, until=progress.until, since=progress.since)
+
+    def _child_words(self) -> str:
+        progress = self._child.progress if self._child.running else None
+        return (progress.note or progress.task.steps[progress.step].activity) if progress else ""
+
+
+def _has_begun(progress: Progress | None) -> bool:
+    return progress is not None and (
+        progress.under_way or isinstance(progress.task.steps[progress.step], Redeploy)
+    )
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a watch has ended."""
+
+    reason: str
+    fate: str = ""  # what became of the TPU
+    kept_because: str = ""  # why it is still there, against the terms
+    failed: bool = False  # whatever became of the run
+    hint: str = ""
+
+    def announce(self, work: Work, run: Run) -> str:
+        """The task's last words. They are raised unless the user got what they asked for."""
+        place, status, terms = work.progress.place, run.status, run.spec.terms
+        text = " ".join(self._sentences(status, terms))
+        logs = f"See: {own_command('logs', place, work.settings.project)}"
+        hint = self.hint or (logs if status.attempts else "")
+        if self.kept_because:
+            work.record(kept=Kept(status.machine.id, self.kept_because, clock.now()))
+            work.alert("kept", f"Kept {place.name}, which is still billed. {self.kept_because}")
+            delete = own_command("delete", place, work.settings.project)
+            hint = f"{hint}\nTo try the end again: tpu-tui jobs resume {work.job.id}. Or: {delete}".strip()
+        work.alert("stood_down", f"Stopped watching {place.name}: {text}")
+        work.has_said_why = True
+        succeeded = status.outcome == "finished" and not (self.kept_because or self.failed)
+        is_launch = work.job.plan.action == "launch"
+        only_watched = not is_launch and terms == RunPolicy()
+        answers_for_run = is_launch or not (only_watched or status.outcome == "given_up")
+        if self.failed or (answers_for_run and not succeeded):
+            raise TpuTuiError(f"Stood down: {text}", hint)
+        work.record(succeeded=succeeded)
+        return f"Stood down: {text}" if only_watched or not succeeded else f"Done: {text}"
+
+    def _sentences(self, status: Status, terms: RunPolicy) -> Iterator[str]:
+        yield f"{self.reason}."
+        if status.brought:
+            yield f"Fetched {', '.join(status.brought)} to {terms.to}."
+        if (lacking := lacking_words(status)) not in self.kept_because:
+            yield lacking
+        yield from status.remarks
+        if self.kept_because:
+            yield f"{self.kept_because.rstrip('.')}. The TPU was kept, and is still billed."
+        elif self.fate:
+            yield f"The TPU is {self.fate}."
+
+
+def lacking_words(status: Status) -> str:
+    missing = f"No worker has {', '.join(status.missing)}. " if status.missing else ""
+    empty = f"The run wrote nothing in {', '.join(status.empty)}." if status.empty else ""
+    return f"{missing}{empty}".strip()

@@ -1,0 +1,138 @@
+"""A controller's dealings with the workers. They have an event loop of their own, so logs keep flowing."""
+
+import asyncio
+import posixpath
+import threading
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Group, Tpu
+from tpu_tui.ops.execution.context import Work
+from tpu_tui.ops.records.runs import Run, Status
+from tpu_tui.ops.workers.deployer import is_deploying
+from tpu_tui.ops.workers.groups import each_member
+from tpu_tui.ops.workers.log_copies import copy_logs
+from tpu_tui.ops.workers.results import fetch_results, written_by
+from tpu_tui.ops.workers.workbench import Workbench
+from tpu_tui.remote.runs import kill_run
+from tpu_tui.remote.status import RunStatus
+from tpu_tui.remote.telemetry.readings import STALL_SECONDS, diagnose
+
+T = TypeVar("T")
+_MOST_NAMED = 3  # of the files that a run wrote
+
+
+class Workers:
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="workers", daemon=True)
+        self._thread.start()
+        self._bench = Workbench(work.session)
+        self._was_stalled = False
+        self._copying: dict[Tpu, Future[None]] = {}
+
+    def close(self) -> None:
+        self.copy_logs_of([])
+        wait([asyncio.run_coroutine_threadsafe(self._bench.close(), self._loop)], timeout=5)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    def read(self, members: Sequence[Tpu], *, log_in: bool = False) -> list[RunStatus] | None:
+        """None while a deploy is changing them."""
+        if is_deploying(self._work.settings, members):
+            return None
+        statuses = self._wait(self._bench.statuses(members, log_in=log_in))
+        return None if is_deploying(self._work.settings, members) else statuses
+
+    def is_stalled(self, members: Sequence[Tpu], statuses: Sequence[RunStatus]) -> bool:
+        if any((status.silent or 0) < STALL_SECONDS for status in statuses):
+            self._was_stalled = False
+        else:
+            with suppress(TpuTuiError):
+                chips = [self._wait(self._bench.chips(tpu)) for tpu in members]
+                self._was_stalled = all(
+                    diagnose(*pair) == "stalled" for pair in zip(chips, statuses, strict=True)
+                )
+        return self._was_stalled
+
+    def copy_logs_of(self, members: Sequence[Tpu]) -> None:
+        """Keep copying the logs of these, and of no others."""
+        for tpu, copying in list(self._copying.items()):
+            if tpu not in members or copying.done():
+                self._copying.pop(tpu).cancel()
+        for tpu in set(members) - self._copying.keys():
+            work = copy_logs(self._bench, tpu, follow=True)
+            self._copying[tpu] = asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def stop(self, members: Sequence[Tpu], starts: Sequence[str]) -> None:
+        """On all slices at once, since they may save together. Any other start is left alone."""
+
+        async def stop(tpu: Tpu) -> None:
+            self._bench.require_changeable(tpu)
+            for start in starts:
+                await kill_run(await self._bench.pod(tpu), grace=self._work.settings.stop_grace, only=start)
+
+        if problems := self._wait(each_member(Group(tuple(members)), stop)).problems:
+            raise problems[0]
+
+    def bring_logs_home(self, members: Sequence[Tpu]) -> None:
+        for tpu in members:
+            self._wait(copy_logs(self._bench, tpu, follow=False))
+
+    def fetch(self, run: Run, members: Sequence[Tpu], *, sliced: bool) -> Status:
+        """The run's status, with what has come home and what is lacking on every slice."""
+        spec, terms = run.spec, run.spec.terms
+        # What an earlier run left at those paths comes too, if it would otherwise go with the TPU.
+        only_new = spec.origin == "launch" and terms.when_done != "delete"
+        fetches = [
+            self._wait(
+                fetch_results(
+                    self._bench,
+                    tpu,
+                    terms.pull,
+                    Path(terms.to, tpu.name if sliced else ""),
+                    folder=spec.folder,
+                    run=run.id,
+                    only_new=only_new,
+                )
+            )
+            for tpu in members
+        ]
+        lacking = [
+            path for path in terms.pull if all(path in (*each.missing, *each.empty) for each in fetches)
+        ]
+        return replace(
+            run.status,
+            fetched=True,
+            brought=tuple(path for path in terms.pull if path not in lacking),
+            missing=tuple(path for path in lacking if all(path in each.missing for each in fetches)),
+            empty=tuple(path for path in lacking if any(path in each.empty for each in fetches)),
+            remarks=tuple(dict.fromkeys(note for each in fetches for note in each.notes)),
+        )
+
+    def written_elsewhere(self, run: Run, brought: Sequence[str], members: Sequence[Tpu]) -> str:
+        """Some of what the run wrote outside its --pull paths, in words."""
+        found = [
+            self._wait(written_by(self._bench, tpu, folder=run.spec.folder, run=run.id)) for tpu in members
+        ]
+        home = {posixpath.normpath(path) for path in brought}
+        # It names one file under each name in the folder, so only a whole one of those can be ruled out.
+        paths = [path for each in found for path in each if path.partition("/")[0] not in home]
+        distinct = list(dict.fromkeys(paths))
+        return ", ".join(distinct[:_MOST_NAMED]) + (" and more" if len(distinct) > _MOST_NAMED else "")
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """Cancelling the job ends the work at once."""
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            while not wait([future], timeout=0.25).done:
+                self._work.pause(0)
+            return future.result()
+        finally:
+            future.cancel()
