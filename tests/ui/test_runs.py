@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.support.helpers import until
+from tests.support.helpers import run_cli, until
 from tests.support.pilot import running_app
 from tests.support.scenes import ZONE, session
 from tests.ui.test_stories import deploy, project
@@ -157,3 +157,10 @@ async def test_leaving_during_a_deploy_still_starts_the_run(ssh_sim, leaving):
             await user.toasted("Now in x")
     (home / "go").touch()
     await asyncio.to_thread(until, (home / "ran").exists)
+
+
+async def test_the_table_says_what_holds_the_chips_when_no_run_does(ssh_sim):
+    ssh_sim.add_node("one")
+    await asyncio.to_thread(run_cli, "run", "one", "--", "nohup sleep 600 9<~/dev/accel0 &")
+    async with running_app() as user:
+        await user.sees_row("one", "held by", "sleep 600", "free")
