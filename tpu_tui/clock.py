@@ -1,10 +1,13 @@
-"""The two times that decide anything. Neither moves when someone sets this machine's clock."""
+"""Time, and waiting. Neither of the two times that decide anything moves when someone sets the clock."""
 
+import random
 import threading
 import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 _TICK = 0.25
+_GLANCE = 0.1
 _lock = threading.Lock()
 _last_tick: float | None = None
 _awake = 0.0
@@ -52,3 +55,33 @@ def _tick() -> None:
     while True:
         time.sleep(_TICK)
         awake()
+
+
+class Clock:
+    """What a session's work waits on. Tests pass in one that skips the waits."""
+
+    def now(self) -> float:
+        return now()
+
+    def awake(self) -> float:
+        return awake()
+
+    def sleep(self, seconds: float, until: Callable[[], bool] | None = None) -> None:
+        """With `until`, it ends within a moment of that coming true."""
+        end = time.monotonic() + seconds
+        while not (until and until()) and (left := end - time.monotonic()) > 0:
+            time.sleep(min(left, _GLANCE) if until else left)
+
+    def turns(self, patience: float, pause: float, until: Callable[[], bool] | None = None) -> Iterator[None]:
+        """Of a loop that waits for something. The last one begins after the deadline."""
+        deadline = self.awake() + patience
+        while self.awake() < deadline:
+            yield
+            self.sleep(pause, until)
+        yield
+
+
+def backoff(first: float, failures: int, longest: float, *, spread: bool = False) -> float:
+    """The wait after this many failures in a row. `spread` keeps many callers from trying again at once."""
+    seconds = min(first * 2.0 ** min(max(failures - 1, 0), 30), longest)
+    return seconds * random.uniform(0.5, 1) if spread else seconds

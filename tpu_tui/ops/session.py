@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from tpu_tui.clock import Clock
 from tpu_tui.cloud import vm
 from tpu_tui.cloud.account import known_account
 from tpu_tui.cloud.reading import Reading
@@ -33,7 +34,8 @@ _MOST_READ_BY_NAME = 4
 
 
 class Session:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
+        self.clock = clock or Clock()
         self.settings = replace(settings, zones=full_zones(settings.zones))
         self._read_only = ReadOnlyMode(settings)
 
