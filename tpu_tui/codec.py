@@ -19,18 +19,9 @@ class Misshapen(ValueError):
     """JSON that is not what the annotations call for."""
 
 
-def added(default: T) -> T:
-    """Declares a field that a released format lacks. At its default it is left out, so old code reads on."""
-    return dataclasses.field(default=default, metadata={"added": True})
-
-
 def encode(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        fields = {
-            field.name: encode(item)
-            for field in dataclasses.fields(value)
-            if (item := getattr(value, field.name)) != field.default or "added" not in field.metadata
-        }
+        fields = {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
         return {"type": type(value).__name__, **fields}
     if isinstance(value, Mapping):
         return {key: encode(item) for key, item in value.items()}

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from tpu_tui.codec import added
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.gcloud_config import GcloudConfig
 from tpu_tui.model import FAMILIES, SCHEDULINGS, Scope
@@ -38,7 +37,7 @@ class Endpoints:
     tpu: str = "https://tpu.googleapis.com/"
     compute: str = "https://compute.googleapis.com/compute/v1/"
     oslogin: str = "https://oslogin.googleapis.com/"
-    logging: str = added("https://logging.googleapis.com/")
+    logging: str = "https://logging.googleapis.com/"
 
 
 @dataclass(frozen=True)

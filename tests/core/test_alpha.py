@@ -10,7 +10,7 @@ from tests.core.test_update import done, recreate
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import SPOT, calls, ended, happened, session, start_job
 from tpu_tui import codec
-from tpu_tui.cloud.tpu_api.client import Cloud
+from tpu_tui.cloud.tpu_api.changes import gcloud_line
 from tpu_tui.cloud.tpu_api.specs import pruned
 from tpu_tui.errors import Refused
 from tpu_tui.model import Ref
@@ -94,7 +94,7 @@ def test_a_flex_start_is_asked_for_as_gcloud_alpha_asks(sim, options, flags, rec
     ],
 )
 def test_other_lines_that_need_gcloud_alpha(flags, ending):
-    line = spec_of(f"--accelerator-type v6e-8 {flags}").change.gcloud("p")
+    line = gcloud_line(spec_of(f"--accelerator-type v6e-8 {flags}").change, "p")
     assert (line.argv[1], line.inexpressible) == ("alpha", [])
     assert " ".join(line.argv).endswith(ending)
 
@@ -220,9 +220,9 @@ def test_a_recovery_keeps_the_boot_disk_size(sim):
     assert sim.node("n1")["bootDiskConfig"] == {"diskSizeGb": "500"}
 
 
-def test_a_plain_cloud_is_a_source(sim):
+def test_a_flex_start_request_is_captured_whole(sim):
     sim.add_queued("flex", EAST, "v6e-8", **FLEX)
-    cloud = Cloud(session().settings)
+    cloud = session().cloud
     request = cloud.queued(Ref(EAST, "flex"))
     spec = capture(cloud, request, live_nodes(cloud, request))
     assert (spec.scheduling, spec.unsupported) == ("flex-start", ())

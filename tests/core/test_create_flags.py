@@ -15,7 +15,8 @@ from tests.support.helpers import GCLOUD_WITH_BOOT_DISK, need, need_gcloud
 from tests.support.scenes import DISKS, ZONE
 from tpu_tui.cli.create import create
 from tpu_tui.cli.create_flags import create_options_from
-from tpu_tui.cloud.tpu_api.changes import Change
+from tpu_tui.cloud.change import Change
+from tpu_tui.cloud.tpu_api.changes import gcloud_line
 from tpu_tui.cloud.tpu_api.specs import pruned
 from tpu_tui.errors import BadInput
 from tpu_tui.model import Ref
@@ -91,7 +92,7 @@ def test_gcloud_builds_our_request_from_its_own_line_and_from_the_one_we_show(si
         typed.append(["compute", "tpus", group, "create", "n", "--project=p", f"--zone={ZONE}"])
         typed[-1] += shlex.split(flags)
         specs.append(spec_of(flags))
-    shown = [spec.change.gcloud("p") for spec in specs]
+    shown = [gcloud_line(spec.change, "p") for spec in specs]
     assert not any(each.inexpressible for each in shown)
     bodies = built_by_gcloud(sim, typed + [each.argv[1:] for each in shown])
     compared = zip(LINES * 2, specs * 2, bodies, strict=True)
@@ -113,7 +114,7 @@ def test_any_metadata_survives_gclouds_list_syntax(sim):
         for _ in range(60)
     ]
     nodes = ({"runtimeVersion": "r", "metadata": metadata} for metadata in cases)
-    lines = [Change("create", "node", Ref(ZONE, "n"), node).gcloud("p").argv[1:] for node in nodes]
+    lines = [gcloud_line(Change("create", "node", Ref(ZONE, "n"), node), "p").argv[1:] for node in nodes]
     assert [
         body["metadata"] if isinstance(body, dict) else body for body in built_by_gcloud(sim, lines)
     ] == cases

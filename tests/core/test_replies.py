@@ -9,9 +9,9 @@ import pytest
 
 from tests.core.loopback_servers import answering
 from tests.support.scenes import EVERY_SETTING, ZONE, calls, session
+from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.shapes import WrongShape
 from tpu_tui.cloud.tpu_api import convert, replies
-from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.cloud.tpu_api.ssh_access import SshAccess
 from tpu_tui.errors import CloudError, Failure, TpuTuiError
 from tpu_tui.model import Ref, Tpu, Worker

@@ -13,8 +13,8 @@ from tpu_info.proto import tpu_metric_service_pb2_grpc as stubs
 from tests.remote.support import alive, pids_in, workbench
 from tests.support.helpers import eventually
 from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.status import RunStatus, WorkerRun
-from tpu_tui.remote.telemetry.readings import Chip, Holder, Usage, WorkerChips, diagnose
+from tpu_tui.remote.status import Holder, RunStatus, WorkerRun
+from tpu_tui.remote.telemetry.readings import Chip, Usage, WorkerChips, diagnose
 
 HOLD = "exec 3<~/dev/accel0; touch ~/tmp/libtpu_lockfile; echo $$ >~/pid; exec sleep 600"
 

@@ -48,9 +48,9 @@ async def test_the_code_as_last_deployed_comes_back_with_its_log(
     extra.source.unlink()
 
     settings = load_settings()
-    assert last_deploy(settings, pair.ref) == last_deploy(settings, pair.ref, "train") == recipe
+    assert last_deploy(settings, pair.ref) == DeployStore(settings, pair.ref).last("train").recipe == recipe
     assert latest_recipe(settings, pair.ref).setup == "false"
-    assert last_deploy(settings, pair.ref, "other") is None
+    assert DeployStore(settings, pair.ref).last("other") is None
     assert last_deploy(replace(settings, project="another"), pair.ref) is None
     assert last_deploy(replace(settings, endpoints=Endpoints()), pair.ref) is None
 
@@ -150,7 +150,7 @@ async def test_a_damaged_record_is_named_and_blocks_nothing_else(pair, bench, pr
     assert any(f"{record} is damaged" in note for note in notes(log))
     assert last_deploy(settings, pair.ref) == latest_recipe(settings, pair.ref) == second
     assert (await bench.deploy(pair, first)).ok
-    assert last_deploy(settings, pair.ref, "first") == first
+    assert DeployStore(settings, pair.ref).last("first").recipe == first
 
 
 async def test_stored_files_of_format_1_still_open(ssh_sim, pair, bench, project):

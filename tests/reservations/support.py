@@ -3,7 +3,8 @@ import subprocess
 from pathlib import Path
 
 from tpu_tui.model import Ref
-from tpu_tui.reservations import Pool, Reservations
+from tpu_tui.reservations.registry import Reservations
+from tpu_tui.reservations.reservation import Pool
 from tpu_tui.settings import Settings
 
 ZONE = "us-central2-b"

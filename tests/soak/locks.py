@@ -19,7 +19,8 @@ from pathlib import Path
 
 from tests.support.isolation import GUARD_DIR, isolated_env
 from tpu_tui.model import Ref
-from tpu_tui.reservations import NoFreeTpu, Pool, Reservations
+from tpu_tui.reservations.registry import NoFreeTpu, Reservations
+from tpu_tui.reservations.reservation import Pool
 from tpu_tui.settings import Settings
 
 GRANT, DOUBLE = b"g", b"D"

@@ -16,10 +16,10 @@ import click
 from tpu_tui.cli.common import HandedOver, global_options, open_session, say
 from tpu_tui.cli.fleet import print_fleet
 from tpu_tui.errors import BadInput, TpuTuiError
-from tpu_tui.fleet.select import full_zones
 from tpu_tui.loading import bulk_import
 from tpu_tui.ops.session import Session
 from tpu_tui.text import shell_word
+from tpu_tui.zones import full_zones
 
 _ENDINGS = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
 

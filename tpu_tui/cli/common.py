@@ -11,11 +11,11 @@ import click
 from tpu_tui.cloud import trace
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.fleet import cache
-from tpu_tui.fleet.select import full_zones
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import load_settings
 from tpu_tui.storage import state_dir
 from tpu_tui.text import one_line, parse_duration, printable
+from tpu_tui.zones import full_zones
 
 Callback = Callable[..., Any]
 _GLOBALS = ("project", "zone", "configuration", "read_only")

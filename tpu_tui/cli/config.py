@@ -6,13 +6,13 @@ import click
 from click.shell_completion import get_completion_class
 
 from tpu_tui.cli.common import command, emit, format_option, global_options, open_session, say
-from tpu_tui.fleet.select import full_zones
 from tpu_tui.ops.doctor import examine
 from tpu_tui.ops.session import Session
 from tpu_tui.own_prices import merged_prices, parse_prices, prices_text
 from tpu_tui.settings import KEYS, load_settings, parse_value, setting_name, store_setting, stored_setting
 from tpu_tui.storage import config_file
 from tpu_tui.text import printable
+from tpu_tui.zones import full_zones
 
 key_argument = click.argument(
     "key", shell_complete=lambda _context, _parameter, typed: [key for key in KEYS if key.startswith(typed)]

@@ -20,7 +20,6 @@ from tpu_tui.cli.common import (
 from tpu_tui.cli.following import carry_out, plan_options
 from tpu_tui.cli.policy_flags import policy_flags
 from tpu_tui.errors import BadInput
-from tpu_tui.fleet.select import full_zones
 from tpu_tui.model import Kind
 from tpu_tui.ops.planning.deletion import find_for_delete, plan_delete
 from tpu_tui.ops.planning.planner import Options, Planner
@@ -28,6 +27,7 @@ from tpu_tui.ops.planning.policies import plan_babysit
 from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.records.steps import RunPolicy
 from tpu_tui.ops.session import Session
+from tpu_tui.zones import full_zones
 
 version_option = click.option("--version", default="", metavar="RUNTIME", help="The runtime it gets.")
 command_option = click.option(

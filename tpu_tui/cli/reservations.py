@@ -22,7 +22,7 @@ from tpu_tui.ops import locks
 from tpu_tui.ops.scripting.with_tpu import reserve as reserve_from_pool
 from tpu_tui.ops.scripting.with_tpu import run_with_tpu
 from tpu_tui.ops.session import Session
-from tpu_tui.reservations import Reservation, parse_index
+from tpu_tui.reservations.reservation import Reservation, parse_index
 from tpu_tui.text import iso_time, short_duration, time_left
 
 _NEGATIVE_NUMBERS = {"ignore_unknown_options": True}  # so that -1 is a bad number, not a bad option

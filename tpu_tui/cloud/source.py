@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.compute.specs import ComputeSpec
 from tpu_tui.cloud.edit import Editable
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.tpu_api import specs as tpu_api
-from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.errors import CloudError
 from tpu_tui.model import Json, Kind, Ref, Tpu, WorkerIdentity
 from tpu_tui.settings import Settings

@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, assert_never, get_args
 
 from tpu_tui.cloud.audit import AuditLog
 from tpu_tui.cloud.blueprint import Blueprint
+from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.compute import bodies as compute_bodies
 from tpu_tui.cloud.compute import commands, machines, parts
 from tpu_tui.cloud.compute import describe as compute_describe
 from tpu_tui.cloud.compute.specs import ComputeSpec
+from tpu_tui.cloud.gcloud_flags import Gcloud
 from tpu_tui.cloud.source import Particulars, Source, Spec
 from tpu_tui.cloud.tpu_api import bodies, describe
-from tpu_tui.cloud.tpu_api.changes import Change, Gcloud
+from tpu_tui.cloud.tpu_api.changes import gcloud_line
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.loading import bulk_import
 from tpu_tui.model import Api, Json, Kind, Tpu, api_of, split_type
@@ -104,7 +106,11 @@ def recommended_runtime(accelerator_type: str, api: Api) -> str:
 
 def gcloud_lines(change: Change, project: str) -> list[Gcloud]:
     """The commands that, run in turn, make this change."""
-    return commands.lines(change, project) if api_of(change.kind) == "compute" else [change.gcloud(project)]
+    return (
+        commands.lines(change, project)
+        if api_of(change.kind) == "compute"
+        else [gcloud_line(change, project)]
+    )
 
 
 def paths_of_delete(tpu: Tpu, raw: Json) -> tuple[str, ...]:

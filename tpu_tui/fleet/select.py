@@ -8,8 +8,7 @@ from tpu_tui.errors import BadInput
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import KIND_WORDS, Tpu
 from tpu_tui.text import natural_key, suggestion
-from tpu_tui.zones import full_zone as full_zone
-from tpu_tui.zones import full_zones as full_zones
+from tpu_tui.zones import full_zone
 
 LONGEST_PATTERN = 256  # a zone and a name fit twice over, and a long glob is slow to compile
 

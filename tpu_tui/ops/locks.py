@@ -10,7 +10,7 @@ from tpu_tui.fleet.select import NoSuchTpu, fits, is_glob, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.session import Session
-from tpu_tui.reservations import Reservation
+from tpu_tui.reservations.reservation import Reservation
 
 
 class Outcome(NamedTuple):

@@ -12,14 +12,16 @@ from tpu_tui.cloud.account import known_account
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.errors import BadInput, CloudError, Failure, Refused
 from tpu_tui.fleet import cache
-from tpu_tui.fleet.select import NoSuchTpu, fits, full_zones, is_glob, select, split_pattern
+from tpu_tui.fleet.select import NoSuchTpu, fits, is_glob, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.fleet.survey import PATIENCE_SECONDS, in_background
 from tpu_tui.model import Api, Key, Kind, Ref, Requester, Tpu, api_of
 from tpu_tui.read_only import ReadOnlyMode
-from tpu_tui.reservations import Pool, Reservations, current_requester
-from tpu_tui.reservations.processes import host_name, user_name
+from tpu_tui.reservations.processes import current_requester, host_name, user_name
+from tpu_tui.reservations.registry import Reservations
+from tpu_tui.reservations.reservation import Pool
 from tpu_tui.settings import Settings
+from tpu_tui.zones import full_zones
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.audit import AuditLog, End

@@ -56,7 +56,7 @@ class Reservation:
     started: float = 0.0  # with `pid_space`, tells the holder from a later process with its PID
     pid_space: str = ""
     slot_file: str = ""
-    queued_resource: str = codec.added("")  # the request that the locked TPU is, or belongs to
+    queued_resource: str = ""  # the request that the locked TPU is, or belongs to
 
     @property
     def holder(self) -> str:

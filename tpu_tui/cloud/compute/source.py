@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.compute import capture, edits, machines, parts, replies, rows, vms
 from tpu_tui.cloud.compute.client import Client
 from tpu_tui.cloud.compute.links import last, scope_of
@@ -14,7 +15,6 @@ from tpu_tui.cloud.failures import SUMMARY_CODE, failure
 from tpu_tui.cloud.http import Http
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.source import Access, Operation, Source, Spec
-from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.errors import CloudError, Failure, Refused
 from tpu_tui.model import Kind, Phase, Ref, Tpu, split_type
 from tpu_tui.settings import Settings

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.compute import commands, inserts, machines, vms
 from tpu_tui.cloud.compute.links import last
 from tpu_tui.cloud.edit import Edit
-from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.model import INTERRUPTIBLE, Json, Kind, Ref
 
 UNKNOWN_IMAGE = "its boot disk's image"

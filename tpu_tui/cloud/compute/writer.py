@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 
+from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.compute import inserts, replies, vms
 from tpu_tui.cloud.compute.client import Client, side_by_side
 from tpu_tui.cloud.compute.inserts import Insert
@@ -11,7 +12,6 @@ from tpu_tui.cloud.compute.parts import is_ours, members_of
 from tpu_tui.cloud.compute.reader import Reader
 from tpu_tui.cloud.failures import failure
 from tpu_tui.cloud.reading import Reading
-from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.model import Json, Ref
 

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from tpu_tui.cloud import failures
+from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.http import Http
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.shapes import WrongShape, parse, snake_case
 from tpu_tui.cloud.tpu_api import alpha, convert, patches, replies
-from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.errors import CloudError, Failure, TpuTuiError
 from tpu_tui.loading import bulk_import
 from tpu_tui.model import Json, Kind, Ref, Tpu, WorkerIdentity

@@ -1,18 +1,16 @@
-"""A change to the cloud, from which both our API call and its gcloud command are derived."""
+"""The gcloud command that makes a change through the Cloud TPU API."""
 
 import copy
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 from tpu_tui.cloud.blueprint import ReservationHost
+from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.edit import Edit
-from tpu_tui.cloud.gcloud_flags import Gcloud as Gcloud
-from tpu_tui.cloud.gcloud_flags import field_paths, list_flag, value_flag
-from tpu_tui.cloud.gcloud_flags import list_syntax as list_syntax
+from tpu_tui.cloud.gcloud_flags import Gcloud, field_paths, list_flag, value_flag
 from tpu_tui.cloud.tpu_api.alpha import nodes_of
-from tpu_tui.model import Json, Kind, Ref
+from tpu_tui.model import Json
 
 _GA_TOPOLOGY_TYPES = ("V2", "V3", "V4")
 _ALPHA_TOPOLOGY_TYPES = ("V5LITE_POD", "V6E")  # a V5P topology alone leaves its line commented out, as ever
@@ -24,34 +22,22 @@ _QUEUEING_FLAGS = {
 }
 
 
-@dataclass(frozen=True)
-class Change:
-    verb: Literal["create", "delete", "start", "stop", "update"]
-    kind: Kind
-    ref: Ref
-    body: Json = field(default_factory=dict)
-    force: bool = False
-    token: str = field(default="", compare=False)  # the same for every resend of one request
-    alpha: bool = False  # a create that only v2alpha1 takes
-    edit: Edit = field(default_factory=Edit)  # of an update
-    target_id: str = field(default="", compare=False)  # of the TPU that an update or a delete is for
-
-    def gcloud(self, project: str) -> Gcloud:
-        group = "tpu-vm" if self.kind == "node" else "queued-resources"
-        alpha = _needs_gcloud_alpha(self.body)
-        argv = ["gcloud", *(["alpha"] if alpha else []), "compute", "tpus", group, self.verb, self.ref.name]
-        argv += [f"--project={project}", f"--zone={self.ref.zone}"]
-        if self.verb == "delete":
-            argv += ["--force", "--quiet"] if self.force else ["--quiet"]
-        if self.verb == "update":
-            argv += _update_flags(self.edit)
-        # Each flag takes its field out of this copy, so whatever remains has no flag.
-        rest = copy.deepcopy(self.body)
-        if self.verb == "create" and self.kind == "node":
-            argv += _node_flags(rest, queued=False, alpha=alpha)
-        elif self.verb == "create":
-            argv += _queued_flags(rest, alpha=alpha)
-        return Gcloud(argv, list(field_paths(rest)))
+def gcloud_line(change: Change, project: str) -> Gcloud:
+    group = "tpu-vm" if change.kind == "node" else "queued-resources"
+    alpha = _needs_gcloud_alpha(change.body)
+    argv = ["gcloud", *(["alpha"] if alpha else []), "compute", "tpus", group, change.verb, change.ref.name]
+    argv += [f"--project={project}", f"--zone={change.ref.zone}"]
+    if change.verb == "delete":
+        argv += ["--force", "--quiet"] if change.force else ["--quiet"]
+    if change.verb == "update":
+        argv += _update_flags(change.edit)
+    # Each flag takes its field out of this copy, so whatever remains has no flag.
+    rest = copy.deepcopy(change.body)
+    if change.verb == "create" and change.kind == "node":
+        argv += _node_flags(rest, queued=False, alpha=alpha)
+    elif change.verb == "create":
+        argv += _queued_flags(rest, alpha=alpha)
+    return Gcloud(argv, list(field_paths(rest)))
 
 
 def _needs_gcloud_alpha(body: Json) -> bool:

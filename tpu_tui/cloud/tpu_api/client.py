@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.edit import Editable
 from tpu_tui.cloud.failures import failure, from_operation
-from tpu_tui.cloud.reading import Reading as Reading
+from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.shapes import parse
 from tpu_tui.cloud.source import Access, Operation, Source
 from tpu_tui.cloud.source import Spec as AnySpec
 from tpu_tui.cloud.tpu_api import alpha, patches, replies
 from tpu_tui.cloud.tpu_api.calls import Calls
-from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.cloud.tpu_api.specs import Spec, alpha_only_settings, node_body, queued_body
 from tpu_tui.cloud.tpu_api.ssh_access import SshAccess
 from tpu_tui.cloud.tpu_api.terms import KnownTerms, may_hide_terms

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from tpu_tui import codec
+from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.edit import Edit
 from tpu_tui.cloud.tpu_api.alpha import DEFAULT_BOOT_DISK_GB, FLEX_START_MODEL, v2_part
-from tpu_tui.cloud.tpu_api.changes import Change
+from tpu_tui.cloud.tpu_api.changes import gcloud_line
 from tpu_tui.cloud.tpu_api.patches import patch_of
 from tpu_tui.model import FLEX_START, INTERRUPTIBLE, Json, Kind, Ref, chip_count, counts_cores, slice_names
 
@@ -29,8 +29,7 @@ class Spec:
     name: str
     body: Json  # the create request
     unsupported: tuple[str, ...] = ()  # settings of the original that `body` cannot carry
-    # Only v2alpha1 takes `body`. Stored, this keeps a release that would misread it from opening the record.
-    alpha: bool = codec.added(False)
+    alpha: bool = False  # only v2alpha1 takes `body`
 
     @property
     def ref(self) -> Ref:
@@ -85,7 +84,7 @@ class Spec:
     def well_formed(self) -> bool:
         """False for a stored body that someone has bent out of shape."""
         try:
-            self.change.gcloud("")
+            gcloud_line(self.change, "")
             return self.same_as(self) and isinstance(self.accelerator_type, str) and bool(self.refs)
         except (AttributeError, LookupError, TypeError, ValueError):
             return False

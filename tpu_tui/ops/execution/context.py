@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tpu_tui.clock import awake
+from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.source import Operation
-from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
 from tpu_tui.model import Json, Kind, Phase, Ref
 from tpu_tui.ops.execution.notify import notify
@@ -20,7 +20,7 @@ from tpu_tui.ops.records.statuses import LOGIN_NOTE
 from tpu_tui.ops.session import Session
 
 if TYPE_CHECKING:
-    from tpu_tui.cloud.tpu_api.client import Reading
+    from tpu_tui.cloud.reading import Reading
 
 T = TypeVar("T")
 Expected = Callable[["Reading | None"], bool]

@@ -14,7 +14,6 @@ from tpu_tui.cloud.blueprint import Blueprint, Queueing
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import blueprint_of, specs_of, usual_api
 from tpu_tui.errors import BadInput
-from tpu_tui.fleet.select import full_zones
 from tpu_tui.model import (
     FAMILIES,
     FLEX_START,
@@ -50,6 +49,7 @@ from tpu_tui.settings import Settings
 from tpu_tui.storage import config_file
 from tpu_tui.text import suggestion
 from tpu_tui.tomlfile import checked_table, one_of
+from tpu_tui.zones import full_zones
 
 _ANY_CASE = ("zone", "accelerator_type", "topology", "version", "scheduling", "api")
 _LARGEST_SIZE = 32768  # well above the largest slice sold, v5p-12288

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from tpu_tui import clock
 from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import BadInput, Refused, Reserved
-from tpu_tui.fleet.select import full_zones, split_pattern
+from tpu_tui.fleet.select import split_pattern
 from tpu_tui.model import Phase, Ref, Tpu
 from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.new_tpu import plan_create, waiting_for
@@ -24,6 +24,7 @@ from tpu_tui.remote.deploys.preview import recipe_lines
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.secrecy import MASK
 from tpu_tui.remote.deploys.store import StoredDeploy
+from tpu_tui.zones import full_zones
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from tpu_tui.ops.records.steps import (
     Watch,
 )
 from tpu_tui.ops.session import Session
-from tpu_tui.reservations import current_requester
+from tpu_tui.reservations.processes import current_requester
 
 T = TypeVar("T")
 

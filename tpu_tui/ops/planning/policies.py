@@ -23,7 +23,8 @@ def checked_policy(policy: RunPolicy) -> RunPolicy:
         if policy.to:
             raise BadInput("--to says where --pull puts the results.", "Add --pull PATH.")
         return policy
-    from tpu_tui.ops.workers.results import RESULTS_FOLDER, checked_destination
+    from tpu_tui.ops.workers.results import checked_destination
+    from tpu_tui.remote.receipts import RESULTS_FOLDER
 
     folder = checked_destination(policy.pull, policy.to or RESULTS_FOLDER)
     return replace(policy, to=str(folder) if policy.to else "")
@@ -49,7 +50,7 @@ def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool, home: 
             if session.read(spec.kind, Ref(zone, spec.name)):
                 raise Refused(f"{zone} has another {spec.name}.", "Leave that zone out, or delete that one.")
     if policy.pull and not policy.to:
-        from tpu_tui.ops.workers.results import RESULTS_FOLDER
+        from tpu_tui.remote.receipts import RESULTS_FOLDER
 
         policy = replace(
             policy, to=os.path.abspath(Path(home, RESULTS_FOLDER, f"{task.ref.name}-{watch.run}"))

@@ -16,9 +16,9 @@ class Attempt:
     zone: str
     first: float  # when it was first, and last, on its way
     last: float
-    operation: str = codec.added("")  # once Google is known to have accepted it
-    failed: bool = codec.added(False)  # it surely made no TPU, though a dead resource may be left
-    id: str | None = codec.added(None)  # of what it made, if that has since failed or gone missing
+    operation: str = ""  # once Google is known to have accepted it
+    failed: bool = False  # it surely made no TPU, though a dead resource may be left
+    id: str | None = None  # of what it made, if that has since failed or gone missing
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Deleting:
     """A delete that may have reached Google."""
 
     id: str
-    operation: str = codec.added("")
-    finished: bool = codec.added(False)
+    operation: str = ""
+    finished: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tpu_tui.cloud.change import Change
+from tpu_tui.cloud.gcloud_flags import Gcloud
 from tpu_tui.cloud.secrecy import HIDDEN
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import gcloud_lines
-from tpu_tui.cloud.tpu_api.changes import Change, Gcloud
 from tpu_tui.model import Key, Ref, Requester, Scope, tpu_variables
 from tpu_tui.ops.records.runs import unlabelled
 from tpu_tui.ops.records.steps import (

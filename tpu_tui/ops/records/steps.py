@@ -3,12 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Literal, assert_never
 
-from tpu_tui import codec
+from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.edit import Edit
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.secrecy import HIDDEN, must_be_hidden
 from tpu_tui.cloud.source import Spec
-from tpu_tui.cloud.tpu_api.changes import Change
 from tpu_tui.errors import Refused
 from tpu_tui.model import Kind, Ref, is_request
 from tpu_tui.text import exact_duration
@@ -63,7 +62,7 @@ class Delete:
     final: bool = False  # the user wants it gone, so babysitting ends
     force: bool = False  # a queued resource that has nodes, or may get them, needs this
     only_if_unhealthy: bool = False
-    also: tuple[str, ...] = codec.added(())  # the paths of what goes with it, or is set aside first
+    also: tuple[str, ...] = ()  # the paths of what goes with it, or is set aside first
     activity = "deleting"
 
     @property
@@ -146,7 +145,7 @@ class Update:
 class WaitReady:
     nodes: tuple[Ref, ...]
     queue: str = ""  # a queued resource that may not have been given these nodes yet
-    kind: Kind = codec.added("node")
+    kind: Kind = "node"
     activity = "waiting"
     title = "Wait until it is ready"
 
@@ -166,8 +165,8 @@ class RunCommand:
 class Redeploy:
     tpu: Ref
     recipe: str = ""
-    start_only: bool = codec.added(False)
-    kind: Kind = codec.added("node")  # needed where no other step of the task says it
+    start_only: bool = False
+    kind: Kind = "node"  # needed where no other step of the task says it
     run: str = ""  # whose frozen code to send; else the TPU's last deploy goes, as a new run
     activity = "deploying"
 
@@ -201,7 +200,7 @@ class Watch:
     interval: float
     commands: tuple[str, ...] = ()
     deploy: str | None = None  # a recipe's name; empty for the last deploy, None for no deploy
-    policy: RunPolicy = codec.added(RunPolicy())
+    policy: RunPolicy = RunPolicy()
     run: str = ""  # the id of the run that it begins with; plans of formats 1 and 2 have none
     replaces: tuple[str, ...] = ()  # the starts that the plan found on the workers, or UNSEEN
     force: bool = False  # some are another person's, and the user has overridden that

@@ -11,7 +11,7 @@ from tpu_tui.model import Phase, Ref, Tpu
 from tpu_tui.ops.records.awaited import awaited
 from tpu_tui.ops.scripting.container import WatchedContainer
 from tpu_tui.ops.session import Session
-from tpu_tui.reservations import is_running, require_process
+from tpu_tui.reservations.processes import is_running, require_process
 from tpu_tui.text import one_line, short_duration
 
 Say = Callable[[str], None]

@@ -7,7 +7,8 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Group, Tpu
 from tpu_tui.ops.workers.groups import Outcomes, about, each_member
 from tpu_tui.remote.failures import combined
-from tpu_tui.remote.telemetry.readings import Freed, Holder, WorkerChips
+from tpu_tui.remote.status import Holder
+from tpu_tui.remote.telemetry.readings import Freed, WorkerChips
 
 if TYPE_CHECKING:  # it loads the SSH library, which is slow
     from tpu_tui.ops.workers.workbench import Workbench

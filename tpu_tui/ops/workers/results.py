@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from tpu_tui.errors import BadInput
 from tpu_tui.model import Tpu
 from tpu_tui.remote.failures import combined
-from tpu_tui.remote.receipts import RESULTS_FOLDER as RESULTS_FOLDER
 from tpu_tui.remote.transfer.paths import WORKER_FOLDER, require_writable, wanted_paths
 from tpu_tui.remote.worker.listing import has_wildcard
 from tpu_tui.text import one_line

@@ -23,9 +23,9 @@ from tpu_tui.remote.logs.pieces import WHOLE, Extent
 from tpu_tui.remote.ssh import openssh
 from tpu_tui.remote.ssh.keys import AskPassphrase
 from tpu_tui.remote.ssh.pod import Link, Pod
-from tpu_tui.remote.status import RunStatus, WorkerRun, parse_workers
+from tpu_tui.remote.status import Holder, RunStatus, WorkerRun, parse_workers
 from tpu_tui.remote.telemetry import hosts
-from tpu_tui.remote.telemetry.readings import Freed, Holder, WorkerChips
+from tpu_tui.remote.telemetry.readings import Freed, WorkerChips
 from tpu_tui.text import shell_comment
 
 

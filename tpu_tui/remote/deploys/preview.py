@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from tpu_tui.model import Tpu
-from tpu_tui.remote.deploys.recipes import SETUP_SCRIPT, Recipe
+from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.secrecy import MASK, masked
 from tpu_tui.remote.deploys.tree import Tree, select
 from tpu_tui.remote.deploys.tree_notes import every_note
 from tpu_tui.remote.ssh.routes import configuration_flags
 from tpu_tui.remote.status import parse_workers
+from tpu_tui.remote.worker.files import SETUP_SCRIPT
 from tpu_tui.settings import Settings
 from tpu_tui.text import one_line, plural, shell_comment, shell_line
 

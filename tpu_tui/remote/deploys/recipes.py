@@ -13,7 +13,7 @@ from tpu_tui import codec
 from tpu_tui.errors import BadInput
 from tpu_tui.model import Json
 from tpu_tui.remote.deploys.secrecy import looks_secret
-from tpu_tui.remote.worker.files import SETUP_SCRIPT as SETUP_SCRIPT
+from tpu_tui.remote.worker.files import SETUP_SCRIPT
 from tpu_tui.remote.worker.state import FOLDER
 from tpu_tui.text import suggestion
 from tpu_tui.tomlfile import checked, checked_table, read_toml
@@ -21,7 +21,7 @@ from tpu_tui.tomlfile import checked, checked_table, read_toml
 FILE_NAME = "tpu-tui.toml"
 DEFAULT = "default"
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-ADDED_KEYS = ("env_file", "secrets", "prelude", "plot")  # 0.1.0 refuses a stored recipe that has one
+_LISTS = ("setup", "env_file", "secrets", "prelude", "plot")  # one string will do for each
 _PLAIN_COMMAND = re.compile(r"[\w ./=,:@%+~$*-]+")
 _TYPES: dict[str, Any] = {
     "source": str,
@@ -150,7 +150,7 @@ class Recipe:
             "files": [asdict(file) | {"source": str(file.source)} for file in self.files],
         }
         del stored["source_is_named"]
-        return {key: value for key, value in stored.items() if value or key not in ADDED_KEYS}
+        return stored
 
     @classmethod
     def from_json(cls, stored: Json) -> "Recipe":
@@ -201,7 +201,7 @@ def choose_recipe(name: str | None = None, source: Path | None = None) -> Recipe
 
 def _recipe(name: str, table: Any, base: Path, where: str) -> Recipe:
     values = checked_table(table, _TYPES, where)
-    listed = {key: _one_or_more(values.get(key, []), f"{where}: {key}") for key in ("setup", *ADDED_KEYS)}
+    listed = {key: _one_or_more(values.get(key, []), f"{where}: {key}") for key in _LISTS}
     if listed["setup"] and values.get("setup_script"):
         raise BadInput(f"{where} has both setup and setup_script.", "Keep one; it can call the other.")
     values |= {

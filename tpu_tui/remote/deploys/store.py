@@ -19,10 +19,10 @@ from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Json, Ref, Tpu
 from tpu_tui.remote.deploys import git
 from tpu_tui.remote.deploys.blobs import Blobs
-from tpu_tui.remote.deploys.recipes import SETUP_SCRIPT, Recipe
+from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.secrecy import masked
 from tpu_tui.remote.deploys.tree import Tree
-from tpu_tui.remote.worker.files import digest
+from tpu_tui.remote.worker.files import SETUP_SCRIPT, digest
 from tpu_tui.settings import Settings
 from tpu_tui.storage import damaged, file_key, read_record, state_dir, write_record
 
@@ -279,9 +279,9 @@ def _read_secrets(record: Path) -> _Secrets:
         raise TpuTuiError(message, "Deploy again from the folder.") from error
 
 
-def last_deploy(settings: Settings, ref: Ref, recipe_name: str | None = None) -> Recipe | None:
+def last_deploy(settings: Settings, ref: Ref) -> Recipe | None:
     """The recipe of the last deploy to this TPU that succeeded."""
-    snapshot = DeployStore(settings, ref).last(recipe_name)
+    snapshot = DeployStore(settings, ref).last()
     return snapshot.recipe if snapshot else None
 
 

@@ -13,9 +13,10 @@ from tpu_tui.remote.deploys import git
 from tpu_tui.remote.deploys.credentials import is_credential
 from tpu_tui.remote.deploys.environment import look_up
 from tpu_tui.remote.deploys.ignores import IgnoreRules, recipe_patterns
-from tpu_tui.remote.deploys.recipes import SETUP_SCRIPT, ExtraFile, Recipe
+from tpu_tui.remote.deploys.recipes import ExtraFile, Recipe
 from tpu_tui.remote.deploys.secrecy import masked
 from tpu_tui.remote.receipts import RESULTS_FOLDER, Results, own_folders
+from tpu_tui.remote.worker.files import SETUP_SCRIPT
 from tpu_tui.remote.worker.listing import DRAFT_PREFIX, PARTIAL, is_within
 from tpu_tui.settings import Settings
 from tpu_tui.text import printable

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from tpu_tui.remote.status import Holder as Holder
-from tpu_tui.remote.status import RunStatus
+from tpu_tui.remote.status import Holder, RunStatus
 
 IDLE_DUTY = 1.0  # percent
 STALL_SECONDS = 600.0  # long enough for most compilations

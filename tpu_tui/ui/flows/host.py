@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from tpu_tui.model import Tpu
 from tpu_tui.ops.session import Session
-from tpu_tui.reservations import Reservation
+from tpu_tui.reservations.reservation import Reservation
 from tpu_tui.ui.state.listener import Listener
 from tpu_tui.ui.state.workers import WorkerFeeds
 from tpu_tui.ui.widgets.fleet import FleetTable

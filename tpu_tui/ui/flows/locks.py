@@ -1,7 +1,8 @@
 """What the app does to reservations."""
 
 from tpu_tui.ops import locks
-from tpu_tui.reservations import Reservation, Reservations
+from tpu_tui.reservations.registry import Reservations
+from tpu_tui.reservations.reservation import Reservation
 from tpu_tui.text import parse_duration, plural
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.flows.host import Host

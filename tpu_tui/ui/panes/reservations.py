@@ -1,7 +1,7 @@
 """The pane for reservations and locks."""
 
 from tpu_tui.model import Tpu
-from tpu_tui.reservations import Reservation
+from tpu_tui.reservations.reservation import Reservation
 from tpu_tui.ui.flows.action import Action
 from tpu_tui.ui.flows.host import Host
 from tpu_tui.ui.flows.lazy import lock_flows

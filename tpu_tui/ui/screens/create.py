@@ -13,10 +13,9 @@ from textual.content import Content
 from textual.widget import Widget
 from textual.widgets import Checkbox, Collapsible, Input, Select
 
+from tpu_tui.cloud.gcloud_flags import list_syntax
 from tpu_tui.cloud.sources import recommended_runtime, usual_api
-from tpu_tui.cloud.tpu_api.changes import list_syntax
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.fleet.select import full_zones
 from tpu_tui.model import FLEX_START, SCHEDULINGS, Api, api_of, split_type
 from tpu_tui.ops.monitoring.quotas import Quotas
 from tpu_tui.ops.planning.create_fields import FIELDS, CreateField
@@ -38,6 +37,7 @@ from tpu_tui.ui.screens.confirm import Confirm
 from tpu_tui.ui.screens.dialogs import Dialog, Tick, buttons, entry, field, page
 from tpu_tui.ui.screens.offer import Chosen, Offer
 from tpu_tui.ui.screens.plan_view import Standing, StandingOf
+from tpu_tui.zones import full_zones
 
 PlanLaunch = Callable[[Planner, str, CreateOptions], Plan]
 _MORE = {key: row for key, row in FIELDS.items() if row.label and key != "api"}

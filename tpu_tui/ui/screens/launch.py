@@ -12,7 +12,6 @@ from textual.widget import Widget
 from textual.widgets import Collapsible, Input, Select, Static
 
 from tpu_tui.errors import BadInput, TpuTuiError
-from tpu_tui.fleet.select import full_zones
 from tpu_tui.model import Tpu
 from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption
 from tpu_tui.ops.planning.launch import Launch
@@ -25,6 +24,7 @@ from tpu_tui.text import one_line, parse_duration, plural
 from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, field, page
 from tpu_tui.ui.screens.recipe_fields import RecipeFields
 from tpu_tui.ui.spans import Span
+from tpu_tui.zones import full_zones
 
 _WHEN_DONE = {
     "keep": "keep the TPU, which goes on being billed",

@@ -16,7 +16,7 @@ from tpu_tui.ops.monitoring.use import use_of
 from tpu_tui.ops.records.statuses import LOGIN_NOTE, UNFINISHED
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.telemetry.activity import Activity
-from tpu_tui.reservations import Reservation
+from tpu_tui.reservations.reservation import Reservation
 from tpu_tui.ui.failures import explained
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.keys import FeedKey, feed_key, row_keys, task_keys

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tpu_tui.remote.telemetry.readings import Usage, percent_used
-from tpu_tui.reservations import Reservation
+from tpu_tui.reservations.reservation import Reservation
 from tpu_tui.text import short_duration, time_left
 from tpu_tui.ui.spans import Span, with_keys, worker_tone
 from tpu_tui.ui.state.workers import HISTORY, ChipRow
