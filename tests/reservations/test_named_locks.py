@@ -188,7 +188,8 @@ def test_what_we_write_has_the_fields_of_the_samples(reservations):
     }
     for sample, written in pairs.items():
         expected, actual = json.loads(sample.read_text()), json.loads(written.read_text())
-        assert (actual.keys(), actual["format"]) == (expected.keys(), expected["format"])
+        assert actual.keys() >= expected.keys()  # other users may run an older release, which skips extras
+        assert actual["format"] == expected["format"]
 
 
 STEPS = st.tuples(st.sampled_from(["lock", "give away", "expire", "release", "cleanup"]), st.integers(0, 1))
