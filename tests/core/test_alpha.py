@@ -223,7 +223,7 @@ def test_a_recovery_keeps_the_boot_disk_size(sim):
 def test_a_flex_start_request_is_captured_whole(sim):
     sim.add_queued("flex", EAST, "v6e-8", **FLEX)
     cloud = session().cloud
-    request = cloud.queued(Ref(EAST, "flex"))
+    request = cloud.read("queued_resource", Ref(EAST, "flex"))
     spec = capture(cloud, request, live_nodes(cloud, request))
     assert (spec.scheduling, spec.unsupported) == ("flex-start", ())
 

@@ -21,10 +21,10 @@ REF = Ref(ZONE, "a")
 KEY = "ssh-ed25519 AAAA"
 CALLS = {
     "node": lambda cloud: cloud.node(REF),
-    "queued": lambda cloud: cloud.queued(REF),
+    "queued": lambda cloud: cloud.read("queued_resource", REF),
     "alpha": lambda cloud: cloud.alpha_view("node", REF),
     "send": lambda cloud: cloud.send(Change(verb="delete", kind="node", ref=REF)),
-    "operation": lambda cloud: cloud.operation(f"{HERE}/operations/1"),
+    "operation": lambda cloud: cloud.poll(f"{HERE}/operations/1", creating=False),
     "nodes": lambda cloud: cloud.listing("node", ZONE),
     "requests": lambda cloud: cloud.listing("queued_resource", "-"),
     "zones": lambda cloud: cloud.zones(),
@@ -261,7 +261,7 @@ def test_time_that_ran_out_during_a_look_is_followed_by_another(canned, monkeypa
         return 200, states.pop(0) if states else operation
 
     canned.answer = slowly
-    session().cloud.wait(operation)
+    session().cloud.finish(operation, lambda: False)
     assert not states
     with pytest.raises(TpuTuiError, match="not finished"):
-        session().cloud.wait(operation)
+        session().cloud.finish(operation, lambda: False)

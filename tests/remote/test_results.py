@@ -12,8 +12,9 @@ import pytest
 from tests.remote.support import listing, workbench, write
 from tests.support.helpers import need
 from tpu_tui.errors import BadInput, TpuTuiError
-from tpu_tui.ops.workers.results import Fetched, checked_destination, fetch_results, written_by
+from tpu_tui.ops.workers.results import Fetched, fetch_results, written_by
 from tpu_tui.remote.deploys.recipes import Recipe
+from tpu_tui.remote.transfer.paths import checked_destination
 
 
 @pytest.fixture

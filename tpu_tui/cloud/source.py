@@ -42,26 +42,6 @@ class Access(Protocol):
     def authorize(self, tpu: Tpu, user: str, public_key: str, *, add: bool) -> str: ...
 
 
-class Lister(Protocol):
-    """An API that lists one kind at a time."""
-
-    settings: Settings
-
-    def listing(self, kind: Kind, zone: str) -> tuple[list[Tpu], list[str]]:
-        """What is in a zone, or in all of them (`-`), and the zones that did not answer."""
-
-    def zones(self) -> list[str]: ...
-
-
-class Surveyor(Protocol):
-    """An API whose kinds can only be told apart by listing them together."""
-
-    kinds: tuple[Kind, ...]
-
-    def survey(self) -> tuple[list[Tpu], set[str]]:
-        """Every TPU, and the zones and regions that did not answer."""
-
-
 class Source(Protocol):
     """Every call blocks, has a timeout, and fails with a CloudError.
 

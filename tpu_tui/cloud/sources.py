@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import TYPE_CHECKING, assert_never, get_args
 
+from tpu_tui.clock import Clock
 from tpu_tui.cloud.audit import AuditLog
 from tpu_tui.cloud.blueprint import Blueprint
 from tpu_tui.cloud.change import Change
@@ -27,8 +28,8 @@ _RUNTIMES = {"v5p": "v2-alpha-tpuv5", "v5litepod": "v2-alpha-tpuv5-lite", "v6e":
 
 
 class Sources:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        self._settings, self._clock = settings, clock
 
     def of(self, kind: Kind) -> Source:
         return self.named(api_of(kind))
@@ -57,7 +58,7 @@ class Sources:
         self._settings.require_project()
         with bulk_import():
             from tpu_tui.cloud.tpu_api.client import Cloud
-        return Cloud(self._settings)
+        return Cloud(self._settings, self._clock)
 
     @cached_property
     def compute(self) -> "Compute":
@@ -67,7 +68,7 @@ class Sources:
         http = self.tpu_api.http
         from tpu_tui.cloud.compute.source import Compute
 
-        return Compute(self._settings, http)
+        return Compute(self._settings, http, self._clock)
 
     @cached_property
     def audit(self) -> AuditLog:

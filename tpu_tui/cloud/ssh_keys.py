@@ -1,6 +1,7 @@
 """The ways in for an SSH key that both APIs share: `ssh-keys` in metadata, and OS Login."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
@@ -9,18 +10,37 @@ from tpu_tui.cloud.http import Http
 from tpu_tui.cloud.shapes import Shape, parse
 from tpu_tui.cloud.tpu_api import replies
 from tpu_tui.errors import CloudError, TpuTuiError
-from tpu_tui.model import Json
+from tpu_tui.model import Json, Tpu
 from tpu_tui.settings import Settings
+from tpu_tui.zones import region_of
 
 
-class Logins:
+class KeyAccess(ABC):
+    """Each API says how its TPUs' own metadata is read and added to."""
+
     def __init__(self, settings: Settings, http: Http) -> None:
         self._settings, self._http = settings, http
 
     def account_user(self) -> str:
         return re.sub(r"[^a-z0-9]", "_", self._account().partition("@")[0].lower())[:32]
 
-    def project_metadata(self) -> dict[str, str]:
+    def authorize(self, tpu: Tpu, user: str, public_key: str, *, add: bool) -> str:
+        """The login to use. With `add`, the key is added for it unless it is there."""
+        own, project = self._own_metadata(tpu), self._project_metadata()
+        if is_on(project | own, "enable-oslogin"):
+            region = region_of(tpu.zone) if tpu.api == "compute" else ""
+            return self._through_os_login(user, public_key, add=add, region=region)
+        if add and (is_on(own, "block-project-ssh-keys") or not admits(project, user, public_key)):
+            self._add_key(tpu, user, public_key)
+        return user
+
+    @abstractmethod
+    def _own_metadata(self, tpu: Tpu) -> dict[str, str]: ...
+
+    @abstractmethod
+    def _add_key(self, tpu: Tpu, user: str, public_key: str) -> None: ...
+
+    def _project_metadata(self) -> dict[str, str]:
         url = f"{self._settings.endpoints.compute}projects/{self._settings.project}"
         try:
             project = self._ask(replies.PROJECT, "GET", url)
@@ -30,7 +50,7 @@ class Logins:
             return {}  # the TPU roles do not include reading the project
         return {item.key: item.value for item in project.common_instance_metadata.items}
 
-    def through_os_login(self, user: str, public_key: str, *, add: bool, region: str = "") -> str:
+    def _through_os_login(self, user: str, public_key: str, *, add: bool, region: str) -> str:
         params = {"projectId": self._settings.project}
         url = f"{self._settings.endpoints.oslogin}v1/users/{quote(self._account(), safe='@')}"
         profile = self._ask(replies.LOGIN_PROFILE, "GET", f"{url}/loginProfile", params)

@@ -3,16 +3,20 @@
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
-from tpu_tui.cloud.source import Lister, Surveyor
+from tpu_tui.clock import backoff
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.fleet.select import fits
 from tpu_tui.fleet.snapshot import ALL_ZONES, Snapshot, unreachable
-from tpu_tui.fleet.survey import PATIENCE_SECONDS, Survey
+from tpu_tui.fleet.survey import MAX_BACKOFF_SECONDS, PATIENCE_SECONDS, Survey
 from tpu_tui.model import Kind, Tpu
 
+if TYPE_CHECKING:  # a session loads no API until it is used
+    from tpu_tui.cloud.compute.source import Compute
+    from tpu_tui.cloud.tpu_api.client import Cloud
+
 _EMPTY_ZONE_SECONDS = 120  # asking every zone at every poll would exhaust the per-minute quota
-_MAX_BACKOFF_SECONDS = 60
 _PARALLEL_ZONES = 10
 _PROBED_ZONES = 4
 _WILDCARD_REFUSALS = (Failure.BAD_SPEC, Failure.NOT_FOUND, Failure.ZONE_UNAVAILABLE, Failure.PERMISSION)
@@ -21,10 +25,10 @@ _WILDCARD_REFUSALS = (Failure.BAD_SPEC, Failure.NOT_FOUND, Failure.ZONE_UNAVAILA
 class Poller:
     def __init__(
         self,
-        cloud: Lister,
+        cloud: "Cloud",
         zones: Sequence[str] = (),
         known: Snapshot | None = None,
-        beside: Surveyor | None = None,
+        beside: "Compute | None" = None,
     ) -> None:
         self._interval = cloud.settings.refresh_interval
         self._on_screen = known is not None
@@ -73,14 +77,13 @@ class Poller:
     @property
     def delay(self) -> float:
         """Seconds until the next poll is due."""
-        backoff = self._interval * 2.0 ** min(self._failed_polls, 6)
-        return max(self._interval, min(backoff, _MAX_BACKOFF_SECONDS))
+        return max(self._interval, backoff(self._interval, self._failed_polls + 1, MAX_BACKOFF_SECONDS))
 
 
 class _Collection:
     """The nodes, or the queued resources, of every zone."""
 
-    def __init__(self, cloud: Lister, kind: Kind, zones: Sequence[str], known: Iterable[Tpu]) -> None:
+    def __init__(self, cloud: "Cloud", kind: Kind, zones: Sequence[str], known: Iterable[Tpu]) -> None:
         self.kind = kind
         self.errors: dict[str, CloudError] = {}
         self._cloud = cloud

@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
 
+from tpu_tui.clock import backoff
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.fleet.snapshot import ALL_ZONES, unreachable
 from tpu_tui.model import Tpu
 from tpu_tui.zones import region_of
 
 if TYPE_CHECKING:  # a session loads no API until it is used
-    from tpu_tui.cloud.source import Surveyor
+    from tpu_tui.cloud.compute.source import Compute
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 3  # for the second API, once the first has given what is needed
 _REFUSALS = (Failure.API_DISABLED, Failure.PERMISSION, Failure.LOGIN, Failure.NOT_FOUND)
 _REFUSALS_BELIEVED = 3
 _REFUSED_SECONDS = 120
-_MAX_BACKOFF_SECONDS = 60
+MAX_BACKOFF_SECONDS = 60
 
 
 def in_background(ask: Callable[[], T]) -> Future[T]:
@@ -37,7 +38,7 @@ def in_background(ask: Callable[[], T]) -> Future[T]:
 
 
 class Survey:
-    def __init__(self, api: "Surveyor", zones: Sequence[str], known: Iterable[Tpu]) -> None:
+    def __init__(self, api: "Compute", zones: Sequence[str], known: Iterable[Tpu]) -> None:
         self.kinds = api.kinds
         self.tpus = tuple(tpu for tpu in known if tpu.kind in api.kinds)
         self.errors: dict[str, CloudError] = {}
@@ -84,5 +85,5 @@ class Survey:
         if self._refusals >= _REFUSALS_BELIEVED:
             self.tpus, self._due = (), time.monotonic() + _REFUSED_SECONDS
         elif error.kind is Failure.RATE_LIMIT:
-            self._due = time.monotonic() + min(2.0 ** min(self._failures, 6), _MAX_BACKOFF_SECONDS)
+            self._due = time.monotonic() + backoff(2, self._failures, MAX_BACKOFF_SECONDS)
         self.errors = {} if self._refusals and not self.tpus else {ALL_ZONES: error}

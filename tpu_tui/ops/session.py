@@ -25,7 +25,8 @@ from tpu_tui.zones import full_zones
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.audit import AuditLog, End
-    from tpu_tui.cloud.source import Source, Surveyor
+    from tpu_tui.cloud.compute.source import Compute
+    from tpu_tui.cloud.source import Source
     from tpu_tui.cloud.sources import Sources
     from tpu_tui.cloud.tpu_api.client import Cloud
     from tpu_tui.fleet.poller import Poller
@@ -57,7 +58,7 @@ class Session:
     def _sources(self) -> "Sources":
         from tpu_tui.cloud.sources import Sources
 
-        return Sources(self.settings)
+        return Sources(self.settings, self.clock)
 
     def source(self, kind: Kind) -> "Source":
         return self._sources.of(kind)
@@ -82,7 +83,7 @@ class Session:
         return self._sources.tpu_api
 
     @property
-    def compute(self) -> "Surveyor":
+    def compute(self) -> "Compute":
         return self._sources.compute
 
     @property

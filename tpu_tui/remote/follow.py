@@ -1,10 +1,12 @@
 """Reading a detached run's output by byte offset, so that a dropped link loses and repeats nothing."""
 
 import asyncio
+import math
 import time
-from typing import Any, Literal, NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from tpu_tui.clock import awake
+from tpu_tui.clock import awake, backoff
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.remote.failures import ConnectionLost, Unreachable, combined
 from tpu_tui.remote.logs import merge
@@ -14,15 +16,17 @@ from tpu_tui.remote.runs import worker_run
 from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import RunStatus, WorkerRun
 
+T = TypeVar("T")
 Until = Literal["caught_up", "ended", "forever"]
 # Each read waits this long for output. Asking again is the heartbeat that keeps the agent alive.
 WAIT_SECONDS = 20
 # Output gathers for this long between reads, which keeps a chatty pod cheap to follow.
-GATHER_SECONDS = 0.1
+_GATHER_SECONDS = 0.1
 # When a live log has been held up for this long by workers that do not answer, it goes on without them.
 STRAGGLER_SECONDS = 3
 # An endless reader of a log's end skips to it again from this many bytes behind, as after a night's sleep.
 FAR_BEHIND = 20_000_000
+LONGEST_PAUSE = 5
 
 
 class KeptLog(NamedTuple):
@@ -38,29 +42,55 @@ async def list_logs(link: Link) -> list[KeptLog]:
     return [KeptLog(each["run"], each["size"], each["age"]) for each in await link.ask("list_logs")]
 
 
-async def fetch(link: Link, position: Position, wait: float = 0, extent: Extent = WHOLE) -> Piece:
-    """The piece that follows `position`. Output counts only once its offset has arrived too."""
-    chunks: list[bytes] = []
-    tail = None if extent.lines is None else [extent.lines, extent.size]
-    report: dict[str, Any] = await link.call(
-        "read_log", on_output=chunks.append, wait=wait, tail=tail, **position._asdict()
-    )
-    data = b"".join(chunks)
-    return Piece(
-        report["run"],
-        report["offset"] - len(data),
-        data,
-        [(size, at) for size, at in report["marks"]],
-        report["size"],
-        report["state"],
-        report.get("code"),
-        report.get("at"),
-        report.get("age", 0),
-        report.get("timed", False),
-        report["latest"],
-        emptied=report["emptied"],
-        report=report,
-    )
+class LogStream:
+    """One worker's log, piece by piece. It feeds both the merged log on screen and the copy on disk."""
+
+    def __init__(self, link: Link) -> None:
+        self.link, self.worker = link, link.number
+        self.failures = 0  # in a row; the reader clears it when it has got somewhere
+        self.failing_since = 0.0
+
+    async def read(self, position: Position, wait: float = 0, extent: Extent = WHOLE) -> Piece:
+        """The piece that follows `position`. Output counts only once its offset has arrived too."""
+        if self.failures:
+            wait = 0  # so that the worker is seen to be back
+        if wait:
+            await asyncio.sleep(_GATHER_SECONDS)
+        chunks: list[bytes] = []
+        tail = None if extent.lines is None else [extent.lines, extent.size]
+        report: dict[str, Any] = await self.link.call(
+            "read_log", on_output=chunks.append, wait=wait, tail=tail, **position._asdict()
+        )
+        data = b"".join(chunks)
+        return Piece(
+            report["run"],
+            report["offset"] - len(data),
+            data,
+            [(size, at) for size, at in report["marks"]],
+            report["size"],
+            report["state"],
+            report.get("code"),
+            report.get("at"),
+            report.get("age", 0),
+            report.get("timed", False),
+            report["latest"],
+            emptied=report["emptied"],
+            report=report,
+        )
+
+    async def persist(self, work: Callable[[], Awaitable[T]], goes_on: Callable[[TpuTuiError], bool]) -> T:
+        """Connect and do `work`, again after each failure that the reader `goes_on` from."""
+        while True:
+            try:
+                await self.link.connect()
+                return await work()
+            except TpuTuiError as error:
+                if not self.failures:
+                    self.failing_since = awake()
+                self.failures += 1
+                if not goes_on(error):
+                    raise
+            await asyncio.sleep(backoff(0.05, self.failures, LONGEST_PAUSE))
 
 
 class Follower:
@@ -75,7 +105,7 @@ class Follower:
     async def follow(self, numbers: list[int]) -> RunStatus:
         async def on(link: Link) -> WorkerRun:
             try:
-                return await self._follow(link)
+                return await self._follow(LogStream(link))
             except TpuTuiError as error:
                 self.detached.add(link.number)
                 await self._drain(link.number)
@@ -99,13 +129,13 @@ class Follower:
             raise combined(f"Cannot read the log on {self._pod.tpu.name}", errors)
         return RunStatus(tuple(runs.values()))
 
-    async def _follow(self, link: Link) -> WorkerRun:
-        worker, wait, goal = link.number, 0, None
+    async def _follow(self, stream: LogStream) -> WorkerRun:
+        worker, wait, goal = stream.worker, 0, None
         while True:
             async with self._merged:
                 await self._merged.wait_for(lambda: self._merger.wants(worker))
             asked = self._merger.position(worker)
-            piece = await self._read(link, asked, wait)
+            piece = await self._read(stream, asked, wait)
             if self._until == "caught_up" and (piece.latest or self._extent.run_id):
                 goal = piece.size if goal is None else goal  # or a fast writer would never be caught up with
             if goal is None:
@@ -128,48 +158,44 @@ class Follower:
                 wait = 0
             else:
                 wait = 1 if self._driven and self._until == "ended" else WAIT_SECONDS  # it may turn idle
-                await asyncio.sleep(GATHER_SECONDS)
 
-    async def _read(self, link: Link, position: Position, wait: float) -> Piece:
+    async def _read(self, stream: LogStream, position: Position, wait: float) -> Piece:
         """Tries for as long as `until` allows."""
-        failing_since, pause = None, 0.05
-        while True:
-            try:
-                piece = await self._read_once(link, position, wait)
-            except (Unreachable, ConnectionLost, CloudError) as error:
-                failing_since = awake() if failing_since is None else failing_since
-                patience = {"caught_up": 0, "ended": self._pod.settings.ssh_wait}.get(self._until)
-                if patience is not None and awake() - failing_since >= patience:
-                    raise
-                if not isinstance(error, ConnectionLost) and link.number not in self.detached:
-                    self.detached.add(link.number)
-                    self._excuse(link.number)
-                    self._log.note(f"{error.message} Trying again.", link.number)
-                await asyncio.sleep(pause)
-                pause, wait = min(pause * 2, 5), 0
-                continue
-            if link.number in self.detached:
-                self.detached.remove(link.number)
-                self._log.note("reconnected", link.number)
-            return piece
+        worker = stream.worker
+        patience = {"caught_up": 0, "ended": self._pod.settings.ssh_wait, "forever": math.inf}[self._until]
 
-    async def _read_once(self, link: Link, position: Position, wait: float) -> Piece:
-        await link.connect()
+        def goes_on(error: TpuTuiError) -> bool:
+            may_pass = isinstance(error, Unreachable | ConnectionLost | CloudError)
+            if not may_pass or awake() - stream.failing_since >= patience:
+                return False
+            if not isinstance(error, ConnectionLost) and worker not in self.detached:
+                self.detached.add(worker)
+                self._excuse(worker)
+                self._log.note(f"{error.message} Trying again.", worker)
+            return True
+
+        piece = await stream.persist(lambda: self._read_once(stream, position, wait), goes_on)
+        stream.failures = 0
+        if worker in self.detached:
+            self.detached.remove(worker)
+            self._log.note("reconnected", worker)
+        return piece
+
+    async def _read_once(self, stream: LogStream, position: Position, wait: float) -> Piece:
+        worker = stream.worker
         if position.run:
-            piece = await fetch(
-                link, position, wait, self._extent if link.number in self._far_behind else WHOLE
-            )
-            self._far_behind.discard(link.number)
+            piece = await stream.read(position, wait, self._extent if worker in self._far_behind else WHOLE)
+            self._far_behind.discard(worker)
             if self._until == "forever" and piece.size - piece.end > max(FAR_BEHIND, self._extent.size):
-                self._far_behind.add(link.number)
+                self._far_behind.add(worker)
             return piece
         if wanted := self._extent.run_id:
-            kept = [each.run for each in await list_logs(link) if run_id(each.run) == wanted]
+            kept = [each.run for each in await list_logs(stream.link) if run_id(each.run) == wanted]
             if not kept:
                 return Piece("", 0, b"", [], 0, "none", report={"state": "none"})
             position = Position(kept[0])
         # A run that begins while we watch is read whole.
-        return await fetch(link, position, wait, WHOLE if position.seen else self._extent)
+        return await stream.read(position, wait, WHOLE if position.seen else self._extent)
 
     async def _merge(self) -> None:
         while True:

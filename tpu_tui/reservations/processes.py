@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
+
 from tpu_tui.errors import BadInput
 from tpu_tui.model import Requester
 from tpu_tui.text import one_line, shell_line
@@ -43,8 +45,6 @@ def start_time(pid: int) -> float | None:
     """What tells this process from a later one with its PID; None if it is gone or a zombie."""
     if not 0 < pid <= MAX_PID:
         return None
-    import psutil  # here and below, since it is slow to load and most commands ask after no process
-
     try:
         if sys.platform == "linux":
             # psutil adds the boot time, which moves whenever the clock is set.
@@ -90,8 +90,6 @@ def require_process(pid: int) -> float:
 
 
 def command_of(pid: int) -> str:
-    import psutil
-
     try:
         return one_line(shell_line(psutil.Process(pid).cmdline()))
     except (psutil.Error, OSError):
@@ -99,8 +97,6 @@ def command_of(pid: int) -> str:
 
 
 def current_requester() -> Requester:
-    import psutil
-
     process = psutil.Process()
     ancestors: dict[int, float] = {}
     with suppress(psutil.Error):

@@ -3,20 +3,20 @@
 A reply of the wrong shape, or about something other than what was asked for, is an outage.
 """
 
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from tpu_tui.clock import awake
+from tpu_tui.clock import Clock
 from tpu_tui.cloud import failures
 from tpu_tui.cloud.compute import replies
 from tpu_tui.cloud.compute.links import last, local, scope_of
 from tpu_tui.cloud.http import Http
 from tpu_tui.cloud.shapes import Shape, map_of, parse
 from tpu_tui.cloud.source import Operation
+from tpu_tui.cloud.waits import Waits
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.model import Json
 from tpu_tui.settings import Settings
@@ -26,7 +26,6 @@ U = TypeVar("U")
 _PAGE_SIZE = 500
 _MOST_PAGES = 2000
 _AT_ONCE = 16
-_POLLS_PER_LOOK = 5
 # The general hints name the Cloud TPU API's service, role and queue.
 _OWN_WORDS = {
     "tpu.googleapis.com": "compute.googleapis.com",
@@ -37,10 +36,11 @@ _OWN_WORDS = {
 
 
 class Client:
-    def __init__(self, settings: Settings, http: Http) -> None:
+    def __init__(self, settings: Settings, http: Http, clock: Clock) -> None:
         self.settings = settings
         self.project = settings.require_project()
         self.http = http
+        self.waits = Waits(settings, clock)
 
     def call(
         self, method: str, path: str, params: Mapping[str, str] | None = None, body: Json | None = None
@@ -134,21 +134,8 @@ class Client:
         return Operation(state.status == "DONE", created_id=str(state.target_id or ""), result=reply)
 
     def finish(self, operation: str, shows: Callable[[], bool]) -> None:
-        """Wait for a quick change, and raise its error. `shows` says whether the resource itself shows it."""
-        deadline = awake() + self.settings.request_timeout * 4
-        polls, trouble = 0, ""
-        while awake() < deadline:
-            polls += 1
-            try:
-                state = self.poll(operation, creating=False)
-            except CloudError as error:  # which says nothing of the outcome
-                state, trouble = Operation(), f" The last error: {error.message}"
-            if state.error:
-                raise state.error
-            if state.done or (polls % _POLLS_PER_LOOK == 0 and shows()):
-                return
-            time.sleep(min(1.0, self.settings.poll_interval))
-        raise failures.failure(Failure.OUTAGE, f"Google has not finished the change.{trouble}", self.project)
+        patience = self.settings.request_timeout * 4
+        self.waits.finish(lambda: self.poll(operation, creating=False), shows, patience)
 
     def recognised(self, errors: list[Json]) -> CloudError | None:
         """What a group's errors mean. None if we know none of them."""

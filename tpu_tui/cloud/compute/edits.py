@@ -1,17 +1,15 @@
 """Changing a VM's labels or metadata. Each write replaces the whole set, and carries its fingerprint."""
 
-import time
 from collections.abc import Callable
 
 from tpu_tui.cloud.compute import replies, vms
 from tpu_tui.cloud.compute.client import Client, side_by_side
 from tpu_tui.cloud.compute.links import instance_path
 from tpu_tui.cloud.edit import Edit
-from tpu_tui.errors import CloudError, Failure, Gone
+from tpu_tui.errors import Gone
 from tpu_tui.model import Json, Ref, Tpu, Worker
 
 Rewrite = Callable[[dict[str, str]], dict[str, str]]
-_TRIES = 10
 
 
 def read_vm(client: Client, tpu: Tpu, worker: Worker) -> Json:
@@ -60,15 +58,12 @@ def _write(
     """The finished operation, if one was needed. `request` gives None for a VM that needs no change."""
     tpu.require_unmanaged()
     path = f"{instance_path(Ref(tpu.zone, worker.name))}/{method}"
-    for tries in range(1, _TRIES + 1):
+
+    def write() -> str:
         if (body := request(read_vm(client, tpu, worker))) is None:
-            break
-        try:
-            operation = client.send("POST", path, body=body)
-            client.finish(operation, lambda: request(read_vm(client, tpu, worker)) is None)
-            return operation
-        except CloudError as error:
-            if error.kind is not Failure.BUSY or tries == _TRIES:  # busy: someone else wrote in between
-                raise
-        time.sleep(min(1.0, client.settings.poll_interval))
-    return ""
+            return ""
+        operation = client.send("POST", path, body=body)
+        client.finish(operation, lambda: request(read_vm(client, tpu, worker)) is None)
+        return operation
+
+    return client.waits.until_not_busy(write, client.waits.pause)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tpu_tui.clock import Clock
 from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.compute import capture, edits, machines, parts, replies, rows, vms
 from tpu_tui.cloud.compute.client import Client
@@ -26,14 +27,18 @@ class Compute(Source):
     renewed = "IP addresses that are not static, host keys, the names of a slice's VMs"
     editable_parts = ("labels", "metadata")
 
-    def __init__(self, settings: Settings, http: Http) -> None:
+    def __init__(self, settings: Settings, http: Http, clock: Clock) -> None:
         self.settings = settings
         self.project = settings.require_project()
-        self._client = Client(settings, http)
+        self._client = Client(settings, http, clock)
         self._reader = Reader(self._client)
         self._writer = Writer(self._client, self._reader)
 
     def survey(self) -> tuple[list[Tpu], set[str]]:
+        """Every TPU, and the zones and regions that did not answer.
+
+        Its kinds can only be told apart by listing them together.
+        """
         return self._reader.survey()
 
     def zones(self) -> list[str]:

@@ -1,6 +1,5 @@
 """Making and removing TPUs. Each part of a slice is looked for first, so a repeat doubles nothing."""
 
-import time
 from contextlib import suppress
 
 from tpu_tui.cloud.change import Change
@@ -56,7 +55,7 @@ class Writer:
             found = self._client.get(part.path, replies.NAMED) or {}
             return bool(found.get("description") == part.body["description"])
 
-        for tries in range(1, _TRIES + 1):
+        for tries in self._client.waits.tries(_TRIES):
             try:
                 found = self._client.get(part.path, replies.NAMED)
                 if found and found.get("description") == part.body["description"]:
@@ -71,7 +70,6 @@ class Writer:
             except CloudError as error:
                 if error.passing or tries == _TRIES:
                     raise
-            self._pause()
         raise failure(Failure.OUTAGE, f"{last(part.path)} was made, and is not there.", self._client.project)
 
     def _remove(self, path: str) -> bool:
@@ -80,7 +78,7 @@ class Writer:
         def gone() -> bool:
             return self._client.get(path, replies.NAMED) is None
 
-        for tries in range(1, _TRIES + 1):
+        for tries in self._client.waits.tries(_TRIES):
             try:
                 self._client.finish(self._client.send("DELETE", path), gone)
                 return True
@@ -89,7 +87,6 @@ class Writer:
                     return True
                 if error.passing or (tries == _TRIES and error.kind is not Failure.WRONG_STATE):
                     raise
-            self._pause()
         return False
 
     def _keep_data_disks(self, vm: Json) -> None:
@@ -101,6 +98,3 @@ class Writer:
 
             params = {"autoDelete": "false", "deviceName": device}
             self._client.finish(self._client.send("POST", f"{path}/setDiskAutoDelete", params=params), kept)
-
-    def _pause(self) -> None:
-        time.sleep(min(1.0, self._client.settings.poll_interval))

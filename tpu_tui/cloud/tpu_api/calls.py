@@ -3,21 +3,22 @@
 A reply of the wrong shape, or about something other than what was asked for, is an outage.
 """
 
-import itertools
 import re
 import threading
-import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from tpu_tui.clock import Clock
 from tpu_tui.cloud import failures
 from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.http import Http
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.shapes import WrongShape, parse, snake_case
+from tpu_tui.cloud.source import Operation
 from tpu_tui.cloud.tpu_api import alpha, convert, patches, replies
-from tpu_tui.errors import CloudError, Failure, TpuTuiError
+from tpu_tui.cloud.waits import Waits
+from tpu_tui.errors import CloudError, Failure
 from tpu_tui.loading import bulk_import
 from tpu_tui.model import Json, Kind, Ref, Tpu, WorkerIdentity
 from tpu_tui.settings import Settings
@@ -29,16 +30,16 @@ if TYPE_CHECKING:
 _COLLECTIONS = {"node": "nodes", "queued_resource": "queuedResources"}
 _PAGE_SIZE = 500
 _MOST_FRUITLESS_PAGES = 100
-_POLLS_PER_LOOK = 5
 _NAME = re.compile(r"projects/([^/]+)/locations/([^/]+)/([^/]+)/([^/]+)")
 _IMPORTING = threading.Lock()  # two threads that import one package at once can each see half of it
 
 
 class Calls:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, clock: Clock) -> None:
         self.settings = settings
         self.project = settings.require_project()
         self.http = Http(settings)
+        self.waits = Waits(settings, clock)
         self._library: Library | None = None
 
     def account(self) -> str:
@@ -79,9 +80,6 @@ class Calls:
 
     def node(self, ref: Ref) -> Reading | None:
         return self.read("node", ref)
-
-    def queued(self, ref: Ref) -> Reading | None:
-        return self.read("queued_resource", ref)
 
     def alpha_view(self, kind: Kind, ref: Ref) -> Json:
         """The resource as v2alpha1 shows it, with the settings that v2 hides."""
@@ -141,36 +139,23 @@ class Calls:
                 )
         return reply
 
-    def operation(self, name: str) -> Json:
-        reply = self.call("GET", name)
+    def poll(self, operation: str, *, creating: bool) -> Operation:
+        reply = self.call("GET", operation)
         with self.http.translating():
-            if _last_part(self._parse_operation(reply).name) != _last_part(name):
+            if _last_part(self._parse_operation(reply).name) != _last_part(operation):
                 raise WrongShape("it is about another operation")
-        return reply
+        return self._state(reply, creating=creating)
 
-    def wait(self, operation: Json, shows: Callable[[], bool] = lambda: False) -> None:
-        """Block until an operation has ended, and raise its error. Jobs have their own, durable, wait.
-
-        `shows` says whether the resource itself shows the change, which is as good as the operation's end.
-        """
+    def finish(self, operation: Json, shows: Callable[[], bool]) -> None:
         with self.http.translating():
             name = self._parse_operation(operation).name
-        deadline = time.monotonic() + self.settings.wait_timeout
-        polls = itertools.count(1)
-        while not operation.get("done"):
-            time.sleep(min(1.0, self.settings.poll_interval))
-            last_look = time.monotonic() > deadline  # decided first, so that a look follows any pause
-            try:
-                if (last_look or next(polls) % _POLLS_PER_LOOK == 0) and shows():
-                    return
-                operation = self.operation(name)
-            except CloudError as error:
-                if last_look or not (error.passing or error.kind is Failure.NOT_FOUND):
-                    raise
-            if last_look and not operation.get("done"):
-                raise TpuTuiError("Google has not finished the change.", "Try again in a few minutes.")
-        if "error" in operation:
-            raise failures.from_operation(operation["error"], self.project, creating=False)
+
+        def poll() -> Operation:
+            if operation.get("done"):  # then Google need not have kept it
+                return self._state(operation, creating=False)
+            return self.poll(name, creating=False)
+
+        self.waits.finish(poll, shows, self.settings.wait_timeout)
 
     def call(
         self, method: str, path: str, params: Mapping[str, str] | None = None, body: Json | None = None
@@ -226,6 +211,14 @@ class Calls:
         if operation.HasField("error") and not (operation.error.code or operation.error.message):
             raise WrongShape("its error is empty")
         return operation
+
+    def _state(self, operation: Json, *, creating: bool) -> Operation:
+        if "error" in operation:
+            return Operation(
+                error=failures.from_operation(operation["error"], self.project, creating=creating)
+            )
+        result = dict(operation.get("response", {}))
+        return Operation(bool(operation.get("done")), created_id=str(result.get("id", "")), result=result)
 
     def _require_name(self, path: str, zone: str, collection: str, name: str | None = None) -> None:
         found = _NAME.fullmatch(path)

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from tpu_tui.clock import Clock
 from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.edit import Editable
 from tpu_tui.cloud.failures import failure, from_operation
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.shapes import parse
-from tpu_tui.cloud.source import Access, Operation, Source
+from tpu_tui.cloud.source import Access, Source
 from tpu_tui.cloud.source import Spec as AnySpec
 from tpu_tui.cloud.tpu_api import alpha, patches, replies
 from tpu_tui.cloud.tpu_api.calls import Calls
@@ -26,8 +27,8 @@ _INTERNAL = 13
 
 
 class Cloud(Calls, Source):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        super().__init__(settings, clock)
         self._terms = KnownTerms(settings, self.project)
 
     def listing(self, kind: Kind, zone: str) -> tuple[list[Tpu], list[str]]:
@@ -91,13 +92,6 @@ class Cloud(Calls, Source):
 
     def begin(self, change: Change) -> str:
         return str(self.send(change)["name"])
-
-    def poll(self, operation: str, *, creating: bool) -> Operation:
-        state = self.operation(operation)
-        if "error" in state:
-            return Operation(error=from_operation(state["error"], self.project, creating=creating))
-        result = dict(state.get("response", {}))
-        return Operation(bool(state.get("done")), created_id=str(result.get("id", "")), result=result)
 
     def can_delete(self, tpu: Tpu) -> bool:
         return not (tpu.is_request and tpu.state in _UNSETTLED)

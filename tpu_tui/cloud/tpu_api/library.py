@@ -1,7 +1,6 @@
 """Listing through google-cloud-tpu. Importing it takes over half a second, so only a listing does."""
 
 import re
-import threading
 from typing import Any
 
 import requests
@@ -15,21 +14,12 @@ from tpu_tui.cloud.tpu_api import replies
 from tpu_tui.model import Json, Kind
 
 
-class _AlreadyParsed(Exception):
-    """Leaves the library before it parses a reply again, which would be most of an idle poll's work."""
-
-    def __init__(self, page: Any) -> None:
-        self.page = page
-
-
 class Library:
     def __init__(self, http: Http, endpoint: str) -> None:
         self._http = http
-        self._parsed: dict[str, tuple[bytes, Any]] = {}  # each collection's last one-page reply, and its page
-        self._parsing = threading.local()  # zones are listed side by side
         self._api = TpuRestTransport(host=endpoint.rstrip("/"), credentials=http.login)
         # The library has no public way to take a session, and its own knows no proxy, limit or trace.
-        self._api._session = http.new_session(self._before_parsing)  # type: ignore[assignment]
+        self._api._session = http.new_session(self._require_page)  # type: ignore[assignment]
 
     def page(self, kind: Kind, request: Json) -> Any:
         """One page as a bare protobuf: the library's wrappers are 20 times slower to read."""
@@ -39,25 +29,13 @@ class Library:
                 page = self._api.list_nodes(tpu_v2.ListNodesRequest(request))
             else:
                 page = self._api.list_queued_resources(tpu_v2.ListQueuedResourcesRequest(request))
-        except _AlreadyParsed as same:
-            return same.page
         except (ParseError, UnicodeError) as error:
             raise WrongShape("the list cannot be parsed") from error
-        page = type(page).pb(page)
-        if not (request.get("page_token") or page.next_page_token):  # several would only displace each other
-            self._parsed[self._parsing.path] = self._parsing.content, page
-        return page
+        return type(page).pb(page)
 
-    def _before_parsing(self, reply: requests.Response) -> None:
-        path = reply.request.path_url.partition("?")[0]
-        self._require_page(reply, path.rpartition("/")[2])
-        content, page = self._parsed.get(path, (None, None))
-        if content == reply.content:
-            raise _AlreadyParsed(page)
-        self._parsing.path, self._parsing.content = path, reply.content
-
-    def _require_page(self, reply: requests.Response, collection: str) -> None:
+    def _require_page(self, reply: requests.Response) -> None:
         """The library takes `[]`, or any other service's JSON, for an empty list."""
+        collection = reply.request.path_url.partition("?")[0].rpartition("/")[2]
         opens_with_entries = re.match(rf'\s*{{\s*"{collection}"'.encode(), reply.content)
         if reply.status_code != 200 or not opens_with_entries:  # a full page is not parsed twice
             parse(self._http.answer(reply), replies.page(collection), may_be_empty=True)

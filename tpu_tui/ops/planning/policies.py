@@ -23,8 +23,8 @@ def checked_policy(policy: RunPolicy) -> RunPolicy:
         if policy.to:
             raise BadInput("--to says where --pull puts the results.", "Add --pull PATH.")
         return policy
-    from tpu_tui.ops.workers.results import checked_destination
     from tpu_tui.remote.receipts import RESULTS_FOLDER
+    from tpu_tui.remote.transfer.paths import checked_destination
 
     folder = checked_destination(policy.pull, policy.to or RESULTS_FOLDER)
     return replace(policy, to=str(folder) if policy.to else "")

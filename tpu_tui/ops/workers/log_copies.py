@@ -8,7 +8,7 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.remote.failures import ConnectionLost, combined
-from tpu_tui.remote.follow import GATHER_SECONDS, STRAGGLER_SECONDS, WAIT_SECONDS, fetch, list_logs
+from tpu_tui.remote.follow import LONGEST_PAUSE, STRAGGLER_SECONDS, WAIT_SECONDS, LogStream, list_logs
 from tpu_tui.remote.logs import merge
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.logs.copies import SETUP, run_copies
@@ -19,7 +19,6 @@ from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.settings import Settings
 
 _DROPS = 3  # lost connections in a row, with nothing copied between them, that end a last copy
-_LONGEST_PAUSE = 5
 
 
 async def copy_logs(bench: Workbench, tpu: Tpu, *, follow: bool) -> None:
@@ -31,7 +30,7 @@ async def copy_logs(bench: Workbench, tpu: Tpu, *, follow: bool) -> None:
     while follow:
         with suppress(TpuTuiError):
             await _Copier(await bench.pod(tpu)).follow()
-        await asyncio.sleep(_LONGEST_PAUSE)
+        await asyncio.sleep(LONGEST_PAUSE)
     await _Copier(await bench.pod(tpu)).finish()
 
 
@@ -65,7 +64,6 @@ class _Copier:
         self._writing = asyncio.Lock()
         self._backlogs: dict[int, int] = {}
         self._all_listed = asyncio.Event()
-        self._copied = dict.fromkeys(range(len(pod.links)), 0)  # bytes
 
     async def follow(self) -> None:
         await asyncio.to_thread(self._writer.forget_old_tpus)
@@ -79,49 +77,37 @@ class _Copier:
             raise combined(f"Cannot copy the log of {self._pod.tpu.name}", errors)
 
     async def _finish(self, link: Link) -> None:
-        drops = 0
-        while True:
-            copied = self._copied[link.number]
-            try:
-                await self._catch_up(link)
-                return
-            except ConnectionLost:
-                drops = drops + 1 if self._copied[link.number] == copied else 1
-                if drops == _DROPS:
-                    raise
+        stream = LogStream(link)
+        await stream.persist(
+            lambda: self._catch_up(stream),
+            lambda error: isinstance(error, ConnectionLost) and stream.failures < _DROPS,
+        )
 
     async def _follow(self, link: Link) -> None:
-        pause = 0.05
+        stream = LogStream(link)
         while True:
-            try:
-                position = await self._catch_up(link)
-                pause = 0.05
-                await self._keep_up(link, position)
-            except TpuTuiError:
-                await asyncio.sleep(pause)
-                pause = min(pause * 2, _LONGEST_PAUSE)
+            await stream.persist(lambda: self._keep_up(stream), lambda error: True)
 
-    async def _keep_up(self, link: Link, position: Position) -> None:
+    async def _keep_up(self, stream: LogStream) -> None:
         """Returns once it has fallen so far behind that some of the log may have to be skipped."""
+        position, wait = await self._catch_up(stream), 0
+        stream.failures = 0
         while True:
-            piece = await fetch(link, position, WAIT_SECONDS)
-            await self._add(link, piece)
-            position = piece.after(position)
+            piece = await stream.read(position, wait)
+            await self._add(stream, piece)
             if piece.size - piece.end > self._even_share:
                 return
-            if piece.last:
-                await asyncio.sleep(GATHER_SECONDS)
+            position, wait = piece.after(position), WAIT_SECONDS if piece.last else 0
 
-    async def _catch_up(self, link: Link) -> Position:
-        await link.connect()
+    async def _catch_up(self, stream: LogStream) -> Position:
         position = Position()
-        for run, offset, size in await self._missing(link):
+        for run, offset, size in await self._missing(stream.link):
             while True:
                 asked = Position(run, offset)
-                piece = await fetch(link, asked)
+                piece = await stream.read(asked)
                 if piece.run != run:  # the worker has just removed it
                     break
-                await self._add(link, piece)
+                await self._add(stream, piece)
                 position, offset = piece.after(asked), piece.end
                 if piece.last or offset >= size:
                     break
@@ -162,11 +148,12 @@ class _Copier:
                 await self._all_listed.wait()
         return _fair_share(self._writer.kept_size, self._backlogs.values())
 
-    async def _add(self, link: Link, piece: Piece) -> None:
+    async def _add(self, stream: LogStream, piece: Piece) -> None:
         if piece.run:
             async with self._writing:
-                await asyncio.to_thread(self._writer.add, link.number, piece)
-            self._copied[link.number] += len(piece.data)
+                await asyncio.to_thread(self._writer.add, stream.worker, piece)
+        if piece.data:
+            stream.failures = 0
 
 
 def _fair_share(room: int, needs: Collection[int]) -> int:

@@ -15,7 +15,6 @@ from isal import isal_zlib
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.deploys.tree import unreadable
 from tpu_tui.remote.worker.files import content, digest_of, inflate, read_pieces
-from tpu_tui.remote.worker.wire import PIECE
 from tpu_tui.storage import lock_file, private_dir, state_dir
 
 _THREADS = 4
@@ -101,18 +100,11 @@ class Pack:
         self.size = sum(self.sizes)
 
     def pieces(self) -> Iterator[bytes]:
-        gathered = bytearray()
         try:
             for path in self._paths:
-                for piece in read_pieces(path):
-                    gathered += piece
-                    if len(gathered) >= PIECE:
-                        yield bytes(gathered)
-                        gathered.clear()
+                yield from read_pieces(path)
         except OSError as error:
             raise _damaged() from error
-        if gathered:
-            yield bytes(gathered)
 
     def verify(self) -> None:
         """Blobs are not synced one by one, so a power cut can tear them. Torn ones are dropped."""

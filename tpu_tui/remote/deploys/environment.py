@@ -7,6 +7,9 @@ from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 
+from dotenv.parser import parse_stream
+from dotenv.variables import Variable, parse_variables
+
 from tpu_tui.errors import BadInput
 from tpu_tui.remote.deploys.recipes import VARIABLE_NAME, Recipe
 from tpu_tui.remote.deploys.secrecy import SHORTEST_TELLING
@@ -46,8 +49,6 @@ def not_set(names: list[str], where: str = "") -> BadInput:
 
 def read_env_file(path: Path, earlier: Mapping[str, str]) -> dict[str, str]:
     """Its errors name a line and never quote it. `earlier` is what the files before it have set."""
-    from dotenv.parser import parse_stream  # few deploys need it
-
     values: dict[str, str] = {}
     known, total = ChainMap(values, dict(earlier), dict(os.environ)), sum(map(len, earlier.values()))
     for entry in parse_stream(io.StringIO(read_text(path))):
@@ -74,8 +75,6 @@ def read_env_file(path: Path, earlier: Mapping[str, str]) -> dict[str, str]:
 
 
 def _expanded(value: str, known: Mapping[str, str], where: str) -> str:
-    from dotenv.variables import Variable, parse_variables
-
     parts = list(parse_variables(value))
     for part in parts:
         if isinstance(part, Variable) and part.default is None and part.name not in known:

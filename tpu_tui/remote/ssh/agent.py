@@ -48,6 +48,18 @@ class Upload(Protocol):
         """From the start, each time. It may block."""
 
 
+def _gathered(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Small files travel together, since each piece costs a turn in a thread. None is empty."""
+    gathered = bytearray()
+    for piece in pieces:
+        gathered += piece
+        if len(gathered) >= wire.PIECE:
+            yield bytes(gathered)
+            gathered.clear()
+    if gathered:
+        yield bytes(gathered)
+
+
 class Agent:
     """One process on a worker. It serves one call at a time, and a call costs one round trip."""
 
@@ -119,7 +131,7 @@ class Agent:
                 return
             stream.write(wire.head(message, payload.size))
             await self._greeting()  # a stuck login would never read what follows
-            pieces, sent = payload.pieces(), 0
+            pieces, sent = _gathered(payload.pieces()), 0
             while piece := await asyncio.to_thread(next, pieces, b""):
                 stream.write(piece)
                 await stream.drain()

@@ -1,7 +1,6 @@
 """Kept connections to the workers of one node."""
 
 import asyncio
-import random
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import asyncssh
 
-from tpu_tui.clock import awake
+from tpu_tui.clock import awake, backoff
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Worker, tpu_variables
 from tpu_tui.remote.failures import ConnectionLost, HostKeyChanged, LoginRefused, Unreachable
@@ -50,7 +49,7 @@ class Link:
 
     async def connect(self, patience: float = 0, *, quietly: bool = False) -> Opened:
         """The open connection, or a new one. Failed attempts are repeated for `patience` seconds."""
-        began, deadline, pause = time.monotonic(), awake() + patience, 0.1
+        began, deadline, failures = time.monotonic(), awake() + patience, 0
         while True:
             worker = self._worker
             try:
@@ -70,8 +69,8 @@ class Link:
                     continue
                 if isinstance(error, HostKeyChanged) or awake() >= deadline:
                     raise
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
-            pause = min(pause * 2, 5)
+            failures += 1
+            await asyncio.sleep(backoff(0.1, failures, 5, spread=True))
 
     async def relogin(self, patience: float = 0) -> None:
         """Log in afresh, which alone brings a new group or limit. Calls under way end on the old login."""

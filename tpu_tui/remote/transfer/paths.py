@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tpu_tui.errors import BadInput
 from tpu_tui.remote.worker.listing import has_wildcard
+from tpu_tui.text import one_line
 
 WORKER_FOLDER = re.compile(r"worker-\d+")
 _LONGEST_NAME = 255
@@ -91,6 +92,33 @@ def require_writable(to: Path) -> None:
     nearest = nearest_existing(to)
     if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
         raise BadInput(f"{nearest} is not a folder that you can write to.", "Choose another with --to.")
+
+
+def checked_destination(paths: Sequence[str], to: str) -> Path:
+    """The absolute folder. It changes nothing, and raises BadInput for what would fail hours later."""
+    here = Path.cwd()
+    wanted = wanted_paths(paths, here.name or "dest")  # where the code goes, unless a recipe says otherwise
+    require_writable(typed := Path(to if "\0" in to else os.path.expanduser(to)))
+    folder = Path(os.path.abspath(typed))
+    if str(typed).startswith("~"):
+        raise BadInput(f"There is no home folder {typed.parts[0]}.", "Choose another folder with --to.")
+    require_writable(folder)
+    if not folder.is_dir():
+        return folder
+    if not os.access(folder, os.R_OK):
+        raise BadInput(f"{folder} is not a folder that you can read.", "Choose another with --to.")
+    workers = [folder / name for name in os.listdir(folder) if WORKER_FOLDER.fullmatch(name)]
+    names = [path.name for path in wanted if not has_wildcard(path.name)]
+    for place in [*workers, *(above / name for above in (folder, *workers) for name in names)]:
+        if os.path.islink(place) or os.path.ismount(place):
+            problem = "is a link or a mount, which results cannot take the place of"
+        elif here.is_relative_to(os.path.realpath(place)):
+            problem = "holds the working folder, which would have to make way for the results"
+        else:
+            require_writable(place if place in workers else folder)
+            continue
+        raise BadInput(one_line(f"{place} {problem}."), "Choose another folder with --to.")
+    return folder
 
 
 def _name(typed: str, place: str) -> str:

@@ -79,25 +79,14 @@ class _Contents:
         self.size = sum(entry.size for entry in entries)
 
     def pieces(self) -> Iterator[bytes]:
-        gathered = bytearray()
         for entry in self._entries:
-            for piece in _exactly(entry):
-                gathered += piece
-                if len(gathered) >= PIECE:
-                    yield bytes(gathered)
-                    gathered.clear()
-        if gathered:
-            yield bytes(gathered)
-
-
-def _exactly(entry: Entry) -> Iterator[bytes]:
-    left = entry.size
-    with suppress(OSError), open(entry.source, "rb", buffering=0) as file:
-        while piece := file.read(min(left, PIECE)):
-            left -= len(piece)
-            yield piece
-    for start in range(0, left, PIECE):
-        yield bytes(min(left - start, PIECE))
+            left = entry.size
+            with suppress(OSError), open(entry.source, "rb", buffering=0) as file:
+                while piece := file.read(min(left, PIECE)):
+                    left -= len(piece)
+                    yield piece
+            for start in range(0, left, PIECE):
+                yield bytes(min(left - start, PIECE))
 
 
 class Push:
