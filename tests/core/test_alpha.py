@@ -14,7 +14,8 @@ from tpu_tui.cloud.tpu_api.changes import gcloud_line
 from tpu_tui.cloud.tpu_api.specs import pruned
 from tpu_tui.errors import Refused
 from tpu_tui.model import Ref
-from tpu_tui.ops.planning.create_options import CreateOptions, build_specs, create_options_of
+from tpu_tui.ops.planning.create_fields import CreateOptions
+from tpu_tui.ops.planning.create_options import build_specs, create_options_of
 from tpu_tui.ops.planning.new_tpu import plan_create
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.records.journal import Job

@@ -24,7 +24,8 @@ from tpu_tui.cloud.edit import Edit
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.model import Ref
 from tpu_tui.ops.doctor import examine
-from tpu_tui.ops.planning.create_options import CreateOptions, build_specs, create_options_of
+from tpu_tui.ops.planning.create_fields import CreateOptions
+from tpu_tui.ops.planning.create_options import build_specs, create_options_of
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.planning.update import plan_update
 from tpu_tui.ops.records.journal import Job

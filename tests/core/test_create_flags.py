@@ -21,7 +21,8 @@ from tpu_tui.cloud.tpu_api.specs import pruned
 from tpu_tui.errors import BadInput
 from tpu_tui.model import Ref
 from tpu_tui.ops.planning.create_fields import FIELDS
-from tpu_tui.ops.planning.create_options import build_specs, create_options_of, parse_map
+from tpu_tui.ops.planning.create_options import build_specs, create_options_of
+from tpu_tui.ops.planning.gcloud_syntax import parse_map
 from tpu_tui.settings import load_settings
 
 VM = "tpu-vm --accelerator-type v4-8 --version r"

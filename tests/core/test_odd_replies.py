@@ -13,7 +13,7 @@ from tests.support.scenes import SPOT, ZONE, calls, ended, happened, once_at, se
 from tests.support.sweeps import ODDITIES, not_yet_in, striking
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.execution.runner import run_job
-from tpu_tui.ops.planning.create_options import CreateOptions
+from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.new_tpu import plan_create
 from tpu_tui.ops.planning.planner import Options, Planner
 

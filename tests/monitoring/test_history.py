@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.helpers import run_cli
 from tpu_tui.model import Ref
-from tpu_tui.ops.monitoring.recap import Recap
+from tpu_tui.ops.monitoring.recap import Recap, summed_up
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.history import Event
 from tpu_tui.settings import load_settings
@@ -38,7 +38,7 @@ def test_the_first_format_opens(settings):
         Event(1790000000.5, *POD, "created", "pod was created."),
         Event(1790003600.0, *POD, "preempted", "pod is PREEMPTED.", noticed=True),
     ]
-    assert [event.event for event in Recap(settings).events()] == ["preempted"]
+    assert [event.event for event in history.read(settings, Recap(settings).since)] == ["preempted"]
 
 
 @pytest.mark.parametrize(
@@ -109,10 +109,10 @@ def test_the_command_needs_no_network_and_no_living_tpu(settings):
 def test_the_summary_covers_the_time_since_the_app_was_last_open(settings):
     history.record(settings, "created", POD, "old news")
     Recap(settings).still_open()
-    assert Recap(settings).summary() == ""
+    assert summed_up(history.read(settings, Recap(settings).since)) == ""
     for event in ("preempted", "recovered", "preempted", "run_failed"):
         history.record(settings, event, POD, "")
     for name in "abc":
         history.record(settings, "deleted", Ref(POD.zone, name), "")
-    told = Recap(settings).summary().partition(": ")[2]
-    assert told == "run failed on pod; preempted: pod (2 times); recovered: pod; deleted: 3 TPUs."
+    told = summed_up(history.read(settings, Recap(settings).since))
+    assert told == "run failed on pod; preempted: pod (2 times); recovered: pod; deleted: 3 TPUs"

@@ -2,7 +2,7 @@
 
 from tests.support.scenes import session
 from tpu_tui.ops.execution.runner import run_job
-from tpu_tui.ops.planning.create_options import CreateOptions
+from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.new_tpu import plan_create
 from tpu_tui.ops.planning.planner import Options, Planner
 

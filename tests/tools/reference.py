@@ -10,7 +10,7 @@ import click
 from tpu_tui.cli.common import global_options
 from tpu_tui.cli.config import as_typed
 from tpu_tui.cli.main import SECTIONS, commands_in
-from tpu_tui.ops.planning.create_options import CreateOptions
+from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.settings import KEYS, Settings
 from tpu_tui.ui.actions import ACTIONS
 

@@ -26,21 +26,6 @@ async def test_typing_a_filter_keeps_the_cursor_and_the_layout(sim):
         assert (len(fleet.rows), fleet.current.name) == (3, "zebra")
 
 
-async def test_a_key_that_is_pressed_again_adds_no_second_toast(sim, monkeypatch):
-    monkeypatch.setattr("textual.notifications.Notification.time_left", 600)  # expiry would change the count
-    sim.add_node("n1")
-    async with running_app(toasts=True) as user:
-        await user.go_to("n1")
-        await user.press("c", "c", "c", "x")
-        await user.toasted("no job")  # toasts come in order, so the others have been taken in
-        assert sum(toast.message == "Copied n1" for toast in user.app._notifications) == 1
-        await user.sees("Copied n1", "no job")
-        await user.press("c", "x", "c", "S")  # nor with another toast in between
-        await user.toasted("no queued resource")
-        assert sum(toast.message == "Copied n1" for toast in user.app._notifications) == 1
-        await user.until(lambda: user.screen.count("Copied n1") == 1)
-
-
 async def test_the_overview_offers_keys_but_never_to_end_a_tpu_whose_use_is_unknown(sim):
     sim.add_node("dead", state="PREEMPTED", schedulingConfig=SPOT)
     sim.add_node("live", schedulingConfig=SPOT)

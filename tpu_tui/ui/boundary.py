@@ -12,7 +12,6 @@ from textual.app import App
 from textual.await_complete import AwaitComplete
 from textual.message import Message
 from textual.message_pump import MessagePump
-from textual.notifications import Notify
 from textual.screen import Screen
 from textual.worker import WorkerFailed
 
@@ -54,12 +53,6 @@ class GuardedApp(Guarded, App[None]):
         if same not in self._reported:
             self._reported[same] = now
             self.notify(printable(str(explained(error))), severity="error", markup=False, timeout=30)
-
-    def on_notify(self, event: Notify) -> None:
-        """A key that is pressed again renews its toast. This runs before Textual adds the new one."""
-        for shown in list(self._notifications):
-            if shown.message == event.notification.message:
-                self._unnotify(shown, refresh=False)
 
     def _handle_exception(self, error: Exception) -> None:
         if not self.screen_stack:  # with nothing to show it on, it is printed as the app ends

@@ -18,7 +18,6 @@ from tpu_tui.ui.actions import ACTIONS, BY_KEY, BY_LABEL, PANES
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.boundary import Guarded, GuardedApp
 from tpu_tui.ui.flows.action import Action, perform
-from tpu_tui.ui.flows.lazy import lock_flows, tpu_flows, worker_flows
 from tpu_tui.ui.panes.dock import Dock
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import FleetState
@@ -54,9 +53,9 @@ class MainScreen(Guarded, Screen[None]):
             super().__init__()
             self.state, self.news = state, news
 
-    def __init__(self, board: FleetState, badge: str) -> None:
+    def __init__(self, state: FleetState, badge: str) -> None:
         super().__init__()
-        self.state = board
+        self.state = state
         self.pane = "fleet"
         self.worker_feeds: WorkerFeeds = WorkerFeeds(self)
         self.fleet: FleetTable = FleetTable(self.state)
@@ -74,15 +73,6 @@ class MainScreen(Guarded, Screen[None]):
         self._asked_at = 0.0
         self._offered_projects = False
         self._unsaid: list[tuple[str, Severity]] | None = None  # a list while the terminal is lent
-
-    # The names that 0.1.0 released
-
-    board = property(lambda self: self.state)
-    feeds = property(lambda self: self.worker_feeds)
-    chips_due = property(lambda self: self.worker_feeds.chips_due)
-    changes = property(tpu_flows)
-    pods = property(worker_flows)
-    locks = property(lock_flows)
 
     def compose(self) -> ComposeResult:
         yield self._header

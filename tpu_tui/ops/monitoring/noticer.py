@@ -171,7 +171,7 @@ class Noticer:
         if event := _transition(old, tpu):
             if event == "deleted" and (end := self._end_of(tpu)) and end.cause == "deleted":
                 return [self._deleted(ref, end, since)]
-            return [self._tell(event, ref, state_of(tpu, ref), since)]
+            return [self._tell(event, ref, f"{ref.name} is {tpu.state}. {tpu.detail}".strip(), since)]
         return []
 
     def _since(self, moment: float) -> list[Event]:
@@ -196,22 +196,18 @@ def _shown(tpu: Tpu) -> Ref:
     return Ref(tpu.zone, tpu.node_names[0]) if len(tpu.node_names) == 1 else tpu.ref
 
 
-def death_of(tpu: Tpu) -> str:
+def _death_of(tpu: Tpu) -> str:
     """The event for a TPU that has died, in history and for `notify_command` alike."""
     if tpu.ended_by_user:
         return "deleted"
     return "preempted" if tpu.preempted else "expired" if tpu.expired else "failed"
 
 
-def state_of(tpu: Tpu, ref: Ref) -> str:
-    return f"{ref.name} is {tpu.state}. {tpu.detail}".strip()
-
-
 def _transition(old: Tpu, new: Tpu) -> str:
     if old.phase is new.phase:
         return ""
     if new.dead or (new.expired and new.phase is Phase.STOPPED):
-        return death_of(new)
+        return _death_of(new)
     if new.phase is Phase.STOPPED:
         return "expired" if new.expired else "stopped"
     return "started" if old.phase is Phase.STOPPED and new.phase in (Phase.COMING, Phase.READY) else ""

@@ -14,6 +14,7 @@ from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.connections import Connections
 from tpu_tui.remote.deploys.store import latest_recipe
 from tpu_tui.remote.ssh.hostkeys import Pins
+from tpu_tui.remote.ssh.keys import Keyring
 from tpu_tui.remote.telemetry.activity import Activity
 from tpu_tui.remote.telemetry.curves import DEFAULT_NAMES
 from tpu_tui.remote.telemetry.sampling import take_sample
@@ -40,9 +41,9 @@ class _Plot(NamedTuple):
 
 
 class Prober:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, keyring: Keyring | None) -> None:
         self._settings = session.settings
-        self._connections = Connections(session, None)
+        self._connections = Connections(session, None, keyring)
         self._memory = IdleMemory(session.settings)
         self._slots = asyncio.Semaphore(MAX_WORKERS_AT_ONCE)
         self._refusals: dict[tuple[Ref, str], _Refusal] = {}

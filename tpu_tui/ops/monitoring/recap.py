@@ -49,7 +49,6 @@ class Recap:
     """Make one when the app opens. Every call blocks on the disk, and none raises."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
         self._path = history.folder(settings) / "last-open.json"
         try:
             self.since = codec.read(_LastOpen, self._path, FORMAT).time
@@ -58,17 +57,6 @@ class Recap:
         if not 0 < self.since <= time.time():
             self.since = time.time() - _FIRST_VISIT_SECONDS
 
-    def events(self) -> list[Event]:
-        try:
-            return history.read(self._settings, self.since)
-        except TpuTuiError:
-            return []
-
-    def summary(self) -> str:
-        """Such as "Since Thu 23:10: run failed on a; preempted: b (2 times); recovered: b". May be empty."""
-        told = summed_up(self.events())
-        return told and f"Since {clock_time(self.since)}: {told}."
-
     def still_open(self) -> None:
         """Call it on leaving, and every minute or so in case the app is killed."""
         with suppress(OSError):
@@ -76,6 +64,7 @@ class Recap:
 
 
 def summed_up(events: Sequence[Event]) -> str:
+    """Such as "run failed on a; preempted: b (2 times); recovered: b". May be empty."""
     parts = []
     for kind, words in _WORDS.items():
         found = [event for event in events if event.event == kind]

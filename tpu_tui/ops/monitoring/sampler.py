@@ -2,11 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from tpu_tui.clock import backoff
 from tpu_tui.loading import bulk_import
 from tpu_tui.model import Phase, Tpu
 from tpu_tui.ops.session import Session
@@ -15,6 +17,7 @@ from tpu_tui.settings import Settings
 
 if TYPE_CHECKING:
     from tpu_tui.ops.monitoring.prober import Prober
+    from tpu_tui.remote.ssh.keys import Keyring
 
 # Pauses between two samples of one TPU, in refresh intervals.
 CURSOR_PAUSE, IN_VIEW_PAUSE, OUT_OF_VIEW_PAUSE, LONGEST_PAUSE = 2, 6, 60, 120
@@ -26,6 +29,7 @@ _BURST, _RATION = 64, 5
 _AT_ONCE_IN_APP = 16
 _ROWS_PER_REFRESH = 3  # so that a tall table costs no more CPU than a short one
 
+_DUTIES_KEPT = 30
 _Key = tuple[str, str, str]
 
 
@@ -70,6 +74,7 @@ async def sample_once(session: Session, tpus: Sequence[Tpu]) -> dict[Tpu, Activi
 class _Row:
     tpu: Tpu
     activity: Activity | None = None
+    duties: deque[float | None] = field(default_factory=lambda: deque(maxlen=_DUTIES_KEPT))
     tried: float = -float("inf")
     misses: int = 0
     kept: bool = False  # its connections are open
@@ -85,7 +90,11 @@ class Sampler:
         session: Session,
         on_sample: Callable[[Tpu, Activity], None],
         on_bug: Callable[[Exception], None],
+        keyring: Callable[[], Awaitable["Keyring"]] | None = None,
     ) -> None:
+        self.taken = 0  # rises with every sample
+        self.turns = 0  # rises only with those that change what the header counts
+        self._keyring = keyring
         self._session, self._settings = session, session.settings
         self._tunnelled = needs_tunnel(session.settings)
         self._on_sample, self._on_bug = on_sample, on_bug
@@ -103,6 +112,11 @@ class Sampler:
     def activity(self, tpu: Tpu) -> Activity | None:
         row = self._rows.get(_key(tpu))
         return row.activity if row else None
+
+    def duties(self, tpu: Tpu) -> Sequence[float | None]:
+        """Oldest first."""
+        row = self._rows.get(_key(tpu))
+        return row.duties if row else ()
 
     def why_unknown(self, tpu: Tpu) -> str:
         """Empty if there is nothing to explain, as before the first sample."""
@@ -149,6 +163,8 @@ class Sampler:
             self._rows[_key(tpu)] = row
         self._retry &= self._rows.keys()
         for gone in before.values():
+            self.taken += 1
+            self.turns += 1
             if gone.task:
                 gone.task.cancel()
             if gone.kept or gone.task:
@@ -169,7 +185,7 @@ class Sampler:
             at_cursor = self._cursor is not None and key == _key(self._cursor)
             pause = (
                 CURSOR_PAUSE
-                if at_cursor and key in keepers
+                if (at_cursor or self._is_followed(key, row)) and key in keepers
                 else max(IN_VIEW_PAUSE, len(near) / _ROWS_PER_REFRESH)
             )
             lacks_curves = at_cursor and not row.plotted and bool(row.activity and row.activity.run)
@@ -178,7 +194,13 @@ class Sampler:
         room = _AT_ONCE_IN_APP // 2 - len(self._tasks)  # the rest is left for rows that the user turns to
         if room > 0 and (self._allowance > 0 or self._retry):
             far = [(key, row) for key, row in self._rows.items() if key not in near and not row.task]
-            due = [(key, row) for key, row in far if self._is_due(key, row, OUT_OF_VIEW_PAUSE, now)]
+            due = [
+                (key, row)
+                for key, row in far
+                if self._is_due(
+                    key, row, IN_VIEW_PAUSE if self._is_followed(key, row) else OUT_OF_VIEW_PAUSE, now
+                )
+            ]
             due.sort(key=lambda item: (item[0] not in self._retry, item[1].tried))
             for key, row in due[:room]:
                 self._start(key, row, keep=False, curves=False, rationed=True)
@@ -188,10 +210,14 @@ class Sampler:
         keys = map(_key, [self._cursor, *self._in_view] if self._cursor else self._in_view)
         return {key: self._rows[key] for key in keys if key in self._rows}
 
+    def _is_followed(self, key: _Key, row: _Row) -> bool:
+        """The user has started or opened its run, and will want to hear of the end soon."""
+        return key in self._asked and row.activity is not None and row.activity.run == "running"
+
     def _is_due(self, key: _Key, row: _Row, pause: float, now: float) -> bool:
         if self._tunnelled and key not in self._asked:
             return False
-        backed_off = min(pause * 2 ** min(row.misses, 10), LONGEST_PAUSE)
+        backed_off = backoff(pause, row.misses + 1, LONGEST_PAUSE)
         return key in self._retry or now - row.tried >= backed_off * self._settings.refresh_interval
 
     def _start(self, key: _Key, row: _Row, *, keep: bool, curves: bool, rationed: bool) -> None:
@@ -212,13 +238,24 @@ class Sampler:
             if retry:
                 prober.forget_refusal(row.tpu)
             row.misses += 1
-            row.activity, reached = await prober.probe(row.tpu, keep=keep, curves=curves)
+            activity, reached = await prober.probe(row.tpu, keep=keep, curves=curves)
             if reached:
                 row.misses = 0
-            self._on_sample(row.tpu, row.activity)
+            self._keep(row, activity)
             await prober.save_now_and_then()
         finally:
             row.tried, row.task = time.monotonic(), None
+
+    def _keep(self, row: _Row, activity: Activity) -> None:
+        before = row.activity
+        if before and not activity.curves and activity.run_id == before.run_id:
+            activity = replace(activity, curves=before.curves)  # rows out of view are sampled without them
+        row.activity = activity
+        row.duties.append(activity.duty)
+        self.taken += 1
+        if _counted(before) != _counted(activity):
+            self.turns += 1
+        self._on_sample(row.tpu, activity)
 
     async def _hang_up(self, row: _Row) -> None:
         try:
@@ -227,7 +264,11 @@ class Sampler:
             row.kept, row.task = False, None
 
     async def _loaded_prober(self) -> "Prober":
-        self._prober = self._prober or asyncio.ensure_future(asyncio.to_thread(_new_prober, self._session))
+        async def load() -> "Prober":
+            keyring = await self._keyring() if self._keyring else None
+            return await asyncio.to_thread(_new_prober, self._session, keyring)
+
+        self._prober = self._prober or asyncio.ensure_future(load())
         return await asyncio.shield(self._prober)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> "asyncio.Task[None]":
@@ -244,14 +285,20 @@ class Sampler:
             self._start_due()  # there may have been no room for some
 
 
-def _new_prober(session: Session) -> "Prober":
+def _new_prober(session: Session, keyring: "Keyring | None" = None) -> "Prober":
     with bulk_import():
         from tpu_tui.ops.monitoring.prober import Prober
-    return Prober(session)
+    return Prober(session, keyring)
 
 
 def _key(tpu: Tpu) -> _Key:
     return tpu.zone, tpu.name, tpu.id
+
+
+def _counted(activity: Activity | None) -> tuple[bool, bool, bool]:
+    if activity is None:
+        return False, False, False
+    return activity.failed, activity.stalled, activity.idle_since is not None
 
 
 def _within(workers: int, rows: dict[_Key, _Row]) -> set[_Key]:

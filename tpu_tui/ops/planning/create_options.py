@@ -25,8 +25,7 @@ from tpu_tui.model import (
     split_type,
 )
 from tpu_tui.ops.catalog import usual_runtime
-from tpu_tui.ops.planning.create_fields import FIELDS
-from tpu_tui.ops.planning.create_fields import CreateOptions as CreateOptions
+from tpu_tui.ops.planning.create_fields import FIELDS, CreateOptions
 from tpu_tui.ops.planning.create_queueing import at_most_one, checked_name, queueing_of
 from tpu_tui.ops.planning.create_scheduling import (
     is_reservation_bound,
@@ -35,10 +34,7 @@ from tpu_tui.ops.planning.create_scheduling import (
     run_duration,
     scheduling_of,
 )
-from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption as BadCreateOption
-from tpu_tui.ops.planning.gcloud_syntax import parse_gigabytes
-from tpu_tui.ops.planning.gcloud_syntax import parse_list as parse_list
-from tpu_tui.ops.planning.gcloud_syntax import parse_map as parse_map
+from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption, parse_gigabytes, parse_map
 from tpu_tui.ops.planning.tpu_values import (
     MAX_METADATA_VALUE,
     checked_description,

@@ -10,7 +10,8 @@ from tpu_tui.cloud.sources import gcloud_lines
 from tpu_tui.errors import BadInput, CloudError, Failure, Refused, TpuTuiError
 from tpu_tui.model import Phase, Ref, Tpu, api_of, member_kind
 from tpu_tui.ops.catalog import NotOffered
-from tpu_tui.ops.planning.create_options import CreateOptions, build_specs, create_options_of
+from tpu_tui.ops.planning.create_fields import CreateOptions
+from tpu_tui.ops.planning.create_options import build_specs, create_options_of
 from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
 from tpu_tui.ops.records.plan import Plan, Task
 from tpu_tui.ops.records.runs import unlabelled

@@ -55,10 +55,10 @@ def record_seldom(settings: Settings, event: str, ref: Ref, message: str, quiet:
 def record_noticed(settings: Settings, event: Event, since: float) -> bool:
     """Records what the app saw, unless someone has reported it since it could have happened. Never raises."""
     with suppress(OSError, TpuTuiError), _locked(settings):
-        if not any(_alike(event, other) and other.time >= since for other in _stored(settings, event.name)):
-            _append(settings, event)
-            return True
-    return False
+        if any(_alike(event, other) and other.time >= since for other in _stored(settings, event.name)):
+            return False
+        _append(settings, event)
+    return True  # it is news even if the disk is full
 
 
 def read(settings: Settings, since: float = 0.0) -> list[Event]:

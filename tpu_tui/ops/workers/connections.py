@@ -42,10 +42,12 @@ class _LazyAccess:
 
 
 class Connections:
-    def __init__(self, session: Session, ask_passphrase: AskPassphrase | None) -> None:
+    def __init__(
+        self, session: Session, ask_passphrase: AskPassphrase | None, keyring: Keyring | None = None
+    ) -> None:
         self._session, self._settings = session, session.settings
         _allow_more_open_files()
-        self._keyring = Keyring(self._settings, ask_passphrase)
+        self.keyring = keyring or Keyring(self._settings, ask_passphrase)
         self._handshakes = asyncio.Semaphore(handshake_limit(self._settings))
         # A stop and start keeps the id but changes the addresses.
         self._pods: dict[tuple[Ref, str, tuple[Worker, ...]], Pod] = {}
@@ -55,11 +57,11 @@ class Connections:
         _refuse_hopeless(tpu)
         if not tpu.workers:
             raise Refused(f"{tpu.name} has no workers yet.", f"Wait for it: tpu-tui wait {tpu.name}")
-        await self._keyring.pairs(quietly=quietly)
+        await self.keyring.pairs(quietly=quietly)
         key = (tpu.ref, tpu.id, tpu.workers)
         if key not in self._pods:
             access = _LazyAccess(self._session, tpu.kind)
-            login = WorkerLogin(self._settings, tpu, access, self._keyring, self._handshakes, self.reread)
+            login = WorkerLogin(self._settings, tpu, access, self.keyring, self._handshakes, self.reread)
             self._pods[key] = Pod(login)
         return self._pods[key]
 
@@ -116,7 +118,7 @@ class Connections:
     async def close(self) -> None:
         pods, self._pods = self._pods, {}
         await asyncio.gather(*(pod.close() for pod in pods.values()))
-        await self._keyring.close()
+        await self.keyring.close()
 
 
 def _allow_more_open_files() -> None:

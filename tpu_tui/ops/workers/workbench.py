@@ -35,6 +35,7 @@ class Workbench:
     def __init__(self, session: Session, *, ask_passphrase: AskPassphrase | None = None) -> None:
         self._session, self._settings = session, session.settings
         self._pods = Connections(session, ask_passphrase)
+        self.keyring = self._pods.keyring
         self._standby = Standby()
 
     async def __aenter__(self) -> Self:

@@ -46,11 +46,11 @@ class Action:
     def shown_keys(self) -> str:
         return " ".join(_KEY_NAMES.get(key, key) for key in self.keys)
 
-    def reason(self, screen: Host) -> str:
+    def reason(self, host: Host) -> str:
         """Why it is unavailable now; empty if it is available. The runner enforces; this only explains."""
-        if self.changes and (reason := read_only(screen)):
+        if self.changes and (reason := read_only(host)):
             return reason
-        return self.why_not(screen)
+        return self.why_not(host)
 
 
 def perform(host: Host, action: Action) -> Spawned | None:

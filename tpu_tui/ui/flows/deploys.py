@@ -23,9 +23,9 @@ from tpu_tui.ui.screens.dialogs import Question
 
 
 class DeployFlows:
-    def __init__(self, screen: Host) -> None:
-        self._host = screen
-        self._worker_feeds = screen.worker_feeds
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._worker_feeds = host.worker_feeds
 
     async def deploy(self) -> None:
         if targets := usable_targets(self._host, not_deployable).members:
@@ -103,7 +103,7 @@ class DeployFlows:
                 host.refresh_soon()
             if result.started:
                 started.append(ready)
-            await self._worker_feeds.read_run(ready)
+            self._worker_feeds.sample_soon(ready)
         return started
 
     async def _send(self, tpus: Sequence[Tpu], recipe: Recipe, force: bool) -> list[DeployResult]:

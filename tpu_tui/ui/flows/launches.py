@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from tpu_tui.model import Ref, Tpu
-from tpu_tui.ops.planning.create_options import CreateOptions
+from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.launch import Launch, plan_launch, start_launch
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.planning.policies import plan_babysit

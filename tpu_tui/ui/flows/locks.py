@@ -11,8 +11,8 @@ from tpu_tui.ui.screens.dialogs import Prompt, Question, entry
 
 
 class LockFlows:
-    def __init__(self, screen: Host) -> None:
-        self._host = screen
+    def __init__(self, host: Host) -> None:
+        self._host = host
 
     @property
     def _store(self) -> Reservations:

@@ -5,7 +5,7 @@ from functools import partial
 
 from tpu_tui.errors import Refused
 from tpu_tui.ops.monitoring import quotas
-from tpu_tui.ops.planning.create_options import CreateOptions
+from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.new_tpu import unused_name, with_default_zone
 from tpu_tui.ops.planning.planner import Planner
 from tpu_tui.ops.records.journal import Job, Progress
@@ -21,10 +21,10 @@ from tpu_tui.ui.screens.dialogs import Question
 
 
 class PlanFlows:
-    def __init__(self, screen: Host) -> None:
-        self._host = screen
-        self._ask = screen.ask
-        self._standing = partial(standing_of, screen)
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._ask = host.ask
+        self._standing = partial(standing_of, host)
 
     @property
     def _session(self) -> Session:

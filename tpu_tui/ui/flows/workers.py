@@ -10,7 +10,6 @@ from tpu_tui.remote.status import parse_workers
 from tpu_tui.text import plural
 from tpu_tui.ui.flows.action import no_workers
 from tpu_tui.ui.flows.deploys import DeployFlows
-from tpu_tui.ui.flows.logs import LogFlows
 from tpu_tui.ui.flows.targets import ask_to_force, names_of, raise_any, usable_targets
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, Question, entry
 from tpu_tui.ui.screens.sheets import HostEntries
@@ -98,7 +97,8 @@ class WorkerFlows(DeployFlows):
             host.say(f"Killed the run on {plural(ended, 'worker')}.")
         elif not outcomes.errors:
             host.say("No run was alive.")
-        await each_member(group, self._worker_feeds.read_run)
+        for tpu in group.members:
+            self._worker_feeds.sample_soon(tpu)
         raise_any(outcomes.problems)
 
     async def free(self) -> None:
@@ -131,6 +131,3 @@ class WorkerFlows(DeployFlows):
         if chosen := await self._host.ask(prompt):
             logs.only = chosen if len(chosen) < count else None
             logs.refilter()
-
-    async def save_log(self) -> None:
-        await LogFlows(self._host, self._host.viewed).save()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tpu_tui.model import Phase, Tpu
+from tpu_tui.remote.telemetry.readings import diagnose
 from tpu_tui.ui.flows.host import Host
 from tpu_tui.ui.panes.pane import Pane, not_ready
 from tpu_tui.ui.spans import Paragraph, Span, with_keys
@@ -10,6 +11,8 @@ from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.state.workers import ChipRow, Feed
 from tpu_tui.ui.widgets.panes import chips_table
 from tpu_tui.ui.widgets.table import Table
+
+_FLAGS = {"idle": "idle", "stalled": "▲ stalled: silent, and its chips are idle"}
 
 
 class ChipsPane(Pane):
@@ -24,7 +27,9 @@ class ChipsPane(Pane):
     def update(self, state: FleetState, tpu: Tpu | None, feed: Feed | None) -> list[str]:
         self.widget.empty = _why_empty(tpu, feed)
         self.widget.show(feed.chip_rows if feed else [])
-        return [feed.flag.text] if feed and feed.flag else []
+        sample = state.activity_of(tpu) if tpu else None
+        flag = diagnose(feed.chips, sample.status if sample else None) if feed else None
+        return [_FLAGS[flag]] if flag else []
 
     def move(self, lines: int) -> None:
         self.widget.move(lines)

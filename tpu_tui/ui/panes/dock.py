@@ -51,13 +51,13 @@ class Dock(Vertical):
     def previewing(self) -> bool:
         return isinstance(self.pane, OverviewPane)
 
-    def update(self, board: FleetState, tpu: Tpu | None, feed: Feed | None) -> None:
-        details = self.pane.update(board, tpu, feed)
+    def update(self, state: FleetState, tpu: Tpu | None, feed: Feed | None) -> None:
+        details = self.pane.update(state, tpu, feed)
         if tpu and self.pane.about_a_tpu:
             details = [tpu.name, *details]
         tabs = []
         for number, pane in enumerate(self._panes.values()):
-            count = pane.count(board)
+            count = pane.count(state)
             label = f" {number} {pane.title} ({count}) " if count else f" {number} {pane.title} "
             tabs.append((label, "bold reverse" if pane is self.pane else "$text-muted"))
         if self.app.size.width >= _DETAILS_BESIDE_TABS:

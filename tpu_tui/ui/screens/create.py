@@ -18,14 +18,9 @@ from tpu_tui.cloud.sources import recommended_runtime, usual_api
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import FLEX_START, SCHEDULINGS, Api, api_of, split_type
 from tpu_tui.ops.monitoring.quotas import Quotas
-from tpu_tui.ops.planning.create_fields import FIELDS, CreateField
-from tpu_tui.ops.planning.create_options import (
-    BadCreateOption,
-    CreateOptions,
-    default_runtime,
-    normalized,
-    preset,
-)
+from tpu_tui.ops.planning.create_fields import FIELDS, CreateField, CreateOptions
+from tpu_tui.ops.planning.create_options import default_runtime, normalized, preset
+from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption
 from tpu_tui.ops.planning.new_tpu import draft_create, plan_create
 from tpu_tui.ops.planning.planner import Planner
 from tpu_tui.ops.records.plan import Plan

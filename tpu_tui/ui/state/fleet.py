@@ -21,7 +21,6 @@ from tpu_tui.ui.failures import explained
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.keys import FeedKey, feed_key, row_keys, task_keys
 from tpu_tui.ui.state.past import Past
-from tpu_tui.ui.state.samples import Samples
 
 if TYPE_CHECKING:  # the first frame needs no job and no API
     from tpu_tui.fleet.poller import Poller
@@ -62,7 +61,6 @@ class FleetState:
         self.watches: list[JobTask] = []
         self.stand_ins: tuple[StandIn, ...] = ()
         self.run_summaries: dict[FeedKey, Span] = {}
-        self.samples = Samples()
         self.sampler: Sampler | None = None  # from the first listing on
         self.past = Past()
         self.dismissed: set[str] = set()
@@ -120,7 +118,7 @@ class FleetState:
         return not self._patterns or any(fits(tpu, name) for name in self._patterns)
 
     def activity_of(self, tpu: Tpu) -> Activity | None:
-        sample = self.samples.of(tpu)
+        sample = self.sampler.activity(tpu) if self.sampler else None
         return sample if sample and can_sample(tpu) else None
 
     def why_unknown(self, tpu: Tpu) -> str:
@@ -135,7 +133,7 @@ class FleetState:
     @property
     def use_revision(self) -> object:
         """Differs whenever `use_of` may."""
-        return self.samples.taken, tuple(self._latest_watch)
+        return self.sampler and self.sampler.taken, tuple(self._latest_watch)
 
     def has_job(self, tpu: Tpu) -> bool:
         change, watch = self.change_of(tpu), self.watch_of(tpu)
@@ -163,7 +161,7 @@ class FleetState:
         return _distinct(map(self.watch_of, tpus))
 
     def run_of(self, tpu: Tpu) -> Span | None:
-        """What the app's own deploy or reading of the chips has to say, which outweighs a sample."""
+        """What the app's own deploy or copy has to say, which outweighs a sample."""
         return self.run_summaries.get(feed_key(self.scope, tpu)) if self.run_summaries else None
 
     def holder(self, tpu: Tpu) -> Reservation | None:
@@ -185,20 +183,6 @@ class FleetState:
             more = f" ({len(problems) - 1} more)" if len(problems) > 1 else ""
             return Span(f"{problems[0].message}{more} {problems[0].hint}", "warn")
         return None
-
-    # By name alone, as released. Namesakes hide each other in these, so the app does not use them.
-
-    @property
-    def changing(self) -> dict[Ref, JobTask]:
-        return {ref: each for each in self.changes for ref in each.progress.task.claims}
-
-    @property
-    def watching(self) -> dict[Ref, JobTask]:
-        return {ref: each for each in self.watches for ref in each.progress.task.claims}
-
-    @property
-    def runs(self) -> dict[Ref, Span]:
-        return {key.tpu.ref: summary for key, summary in self.run_summaries.items()}
 
     def _read_jobs(self) -> list[TpuTuiError]:
         jobs = [job.view() for job in self.session.jobs.all()]

@@ -7,7 +7,7 @@ from functools import partial
 
 from tpu_tui.model import Tpu
 from tpu_tui.ops.execution.notify import notify
-from tpu_tui.ops.monitoring.noticer import Noticer, death_of, state_of
+from tpu_tui.ops.monitoring.noticer import Noticer
 from tpu_tui.ops.monitoring.sampler import Sampler, can_sample
 from tpu_tui.ops.records.history import Event
 from tpu_tui.remote.telemetry.activity import Activity
@@ -25,7 +25,7 @@ class Monitor:
     def __init__(self, listener: Listener, worker_feeds: WorkerFeeds) -> None:
         self._listener, self._state, self._worker_feeds = listener, listener.state, worker_feeds
         self._toasts = Toasts(self._state)
-        self._cloud_due, self._local_due, self._runs_due = Alarm(), Alarm(), Alarm()
+        self._cloud_due, self._local_due = Alarm(), Alarm()
         self._job_steps: list[tuple[int, bool]] = []
         self._jobs_read = asyncio.Event()
         self._cached = self._state.snapshot
@@ -41,7 +41,6 @@ class Monitor:
         state = self._state
         self._every(self._read_local, self._local_due, lambda: _BUSY_SECONDS if self._job_steps else 1)
         self._every(self._read_cloud, self._cloud_due, lambda: state.delay)
-        self._every(self._read_runs, self._runs_due, lambda: state.session.settings.refresh_interval)
         self._listener.spawn(self._worker_feeds.watch_chips())
 
     async def close(self) -> None:
@@ -52,8 +51,8 @@ class Monitor:
             await self._state.sampler.close()
 
     def refresh_soon(self) -> None:
-        for alarm in (self._cloud_due, self._local_due, self._runs_due):
-            alarm.ring()
+        self._cloud_due.ring()
+        self._local_due.ring()
 
     def read_local_soon(self) -> None:
         self._local_due.ring()
@@ -71,19 +70,14 @@ class Monitor:
 
     async def _read_cloud(self) -> None:
         state = self._state
-        first = not state.snapshot.live
         await in_thread(state.poll)
-        if first:
-            self._runs_due.ring()
-        died = self._toasts.died()
-        for tpu in died:
-            self._tell(Event(time.time(), tpu.zone, tpu.name, death_of(tpu), state_of(tpu, tpu.ref)))
         self._listener.update()
         if state.snapshot.live and state.snapshot.time is not None:
-            await self._notice(told=died)
+            await self._notice()
             self._sample()
+            await self._worker_feeds.forget_outdated_failures()
 
-    async def _notice(self, told: Sequence[Tpu]) -> None:
+    async def _notice(self) -> None:
         state = self._state
         await self._jobs_read.wait()
         self._noticer = self._noticer or Noticer(state.session.settings, self._cached, state.has_job)
@@ -91,8 +85,7 @@ class Monitor:
         if state.past.caught_up is None:  # these are from before the app opened, and go in its summary
             state.past.caught_up = time.time()
         else:
-            told_refs = {tpu.ref for tpu in told}
-            self._tell_unwatched([event for event in events if event.ref not in told_refs])
+            self._tell_unwatched(events)
         if events:
             self._local_due.ring()
 
@@ -111,10 +104,6 @@ class Monitor:
             self._listener.say(*toast)
         self._listener.update()
 
-    async def _read_runs(self) -> None:
-        if self._state.snapshot.live:  # cached rows may have old addresses
-            await self._worker_feeds.read_runs(self._state.tpus())
-
     def _sample(self) -> None:
         state = self._state
         if self._noticer is None:  # there has been no listing, and cached rows may have old addresses
@@ -122,13 +111,13 @@ class Monitor:
         if state.snapshot.nodes is not self._nodes:
             self._nodes = state.snapshot.nodes
             self._to_sample = [tpu for tpu in self._nodes if can_sample(tpu) and state.shows(tpu)]
-            state.samples.keep_only(self._to_sample)
-        state.sampler = state.sampler or Sampler(state.session, self._sampled, self._listener.report)
+        state.sampler = state.sampler or Sampler(
+            state.session, self._sampled, self._listener.report, self._worker_feeds.keyring
+        )
         state.sampler.tick(self._to_sample, self._in_view, self._cursor)
 
     def _sampled(self, tpu: Tpu, activity: Activity) -> None:
         """Other rows are drawn after the next look at the journals, within a second."""
-        self._state.samples.add(tpu, activity)
         if self._noticer and self._noticer.has_news(tpu, activity):
             self._ended_runs.append((tpu, activity))
         if self._cursor and tpu.ref == self._cursor.ref:
@@ -142,12 +131,11 @@ class Monitor:
 
     def _tell_unwatched(self, events: Sequence[Event]) -> None:
         """A babysitter tells of its own TPU."""
-        watched = self._state.watching if events else {}
+        settings = self._state.session.settings
+        watched = {ref for _, progress in self._state.watches for ref in progress.task.claims}
         for event in events:
             if event.event in _TOLD and event.ref not in watched:
-                self._tell(event)
-
-    def _tell(self, event: Event) -> None:
-        self._listener.say(event.message, severity_of(event.event))
-        settings = self._state.session.settings
-        self._listener.spawn(in_thread(partial(notify, settings, event.event, event.ref, event.message)))
+                self._listener.say(event.message, severity_of(event.event))
+                self._listener.spawn(
+                    in_thread(partial(notify, settings, event.event, event.ref, event.message))
+                )

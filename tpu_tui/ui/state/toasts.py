@@ -1,9 +1,8 @@
-"""Noticing what is worth a toast: preemptions, and jobs that end or raise an alert."""
+"""Noticing what is worth a toast: jobs that end or raise an alert."""
 
 import time
 from collections.abc import Iterator
 
-from tpu_tui.model import Tpu
 from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.state.listener import Severity
@@ -23,12 +22,11 @@ def severity_of(event: str) -> Severity:
 
 
 class Toasts:
-    def __init__(self, board: FleetState) -> None:
-        self._state = board
+    def __init__(self, state: FleetState) -> None:
+        self._state = state
         self._since = time.time()
         self._alerts_told: dict[str, int] = {}
         self._statuses: dict[tuple[str, int], str] = {}
-        self._nodes: tuple[Tpu, ...] | None = None
 
     def of_jobs(self) -> Iterator[Toast]:
         before, self._statuses = self._statuses, {}
@@ -52,12 +50,3 @@ class Toasts:
                         else progress.hint
                     )
                     yield f"{title}\n{hint}".strip(), "information"
-
-    def died(self) -> list[Tpu]:
-        """Those that have died since the last look, unless a babysitter will report it."""
-        snapshot = self._state.snapshot
-        if not snapshot.live or snapshot.nodes is self._nodes:
-            return []
-        before, self._nodes = self._nodes, snapshot.nodes
-        alive = {tpu.id for tpu in before or () if not tpu.dead}
-        return [t for t in snapshot.nodes if t.dead and t.id in alive and not self._state.watch_of(t)]

@@ -1,6 +1,5 @@
-"""What streams in from workers: logs, the state of runs, and chip readings. One workbench serves them all."""
+"""What streams in from workers: logs, deploys and chip readings. One workbench serves them all."""
 
-import asyncio
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,10 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.loading import bulk_import
-from tpu_tui.model import Phase, Ref, Tpu
+from tpu_tui.model import Phase, Tpu
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.status import RunStatus
-from tpu_tui.remote.telemetry.readings import WorkerChips, diagnose
+from tpu_tui.remote.telemetry.readings import WorkerChips
 from tpu_tui.ui.background import Alarm, in_thread, repeat
 from tpu_tui.ui.spans import Span, worker_tone
 from tpu_tui.ui.state.keys import FeedKey, feed_key
@@ -22,10 +20,10 @@ from tpu_tui.ui.state.transfers import Transfers
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
     from tpu_tui.remote.deploys.progress import DeployResult
+    from tpu_tui.remote.ssh.keys import Keyring
 
 HISTORY = 16  # chip readings kept for each worker
 _CHIPS_SECONDS = 2
-_FLAGS = {"idle": Span("idle", "warn"), "stalled": Span("▲ stalled: silent, and its chips are idle", "bad")}
 
 
 class ChipRow(NamedTuple):
@@ -40,7 +38,6 @@ class Feed:
     follower: Spawned | None = None
     deploy: "DeployResult | None" = None
     deploying: bool = False
-    status: RunStatus | None = None
     chips: list[WorkerChips] = field(default_factory=list)
     duties: dict[int, deque[float | None]] = field(
         default_factory=lambda: defaultdict(lambda: deque(maxlen=HISTORY))
@@ -52,29 +49,13 @@ class Feed:
         return [ChipRow(worker, tuple(self.duties[worker.worker])) for worker in self.chips]
 
     @property
-    def flag(self) -> Span | None:
-        return _FLAGS.get(diagnose(self.chips, self.status) or "")
-
-    @property
-    def summary(self) -> Span | None:
-        if urgent := self.urgent:
-            return urgent
-        if self.flag or not (self.status and self.status.summary):
-            return self.flag
-        counts = self.status.counts
-        if counts["failed"] or counts["lost"]:
-            return Span(self.status.summary, "bad")
-        return Span(self.status.summary, "good" if counts["running"] else "muted")
-
-    @property
     def urgent(self) -> Span | None:
         """What the TPU's row says in place of its run."""
         if self.deploying:
             return Span(f"▸ deploy: {self.deploy.summary if self.deploy else 'starting'}", "accent")
         if self.deploy and self.deploy.failed:
             return Span(f"✗ {self.deploy.summary}", "bad")
-        flag = self.flag
-        return flag if flag is _FLAGS["stalled"] else None
+        return None
 
     @property
     def progress(self) -> list[Span]:
@@ -92,18 +73,13 @@ class Feed:
 
 
 class WorkerFeeds:
-    def __init__(self, screen: Listener) -> None:
-        self._listener = screen
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
         self._workbench: Workbench | None = None
         self.by_key: dict[FeedKey, Feed] = {}
         self.chips_due = Alarm()
         self.last_command = ""
         self.transfers = Transfers()
-
-    @property
-    def by_ref(self) -> dict[Ref, Feed]:
-        """By name alone, as released. Namesakes hide each other in it."""
-        return {key.tpu.ref: feed for key, feed in self.by_key.items()}
 
     @property
     def summaries(self) -> dict[FeedKey, Span]:
@@ -126,43 +102,36 @@ class WorkerFeeds:
             self._workbench = self._workbench or made
         return self._workbench
 
+    async def keyring(self) -> "Keyring":
+        """For the sampler, which asks for no passphrase but can use a key that has been unlocked."""
+        return (await self.workbench()).keyring
+
     def open(self, tpu: Tpu) -> None:
         self.of(tpu).opened = True
-        self._sample_soon(tpu)
+        self.sample_soon(tpu)
         self.chips_due.ring()
 
     def follow(self, tpu: Tpu) -> None:
         feed = self.of(tpu)
         feed.opened = True
-        self._sample_soon(tpu)
+        self.sample_soon(tpu)
         if _has_workers(tpu) and (feed.follower is None or feed.follower.is_finished):
             feed.follower = self._listener.spawn(self._follow(tpu, feed))
 
-    async def read_runs(self, tpus: list[Tpu]) -> None:
-        """Ask after the run on every TPU that has been deployed to."""
-        settings = self._listener.state.session.settings
-        ready = list(filter(_has_workers, tpus))
-        if self.by_key:
-            for key in self.by_key.keys() - set(map(self._key, ready)):
-                self.by_key[key].status, self.by_key[key].chips = None, []
+    def sample_soon(self, tpu: Tpu) -> None:
+        if sampler := self._listener.state.sampler:
+            sampler.ask(tpu)
 
-        def deployed() -> list[Tpu]:
-            from tpu_tui.remote.deploys.store import ever_deployed
+    async def forget_outdated_failures(self) -> None:
+        """A deploy from a shell may have succeeded since ours failed."""
+        for key, feed in list(self.by_key.items()):
+            failure = feed.deploy
+            if failure and failure.failed and not feed.deploying:
+                from tpu_tui.remote.deploys.store import DeployStore  # the workbench has loaded it
 
-            return ever_deployed(settings, ready)
-
-        await asyncio.gather(*map(self.read_run, await in_thread(deployed)))
-
-    async def read_run(self, tpu: Tpu) -> None:
-        feed = self.of(tpu)
-        feed.status = await (await self.workbench()).status(tpu)
-        if self._listener.state.samples.add_run(tpu, feed.status):
-            self._sample_soon(tpu)
-        await self._forget_outdated_failure(tpu, feed)
-        # Only a run that has gone quiet can be stalled, and a flag must not outlive its cause.
-        if feed.chips or (feed.status.counts["running"] and (feed.status.silent or 0) > 60):
-            await self._read_chips(tpu)
-        self._listener.update()
+                store = DeployStore(self._listener.state.session.settings, key.tpu.ref)
+                if await in_thread(store.unfinished) is None and feed.deploy is failure:
+                    feed.deploy = None
 
     async def watch_chips(self) -> None:
         await repeat(self._read_chips_in_view, self.chips_due, lambda: _CHIPS_SECONDS, self._listener.report)
@@ -173,10 +142,6 @@ class WorkerFeeds:
             await self._workbench.close()
         for feed in self.by_key.values():
             feed.log.close()
-
-    def _sample_soon(self, tpu: Tpu) -> None:
-        if sampler := self._listener.state.sampler:
-            sampler.ask(tpu)
 
     def _make_workbench(self) -> "Workbench":
         with bulk_import():
@@ -189,30 +154,18 @@ class WorkerFeeds:
         except TpuTuiError as error:
             feed.log.note(str(error))
 
-    async def _forget_outdated_failure(self, tpu: Tpu, feed: Feed) -> None:
-        """A deploy from a shell may have succeeded since ours failed."""
-        from tpu_tui.remote.deploys.store import DeployStore
-
-        failure = feed.deploy
-        if failure and failure.failed and not feed.deploying:
-            store = DeployStore(self._listener.state.session.settings, tpu.ref)
-            if await in_thread(store.unfinished) is None and feed.deploy is failure:
-                feed.deploy = None
-
-    async def _read_chips(self, tpu: Tpu) -> None:
-        feed = self.of(tpu)
+    async def _read_chips_in_view(self) -> None:
+        tpu = self._listener.chips_in_view
+        if not (tpu and (feed := self.find(tpu)) and feed.opened):
+            return
         try:
-            feed.chips, feed.chips_error = await (await self.workbench()).chips(tpu), ""
+            chips = await (await self.workbench()).chips(tpu) if _has_workers(tpu) else []
+            feed.chips, feed.chips_error = chips, ""
         except TpuTuiError as error:
             feed.chips, feed.chips_error = [], str(error)
         for worker in feed.chips:
             feed.duties[worker.worker].append(worker.duty)
-
-    async def _read_chips_in_view(self) -> None:
-        tpu = self._listener.chips_in_view
-        if tpu and _has_workers(tpu) and self.of(tpu).opened:
-            await self._read_chips(tpu)
-            self._listener.update()
+        self._listener.update()
 
     def _key(self, tpu: Tpu) -> FeedKey:
         return feed_key(self._listener.state.scope, tpu)

@@ -103,18 +103,18 @@ class Header(Bar):
         self._turns = -1
         self._troubles: list[Item] = []
 
-    def update(self, board: FleetState, tpus: Sequence[Tpu]) -> None:
-        self._count(board, tpus)
+    def update(self, state: FleetState, tpus: Sequence[Tpu]) -> None:
+        self._count(state, tpus)
         name = [text_item("tpu-tui", "accent bold")]
-        where = [text_item(board.session.settings.project or "no project", "plain bold")]
-        if board.read_only:
+        where = [text_item(state.session.settings.project or "no project", "plain bold")]
+        if state.read_only:
             where.insert(0, text_item("READ-ONLY", "warn bold"))
         if self._badge:
             where.insert(0, text_item(self._badge, "warn bold"))
-        counts = [Item((state_span(state, count),)) for state, count in self._counts.most_common()]
+        counts = [Item((state_span(word, count),)) for word, count in self._counts.most_common()]
         symbols: Counter[Span] = Counter()
-        for state, count in self._counts.most_common():
-            span = state_span(state)
+        for word, count in self._counts.most_common():
+            span = state_span(word)
             symbols[Span(span.text[0], span.tone)] += count
         brief = [text_item(f"{symbol} {count}", tone) for (symbol, tone), count in symbols.items()]
         chips = [text_item(plural(self._chips, "chip"), "muted")]
@@ -124,7 +124,7 @@ class Header(Bar):
             if rate
             else []
         )
-        age, troubles = [self._freshness(board)], self._troubles
+        age, troubles = [self._freshness(state)], self._troubles
         choices = (  # the first that fits
             (name + where + troubles + counts, chips + burn + age),
             (name + where + troubles + brief, chips + burn + age),
@@ -144,8 +144,8 @@ class Header(Bar):
             self._counts = Counter(tpu.state for tpu in real)
             self._chips = sum(tpu.chips for tpu in real if tpu.workers and not tpu.hopeless)
             self._burn = burn_rate(state.session.settings, real).short if real else ""
-        if self._turns != state.samples.turns:
-            self._turns = state.samples.turns
+        if state.sampler and self._turns != state.sampler.turns:
+            self._turns = state.sampler.turns
             samples = [sample for tpu in tpus if (sample := state.activity_of(tpu))]
             failed = sum(sample.failed for sample in samples)
             stalled = sum(sample.stalled for sample in samples)

@@ -10,10 +10,8 @@ from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.widgets.charts import block
 from tpu_tui.ui.widgets.doing import doing, idle_span, joined
-from tpu_tui.ui.widgets.looks import JOB_LOOKS, health_span, state_span
+from tpu_tui.ui.widgets.looks import health_span, state_span
 from tpu_tui.ui.widgets.table import Column
-
-__all__ = ["BY_SAMPLES", "JOB_LOOKS", "activity", "fleet_columns", "listed_state", "lock_span", "state_span"]
 
 BY_SAMPLES = ("USE", "ACTIVITY")  # a new sample can change their order
 _RUN_ORDER = ("failed", "lost", "ended", "running", "killed", "replaced", "finished")
@@ -22,7 +20,7 @@ _NOTHING = Span("")
 _UNKNOWN = Span("?", "muted")
 
 
-def fleet_columns(board: FleetState, dropped: Callable[[str], bool] = lambda _: False) -> list[Column[Tpu]]:
+def fleet_columns(state: FleetState, dropped: Callable[[str], bool] = lambda _: False) -> list[Column[Tpu]]:
     """`dropped` says whether a column, by its title, has had to give way."""
 
     def scheduling(tpu: Tpu) -> Span:
@@ -30,50 +28,50 @@ def fleet_columns(board: FleetState, dropped: Callable[[str], bool] = lambda _: 
 
     def use_order(tpu: Tpu) -> float | None:
         """The longest idle, then the least busy."""
-        sample = board.activity_of(tpu)
+        sample = state.activity_of(tpu)
         if sample and (idle := sample.idle_seconds) is not None:
             return -1 - idle
         return sample.duty if sample else None
 
     def cost_order(tpu: Tpu) -> float | None:
-        return price.per_hour if (price := board.cost_of(tpu)) else None
+        return price.per_hour if (price := state.cost_of(tpu)) else None
 
     def activity_cell(tpu: Tpu) -> list[Span]:
-        terse, sample = dropped("USE"), board.activity_of(tpu)
-        spans = joined([*doing(board, tpu, terse=terse), *_strays(board, tpu)])
-        if sample and sample.last_line and not (terse or board.change_of(tpu)):
+        terse, sample = dropped("USE"), state.activity_of(tpu)
+        spans = joined([*doing(state, tpu, terse=terse), *_strays(state, tpu)])
+        if sample and sample.last_line and not (terse or state.change_of(tpu)):
             words = _PROGRESS_BAR.sub(" ", sample.last_line[:300]).split()
             spans.append(Span(f" │ {' '.join(words)}", "muted"))
         return spans
 
     def activity_order(tpu: Tpu) -> tuple[int, str] | None:
         """Failed runs first."""
-        sample = board.activity_of(tpu)
+        sample = state.activity_of(tpu)
         if sample and sample.run in _RUN_ORDER:
             return _RUN_ORDER.index(sample.run), "" if sample.stalled else sample.status.summary
-        return (len(_RUN_ORDER), text) if (text := activity(board, tpu).text) else None
+        return (len(_RUN_ORDER), text) if (text := activity(state, tpu).text) else None
 
     return [
         Column("NAME", lambda t: Span(t.name, "plain bold"), 0, most=32, key=lambda t: natural_key(t.name)),
         Column("ZONE", lambda t: Span(t.zone, "muted"), 5),
         Column("TYPE", lambda t: Span(t.accelerator_type), 3, key=lambda t: natural_key(t.accelerator_type)),
-        Column("STATE", lambda t: listed_state(board, t), 0, least=11, key=lambda t: t.state),
+        Column("STATE", lambda t: listed_state(state, t), 0, least=11, key=lambda t: t.state),
         Column("HEALTH", health_span, 1, least=9),
         Column("SCHED", scheduling, 6),
         Column("VMS", lambda t: Span(str(t.worker_count or "")), 9, right=True, key=lambda t: t.worker_count),
         Column("RUNTIME", lambda t: Span(t.runtime_version, "muted"), 11, most=24),
         Column("AGE", lambda t: Span(age(t), "muted"), 8, right=True, key=lambda t: -(t.created or 0)),
         Column("IP", lambda t: Span(address(t), "muted"), 10, key=lambda t: natural_key(address(t))),
-        Column("~$/H", lambda t: cost_span(board, t), 4, right=True, key=cost_order),
-        Column("USE", lambda t: _use(board, t), 2, least=8, key=use_order),
-        Column("LOCK", lambda t: lock_span(board, t), 7, most=16, shrinks=True),
+        Column("~$/H", lambda t: cost_span(state, t), 4, right=True, key=cost_order),
+        Column("USE", lambda t: _use(state, t), 2, least=8, key=use_order),
+        Column("LOCK", lambda t: lock_span(state, t), 7, most=16, shrinks=True),
         Column("ACTIVITY", activity_cell, 0, least=12, most=72, fills=True, key=activity_order),
     ]
 
 
-def activity(board: FleetState, tpu: Tpu) -> Span:
+def activity(state: FleetState, tpu: Tpu) -> Span:
     """A job comes first, then the run, then whatever the cloud has to say."""
-    parts = [*doing(board, tpu), *_strays(board, tpu)]
+    parts = [*doing(state, tpu), *_strays(state, tpu)]
     tone = next((part.tone for part in reversed(parts) if part.tone != "muted"), "muted")
     return Span(" · ".join(part.text for part in parts), tone)
 

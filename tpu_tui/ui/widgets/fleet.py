@@ -17,14 +17,14 @@ from tpu_tui.ui.widgets.table import Table
 
 
 class FleetTable(Table[Tpu]):
-    def __init__(self, board: FleetState) -> None:
-        super().__init__(fleet_columns(board, self.dropped), self._row_id, id="fleet")
+    def __init__(self, state: FleetState) -> None:
+        super().__init__(fleet_columns(state, self.dropped), self._row_id, id="fleet")
         self.sorted_by = self.columns[0]
         self.query_text = ""
         self.marks: set[tuple[object, ...]] = set()
         self.all: list[Tpu] = []
         self.spell_out = True  # the cursor's activity, on the lower border
-        self._state = board
+        self._state = state
         self._displaced_from: Tpu | None = None  # by a filter that is being typed
         self._marked: tuple[list[Tpu], int, list[Tpu]] | None = None  # rows, count of marks, those marked
         self._built_with: object = None

@@ -143,7 +143,7 @@ class Overview:
             return [Span("use unknown", "muted")]
         full = round(_GAUGE * min(sample.duty, 100) / 100)
         gauge = [Span("━" * full, "bad" if sample.stalled else "good"), Span("━" * (_GAUGE - full), "field")]
-        duties = self._state.samples.duties(self._tpu)
+        duties = self._state.sampler.duties(self._tpu) if self._state.sampler else ()
         recent = charts.blocks(duties) if len(duties) > 2 else ""
         return [*gauge, Span(f" {sample.duty:.0f}% busy  "), Span(recent, "border")]
 
