@@ -74,7 +74,6 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     FORKS.expect(env)
     yield
-    FORKS.end_commands()
     end_processes_of(tmp_path)
     violations = tmp_path / "violations"
     assert not violations.exists(), violations.read_text()

@@ -1,24 +1,17 @@
-"""Runs tpu-tui as a process of its own without paying for Python's start and the imports each time."""
+"""Runs commands and jobs as processes of their own without paying for Python's start and the imports."""
 
 import atexit
 import io
-import json
 import os
 import selectors
-import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
-from contextlib import suppress
-from pathlib import Path
 
-# Python or a library reads these once, as it loads, so a fork would not see a change.
-_READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "TMPDIR", "GCE_", "NO_GCE_", "GRPC_", "SSL", "LD_")
-
-
-def _start_up_part(env):
-    return {name: value for name, value in env.items() if name.startswith(_READ_AT_START)}
+from tests.support import fork_server
+from tests.support.fork_server import MARKER, Fork, popen_that_forks_jobs, start_up_part
 
 
 class ForkServer:
@@ -26,65 +19,51 @@ class ForkServer:
 
     def __init__(self):
         self._env = None
-        self._requests = None
+        self._address = None
         self._starting = threading.Lock()
-        self._running = set()
 
     def expect(self, env):
-        self._env = self._env or _start_up_part(env)
+        """From now on, the jobs that this process starts are forked too."""
+        if self._env is None:
+            self._env = start_up_part(env)
+            subprocess.Popen = popen_that_forks_jobs(self._started, self._env)
 
     def suits(self, env):
-        return _start_up_part(env) == self._env
+        return start_up_part(env) == self._env
 
     def run(self, args, env, cwd):
         """Like `subprocess.run` with no input and captured text."""
-        umask = os.umask(0o022)
-        os.umask(umask)
-        command = {"args": args, "env": env, "cwd": os.path.abspath(cwd), "umask": umask}
         (stdout, out), (stderr, err) = os.pipe(), os.pipe()
-        channel, far_end = socket.socketpair()
-        theirs = [os.open(os.devnull, os.O_RDWR), out, err, far_end.detach()]
-        socket.send_fds(self._connection(), [b"."], theirs)
-        for descriptor in theirs:
-            os.close(descriptor)
-        with (
-            channel,
-            channel.makefile() as replies,
-            open(stdout, "rb", 0) as out,
-            open(stderr, "rb", 0) as err,
-        ):
-            channel.sendall(json.dumps(command, default=os.fspath).encode() + b"\n")
-            pid = int(replies.readline())
-            self._running.add(pid)  # and it stays there if the test times out
+        theirs = [os.open(os.devnull, os.O_RDWR), out, err]
+        with open(stdout, "rb", 0) as out, open(stderr, "rb", 0) as err:
+            try:
+                command = Fork(self._started(), "tpu_tui", args, dict(enumerate(theirs)), env, cwd)
+            finally:
+                for descriptor in theirs:
+                    os.close(descriptor)
             texts = _read_to_end(out, err)
-            code = int(replies.readline())
-            self._running.discard(pid)
-        return subprocess.CompletedProcess(args, code, *texts)
+        return subprocess.CompletedProcess(args, command.wait(), *texts)
 
-    def end_commands(self):
-        """`end_processes_of` cannot find these: the system shows a fork with its parent's environment."""
-        while self._running:
-            with suppress(ProcessLookupError):
-                os.kill(self._running.pop(), signal.SIGKILL)
-
-    def _connection(self):
+    def _started(self):
         with self._starting:
-            if self._requests is None:
-                self._requests, far_end = socket.socketpair()
-                with far_end:
-                    script = Path(__file__).with_name("fork_server.py")
+            if self._address is None:
+                folder = tempfile.TemporaryDirectory(dir="/tmp")  # a socket's path must be short
+                with socket.socket(socket.AF_UNIX) as listener:
+                    listener.bind(f"{folder.name}/forks")
+                    listener.listen(128)
                     server = subprocess.Popen(
-                        [sys.executable, "-P", script, str(far_end.fileno())],
-                        env=self._env | {"HOME": os.devnull},
+                        [sys.executable, "-P", fork_server.__file__, str(listener.fileno())],
+                        env=self._env | {"HOME": os.devnull, MARKER: os.devnull.rjust(1024, "/")},
                         cwd="/",
-                        stdin=subprocess.DEVNULL,
+                        stdin=subprocess.PIPE,
                         stdout=subprocess.PIPE,  # Python sets up sys.stdout for the kind that it finds
                         stderr=subprocess.PIPE,
-                        pass_fds=[far_end.fileno()],
+                        pass_fds=[listener.fileno()],
                     )
+                    self._address = listener.getsockname()
+                atexit.register(folder.cleanup)
                 atexit.register(server.communicate)
-                atexit.register(self._requests.shutdown, socket.SHUT_RDWR)
-            return self._requests
+            return self._address
 
 
 def _read_to_end(*pipes):

@@ -4,8 +4,13 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+import pytest
+
 from tests.support.forking import FORKS
 from tests.support.helpers import run_cli, until
+from tests.support.isolation import end_processes_of
+from tests.support.scenes import ended, start_job
 
 
 def test_a_fork_answers_as_a_fresh_start_does():
@@ -28,11 +33,27 @@ def test_what_python_reads_at_its_start_gets_a_fresh_start(monkeypatch):
     assert "import time:" in run_cli("--version").stderr
 
 
-def test_commands_run_side_by_side_and_one_left_running_is_ended(sim):
+def test_commands_run_side_by_side_and_one_left_running_is_ended(sim, tmp_path):
     sim.add_node("a", state="CREATING")
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(run_cli, "wait", "a", code=-signal.SIGKILL)
         until(lambda: sim.requests)
         run_cli("--version")
-        FORKS.end_commands()
+        end_processes_of(tmp_path)
         waiting.result()
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+def test_a_job_has_its_own_session_and_holds_its_lock_until_it_is_ended(sim, tmp_path, monkeypatch, fresh):
+    if fresh:
+        monkeypatch.setenv("TZ", "UTC")
+    sim.add_node("a")
+    with sim.hold("delete"):
+        job = start_job("delete", "a")
+        until(lambda: sim.node("a")["state"] == "DELETING")
+        assert job.refresh().status == "running"
+        runner = psutil.Process(job.pid)
+        assert os.getsid(runner.pid) == runner.pid
+        assert ("-m" in runner.cmdline()) == fresh
+        assert runner in end_processes_of(tmp_path)
+        assert ended(job).status == "interrupted"
