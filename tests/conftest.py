@@ -1,8 +1,12 @@
+# ruff: noqa: E402
 import gc
 import os
 import runpy
 import signal
 import sys
+
+# Container images often turn this off. Every run would then compile the tests and all of hypothesis again.
+sys.dont_write_bytecode = False
 
 import hypothesis
 import pytest
@@ -15,9 +19,6 @@ from tests.support.tiers import quick_ones
 os.environ.update(GCE_METADATA_HOST=CLOSED, GCE_METADATA_ROOT=CLOSED, GCE_METADATA_IP=CLOSED)
 os.environ.update(NO_GCE_CHECK="true")
 runpy.run_path(str(GUARD_DIR / "sitecustomize.py"))
-
-# Container images often turn this off, and every run would then compile every test again.
-sys.dont_write_bytecode = False
 
 # Under nohup or a script's `&`, children would inherit "ignore" and never end. They inherit no handler.
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):

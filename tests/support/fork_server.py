@@ -4,6 +4,7 @@ A request is a connection. It brings one byte with the new process's descriptors
 JSON. It takes back the process's id and then its exit code, a line each.
 """
 
+import atexit
 import ctypes
 import fcntl
 import gc
@@ -17,12 +18,21 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
 MARKER = "LOOPBACK_VIOLATIONS"
 JOB = "tpu_tui.ops.detached"
-LIBRARIES = ["tomlkit"]  # which tpu-tui imports only when it writes
+# These are imported only once they are needed.
+LIBRARIES = [
+    "tomlkit",
+    "psutil",
+    "dotenv.parser",
+    "google.auth.transport.requests",
+    "encodings.idna",
+    "netrc",
+]
 NOT_LOADED = {"__main__", "__init__", "ui", "sim", "worker", "detached"}
 # Python or a library reads these once, as it loads, so a fork would not see a change.
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "TMPDIR", "GCE_", "NO_GCE_", "GRPC_", "SSL", "LD_", "CLOCK_")
@@ -134,6 +144,21 @@ def renumber(descriptors, numbers):
         os.close(descriptor)
 
 
+def run_and_exit(module):
+    """Ends as Python does, but frees no objects: that would copy every page shared with the server."""
+    code = 0
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    except SystemExit as ending:
+        if not isinstance(code := ending.code or 0, int):
+            raise
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
 def main():
     assert hasattr(sys.modules["sitecustomize"], "is_loopback"), "every fork must inherit the guard"
     load()
@@ -156,7 +181,7 @@ def main():
     os.environ.clear()
     os.environ.update(request["env"])
     sys.argv[1:] = request["args"]
-    runpy.run_module(request["module"], run_name="__main__", alter_sys=True)
+    run_and_exit(request["module"])
 
 
 if __name__ == "__main__":
