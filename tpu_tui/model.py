@@ -327,6 +327,10 @@ def counts_cores(family: str) -> bool:
     return family in ("v2", "v3", "v4", "v5p", "tpu7x")
 
 
+def type_of_chips(family: str, chips: int) -> str:
+    return f"{family}-{chips * 2 if counts_cores(family) else chips}"
+
+
 def chip_count(accelerator_type: str) -> int:
     family, size = split_type(accelerator_type)
     return size // 2 if counts_cores(family) else size

@@ -14,6 +14,7 @@ from typing import Any
 
 import platformdirs
 
+from tpu_tui.clock import backoff
 from tpu_tui.errors import TpuTuiError
 
 APP = "tpu-tui"
@@ -37,7 +38,7 @@ def private_dir(path: Path) -> Path:
     if not path.is_dir():
         private_dir(path.parent)
         path.mkdir(mode=0o700, exist_ok=True)
-        _sync_dir(path.parent)
+        sync_to_disk(path.parent)
     return path
 
 
@@ -60,7 +61,7 @@ def write_atomic(path: Path, data: bytes, mode: int = 0o600) -> None:
     except BaseException:
         Path(draft).unlink(missing_ok=True)
         raise
-    _sync_dir(path.parent)
+    sync_to_disk(path.parent)
 
 
 def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
@@ -99,12 +100,12 @@ def lock_file(path: Path) -> Iterator[int]:
 
 def lock_waits(descriptor: int, patience: float, refusal: TpuTuiError) -> Iterator[float]:
     """Takes the lock. While another has it, yields the seconds for the caller to sleep, in its own way."""
-    deadline, pause = time.monotonic() + patience, 0.002
+    deadline, failures = time.monotonic() + patience, 0
     while not _flock(descriptor, fcntl.LOCK_EX):
         if time.monotonic() > deadline:
             raise refusal
-        yield pause
-        pause = min(pause * 1.25, 0.1)
+        failures += 1
+        yield backoff(0.002, failures, 0.1, spread=True)
 
 
 def try_flock(path: Path, *, shared: bool = False) -> int | None:
@@ -129,7 +130,7 @@ def _flock(descriptor: int, kind: int) -> bool:
     return True
 
 
-def _sync_dir(path: Path) -> None:
+def sync_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

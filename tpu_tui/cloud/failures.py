@@ -1,7 +1,8 @@
 """Telling Google's failures apart. Its wording is not guaranteed, so match a code and a short fragment."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tpu_tui.errors import CloudError, Failure
@@ -120,6 +121,16 @@ _DISABLED_SERVICE = r"(?:'service': '|/apis/api/)([a-z0-9.-]+\.googleapis\.com)"
 def failure(kind: Failure, detail: str, project: str) -> CloudError:
     title, hint = _WORDS[kind]
     return CloudError(kind, f"{title}: {one_line(detail)}", hint.format(project=project, service=_TPU_API))
+
+
+@contextmanager
+def unless_refused() -> Iterator[None]:
+    """For a read that we can do without. Trouble that may pass is still raised."""
+    try:
+        yield
+    except CloudError as error:
+        if error.passing:
+            raise
 
 
 def from_reply(status: int, body: Any, project: str) -> CloudError:

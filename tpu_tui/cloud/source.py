@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.compute.specs import ComputeSpec
@@ -25,13 +25,6 @@ class Operation:
     error: CloudError | None = None
     created_id: str = ""
     result: Json = field(default_factory=dict)  # the API's own JSON
-
-
-class Particulars(NamedTuple):
-    """What only a full read shows of a TPU, as labels and values."""
-
-    settings: dict[str, str]
-    sections: dict[str, list[tuple[str, str]]]
 
 
 class Access(Protocol):

@@ -12,7 +12,8 @@ from tpu_tui.cloud.compute import commands, machines, parts
 from tpu_tui.cloud.compute import describe as compute_describe
 from tpu_tui.cloud.compute.specs import ComputeSpec
 from tpu_tui.cloud.gcloud_flags import Gcloud
-from tpu_tui.cloud.source import Particulars, Source, Spec
+from tpu_tui.cloud.reading import Particulars
+from tpu_tui.cloud.source import Source, Spec
 from tpu_tui.cloud.tpu_api import bodies, describe
 from tpu_tui.cloud.tpu_api.changes import gcloud_line
 from tpu_tui.errors import CloudError, Failure

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
+from tpu_tui.cloud.failures import unless_refused
 from tpu_tui.cloud.http import Http
 from tpu_tui.cloud.shapes import Shape, parse
 from tpu_tui.cloud.tpu_api import replies
-from tpu_tui.errors import CloudError, TpuTuiError
+from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Json, Tpu
 from tpu_tui.settings import Settings
 from tpu_tui.zones import region_of
@@ -42,13 +43,10 @@ class KeyAccess(ABC):
 
     def _project_metadata(self) -> dict[str, str]:
         url = f"{self._settings.endpoints.compute}projects/{self._settings.project}"
-        try:
+        with unless_refused():  # the TPU roles do not include reading the project
             project = self._ask(replies.PROJECT, "GET", url)
-        except CloudError as error:
-            if error.passing:
-                raise
-            return {}  # the TPU roles do not include reading the project
-        return {item.key: item.value for item in project.common_instance_metadata.items}
+            return {item.key: item.value for item in project.common_instance_metadata.items}
+        return {}
 
     def _through_os_login(self, user: str, public_key: str, *, add: bool, region: str) -> str:
         params = {"projectId": self._settings.project}

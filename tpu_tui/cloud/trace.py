@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
+from tpu_tui.cloud.secrecy import HIDDEN
 from tpu_tui.storage import private_dir
 
 VARIABLE = "TPU_TUI_LOG_HTTP"  # so that a detached job inherits the choice
-HIDDEN = "<hidden>"
 _LOG = logging.getLogger("tpu_tui.http")
 _WORD = re.compile(r"[\w-]+")
 # A node's metadata is a map, while a project's and the guest attributes are lists of key and value.

@@ -12,6 +12,7 @@ from tpu_tui.cloud.account import known_account
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.errors import BadInput, CloudError, Failure, Refused
 from tpu_tui.fleet import cache
+from tpu_tui.fleet.poller import Poller
 from tpu_tui.fleet.select import NoSuchTpu, fits, is_glob, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.fleet.survey import PATIENCE_SECONDS, in_background
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from tpu_tui.cloud.source import Source
     from tpu_tui.cloud.sources import Sources
     from tpu_tui.cloud.tpu_api.client import Cloud
-    from tpu_tui.fleet.poller import Poller
     from tpu_tui.ops.records.jobs import Jobs
     from tpu_tui.ops.records.saved_specs import SavedSpecs
 
@@ -121,10 +121,8 @@ class Session:
     def reservations(self) -> Reservations:
         return Reservations(self.settings, self.pool)
 
-    def poller(self, zones: Sequence[str] = (), known: Snapshot | None = None) -> "Poller":
+    def poller(self, zones: Sequence[str] = (), known: Snapshot | None = None) -> Poller:
         """For every API. One that is given what is `known` is meant to be polled again and again."""
-        from tpu_tui.fleet.poller import Poller
-
         beside = self.compute if self._sources.compute_is_on else None
         return Poller(self.cloud, zones or self.settings.zones, known, beside)
 

@@ -4,7 +4,7 @@ from tpu_tui.cloud.compute import bodies, machines, replies, rows, vms
 from tpu_tui.cloud.compute.client import Client
 from tpu_tui.cloud.compute.links import last, scope_of, with_project
 from tpu_tui.cloud.compute.specs import UNKNOWN_IMAGE, ComputeSpec
-from tpu_tui.cloud.failures import failure
+from tpu_tui.cloud.failures import failure, unless_refused
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.model import FLEX_START, Json, Tpu, split_type
@@ -130,10 +130,7 @@ def _take_edits(vm: Json, members: list[Json]) -> list[str]:
 
 def _static_addresses(client: Client, tpu: Tpu) -> frozenset[str]:
     """An instance does not say which of its addresses are reserved, and only those can be asked for."""
-    try:
+    found = []
+    with unless_refused():
         found = client.items(f"regions/{region_of(tpu.zone)}/addresses")
-    except CloudError as error:
-        if error.passing:
-            raise
-        return frozenset()
     return frozenset(client.checked(each, replies.ADDRESS, may_be_empty=True).address for each in found)

@@ -72,12 +72,9 @@ class Client:
 
     def surely(self, path: str, shape: Shape) -> Json | None:
         """For what ought to be there. One reply that says otherwise is not believed."""
-        try:
+        with failures.unless_refused():
             if found := self.get(path, shape):
                 return found
-        except CloudError as error:
-            if error.passing:
-                raise
         return self.get(path, shape)
 
     def items(

@@ -2,7 +2,7 @@
 
 from tpu_tui.cloud.compute import vms
 from tpu_tui.cloud.compute.links import last, local
-from tpu_tui.cloud.source import Particulars
+from tpu_tui.cloud.reading import Particulars
 from tpu_tui.model import Json
 
 

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from tpu_tui.errors import BadInput
-from tpu_tui.model import chip_count, counts_cores, split_type
+from tpu_tui.model import chip_count, split_type, type_of_chips
 
 IMAGE_PROJECT = "ubuntu-os-accelerator-images"
 NAME_FILTER = 'name eq "(ct[0-9]|tpu).*"'
@@ -69,8 +69,7 @@ def family_of(machine_type: str) -> str:
 
 def type_name(machine_type: str, chips: int = 0) -> str:
     """Such as `v6e-16`. Without `chips`, it is that of one VM."""
-    family, chips = family_of(machine_type), chips or chips_on(machine_type)
-    return f"{family}-{chips * 2 if counts_cores(family) else chips}"
+    return type_of_chips(family_of(machine_type), chips or chips_on(machine_type))
 
 
 def types_made_of(machine_types: set[str]) -> list[str]:

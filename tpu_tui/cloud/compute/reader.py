@@ -6,9 +6,9 @@ from functools import cache
 from tpu_tui.cloud.compute import replies, rows
 from tpu_tui.cloud.compute.client import Client, side_by_side
 from tpu_tui.cloud.compute.links import group_path, instance_path, last, local, scope_of, with_project
+from tpu_tui.cloud.failures import unless_refused
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.shapes import Shape
-from tpu_tui.errors import CloudError
 from tpu_tui.model import Json, Ref, Tpu
 
 PREEMPTION = "compute.instances.preempted"
@@ -132,12 +132,9 @@ class Reader:
 
     def _on_record(self, zone: str, operation_type: str) -> list[Json]:
         """A login that may not list operations still sees its TPUs."""
-        try:
+        with unless_refused():
             return self.operations(zone, "operationType", operation_type)
-        except CloudError as error:
-            if error.passing:
-                raise
-            return []
+        return []
 
     def _made_by(self, group: Json) -> list[Json]:
         path = local(group["selfLink"])

@@ -4,8 +4,8 @@ from tpu_tui.cloud.compute import replies, vms
 from tpu_tui.cloud.compute.client import Client, side_by_side
 from tpu_tui.cloud.compute.edits import edit_metadata, read_vm
 from tpu_tui.cloud.compute.links import instance_path
+from tpu_tui.cloud.failures import unless_refused
 from tpu_tui.cloud.ssh_keys import KeyAccess, with_key
-from tpu_tui.errors import CloudError
 from tpu_tui.model import Ref, Tpu, Worker, WorkerIdentity
 from tpu_tui.text import printable
 
@@ -31,11 +31,8 @@ class SshAccess(KeyAccess):
 
     def _host_keys(self, tpu: Tpu, worker: Worker) -> tuple[str, ...]:
         path = f"{instance_path(Ref(tpu.zone, worker.name))}/getGuestAttributes"
-        try:
+        reply = {}
+        with unless_refused():  # guest attributes are off, or it has yet to publish
             reply = self._client.call("GET", path, {"queryPath": "hostkeys/"})
-        except CloudError as error:
-            if error.passing:
-                raise
-            return ()  # guest attributes are off, or it has yet to publish
         items = self._client.checked(reply, replies.GUEST_ATTRIBUTES, may_be_empty=True).query_value.items
         return tuple(printable(f"{item.key} {item.value}") for item in items)

@@ -2,7 +2,7 @@
 
 import re
 
-from tpu_tui.cloud.source import Particulars
+from tpu_tui.cloud.reading import Particulars
 from tpu_tui.cloud.tpu_api.alpha import nodes_of
 from tpu_tui.model import Json
 from tpu_tui.text import exact_duration

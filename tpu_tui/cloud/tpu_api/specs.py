@@ -12,7 +12,16 @@ from tpu_tui.cloud.edit import Edit
 from tpu_tui.cloud.tpu_api.alpha import DEFAULT_BOOT_DISK_GB, FLEX_START_MODEL, v2_part
 from tpu_tui.cloud.tpu_api.changes import gcloud_line
 from tpu_tui.cloud.tpu_api.patches import patch_of
-from tpu_tui.model import FLEX_START, INTERRUPTIBLE, Json, Kind, Ref, chip_count, counts_cores, slice_names
+from tpu_tui.model import (
+    FLEX_START,
+    INTERRUPTIBLE,
+    Json,
+    Kind,
+    Ref,
+    chip_count,
+    slice_names,
+    type_of_chips,
+)
 
 # The server sets `health` too, and reports a cidrBlock wider than a create may ask for.
 _SET_BY_SERVER = {
@@ -231,7 +240,7 @@ def accelerator_type_of(node: Json) -> str:
         return str(node.get("acceleratorType", ""))
     family = str(config.get("type", "")).lower().replace("_", "")
     chips = math.prod(int(side) for side in config["topology"].split("x"))
-    return f"{family}-{chips * 2 if counts_cores(family) else chips}"
+    return type_of_chips(family, chips)
 
 
 def pruned(value: Any) -> Any:

@@ -23,6 +23,7 @@ from tpu_tui.model import (
     chip_count,
     counts_cores,
     split_type,
+    type_of_chips,
 )
 from tpu_tui.ops.catalog import usual_runtime
 from tpu_tui.ops.planning.create_fields import FIELDS, CreateOptions
@@ -242,7 +243,7 @@ def _type_of_family(options: CreateOptions) -> str:
             f"{options.topology!r} is not a topology." if options.topology else "--type needs --topology."
         )
         raise BadCreateOption("topology", message, "Write it like --topology 2x4 or --topology 2x2x4.")
-    return f"{family}-{chips * 2 if counts_cores(family) else chips}"
+    return type_of_chips(family, chips)
 
 
 def _accelerator_type(options: CreateOptions, settings: Settings) -> str:

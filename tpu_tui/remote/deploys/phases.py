@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -17,7 +17,7 @@ from tpu_tui.remote.deploys.tree_notes import some_paths
 from tpu_tui.remote.failures import name_workers
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.runs import GRACE_SECONDS, start
-from tpu_tui.remote.ssh.pod import Link, Pod
+from tpu_tui.remote.ssh.pod import Link, Pod, together
 from tpu_tui.remote.status import Tag
 
 _Work = Callable[[Link], Awaitable[None]]
@@ -73,13 +73,13 @@ class Deploy:
                 deploy._set_up |= retry.set_up
         works = {deploy: deploy._work() for deploy in deploys}
         for phase in _PHASES:
-            await _all(
+            await together(
                 [each._everywhere(phase, work[phase]) for each, work in works.items() if phase in work]
             )
             if failed := [deploy.result for deploy in deploys if deploy.result.failed]:
                 break
         if failed and phase == "start":
-            await _all([deploy._pod.each(deploy._stop) for deploy in deploys])
+            await together([deploy._pod.each(deploy._stop) for deploy in deploys])
         for deploy, code in zip(deploys, codes, strict=True):
             deploy._conclude(failed, code)
 
@@ -213,12 +213,3 @@ class Deploy:
             "defaults": self._pod.variables(link.number) | about_run,
             "secrets": self.snapshot.secret_names,
         }
-
-
-async def _all(steps: list[Coroutine[Any, Any, object]]) -> None:
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            for step in steps:
-                tasks.create_task(step)
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None

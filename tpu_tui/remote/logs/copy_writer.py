@@ -17,7 +17,7 @@ from tpu_tui.remote.logs.copies import CopiedEnd, CopiedRun, RunCopy
 from tpu_tui.remote.logs.pieces import Piece, run_id
 from tpu_tui.remote.logs.segments import Segments
 from tpu_tui.settings import Settings
-from tpu_tui.storage import file_key, lock_file, lock_waits, write_record
+from tpu_tui.storage import file_key, lock_file, lock_waits, sync_to_disk, write_record
 
 _TOLD_OF_AN_END = ("cause", "went_wrong", "used_chips", "helper")
 KEPT_RUNS = 50
@@ -75,11 +75,7 @@ class CopyWriter:
         with self._locked():
             self._trim()
             for path in self._folder.rglob("*"):
-                descriptor = os.open(path, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+                sync_to_disk(path)
 
     def forget_old_tpus(self) -> None:
         """In every project, the least recently copied first."""

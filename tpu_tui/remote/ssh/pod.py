@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, closing
 from typing import Any, NamedTuple, TypeVar
 
@@ -172,12 +172,7 @@ class Pod:
             except TpuTuiError as error:
                 errors[link.number] = error
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                for link in links:
-                    group.create_task(attempt(link))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        await together([attempt(link) for link in links])
         return dict(sorted(results.items())), dict(sorted(errors.items()))
 
     def variables(self, number: int) -> dict[str, str]:
@@ -191,3 +186,13 @@ class Pod:
 
     async def close(self) -> None:
         await asyncio.gather(*(link.close() for link in self.links))
+
+
+async def together(steps: list[Coroutine[Any, Any, object]]) -> None:
+    """The first error cancels the rest, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for step in steps:
+                tasks.create_task(step)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 
 from tpu_tui.remote.logs.lines import plain
 
@@ -26,7 +25,6 @@ def curves(lines: Sequence[str], names: Iterable[str]) -> dict[str, tuple[float,
     return found
 
 
-@lru_cache(100)
 def _pattern(name: str) -> re.Pattern[str]:
     return re.compile(
         r"(?<![\w/.-])(?<!\bval )(?<!\beval )(?<!\btest )(?<!\bvalid )(?<!\bvalidation )"  # other values
