@@ -13,7 +13,6 @@ import pytest
 
 from tests.support.forking import FORKS
 from tests.support.isolation import CLOSED, GUARD_DIR, end_processes_of, isolated_env
-from tests.support.tiers import quick_ones
 
 # google-auth reads these when it is imported, which can be before any fixture runs.
 os.environ.update(GCE_METADATA_HOST=CLOSED, GCE_METADATA_ROOT=CLOSED, GCE_METADATA_IP=CLOSED)
@@ -37,9 +36,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "slow: left out of `make quick`, like any test that starts the product"
-    )
     if config.getoption("quick"):
         hypothesis.settings.load_profile("quick")
 
@@ -47,9 +43,14 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: item.path.parent.name != "ui")  # the longest must not be the last to start
     if config.getoption("quick"):
-        kept = quick_ones(items)
+        kept = list(filter(_is_quick, items))
         config.hook.pytest_deselected(items=list(set(items) - set(kept)))
         items[:] = kept
+
+
+def _is_quick(item):
+    slow = item.get_closest_marker("slow") or {"ssh_sim", "openssh"} & set(item.fixturenames)
+    return not slow or item.get_closest_marker("smoke")
 
 
 def pytest_collection_finish():

@@ -46,6 +46,7 @@ def alpha_requests(sim):
 
 
 # The flags that gcloud 588's alpha track was given, and what it sent beside the node.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "flags", "recorded"),
     [
@@ -100,6 +101,7 @@ def test_other_lines_that_need_gcloud_alpha(flags, ending):
     assert " ".join(line.argv).endswith(ending)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -129,6 +131,7 @@ def test_they_survive_a_recreate_and_a_restore(sim, options):
     assert len([request for request in alpha_requests(sim) if request.method == "POST"]) == 3
 
 
+@pytest.mark.smoke
 def test_spot_that_only_the_provisioning_model_shows_stays_spot(sim):
     sim.add_queued("q", EAST, "v6e-8", provisioningModel="SPOT")
     recreate("q")
@@ -142,6 +145,7 @@ def test_stored_records_still_open():
     assert "--attach-disk" in Job(samples / "update-job-2").plan.commands()
 
 
+@pytest.mark.slow
 def test_a_lost_reply_does_not_hide_that_it_is_ours(sim):
     sim.fail("lost_reply", "create_queued")
     done(creation("q", flex_start=True, boot_disk_size="200"))
@@ -171,6 +175,7 @@ def test_a_listing_looks_in_alpha_only_once_and_only_if_something_could_hide(sim
         assert len(alpha_requests(sim)) == 2
 
 
+@pytest.mark.slow
 def test_with_alpha_refused_the_rest_works_and_nothing_is_dropped_silently(sim):
     sim.add_queued("flex", EAST, "v6e-8", **FLEX)
 
@@ -185,6 +190,7 @@ def test_with_alpha_refused_the_rest_works_and_nothing_is_dropped_silently(sim):
         Planner(here).recreate(here.find(["flex"]))
 
 
+@pytest.mark.slow
 def test_describe_shows_them(sim):
     sim.add_node("n1", bootDiskConfig={"diskSizeGb": "500"}, schedulingConfig={"reservationName": "r1"})
     lines = [line.split() for line in run_cli("describe", "n1").stdout.splitlines()]
@@ -192,6 +198,7 @@ def test_describe_shows_them(sim):
     assert ["Reservation", "r1"] in lines
 
 
+@pytest.mark.slow
 def test_one_that_has_run_its_time_is_not_preempted(sim):
     sim.add_queued("flex", EAST, "v6e-8", **FLEX)
     sim.end_flex_start("flex")
@@ -203,6 +210,7 @@ def test_one_that_has_run_its_time_is_not_preempted(sim):
     assert rows()["flex"].scheduling == "flex-start"
 
 
+@pytest.mark.slow
 def test_a_babysitter_leaves_one_that_has_run_its_time(sim):
     sim.add_queued("flex", EAST, "v6e-8", **FLEX)
     watcher = start_job("babysit", "flex", "--interval=0.1")
@@ -212,6 +220,7 @@ def test_a_babysitter_leaves_one_that_has_run_its_time(sim):
     assert not happened(sim, "created")
 
 
+@pytest.mark.slow
 def test_a_recovery_keeps_the_boot_disk_size(sim):
     first = sim.add_node("n1", schedulingConfig=SPOT, bootDiskConfig={"diskSizeGb": "500"})["id"]
     watcher = start_job("babysit", "n1", "--interval=0.1")

@@ -20,6 +20,8 @@ from tests.support.scenes import (
     start_job,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def watch(*args):
     job = start_job("babysit", "n1", "--interval=0.05", *args)

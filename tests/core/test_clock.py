@@ -9,6 +9,8 @@ import pytest
 
 from tests.core.loopback_servers import answering
 
+pytestmark = pytest.mark.slow
+
 DAY = 86400
 ASK = """
 import json, sys, time

@@ -49,6 +49,7 @@ def compute_calls(sim):
     return [request.verb for request in sim.requests if request.path.startswith("/compute/")]
 
 
+@pytest.mark.slow
 def test_both_apis_are_one_list_in_two_more_requests(sim):
     sim.add_node("node")
     sim.compute.add_vm("web")
@@ -97,6 +98,7 @@ def test_workers_are_in_the_order_that_the_vms_themselves_use(sim, hidden):
     assert [worker.name for worker in rows()["t"].workers] == [vm["name"] for vm in sim.compute.members("t")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("refusal", ["api_disabled", "permission"])
 def test_without_compute_engine_everything_else_works_and_doctor_says_so(sim, refusal):
     sim.add_node("n1")
@@ -125,6 +127,7 @@ def test_trouble_in_compute_engine_makes_only_its_own_rows_stale(sim, trouble):
         mine.find(["*"], certain=True)
 
 
+@pytest.mark.slow
 def test_compute_engine_that_hangs_holds_up_no_work_on_a_node(sim, monkeypatch):
     monkeypatch.setenv("TPU_TUI_REQUEST_TIMEOUT", "600")
     for module in ("fleet.poller", "ops.session"):
@@ -143,6 +146,7 @@ def test_a_zone_that_does_not_answer_keeps_its_slice(sim):
     assert (snapshot.tpus, snapshot.is_stale(before[0])) == (before, True)
 
 
+@pytest.mark.slow
 def test_a_project_may_use_compute_engine_alone(sim):
     seed(sim, "slice")
     sim.fail("api_disabled", times=None)
@@ -150,6 +154,7 @@ def test_a_project_may_use_compute_engine_alone(sim):
     assert carry_out(plan_of("delete")).status == "done"
 
 
+@pytest.mark.slow
 def test_beside_a_local_tpu_endpoint_googles_compute_engine_is_never_called(sim, monkeypatch):
     sim.add_node("n1")
     monkeypatch.delenv("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE")
@@ -166,6 +171,7 @@ def test_every_change_to_a_gke_tpu_is_refused(sim, size, action):
         plan_of(action, "*", force=True)
 
 
+@pytest.mark.slow
 @both_kinds
 @pytest.mark.parametrize(
     ("options", "model"),
@@ -199,6 +205,7 @@ def test_a_whole_life_keeps_every_setting_and_leaves_nothing(sim, kind, options,
     assert settings_of(sim) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "zone", "machine", "vms", "disk"),
     [
@@ -215,6 +222,7 @@ def test_the_type_picks_the_machine_and_its_disk(sim, size, zone, machine, vms, 
     assert rows()["t"].accelerator_type == size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -247,6 +255,7 @@ def test_a_preset_of_one_gives_the_same_again(sim, kind):
     assert build_specs("t", create_options_of(spec), session().settings)[0] == [spec]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("regional", [False, True])
 def test_someone_elses_template_and_policy_are_never_removed(sim, regional):
     seed(sim, "slice", regional=regional, labels={"a": "b"})
@@ -257,6 +266,7 @@ def test_someone_elses_template_and_policy_are_never_removed(sim, regional):
     assert everything(sim) == {"templates": theirs[0], "policies": theirs[1]}
 
 
+@pytest.mark.slow
 def test_parts_left_by_a_slice_that_someone_else_deleted_are_replaced(sim):
     create(accelerator_type="v6e-16")
     source = session().source("slice")
@@ -266,6 +276,7 @@ def test_parts_left_by_a_slice_that_someone_else_deleted_are_replaced(sim):
     assert (len(sim.compute.templates()), len(sim.compute.policies()), len(members(sim))) == (1, 1, 8)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_a_recreate_keeps_the_dated_image_and_a_reimage_changes_it(sim, kind):
     create(accelerator_type=KINDS[kind])
@@ -285,6 +296,7 @@ def test_an_image_that_has_gone_stops_a_recreate_before_its_delete(sim):
         plan_of("recreate")
 
 
+@pytest.mark.slow
 @both_kinds
 def test_a_data_disk_outlives_everything_even_if_marked_to_go_with_its_vm(sim, kind):
     disk = sim.compute.add_disk("data", A, type="hyperdisk-ml")
@@ -298,6 +310,7 @@ def test_a_data_disk_outlives_everything_even_if_marked_to_go_with_its_vm(sim, k
     assert [each["id"] for each in sim.compute.disks()] == [disk["id"]]
 
 
+@pytest.mark.slow
 def test_a_boot_disk_that_was_to_be_kept_and_a_static_address_both_are(sim):
     address = sim.compute.add_address("mine", A, "EXTERNAL")["address"]
     vm = seed(sim, "instance", networkInterfaces=[{"accessConfigs": [{"natIP": address}]}])
@@ -308,6 +321,7 @@ def test_a_boot_disk_that_was_to_be_kept_and_a_static_address_both_are(sim):
     assert rows()["t"].workers[0].external_ip == address
 
 
+@pytest.mark.slow
 def test_deletion_protection_holds_when_planning_and_when_running(sim):
     seed(sim, "instance")
     plan = plan_of("delete")
@@ -327,6 +341,7 @@ def test_start_and_stop_and_a_group_that_heals_say_why_not(sim):
         plan_of("delete", "pool-*")
 
 
+@pytest.mark.slow
 @both_kinds
 def test_only_googles_record_makes_a_halted_spot_tpu_preempted(sim, kind):
     for name, model in (("taken", "SPOT"), ("halted", "SPOT"), ("plain", "STANDARD")):
@@ -341,6 +356,7 @@ def test_only_googles_record_makes_a_halted_spot_tpu_preempted(sim, kind):
     assert ([task.ref.name for task in plan.tasks], carry_out(plan).status) == (["taken"], "done")
 
 
+@pytest.mark.slow
 def test_a_spot_vm_that_vanished_tells_who_took_it(sim):
     for name in ("taken", "deleted"):
         seed(sim, "instance", name, model="SPOT")
@@ -361,6 +377,7 @@ def test_a_flex_start_slice_that_has_run_its_time_is_over_and_not_preempted(sim)
     assert (row.expired, row.preempted) == (True, False)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_a_zone_without_capacity_is_cleared_before_the_next_is_tried(sim, kind):
     verb, seen = "create_group" if kind == "slice" else "create_instance", []
@@ -371,6 +388,7 @@ def test_a_zone_without_capacity_is_cleared_before_the_next_is_tried(sim, kind):
     assert len(sim.compute.templates()) == len(sim.compute.policies()) == (kind == "slice")
 
 
+@pytest.mark.slow
 def test_a_flex_start_host_whose_wait_runs_out_is_a_stockout_and_not_someones_delete(sim, monkeypatch):
     now = SimpleNamespace(seconds=0)
     monkeypatch.setattr(
@@ -386,6 +404,7 @@ def test_a_flex_start_host_whose_wait_runs_out_is_a_stockout_and_not_someones_de
     assert (ended(job).status, rows()["t"].zone, len(sim.compute.disks())) == ("done", B, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("members_exist", [False, True])
 def test_in_its_last_zone_a_slice_waits_and_shows_it(sim, members_exist):
     sim.compute.waiting_members_exist = members_exist
@@ -397,6 +416,7 @@ def test_in_its_last_zone_a_slice_waits_and_shows_it(sim, members_exist):
     assert (ended(job).status, happened(sim, "created")) == ("done", ["t"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lack", ["quota", "quota_exhausted", "permission"])
 def test_a_slice_that_cannot_be_had_leaves_nothing(sim, lack):
     sim.fail(lack, "create_group", times=None)
@@ -405,6 +425,7 @@ def test_a_slice_that_cannot_be_had_leaves_nothing(sim, lack):
     assert nothing_left(sim)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_an_edit_reaches_every_vm_and_outlives_a_recreate(sim, kind):
     seed(sim, kind, labels={"old": "1", "kept": "2"}, metadata={"gone": "x"})
@@ -427,12 +448,14 @@ def test_a_full_resource_name_is_answered_with_how_to_write_it(sim):
         session().find([f"projects/p1/locations/{A}/nodes/t"])
 
 
+@pytest.mark.slow
 def test_a_name_is_held_against_every_kind(sim):
     sim.add_node("t", zone=A, type="v6e-4")
     with pytest.raises(Refused, match="already exists"):
         create(accelerator_type="v6e-16")
 
 
+@pytest.mark.slow
 def test_the_command_line_creates_describes_and_deletes_a_tpu7x_slice(sim):
     run_cli("create", "t", "--accelerator-type=tpu7x-16", "--zone=us-central1-c", "--yes")
     assert "tpu7x-standard-4t" in run_cli("describe", "us-central1-c/t").stdout
@@ -448,6 +471,7 @@ def test_a_slices_job_of_format_2_opens(sim):
     assert job.plan.commands().count("gcloud compute") == 6
 
 
+@pytest.mark.slow
 def test_a_saved_slice_of_format_2_restores(sim):
     seed(sim, "instance")
     carry_out(plan_of("delete"))

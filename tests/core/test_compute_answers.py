@@ -44,6 +44,7 @@ def granted_after_some_looks(sim):
     return once_at(sim, has_looked, lambda: sim.compute.grant("t"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", NO_CAPACITY)
 def test_a_slice_keeps_its_place_whatever_the_stockout_is_called(sim, code):
     sim.compute.stockout_code = code
@@ -53,6 +54,7 @@ def test_a_slice_keeps_its_place_whatever_the_stockout_is_called(sim, code):
     assert (granted.is_set(), happened(sim, "deleted")) == (True, [])
 
 
+@pytest.mark.slow
 @both_sizes
 @pytest.mark.parametrize("code", NO_CAPACITY)
 def test_every_name_for_a_stockout_leads_to_the_next_zone(sim, code, size):
@@ -66,6 +68,7 @@ def test_every_name_for_a_stockout_leads_to_the_next_zone(sim, code, size):
     ) == ("done", B, 2)
 
 
+@pytest.mark.slow
 def test_a_waiting_slice_is_never_deleted_for_a_code_that_we_do_not_know(sim):
     sim.compute.stockout_code = "SOMETHING_NEW"
     sim.fail("stockout", "create_group")
@@ -112,6 +115,7 @@ def test_412_means_busy_only_for_a_fingerprint(message, kind):
         assert failures.from_reply(412, {"error": {"message": message, **more}}, "p").kind is kind
 
 
+@pytest.mark.slow
 @both_sizes
 @pytest.mark.parametrize(
     ("constraint", "option"),
@@ -128,6 +132,7 @@ def test_an_organizations_policy_is_refused_at_once_with_the_flag_that_meets_it(
     assert create(accelerator_type=size, **{option: True}).status == "done"
 
 
+@pytest.mark.slow
 def test_a_group_whose_status_has_no_topology_yet_is_a_slice_by_its_policy(sim):
     sim.compute.hide_waiting_topology = sim.compute.waiting_members_exist = True
     sim.compute.add_slice("theirs", B, state="ACTIVATING")
@@ -147,6 +152,7 @@ def test_a_slice_with_one_halted_vm_has_failed_and_is_priced_by_the_rest(sim):
     assert cost(session().settings, row).per_hour == 15 * 4 * 2.70
 
 
+@pytest.mark.slow
 def test_the_chips_that_a_vm_shows_are_not_asked_for_again(sim):
     assert sim.compute.add_instance("t", A, model="SPOT")["guestAccelerators"]
     plan = plan_of("recreate", fallback_zones=(B,))
@@ -154,6 +160,7 @@ def test_the_chips_that_a_vm_shows_are_not_asked_for_again(sim):
     assert ("#" in plan.commands(), carry_out(plan).place.zone) == (False, B)
 
 
+@pytest.mark.slow
 def test_a_spec_that_was_stored_with_its_chips_restores(sim):
     shown = sim.compute.add_instance("t", A)["guestAccelerators"]
     carry_out(plan_of("delete"))
@@ -201,6 +208,7 @@ def test_a_spot_tpu_that_was_stopped_at_its_time_limit_is_over(sim, kind):
     assert [task.ref.name for task in plan_of("recreate", "*", only_preempted=True).tasks] == ["taken"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["STOP", "DELETE"])
 def test_a_babysitter_brings_a_spot_vm_back_until_it_reaches_its_time_limit(sim, action):
     sim.compute.add_instance("t", A, **limited(action))
@@ -235,12 +243,14 @@ def test_a_flex_start_slice_is_over_as_soon_as_its_first_vm_is(sim):
     }
 
 
+@pytest.mark.slow
 def test_a_zone_that_lacks_the_type_adds_no_cost_to_the_plan(sim):
     sim.offer("africa-south1-a", "v4")
     notes = create(run=False, accelerator_type="v6e-4", zone=f"africa-south1-a,{A}").tasks[0].notes
     assert [note[:18] for note in notes if note.startswith("Cost")] == ["Cost: about $10.80"]
 
 
+@pytest.mark.slow
 def test_a_line_for_gcloud_compute_instances_create_makes_that_vm(sim):
     image = (
         "--image-family=ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e --image-project=ubuntu-os-accelerator-images"
@@ -256,6 +266,7 @@ def test_a_line_for_gcloud_compute_instances_create_makes_that_vm(sim):
     assert session().settings.presets["p"]["max_run_duration"] == "14400s"
 
 
+@pytest.mark.slow
 def test_zones_with_different_prices_or_none_give_one_cost(sim):
     sim.offer("africa-south1-a", "v6e")
     notes = create(run=False, accelerator_type="v6e-4", zone=f"africa-south1-a,{A},{B}").tasks[0].notes
@@ -264,6 +275,7 @@ def test_zones_with_different_prices_or_none_give_one_cost(sim):
     assert note.endswith(f"In africa-south1-a: not known. In {A}: about $10.80 an hour.")
 
 
+@pytest.mark.slow
 def test_a_second_zone_flag_adds_a_zone(sim):
     sim.fail("stockout", "create_instance", zone=B)
     run_cli("create", "t", "--machine-type=ct6e-standard-4t", f"--zone={B}", f"--zone={A}", "--yes")

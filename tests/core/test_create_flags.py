@@ -85,6 +85,7 @@ def meaning(body):
     return json.loads(json.dumps(pruned(body) | tiers), object_hook=instants)
 
 
+@pytest.mark.slow
 def test_gcloud_builds_our_request_from_its_own_line_and_from_the_one_we_show(sim):
     need_gcloud(GCLOUD_WITH_BOOT_DISK)
     typed, specs = [], []
@@ -104,6 +105,7 @@ def test_gcloud_builds_our_request_from_its_own_line_and_from_the_one_we_show(si
     ] == []
 
 
+@pytest.mark.slow
 def test_any_metadata_survives_gclouds_list_syntax(sim):
     chance = random.Random(1)
     pieces = [*",,^;|#~<>0='\"\n {}[]:\\üa", "<0>", ";|#~"]

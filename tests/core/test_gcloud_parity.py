@@ -104,6 +104,7 @@ def run_with_gcloud(script, sim):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_script_sends_what_we_send(sim, tmp_path, case):
     prepare, args = CASES[case]
@@ -122,6 +123,7 @@ def test_the_script_sends_what_we_send(sim, tmp_path, case):
     assert case != "recreate" or Path("hook").read_text() == "n1's\nn1's\n"
 
 
+@pytest.mark.slow
 def test_restore_too(sim):
     before = sim.add_node("n1", **EVERY_SETTING)
     run_cli("delete", "n1", "--yes")
@@ -129,6 +131,7 @@ def test_restore_too(sim):
     assert settings_of(sim.node("n1")) == settings_of(before)
 
 
+@pytest.mark.slow
 def test_what_gcloud_cannot_express_comments_out_the_whole_script(sim):
     config = {"type": "V5P", "topology": "2x4x2"}
     before = sim.add_node("n1", "us-east5-a", "v5p-32", acceleratorConfig=config, schedulingConfig=SPOT)

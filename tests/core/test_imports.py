@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import grimp
+import pytest
 
 
 def test_no_module_imports_itself_in_a_circle_even_for_type_checking():
@@ -13,6 +14,7 @@ def test_no_module_imports_itself_in_a_circle_even_for_type_checking():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(graph.modules)
 
 
+@pytest.mark.slow
 def test_the_first_frame_waits_for_no_job_record_api_or_dialog():
     program = "import sys, tpu_tui.cli.main, tpu_tui.ui.app; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()

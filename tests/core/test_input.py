@@ -28,6 +28,7 @@ def test_a_filter_in_another_language_is_refused(query):
         require_answerable(query, knows_use=True)
 
 
+@pytest.mark.slow
 def test_a_refused_filter_exits_2_and_a_name_can_still_be_found(sim):
     sim.add_node("idle-box")
     assert "status --filter idle" in run_cli("list", "--filter", "idle", code=2).stderr

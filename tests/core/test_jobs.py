@@ -29,6 +29,8 @@ from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.sim import Simulator
 from tpu_tui.storage import state_dir
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = Path(__file__).parent / "samples"
 
 

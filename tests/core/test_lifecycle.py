@@ -23,6 +23,8 @@ from tpu_tui.cloud.failures import from_operation
 from tpu_tui.ops.planning.planner import Planner
 from tpu_tui.storage import state_dir
 
+pytestmark = pytest.mark.slow
+
 CREATE = ["create", "n1", "--zone", ZONE, "--accelerator-type", "v4-8", "--yes"]
 TWO_ZONES = ["create", "n1", "--zone=us-central1-a,europe-west4-a", "--accelerator-type=v2-8", "--yes"]
 

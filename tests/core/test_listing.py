@@ -19,6 +19,7 @@ from tpu_tui.zones import full_zone
 EU = "europe-west4-a"
 
 
+@pytest.mark.slow
 def test_list_has_the_promised_keys_and_a_queued_row_only_without_a_node(sim):
     sim.add_node("pod", type="v4-32", schedulingConfig=SPOT, health=None)
     sim.add_queued("active", node_id="its-node")
@@ -43,6 +44,7 @@ def test_list_has_the_promised_keys_and_a_queued_row_only_without_a_node(sim):
     assert len(calls(sim, "list")) + len(calls(sim, "list_queued")) == 2
 
 
+@pytest.mark.slow
 def test_with_no_terminal_the_app_prints_the_list(sim):
     sim.add_node("box-10")
     sim.add_node("box-2")
@@ -58,6 +60,7 @@ def test_every_page_is_read(sim):
     assert len(session().fleet().tpus) == 10
 
 
+@pytest.mark.slow
 def test_odd_resources_still_show(sim):
     bare = dict.fromkeys(sim.add_node("sample").keys() - {"name", "state"})
     sim.add_node("bare", **bare)
@@ -69,6 +72,7 @@ def test_odd_resources_still_show(sim):
     assert "bare" in run_cli("describe", "bare").stdout
 
 
+@pytest.mark.slow
 def test_an_unreachable_zone_is_reported_and_the_rest_is_printed(sim):
     sim.add_node("near")
     sim.add_node("far", zone=EU, type="v3-8")
@@ -78,6 +82,7 @@ def test_an_unreachable_zone_is_reported_and_the_rest_is_printed(sim):
     assert EU in result.stderr
 
 
+@pytest.mark.slow
 def test_a_bare_name_is_not_deleted_while_a_namesake_could_be_hiding(sim):
     sim.add_node("twin")
     sim.unreachable.add(EU)
@@ -119,6 +124,7 @@ def test_the_fallback_asks_empty_zones_seldom(sim):
     assert sorted(request.zone for request in calls(sim, "list")[before:]) == [EU, ZONE, ZONE]
 
 
+@pytest.mark.slow
 def test_catalogues(sim):
     assert EU in run_cli("zones").stdout.split()
     types = json.loads(run_cli("types", "--zone", "usc2b", "--format", "json").stdout)
@@ -127,6 +133,7 @@ def test_catalogues(sim):
     assert "--zone" in run_cli("types", code=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("args", [["--help"], ["cleanup"], ["release", "0"]])
 def test_quick_commands_load_no_heavy_library(args):
     imports = subprocess.run(

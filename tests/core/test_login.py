@@ -29,6 +29,7 @@ def no_token(sim, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_project_and_zone_come_from_gclouds_files(sim, no_token, monkeypatch):
     monkeypatch.delenv("CLOUDSDK_CORE_PROJECT")
     monkeypatch.setenv("PATH", "")
@@ -50,6 +51,7 @@ def test_default_credentials_are_refreshed_when_they_expire(sim, no_token):
     assert len(calls(sim, "token")) > issued
 
 
+@pytest.mark.slow
 def test_gclouds_own_login_is_borrowed(sim, no_token, tmp_path):
     need("gcloud")
     (tmp_path / "token").write_text(sim.env["CLOUDSDK_AUTH_ACCESS_TOKEN"])
@@ -57,6 +59,7 @@ def test_gclouds_own_login_is_borrowed(sim, no_token, tmp_path):
     assert list(listed()) == ["mine"]
 
 
+@pytest.mark.slow
 def test_a_vm_uses_its_own_account_and_a_laptop_never_asks(sim, no_token, monkeypatch):
     asked = []
 
@@ -81,6 +84,7 @@ def test_a_vm_uses_its_own_account_and_a_laptop_never_asks(sim, no_token, monkey
         server.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "fix"),
     [
@@ -98,10 +102,12 @@ def test_each_obstacle_names_its_fix(sim, fault, fix):
     assert fix in run_cli("doctor", code=1).stdout
 
 
+@pytest.mark.slow
 def test_no_project_names_the_fix():
     assert "tpu-tui config set project" in run_cli("list", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_token_is_never_sent_in_the_clear(monkeypatch):
     monkeypatch.setenv("CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU", "http://tpu.invalid/")
     assert "https://" in run_cli("config", "list", code=2).stderr
@@ -133,6 +139,7 @@ def stand_in_gcloud(sim, tmp_path, monkeypatch):
     return program
 
 
+@pytest.mark.slow
 def test_a_key_and_an_impersonated_login_ask_for_a_scope(sim, no_token, monkeypatch):
     key = sim.service_account_file()
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(sim.ca_file))
@@ -185,6 +192,7 @@ def test_an_x509_account_shows_its_certificate(sim, no_token, tmp_path, monkeypa
         assert acting_as(sim)[0] == "pool@example.com"
 
 
+@pytest.mark.slow
 def test_real_gcloud_lends_the_identity_that_it_impersonates(sim, adc):
     need("gcloud")
     key = sim.service_account_file()
@@ -217,6 +225,7 @@ def test_gclouds_choice_comes_first_wherever_it_is_set(sim, adc, stand_in_gcloud
         acting_as(sim)
 
 
+@pytest.mark.slow
 def test_a_job_acts_as_the_configuration_that_started_it(sim, adc, stand_in_gcloud, tmp_path):
     configure_gcloud(f"[auth]\nimpersonate_service_account = go-between@example.com,{BOT}\n", "work")
     assert ended(start_job("delete", "mine", "--configuration=work")).status == "done"
@@ -243,6 +252,7 @@ def test_gclouds_reason_is_passed_on(sim, no_token, stand_in_gcloud):
         acting_as(sim)
 
 
+@pytest.mark.slow
 def test_on_a_vm_gclouds_login_comes_first(sim, no_token, stand_in_gcloud, monkeypatch):
     token = sim.token("vm@example.com", ["https://www.googleapis.com/auth/devstorage.read_only"])
     reply = {"access_token": token, "expires_in": 3600, "email": "vm@example.com", "scopes": []}

@@ -103,6 +103,7 @@ def test_beside_a_local_tpu_api_other_services_are_off(sim, monkeypatch):
     assert not seen
 
 
+@pytest.mark.slow
 def test_the_trace_has_every_request_and_no_secret(sim, monkeypatch):
     sim.add_node("a", metadata={"startup-script": "export HF=canary-1\n", "pin": "canary"})
     key = sim.service_account_file()
@@ -121,6 +122,7 @@ def test_the_trace_has_every_request_and_no_secret(sim, monkeypatch):
     assert "GET" not in run_cli("config", "list").stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [200, 400, 502])
 @pytest.mark.parametrize(
     "wrap", [str, lambda text: {"error": {"code": 400, "message": text}}, lambda text: [text]]

@@ -17,6 +17,8 @@ from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.new_tpu import plan_create
 from tpu_tui.ops.planning.planner import Options, Planner
 
+pytestmark = pytest.mark.slow
+
 A, B = "us-central1-a", "europe-west4-a"
 TWO_ZONES = ["create", "n1", f"--zone={A},{B}", "--accelerator-type=v2-8", "--spot", "--yes"]
 

@@ -3,6 +3,8 @@ import pytest
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import ZONE, calls, ended, happened, listed, settings_of, start_job
 
+pytestmark = pytest.mark.slow
+
 QUEUE = ["create", "q", "--zone", ZONE, "--accelerator-type", "v4-8", "--queued"]
 
 

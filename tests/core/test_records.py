@@ -18,6 +18,8 @@ from tpu_tui.ops.planning.planner import Planner
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.storage import state_dir
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = Path(__file__).parent / "samples"
 
 

@@ -186,6 +186,7 @@ def test_our_enum_numbers_are_the_librarys():
         assert ours == {member.value: member.name for member in theirs if member.value}
 
 
+@pytest.mark.slow
 def test_300_threads_share_few_sockets_and_load_no_library(sim):
     sim.add_node("a")
     script = f"""

@@ -29,6 +29,7 @@ def configure(**settings):
         run_cli("config", "set", key, value)
 
 
+@pytest.mark.slow
 def test_after_four_settings_creating_is_one_word(sim, monkeypatch):
     monkeypatch.delenv("CLOUDSDK_CORE_PROJECT")
     configure(project=sim.project, zone="usc2b", family="v4", names="red,green")
@@ -39,6 +40,7 @@ def test_after_four_settings_creating_is_one_word(sim, monkeypatch):
         assert "Every name" in run_cli("create", "--size", "8", "--yes", *elsewhere, code=1).stderr
 
 
+@pytest.mark.slow
 def test_with_no_names_it_takes_the_pools_next_index(sim):
     configure(zone=ZONE, family="v4", pool="box", scheduling="preemptible", on_demand_8_core="true")
     for name in ("box-0", "box-2"):
@@ -51,6 +53,7 @@ def test_with_no_names_it_takes_the_pools_next_index(sim):
     ]
 
 
+@pytest.mark.slow
 def test_a_preset_saved_from_a_tpu_makes_another_like_it_and_flags_override_it(sim):
     model = sim.add_node("model", **EVERY_SETTING | {"networkConfig": {"network": "net1"}})
     run_cli("preset", "save", "mine", "model")
@@ -66,6 +69,7 @@ def test_a_preset_saved_from_a_tpu_makes_another_like_it_and_flags_override_it(s
     assert json.loads(run_cli("preset", "list", "--format=json").stdout) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "words"),
     [
@@ -91,6 +95,7 @@ def test_a_bad_create_is_refused_with_its_cause(sim, args, words):
     assert not sim.events
 
 
+@pytest.mark.slow
 def test_each_layer_overrides_the_one_below_and_list_says_which(monkeypatch):
     def project(*flags):
         rows = json.loads(run_cli("config", "list", "--format=json", *flags).stdout)
@@ -105,6 +110,7 @@ def test_each_layer_overrides_the_one_below_and_list_says_which(monkeypatch):
     assert project("--project=d") == ("d", "flag")
 
 
+@pytest.mark.slow
 def test_writes_keep_comments_and_the_sample_stays_whole():
     write(SAMPLE.read_bytes())
     configure(theme="light", pool="box")
@@ -115,6 +121,7 @@ def test_writes_keep_comments_and_the_sample_stays_whole():
     assert "# the lab's project" in config_file().read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "saved",
     [
@@ -135,6 +142,7 @@ def test_a_file_saved_another_way_reads_like_a_clean_one(saved):
     assert [getattr(load_settings(), key) for key in KEYS] == [getattr(clean[0], key) for key in KEYS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -178,11 +186,13 @@ def test_a_chosen_duration_is_shown_as_it_was_given(seconds):
     assert parse_duration(exact_duration(seconds)) == seconds
 
 
+@pytest.mark.slow
 def test_a_plan_does_not_round_its_interval(sim):
     sim.add_node("a")
     assert "retrying every 90s" in run_cli("recreate", "a", "--retry=90", "--dry-run").stdout
 
 
+@pytest.mark.slow
 def test_doctor_passes_a_good_set_up_and_prints_fixes_for_a_bad_one(sim, tmp_path):
     assert run_cli("doctor").stdout.count("✓") == 7
     (tmp_path / "key").write_text("junk")
@@ -192,6 +202,7 @@ def test_doctor_passes_a_good_set_up_and_prints_fixes_for_a_bad_one(sim, tmp_pat
     assert ("chmod 600" in said, "config set lock_dir" in said) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shell", "script"),
     [
@@ -242,6 +253,7 @@ def test_a_job_can_name_the_active_configuration_though_it_has_no_file():
     assert load_settings(load_settings().configuration).configuration == "work"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "code", "words"),
     [

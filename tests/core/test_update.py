@@ -18,6 +18,8 @@ from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.planning.update import plan_update
 from tpu_tui.ops.planning.update_options import UpdateOptions, edit_of
 
+pytestmark = pytest.mark.slow
+
 BEFORE = {
     "labels": {"team": "ml", "old": "x"},
     "metadata": {"keep": "me", "drop": "it", "startup-script": "#!/bin/sh\necho private business\n"},

@@ -5,6 +5,8 @@ import pytest
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import SPOT, ZONE, calls, happened, start_job
 
+pytestmark = pytest.mark.slow
+
 A, B = "us-central1-a", "europe-west4-a"
 CREATE = ["create", "n1", f"--zone={A},{B}", "--accelerator-type=v2-8", "--yes"]
 QUEUE = ["create", "q", "--zone", ZONE, "--accelerator-type=v4-8", "--queued", "--yes"]

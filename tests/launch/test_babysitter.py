@@ -29,6 +29,7 @@ def pod(ssh_sim):
     return ssh_sim
 
 
+@pytest.mark.smoke
 def test_a_run_that_saves_and_exits_0_on_the_notice_is_recovered(pod, monkeypatch):
     monkeypatch.setenv("TPU_TUI_SETTLE_TIME", "60")
     job = babysat(run=counted())

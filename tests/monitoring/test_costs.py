@@ -82,6 +82,7 @@ def test_a_bad_price_or_zone_is_named(text, words):
     assert words in str(refusal.value) and str(config_file()) in str(refusal.value)
 
 
+@pytest.mark.smoke
 def test_config_set_reaches_the_note():
     assert bill_note(load_settings(), "v4-8", "spot", "us-central2-b", 2) == (
         "Cost: at most $25.76 an hour for 2 x v4-8 while ready "

@@ -91,6 +91,7 @@ def test_a_jobs_report_and_an_apps_are_one_event_whichever_comes_first(settings)
     assert messages(settings) == ["the job's", "a second time"]
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_network_and_no_living_tpu(settings):
     history.record(settings, "deleted", POD, "pod is gone.")
     history.record(settings, "created", POD, "pod was created.", when=time.time() - 86400)

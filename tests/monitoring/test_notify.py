@@ -59,6 +59,7 @@ def test_a_kept_tpu_comes_first_in_the_recap():
     assert "kept" in BAD_EVENTS
 
 
+@pytest.mark.slow
 def test_doctor_sends_a_test_only_when_asked(sim, monkeypatch, tmp_path):
     monkeypatch.setenv("TPU_TUI_NOTIFY_COMMAND", "echo $TPU_EVENT >>told")
     assert "notification" not in findings()
@@ -68,6 +69,7 @@ def test_doctor_sends_a_test_only_when_asked(sim, monkeypatch, tmp_path):
     assert "127" in findings("--notify", code=1)["notification"]["detail"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "lacks"), [(528, "FLEX_START"), (561, "with --target"), (562, "")])
 def test_doctor_remarks_on_a_closed_audit_log_and_an_old_gcloud(sim, monkeypatch, tmp_path, version, lacks):
     (tmp_path / "gcloud").write_text(f"#!/bin/sh\necho Google Cloud SDK {version}.0.0\n")

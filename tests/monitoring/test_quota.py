@@ -11,6 +11,8 @@ from tpu_tui.ops.monitoring.quotas import look_up
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import load_settings
 
+pytestmark = pytest.mark.slow
+
 SPOT = {"schedulingConfig": {"spot": True}}
 
 

@@ -93,6 +93,7 @@ async def test_status_tells_a_busy_a_crashed_an_idle_and_a_stopped_tpu_apart(
     assert "1 failed run, 1 idle, ~$64.40/h" in shown.stderr and "estimates" in shown.stderr
 
 
+@pytest.mark.slow
 def test_status_shows_a_tpu_that_a_job_is_bringing_back(sim, monkeypatch):
     monkeypatch.setenv("TPU_TUI_SAMPLE_USE", "off")
     sim.add_node("pod", schedulingConfig={"spot": True})
@@ -152,6 +153,7 @@ async def test_a_refused_login_is_not_tried_again_until_another_has_worked(ssh_s
         await eventually(lambda: sampler.activity(pair).idle_since)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("off", [{"sample_use": False}, {}])
 async def test_no_tunnel_is_opened_unasked(sim, tmp_path, off):
     sim.add_node("pod")

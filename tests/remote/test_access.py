@@ -79,6 +79,7 @@ def own_key(ssh_sim, tmp_path, monkeypatch):
     return " ".join((tmp_path / "own.pub").read_text().split()[:2])
 
 
+@pytest.mark.smoke
 async def test_a_key_that_works_changes_nothing(ssh_sim, pair, log):
     write(
         Path.home(), {".ssh/config": "Host *\n  ServerAliveInterval 1m # valid\n", ".ssh/known_hosts": "junk"}

@@ -138,6 +138,7 @@ def test_the_dry_run_script_deploys_the_same_files_through_real_gcloud(
     assert until(lambda: pids_in(home / "ran")) == ["it's,", "$x"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "modules",
     [

@@ -17,6 +17,8 @@ from tpu_tui.remote.deploys.tree import Reason, select
 from tpu_tui.remote.deploys.tree_notes import every_note, notes
 from tpu_tui.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 FOLDERS = ["src", "data", "a b", "ü", "new\nline"]
 FILES = ["a.py", "b.py", "c.log", "data.bin", "#x", "!y", "*", "[z]", "end ", "-q", 'say"\\', "t\tab"]
 PIECES = ["*", "**", "*.py", "*.log", "src", "data", "data*", "?.py", "[ab].py", "[!a].py", "a b", "ü"]

@@ -96,6 +96,7 @@ async def test_secrets_reach_the_run_and_one_private_file(
     assert holding(canary, tmp_path) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [

@@ -138,6 +138,7 @@ def at_work():
     return until(lambda: pids_in(Path.home() / "pid"))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "state", "code", "cause"),
     [
@@ -176,6 +177,7 @@ def test_the_verdict_is_the_works(command, state, code, cause):
     assert cause in run.cause
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "state", "left"),
     [
@@ -203,6 +205,7 @@ def test_the_end_of_what_used_the_chips_is_the_runs_end(command, state, left):
     assert (look().state, look().alive, look().cut) == (state, False, False)
 
 
+@pytest.mark.slow
 def test_a_child_that_opens_the_chips_after_any_wait_is_still_the_run():
     start("train late &", late_seconds=0.5)
     assert (end().state, look().alive) == ("ended", True)
@@ -212,6 +215,7 @@ def test_a_child_that_opens_the_chips_after_any_wait_is_still_the_run():
     assert end().state == "finished"
 
 
+@pytest.mark.slow
 def test_a_driver_ends_the_run_although_its_daemons_stay(home, monkeypatch):
     daemon = "setsid -f sh -c 'train; sleep 600'"
     other = write(home / "other", {"unused": ""})
@@ -227,6 +231,7 @@ def test_a_driver_ends_the_run_although_its_daemons_stay(home, monkeypatch):
     assert (verdict([status]).state, status.summary) == ("finished", "finished 2/2")
 
 
+@pytest.mark.slow
 def test_what_is_busy_without_the_chips_is_no_helper():
     start("touch told; train; python3 -c 'import os\nwhile not os.path.exists(\"done\"): pass' & sleep 0.5")
     wait_until_the_command_has_exited()
@@ -237,6 +242,7 @@ def test_what_is_busy_without_the_chips_is_no_helper():
     assert end().state == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     ["tmux new -d crash", "tmux neww -t mine: crash", "tmux -L own new -d crash", "tmux new -d; sleep 0.1"],
@@ -246,6 +252,7 @@ def test_tmux_keeps_the_exit_code_so_its_work_is_never_finished(tmux, command):
     assert end().state in ("ended", "failed")  # a pane that outlives its server passes its code to us
 
 
+@pytest.mark.slow
 def test_work_in_tmux_goes_on_and_can_be_killed_but_not_the_users_own_sessions(tmux):
     start("tmux new -d -s train train")
     subprocess.run(["tmux", "new", "-d", "-s", "later", "sleep 600"], check=True, cwd=Path.home())
@@ -256,6 +263,7 @@ def test_work_in_tmux_goes_on_and_can_be_killed_but_not_the_users_own_sessions(t
     assert sessions == ["later", "mine"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "meanwhile"), [("docker run --rm -d image", "running"), ("true", "finished")]
 )
@@ -270,6 +278,7 @@ def test_work_that_a_daemon_does_is_watched_until_the_chips_are_let_go(outside, 
     assert (end().state, look().alive) == ("ended", False)
 
 
+@pytest.mark.slow
 def test_a_client_that_waits_for_its_container_has_its_exit_code(outside):
     start("docker run image; until [ -e exited ]; do sleep 0.02; done")
     until(lambda: list(Path.home().rglob("by-client")))
@@ -281,6 +290,7 @@ def test_a_client_that_waits_for_its_container_has_its_exit_code(outside):
     assert end().state == "finished"
 
 
+@pytest.mark.slow
 def test_kill_ends_what_was_handed_to_a_daemon(outside):
     start("docker run -d image")
     container = outside()
@@ -289,6 +299,7 @@ def test_kill_ends_what_was_handed_to_a_daemon(outside):
     assert (container.wait(), look().state) == (-signal.SIGTERM, "killed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whose", ["there before", "typed later", "another run's", "another user's"])
 def test_a_stray_is_named_and_is_never_adopted_or_killed(outside, home, whose):
     if whose == "there before":
@@ -316,6 +327,7 @@ def kill_the_supervisor():
     until(lambda: not alive(supervisor.pid))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "state"),
     [("train", "finished"), ("train raises | tee log", "failed"), ("nohup train &", "ended")],
@@ -333,6 +345,7 @@ def test_a_run_outlives_its_supervisors_and_keeps_its_verdict(command, state):
     until(lambda: not agents(Path.home()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("standby_too", [False, True])
 def test_kill_ends_all_of_a_run_whose_supervisor_was_killed(home, standby_too):
     start("setsid -f sh -c 'echo $$ >>pids; exec sleep 600'; env -i sleep 600 & echo $! $$ >>pids; train")
@@ -356,6 +369,7 @@ async def test_a_pkill_for_python_or_the_script_finds_nothing_of_ours(openssh, p
         assert "train.py" not in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", [True, False])
 def test_a_stop_lets_the_work_save_and_says_when_it_cut_that_short(home, saved):
     start("train saves | tee log")
@@ -370,6 +384,7 @@ def test_a_stop_lets_the_work_save_and_says_when_it_cut_that_short(home, saved):
     assert (run.state, run.cut, run.alive, (home / "saved").exists()) == ("killed", not saved, False, saved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "state"), [("true", "finished"), ("false", "failed")])
 def test_an_end_is_the_shutdowns_doing_only_if_the_worker_goes_down_soon_after(command, state):
     start(command, settle=2)
@@ -380,6 +395,7 @@ def test_an_end_is_the_shutdowns_doing_only_if_the_worker_goes_down_soon_after(c
     assert (look(boot="another").rebooted, time.time() - ended > 2) == (True, True)
 
 
+@pytest.mark.slow
 def test_the_worker_that_raised_first_is_blamed_although_it_exits_last(home, monkeypatch):
     abort = (
         "echo 'F0101 00:05:00.000000 1 client.h:80] Terminating process'; "
@@ -398,6 +414,7 @@ def test_the_worker_that_raised_first_is_blamed_although_it_exits_last(home, mon
     assert verdict([RunStatus((peer, aborted))]).detail == f"worker 1 exited with code 134: {RAISED}"
 
 
+@pytest.mark.slow
 def test_only_the_first_start_of_a_run_marks_its_beginning(home):
     times = []
     for attempt in (1, 2):
@@ -408,6 +425,7 @@ def test_only_the_first_start_of_a_run_marks_its_beginning(home):
     assert times[0] == times[1]
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_by_the_run_that_filled_it_and_by_the_next_start(home):
     if not shutil.which("unshare") or subprocess.run([*IN_A_CONTAINER, "true"]).returncode:
         pytest.skip("this system does not allow a mount namespace")
@@ -426,6 +444,7 @@ def test_a_full_disk_is_named_by_the_run_that_filled_it_and_by_the_next_start(ho
     assert told == ["failed", True, "the disk is full, so the run cannot start"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("supervisor_dies", [False, True])
 def test_a_secret_is_in_no_file_and_no_report(home, supervisor_dies):
     halves = 'printf %s "${KEY:0:7}"; sleep 0.2; echo "${KEY:7}"'
@@ -443,6 +462,7 @@ def test_a_secret_is_in_no_file_and_no_report(home, supervisor_dies):
     ]
 
 
+@pytest.mark.slow
 def test_times_are_by_our_clock_whatever_the_workers_says():
     run = worker_run(
         0, {"state": "failed", "run": "00000002-ab", "now": 5000, "started": 4000, "ended": 4900}
@@ -466,6 +486,7 @@ async def test_a_reboot_shows_even_on_a_run_that_had_ended(ssh_sim, pair, bench)
     assert (again.rebooted, again.run == first.run) == (False, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("log", "state"), [("", "finished"), (f"{TRACEBACK}\n{RAISED}\n", "ended")])
 def test_a_run_of_the_last_release_is_judged_by_its_log_too(home, log, state):
     shutil.copytree(Path(__file__).parent / "samples/worker-2", home / ".tpu-tui")
@@ -474,6 +495,7 @@ def test_a_run_of_the_last_release_is_judged_by_its_log_too(home, log, state):
     assert (look().state, look().command, look().rebooted) == (state, "python train.py | tee log", True)
 
 
+@pytest.mark.slow
 def test_a_run_of_the_last_release_that_lost_its_supervisor_can_be_stopped(home, outside):
     shutil.copytree(Path(__file__).parent / "samples/worker-2", home / ".tpu-tui")
     stored("end.json").unlink()

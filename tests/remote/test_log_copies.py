@@ -115,6 +115,7 @@ async def test_a_run_that_empties_its_log_loses_nothing_at_home(pair, bench, pro
     assert printed(at_home(pair.ref), 1) == printed(log, 1) == [*counted(100), "oops", "end"]
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_in_mid_write_is_an_error_and_copying_resumes_exactly():
     settings, tpu = Settings(project="p"), tpu_named("t")
     writer, whole = CopyWriter(settings, tpu), "".join(f"{line}\n" for line in counted(9000)).encode()

@@ -11,6 +11,8 @@ from tests.remote.test_worker import result
 from tests.support.helpers import eventually, need
 from tpu_tui.remote.deploys.recipes import Recipe
 
+pytestmark = pytest.mark.slow
+
 UBUNTUS_GUARD = "case $- in *i*) ;; *) return;; esac\n"
 INSTALL = (
     "mkdir -p ~/.local/bin; printf '#!/usr/bin/env bash\\necho tool\\n' >~/.local/bin/tool; "

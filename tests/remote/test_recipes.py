@@ -94,6 +94,7 @@ def test_deploys_that_cannot_work_are_refused(project):
     assert select(Recipe(source=project), Settings(max_deploy_mb=300)).size > 201e6
 
 
+@pytest.mark.slow
 def test_ignore_rules_agree_with_git(tmp_path):
     names = (
         "a.log keep.log top build/x sub/top sub/build sub/b.log sub/c.tmp sub/deep/d.tmp out/keep local #x"

@@ -15,6 +15,8 @@ from tests.remote.support import alive, pids_in, write
 from tests.support.helpers import need, until
 from tests.support.openssh import oldest_python
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = f"""
 import json, os, sys
 sys.path.insert(0, {str(Path(tpu_tui.remote.__file__).parent)!r})

@@ -18,6 +18,8 @@ from tpu_tui.ops.session import Session
 from tpu_tui.settings import load_settings
 from tpu_tui.storage import state_dir
 
+pytestmark = pytest.mark.slow
+
 # Reports each signal, until SIGTERM ends it with code 7.
 REPORTER = """
 import os, signal
@@ -41,6 +43,7 @@ def listed(*flags):
     return json.loads(run_cli("reservations", "--format", "json", *flags).stdout)
 
 
+@pytest.mark.smoke
 def test_reserve_prints_the_lowest_free_ready_index(box, sleeper):
     box.add_node("box-1", state="PREEMPTED")
     box.add_node("box-2", health="UNHEALTHY_MAINTENANCE")

@@ -14,6 +14,8 @@ from tests.support.helpers import until
 from tpu_tui.errors import Reserved
 from tpu_tui.reservations.processes import current_requester
 
+pytestmark = pytest.mark.slow
+
 
 class OlderRacer(Racer):
     def take(self):

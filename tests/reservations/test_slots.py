@@ -83,6 +83,7 @@ def test_cleanup_frees_the_dead_and_zombies_only(reservations, sleeper):
     assert not owner_record(1).exists()
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_process_whose_first_thread_has_ended_is_still_alive(reservations):
     code = (

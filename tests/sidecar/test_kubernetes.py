@@ -54,6 +54,7 @@ def running_with(**states):
     return {"phase": "Running", "containerStatuses": statuses}
 
 
+@pytest.mark.smoke
 def test_monitor_follows_the_annotated_tpu_through_errors_until_the_container_ends(sim, kube):
     sim.add_node("a")
     kube.fault = 503
@@ -70,6 +71,7 @@ def test_monitor_follows_the_annotated_tpu_through_errors_until_the_container_en
     assert "Container train of pod lab/job has ended" in running.ends(0)
 
 
+@pytest.mark.slow
 def test_a_named_tpu_outranks_the_annotation_and_its_death_exits_1(sim, kube):
     sim.add_node("b", state="PREEMPTED")
     assert "b is PREEMPTED" in run_cli("monitor", "b", "--pod", "job", code=1).stderr
@@ -147,6 +149,7 @@ def test_no_cluster_is_explained(tmp_path, monkeypatch):
         work()
 
 
+@pytest.mark.slow
 def test_a_missing_extra_is_explained(tmp_path, monkeypatch):
     (tmp_path / "kubernetes.py").write_text("raise ModuleNotFoundError('kubernetes')")
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}")

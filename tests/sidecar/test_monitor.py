@@ -37,6 +37,7 @@ def finish(job):
     job.wait()
 
 
+@pytest.mark.slow
 def test_it_logs_health_and_exits_1_when_the_tpu_cannot_recover(sim):
     sim.add_node("a", health="HEALTHY")
     running = Running("monitor", "a", "--interval", "0.02")
@@ -51,6 +52,7 @@ def test_it_logs_health_and_exits_1_when_the_tpu_cannot_recover(sim):
     assert "Error: a is PREEMPTED" in output
 
 
+@pytest.mark.slow
 def test_it_exits_0_when_the_process_ends_without_waiting_out_the_interval(sim, job):
     sim.add_node("a")
     running = Running("monitor", "a", "--pid", job.pid, "--interval", "1h")
@@ -114,6 +116,7 @@ def test_a_wrong_name_or_no_access_fails_at_the_start(sim, job):
         watch(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "words"),
     [

@@ -22,6 +22,7 @@ def wait(*patterns, timeout=60, on=None, **settings):
     return lines
 
 
+@pytest.mark.slow
 def test_it_returns_when_all_are_ready_with_or_without_health(sim):
     sim.add_node("a", health=None)
     sim.add_node("b", state="CREATING")
@@ -33,6 +34,7 @@ def test_it_returns_when_all_are_ready_with_or_without_health(sim):
     assert waiting.ends(0).count("b is CREATING") == 1
 
 
+@pytest.mark.slow
 def test_it_fails_at_its_timeout(sim):
     sim.add_node("a", state="REPAIRING")
     result = run_cli("wait", "a", "--timeout", "0.2", code=1)
@@ -94,6 +96,7 @@ def test_a_login_that_lapses_midway_is_waited_out(sim):
     wait("a", on={"CREATING": lambda: sim.fail("unauthenticated", times=None), "Still trying": recover})
 
 
+@pytest.mark.slow
 def test_a_queued_resource_is_followed_to_its_node(sim):
     node = {"acceleratorType": "v4-8", "runtimeVersion": "tpu-ubuntu2204-base"}
     place = f"projects/{sim.project}/locations/us-central2-b"

@@ -31,6 +31,7 @@ def tpu_vm(project, worker=1, ip="127.0.1.2", name="pod"):
     return {"attributes/tpu-env": f"ACCELERATOR_TYPE: 'v4-16'\n{env}", "network-interfaces/0/ip": ip}
 
 
+@pytest.mark.slow
 def test_json_describes_every_worker_in_the_order_asked(pod):
     pod.add_node("another", type="v4-16")
     records = json.loads(run_cli("workers", "pod", "another", "--format", "json").stdout)
@@ -54,6 +55,7 @@ def test_json_describes_every_worker_in_the_order_asked(pod):
     }
 
 
+@pytest.mark.slow
 def test_text_is_a_table_and_says_where_this_machine_stands(pod):
     result = run_cli("workers", "pod")
     assert result.stdout.splitlines()[2].split()[:5] == ["pod", "1", "127.0.1.2", "-", "8470"]
@@ -89,6 +91,7 @@ def test_unknown_host_names_are_a_warning(pod):
     assert "host names of pod" in warnings[0]
 
 
+@pytest.mark.slow
 def test_on_a_tpu_vm_no_name_means_this_tpu_in_its_own_project(pod, monkeypatch):
     pod.add_node("pod", zone="europe-west4-a")
     monkeypatch.delenv("CLOUDSDK_CORE_PROJECT")

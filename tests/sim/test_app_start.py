@@ -7,6 +7,8 @@ import pytest
 from tests.support.helpers import TPU_TUI
 from tests.support.tmux import terminal
 
+pytestmark = pytest.mark.slow
+
 
 def in_terminal(script):
     """`"$@"` in the script is tpu-tui."""
@@ -36,6 +38,7 @@ def test_without_keys_or_a_cursor_it_prints_the_list(sim, script):
         window.sees("mine", "ended with 0")
 
 
+@pytest.mark.smoke
 def test_broken_settings_are_named_in_place_of_the_app(sim):
     with in_terminal('TPU_TUI_REFRESH_INTERVAL=soon "$@"') as window:
         window.sees("Error:", "soon", "ended with 2")

@@ -29,6 +29,7 @@ def story(sim, api):
     api.call("DELETE", "nodes/pod-2")
 
 
+@pytest.mark.slow
 def test_gcloud_reads_it(sim, story):
     wanted = 'protoPayload.serviceName="tpu.googleapis.com" AND NOT protoPayload.resourceName:"pod-2"'
     command = [need("gcloud"), "logging", "read", wanted, "--freshness=1h", "--format=json"]

@@ -1,7 +1,11 @@
 import json
 import subprocess
 
+import pytest
+
 from tests.support.helpers import GCLOUD_WITH_COMPUTE_TPUS, need, need_gcloud, until
+
+pytestmark = pytest.mark.slow
 
 ZONE = "--zone=us-east1-d"
 COMMON = (

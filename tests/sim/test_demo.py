@@ -13,6 +13,8 @@ from tests.sim.liveness import is_alive
 from tests.support.helpers import eventually, until
 from tpu_tui.sim.demo import Demo
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def temporary(tmp_path, monkeypatch):

@@ -65,6 +65,7 @@ def test_the_api_is_disabled_by_quota_project(sim):
     assert (detail["reason"], detail["metadata"]["consumer"]) == ("SERVICE_DISABLED", "projects/billed")
 
 
+@pytest.mark.slow
 def test_gcloud_impersonates(sim):
     command = [need("gcloud"), "compute", "tpus", "tpu-vm", "list", "--zone=us-central2-b"]
     env = os.environ | {"CLOUDSDK_AUTH_IMPERSONATE_SERVICE_ACCOUNT": ROBOT}

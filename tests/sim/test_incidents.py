@@ -53,6 +53,7 @@ def test_a_notice_does_not_strike_a_successor(sim):
     assert sim.node("a")["state"] == "READY"
 
 
+@pytest.mark.slow
 def test_another_shell_orders_a_preemption_or_a_reboot(sim):
     sim.add_node("a")
     sim.add_node("a", zone="us-east1-d")
@@ -68,6 +69,7 @@ def test_another_shell_orders_a_preemption_or_a_reboot(sim):
     until(lambda: [node["state"] for node in sim.nodes()] == ["PREEMPTED", "PREEMPTED", "READY", "READY"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variable", "value", "words"),
     [
@@ -83,6 +85,7 @@ def test_an_order_needs_the_simulators_lines(sim, monkeypatch, variable, value, 
     assert sim.node("a")["state"] == "READY"
 
 
+@pytest.mark.slow
 def test_the_printed_lines_reach_the_served_simulator():
     with subprocess.Popen([*TPU_TUI, "sim"], stdout=subprocess.PIPE, text=True) as server:
         try:

@@ -19,6 +19,7 @@ def gcloud(*args):
     return json.loads(result.stdout or "null")
 
 
+@pytest.mark.slow
 def test_gcloud_takes_a_node_through_its_life(sim):
     gcloud("tpu-vm", "create", "a", "--accelerator-type=v4-8", "--version=tpu-vm-v4-base", "--labels=k=v")
     (listed,) = gcloud("tpu-vm", "list")
@@ -35,6 +36,7 @@ def test_gcloud_takes_a_node_through_its_life(sim):
     ]
 
 
+@pytest.mark.slow
 def test_gcloud_queues_slices_and_deletes_them_by_force(sim):
     spec = ["--accelerator-type=v4-16", "--runtime-version=tpu-ubuntu2204-base", "--node-count=2", "--spot"]
     gcloud("queued-resources", "create", "q", *spec, "--valid-until-duration=6h", "--async")

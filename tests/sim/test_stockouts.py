@@ -12,6 +12,7 @@ def state(sim, name):
     return sim.queued(name)["state"]["state"]
 
 
+@pytest.mark.slow
 def test_creates_fail_and_requests_wait_until_it_ends(sim, api):
     sim.add_node("off", state="STOPPED")
     said = run_cli("sim", "stockout", "usc2b", "--accelerator-type", "v4-8").stderr
@@ -47,6 +48,7 @@ def test_in_compute_engine_a_vm_fails_while_a_slice_and_a_flex_start_wait(sim, c
     until(lambda: [vm["status"] for vm in sim.compute.members("pod")] == ["RUNNING"] * 4)
 
 
+@pytest.mark.slow
 def test_a_misspelt_zone_or_type_is_refused(sim):
     assert "no zone us-east9-z" in run_cli("sim", "stockout", "us-east9-z", code=1).stderr
     assert "neither a type" in run_cli("sim", "stockout", ZONE, "--accelerator-type", "v6", code=1).stderr

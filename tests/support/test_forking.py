@@ -12,7 +12,10 @@ from tests.support.helpers import run_cli, until
 from tests.support.isolation import end_processes_of
 from tests.support.scenes import ended, start_job
 
+pytestmark = pytest.mark.slow
 
+
+@pytest.mark.smoke
 def test_a_fork_answers_as_a_fresh_start_does():
     for args, code in ((["--help"], 0), (["release", "café"], 2)):
         forked, fresh = run_cli(*args, code=code), run_cli(*args, code=code, fresh=True)

@@ -72,6 +72,7 @@ async def agree(user, dialog, refusals):
     await user.until(lambda: dialog not in user.app.screen_stack)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 async def test_every_action_runs_to_its_end(ssh_sim, monkeypatch, finished):
     sim, refusals = ssh_sim, []
@@ -130,6 +131,7 @@ async def test_every_action_runs_to_its_end(ssh_sim, monkeypatch, finished):
     assert {"again", "image", "doomed", "slow"} <= set(happened(sim, "deleted"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("populated", [False, True])
 async def test_no_key_crashes_any_pane_when_there_is_little_to_act_on(sim, populated):
     if populated:

@@ -1,8 +1,11 @@
 """Bad defaults and absurd values are messages in the form."""
 
+import pytest
+
 from tests.support.pilot import running_app
 
 
+@pytest.mark.slow
 async def test_a_region_as_the_default_zone_and_too_many_slices(sim, monkeypatch):
     monkeypatch.setenv("CLOUDSDK_COMPUTE_ZONE", "us-central1")
     async with running_app() as user:

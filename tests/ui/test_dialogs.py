@@ -1,8 +1,12 @@
 """Plans, the create form and the project chooser, by keyboard."""
 
+import pytest
+
 from tests.support.pilot import running_app
 from tests.support.scenes import SPOT, ZONE, calls, configure, session, start_job
 from tpu_tui.model import Ref
+
+pytestmark = pytest.mark.slow
 
 
 async def test_a_bulk_plan_is_a_table_and_a_long_flag_is_never_broken(sim):

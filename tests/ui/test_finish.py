@@ -1,7 +1,11 @@
 """Small things that a picture of the screen shows."""
 
+import pytest
+
 from tests.support.pilot import running_app, running_demo
 from tests.support.scenes import SPOT, calls, kill_runner, start_job
+
+pytestmark = pytest.mark.slow
 
 
 def bold(user):

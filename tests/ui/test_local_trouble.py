@@ -13,6 +13,8 @@ from tpu_tui.storage import state_dir
 from tpu_tui.ui.actions import BY_LABEL
 from tpu_tui.ui.screens.dialogs import Question
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def fleet(sim):

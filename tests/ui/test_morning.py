@@ -17,6 +17,8 @@ from tpu_tui.model import Ref
 from tpu_tui.ops.records import history
 from tpu_tui.ui.widgets import charts
 
+pytestmark = pytest.mark.slow
+
 TRAIN = "exec 3<~/dev/accel0; for n in 9 7 4 2; do echo step loss=$n.5; done; exec sleep 600"
 CRASH = f'if [ "$TPU_WORKER_ID" = 1 ]; then echo out of memory; exit 3; fi; {TRAIN}'
 
@@ -163,6 +165,7 @@ async def test_a_death_that_is_no_preemption_has_one_word_in_history_and_for_not
     assert sorted(Path("notified").read_text().splitlines()) == recorded == ["failed node", "failed slice"]
 
 
+@pytest.mark.smoke
 async def test_a_gke_row_names_its_cluster_and_says_why_it_cannot_be_changed(sim):
     sim.compute.add_gke("serving", cluster="inference")
     async with running_app() as user:

@@ -22,6 +22,7 @@ def soon_settled(brisk, monkeypatch):
     monkeypatch.setenv("TPU_TUI_REFRESH_INTERVAL", "0.5")
 
 
+@pytest.mark.slow
 async def test_the_demo_opens_mid_story_and_the_deploy_dialog_leads_with_what_will_happen():
     with (
         Demo(pace=0, preempt_every=None) as demo,

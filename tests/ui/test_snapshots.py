@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.pilot import running_demo
 
+pytestmark = pytest.mark.slow
+
 SCENES = {  # the keys that lead there, what then shows, and the keys that lead back
     "fleet": ([], "llama-pretrain", []),
     "confirm": (["r"], "The same with gcloud", ["escape"]),

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager
 
+import pytest
+
 from tests.support.helpers import eventually, run_cli, until
 from tests.support.scenes import SPOT, ended, session, start_job
 from tpu_tui.ops.planning.planner import Planner
@@ -12,6 +14,8 @@ from tpu_tui.storage import state_dir
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.state.monitor import Monitor
 from tpu_tui.ui.state.workers import WorkerFeeds
+
+pytestmark = pytest.mark.slow
 
 
 class Listener:

@@ -3,6 +3,8 @@
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.support.helpers import run_cli, until
 from tests.support.openssh import openssh  # noqa: F401
 from tests.support.pilot import running_app, running_demo
@@ -16,6 +18,8 @@ from tests.support.scenes import (
     settings_of,
     start_job,
 )
+
+pytestmark = pytest.mark.slow
 
 
 def project(run, setup="echo set up"):

@@ -11,6 +11,8 @@ from tpu_tui.errors import BadInput
 from tpu_tui.ops.session import Session
 from tpu_tui.ui.screens.dialogs import Question
 
+pytestmark = pytest.mark.slow
+
 
 def other_zone():
     return Session(replace(session().settings, zones=("europe-west4-a",)))

@@ -7,6 +7,8 @@ from tests.support.helpers import run_cli, until
 from tests.support.pilot import running_app
 from tests.support.scenes import SPOT, happened, session, start_job
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def fleet(sim):

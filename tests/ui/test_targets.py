@@ -11,6 +11,8 @@ from tests.support.pilot import running_app
 from tests.support.scenes import SPOT, session, start_job
 from tpu_tui.ops.planning.planner import Planner
 
+pytestmark = pytest.mark.slow
+
 
 async def test_keys_for_workers_act_on_the_marks_and_never_on_the_cursors_row(ssh_sim):
     for name in ("a", "b", "unmarked"):

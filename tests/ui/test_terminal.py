@@ -13,6 +13,8 @@ from tests.support.helpers import TPU_TUI, need, until
 from tests.support.scenes import calls, happened
 from tests.support.tmux import terminal
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_recreate_finishes_after_the_terminal_is_closed(sim):
     sim.add_node("n1", state="PREEMPTED")

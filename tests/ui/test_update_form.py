@@ -1,8 +1,11 @@
 """Editing a TPU by keyboard."""
 
+import pytest
+
 from tests.support.pilot import running_app
 
 
+@pytest.mark.slow
 async def test_an_edit_shows_its_difference_and_is_made(sim):
     sim.add_node(
         "pod", type="v4-32", labels={"team": "ml"}, metadata={"token": "hunter2"}, description="mine"
