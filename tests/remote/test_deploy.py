@@ -25,9 +25,8 @@ from tests.remote.support import (
     write,
 )
 from tests.support.helpers import TPU_TUI, eventually, run_cli
-from tpu_tui.ops.workers.deployer import failed_deploy
+from tpu_tui.ops.workers.deployer import Part
 from tpu_tui.remote.deploys.recipes import ExtraFile, Recipe
-from tpu_tui.settings import load_settings
 
 
 def sent(result):
@@ -119,7 +118,7 @@ async def test_a_failed_setup_starts_nothing_and_a_retry_redoes_only_those(opens
 
     for worker in (2, 5):
         (openssh.home(worker) / "apt-lock").unlink()
-    assert (await bench.deploy(pod, recipe, retry=failed_deploy(load_settings(), pod.ref))).ok
+    assert (await bench.deploy_together([Part(pod)], recipe, retry_failed=True))[0].ok
     assert [len(pids_in(home / "setups")) for home in openssh.homes] == [1, 1, 2, 1, 1, 2, 1, 1]
     await status_when(bench, pod, "finished 8/8")
 

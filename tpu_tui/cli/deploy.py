@@ -60,7 +60,7 @@ def deploy(
     retry_failed: bool,
     force: bool,
     dry_run: bool,
-    yes: bool = False,
+    yes: bool,
     **overrides: Any,
 ) -> None:
     """Send code to every worker, set it up, and start a detached run."""
@@ -104,15 +104,14 @@ class _DeployCommand:
         import asyncio
 
         from tpu_tui.cli.worker_output import printing_log
-        from tpu_tui.ops.workers.deployer import Part, failed_deploy
+        from tpu_tui.ops.workers.deployer import Part
 
         logs = [printing_log(f"{tpu.name} " if self.several else "") for tpu in group.members]
-        parts = []
-        for tpu, log in zip(group.members, logs, strict=True):
-            retry = failed_deploy(self.session.settings, tpu.ref).attempt if self.retry_failed else None
-            parts.append(Part(tpu, log, _narrator(tpu), retry))
+        parts = list(map(Part, group.members, logs, map(_narrator, group.members)))
         try:
-            results = await bench.deploy_together(parts, self.recipe, force=self.force)
+            results = await bench.deploy_together(
+                parts, self.recipe, force=self.force, retry_failed=self.retry_failed
+            )
         except TpuTuiError as error:
             report(error)
             return error.exit_code

@@ -14,7 +14,7 @@ from tpu_tui.model import Json
 from tpu_tui.settings import Settings
 from tpu_tui.text import natural_key, shell_word
 
-PROTOCOL = 1
+PROTOCOL = 2
 GREETING = b"tpu-tui handover ready\n"  # whatever the login prints before this is not ours
 _HOST = re.compile(r"(?:[\w.%+\[][\w.%+\[\]:/-]*@)*[\w\[:][\w.%\[\]:/-]*", re.ASCII)
 _MISSING, _TOO_OLD, _SSH_FAILED = 97, 98, 255

@@ -12,19 +12,18 @@ from tpu_tui import codec
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Json, Ref
 from tpu_tui.ops.hosting.channel import Channel
-from tpu_tui.ops.planning.create_fields import CreateOptions
-from tpu_tui.ops.planning.create_options import _read_files
+from tpu_tui.ops.planning.create_options import read_files
 from tpu_tui.ops.planning.launch import Launch, plan_launch, start_launch
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import Plan
-from tpu_tui.ops.records.steps import RunPolicy, Watch
+from tpu_tui.ops.records.steps import Watch
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.frozen import storing_code
 from tpu_tui.remote.deploys.blobs import Blobs, Pack
 from tpu_tui.remote.deploys.preview import recipe_lines
 from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.deploys.store import DeployStore, Listing, StoredDeploy
+from tpu_tui.remote.deploys.store import DeployStore, StoredDeploy
 from tpu_tui.remote.deploys.tree import select
 from tpu_tui.remote.transfer.paths import places_of
 from tpu_tui.remote.worker.wire import PIECE
@@ -37,15 +36,8 @@ _SHAPING = ("zone", "family", "version", "scheduling", "on_demand_8_core")
 
 @dataclass(frozen=True)
 class Request:
-    name: str
-    recipe: Json
-    folder: str  # on the workers
+    launch: Launch  # its recipe names no file, since those are not on the other machine, and has no secret
     about_code: tuple[str, ...]
-    tpu: CreateOptions
-    policy: RunPolicy
-    interval: float | None
-    each: tuple[str, ...]
-    count: int | None
     options: Options
     settings: Json
 
@@ -54,14 +46,8 @@ class Request:
 class _Code:
     """Its blobs follow, end to end."""
 
-    files: Listing
-    before_setup: Listing
-    after_setup: Listing
-    env: dict[str, str]
-    variables: dict[str, str]
+    deploy: StoredDeploy
     blob_sizes: dict[str, int]
-    commit: str = ""
-    dirty: bool = False
 
 
 def request_for(planner: Planner, launch: Launch) -> Request:
@@ -70,17 +56,12 @@ def request_for(planner: Planner, launch: Launch) -> Request:
     if policy.pull and policy.to:
         policy = replace(policy, to=places_of(policy.to, "")[-1])
     # The files are on this machine, so the other gets what they hold.
-    metadata = launch.tpu.metadata | _read_files(launch.tpu.metadata_from_file)
+    metadata = launch.tpu.metadata | read_files(launch.tpu.metadata_from_file)
+    tpu, recipe = replace(launch.tpu, metadata=metadata, metadata_from_file={}), launch.recipe
+    bare = Recipe(recipe.name, dest=recipe.folder, run=recipe.run, secrets=recipe.secrets)
     return Request(
-        launch.name,
-        launch.recipe.to_json(),
-        launch.recipe.folder,
-        tuple(recipe_lines(settings, launch.recipe)),
-        replace(launch.tpu, metadata=metadata, metadata_from_file={}),
-        policy,
-        launch.interval,
-        launch.each,
-        launch.count,
+        replace(launch, recipe=bare.override(env=dict.fromkeys(bare.secrets, "")), tpu=tpu, policy=policy),
+        tuple(recipe_lines(settings, recipe)),
         planner.options,
         {key: getattr(settings, key) for key in _SHAPING if key in settings.origins},
     )
@@ -92,13 +73,7 @@ def send_code(settings: Settings, recipe: Recipe, channel: Channel) -> None:
         frozen = store.capture(recipe, select(recipe, settings))
         digests = sorted(frozen.digests)
         pack = store.blobs.pack(digests)
-        listings = (frozen.files, frozen.before_setup, frozen.after_setup)
-        sizes = dict(zip(digests, pack.sizes, strict=True))
-        channel.send(
-            codec.encode(
-                _Code(*listings, dict(recipe.env), dict(frozen.variables), sizes, frozen.commit, frozen.dirty)
-            )
-        )
+        channel.send(codec.encode(_Code(frozen, dict(zip(digests, pack.sizes, strict=True)))))
         for piece in pack.pieces():
             channel.write(piece)
 
@@ -109,28 +84,13 @@ class Reception:
     def __init__(self, settings: Settings, channel: Channel) -> None:
         self._channel = channel
         request = codec.decode(Request, channel.receive())
-        self._recipe = Recipe.from_json(request.recipe)
         self.session = Session(replace(settings, **request.settings))
-        policy = request.policy
+        policy = request.launch.policy
         if policy.to:
             policy = replace(policy, to=str(Path.home() / policy.to))
-        # The recipe's files are not on this machine, so the planner gets one that names none.
-        bare = Recipe(
-            self._recipe.name, dest=request.folder, run=self._recipe.run, secrets=self._recipe.secrets
-        )
-        bare = bare.override(env=dict.fromkeys(bare.secrets, ""))
-        self._launch = Launch(
-            request.name,
-            bare,
-            request.tpu,
-            policy,
-            request.interval,
-            request.each,
-            request.count,
-            str(Path.home()),
-        )
+        self._launch = replace(request.launch, policy=policy, home=str(Path.home()))
         plan = plan_launch(Planner(self.session, request.options), self._launch)
-        self.plan = _with_notes(plan, recipe_lines(settings, bare), request.about_code)
+        self.plan = _with_notes(plan, recipe_lines(settings, self._launch.recipe), request.about_code)
         folders = [step.policy.to for task in plan.tasks for step in task.steps if isinstance(step, Watch)]
         self.results = os.path.commonpath(folders) if policy.pull else ""
 
@@ -141,11 +101,7 @@ class Reception:
             self._take_blobs(code, Path(arrivals))
             Pack([f"{arrivals}/{name}" for name in code.blob_sizes]).verify()
             Blobs().take(Path(arrivals))
-            listings = (code.files, code.before_setup, code.after_setup)
-            snapshot = StoredDeploy(
-                self._recipe.override(env=code.env), *listings, code.variables, code.commit, code.dirty
-            )
-            return start_launch(self.session, self.plan, self._launch, snapshot)
+            return start_launch(self.session, self.plan, self._launch, code.deploy)
 
     def _take_blobs(self, code: _Code, folder: Path) -> None:
         for digest, size in code.blob_sizes.items():

@@ -108,7 +108,7 @@ def build_blueprint(name: str, asked: CreateOptions, settings: Settings) -> tupl
         nic_queues=options.queue_count,
         tags=options.tags,
         labels=checked_labels(options.labels, "labels"),
-        metadata=options.metadata | _read_files(options.metadata_from_file),
+        metadata=options.metadata | read_files(options.metadata_from_file),
         service_account=options.service_account,
         scopes=options.scopes,
         data_disks=tuple(parse_disk(text, "data_disks") for text in options.data_disks),
@@ -293,7 +293,7 @@ def _boot_disk_key(text: str) -> str:
     return disk.get("kms-key", "")
 
 
-def _read_files(paths: Mapping[str, str]) -> dict[str, str]:
+def read_files(paths: Mapping[str, str]) -> dict[str, str]:
     contents = {}
     for key, name in paths.items():
         try:

@@ -75,7 +75,7 @@ class LauncherWorker:
 def cluster(session: Session, patterns: Sequence[str], warn: Say) -> list[LauncherWorker]:
     here = this_vm()
     if not patterns and here and here.project and session.settings.origins.get("project") != "flag":
-        session = Session(replace(session.settings, project=here.project))
+        session = Session(replace(session.settings, project=here.project), session.clock)
     tpus = session.find(patterns) if patterns else [_own_tpu(session, here)]
     if unready := [tpu for tpu in tpus if not (tpu.ready and tpu.workers)]:
         lines = [f"{status(tpu)}{', but lists no workers' if tpu.ready else ''}." for tpu in unready]

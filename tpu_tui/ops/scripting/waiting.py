@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tpu_tui.clock import awake
 from tpu_tui.errors import BadInput, CloudError, Failure, TpuTuiError
 from tpu_tui.fleet.select import NoSuchTpu, fits, split_pattern
 from tpu_tui.model import Phase, Ref, Tpu
@@ -43,11 +42,11 @@ def status(tpu: Tpu) -> str:
 
 def wait_until_ready(session: Session, patterns: Sequence[str], timeout: float | None, say: Say) -> None:
     """With no timeout given, the setting's applies, and time in a queue for capacity does not count."""
-    settings = session.settings
+    settings, clock = session.settings, session.clock
     limit = settings.wait_timeout if timeout is None else timeout
-    deadline = awake() + limit
+    deadline = clock.awake() + limit
     request_timeout = min(settings.request_timeout, max(limit, _SHORTEST_REQUEST))
-    session = Session(replace(settings, request_timeout=request_timeout))
+    session = Session(replace(settings, request_timeout=request_timeout), clock)
     targets: list[Tpu] = []
     said: dict[object, float] = {}
     while True:
@@ -59,7 +58,7 @@ def wait_until_ready(session: Session, patterns: Sequence[str], timeout: float |
         except TpuTuiError as error:
             if isinstance(error, NoSuchTpu | _Hopeless) and (reason := _on_its_way(session, patterns, error)):
                 targets, pending, news = [], [reason], {reason: reason}  # it may come back in another zone
-                deadline = awake() + limit if timeout is None else deadline
+                deadline = clock.awake() + limit if timeout is None else deadline
             elif may_pass(error, bool(targets)):
                 pending, news = [error.message], {error.message: f"Still trying. {error.message}"}
             else:
@@ -68,8 +67,8 @@ def wait_until_ready(session: Session, patterns: Sequence[str], timeout: float |
             pending = [f"{status(row)}." for row in rows if not row.ready]
             news = {(row.ref, row.state, row.health): status(row) for row in rows}
             if timeout is None and any(row.phase is Phase.QUEUED for row in rows):
-                deadline = awake() + limit
-        now = awake()
+                deadline = clock.awake() + limit
+        now = clock.awake()
         for key, line in news.items():
             if key not in said or now - said[key] > _REMINDER:
                 say(line)
@@ -80,7 +79,7 @@ def wait_until_ready(session: Session, patterns: Sequence[str], timeout: float |
             raise TpuTuiError(
                 f"Timed out after {limit:g} seconds. {' '.join(pending)}", "Allow more time with --timeout."
             )
-        time.sleep(min(settings.poll_interval, deadline - now))
+        clock.sleep(min(settings.poll_interval, deadline - now))
 
 
 def _on_its_way(session: Session, patterns: Sequence[str], error: TpuTuiError) -> str:
@@ -154,9 +153,7 @@ def monitor(
         if ended:
             log(f"{work} has ended.")
             return
-        due = awake() + interval
-        while (left := due - awake()) > 0 and not (isinstance(work, WatchedProcess) and work.ended()):
-            time.sleep(min(left, 0.2))
+        session.clock.sleep(interval, work.ended if isinstance(work, WatchedProcess) else None)
 
 
 def _targets(session: Session, patterns: Sequence[str]) -> list[Tpu]:
@@ -180,7 +177,7 @@ def _read(session: Session, target: Tpu) -> list[Tpu]:
     except CloudError as error:
         if error.passing:
             raise
-    time.sleep(min(session.settings.poll_interval, _SECOND_LOOK))
+    session.clock.sleep(min(session.settings.poll_interval, _SECOND_LOOK))
     return _read_once(session, target)
 
 

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import sys
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
@@ -89,7 +88,7 @@ def _reserve_when_free(
             if headline != said:
                 say(f"Waiting. {error.message}")
                 said = headline
-        time.sleep(session.settings.poll_interval)
+        session.clock.sleep(session.settings.poll_interval)
 
 
 def _exec_when_told(gate: int, argv: Sequence[str]) -> NoReturn:

@@ -46,14 +46,6 @@ from tpu_tui.storage import lock_file, lock_waits, try_flock
 OnProgress = Callable[[DeployResult], None]
 
 
-def failed_deploy(settings: Settings, ref: Ref) -> DeployResult:
-    """The `retry` that makes a deploy go on from this TPU's last one, if that failed. It blocks.
-
-    Whoever made that deploy, it counts only for the same code, recipe and node.
-    """
-    return DeployResult(attempt=DeployStore(settings, ref).last_failure())
-
-
 @dataclass(frozen=True)
 class Part:
     """One TPU's part in a deploy, and where news of it goes."""

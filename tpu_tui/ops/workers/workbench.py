@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Self
 
 from tpu_tui.errors import BadInput, TpuTuiError
@@ -17,6 +18,7 @@ from tpu_tui.ops.workers.standby import Standby
 from tpu_tui.remote import runs
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe
+from tpu_tui.remote.deploys.store import DeployStore
 from tpu_tui.remote.failures import combined
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.logs.pieces import WHOLE, Extent
@@ -71,9 +73,21 @@ class Workbench:
         return (await self.deploy_together([part], recipe, force=force))[0]
 
     async def deploy_together(
-        self, parts: Sequence[Part], recipe: Recipe, *, force: bool = False
+        self, parts: Sequence[Part], recipe: Recipe, *, force: bool = False, retry_failed: bool = False
     ) -> list[DeployResult]:
-        """One deploy to TPUs that work as one: all of them start, or none does."""
+        """One deploy to TPUs that work as one: all of them start, or none does.
+
+        `retry_failed` goes on from each TPU's last deploy, if that failed. Whoever made that deploy, it
+        counts only for the same code, recipe and node.
+        """
+        if retry_failed:
+            parts = [
+                replace(
+                    part,
+                    retry=await asyncio.to_thread(DeployStore(self._settings, part.tpu.ref).last_failure),
+                )
+                for part in parts
+            ]
         for part in parts:
             await self.guard(part.tpu, force=force)
         return await self.joint_deploy(parts).from_folder(recipe, self._standby, force=force)

@@ -107,15 +107,11 @@ class DeployFlows:
         return started
 
     async def _send(self, tpus: Sequence[Tpu], recipe: Recipe, force: bool) -> list[DeployResult]:
-        workbench, settings = await self._worker_feeds.workbench(), self._host.state.session.settings
-        from tpu_tui.ops.workers.deployer import Part, failed_deploy  # the workbench has loaded it
+        workbench = await self._worker_feeds.workbench()
+        from tpu_tui.ops.workers.deployer import Part  # the workbench has loaded it
 
-        parts = []
-        for tpu in tpus:
-            retry = await in_thread(partial(failed_deploy, settings, tpu.ref))
-            log = self._worker_feeds.of(tpu).log
-            parts.append(Part(tpu, log, partial(self._progressed, tpu), retry.attempt))
-        deploy = asyncio.create_task(workbench.deploy_together(parts, recipe, force=force))
+        parts = [Part(tpu, self._worker_feeds.of(tpu).log, partial(self._progressed, tpu)) for tpu in tpus]
+        deploy = asyncio.create_task(workbench.deploy_together(parts, recipe, force=force, retry_failed=True))
         try:
             return await asyncio.shield(deploy)
         except asyncio.CancelledError:  # only the screen's end cancels it, so it must hear of that first
