@@ -9,12 +9,14 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
+import click
 import pytest
 
 from tests.support.helpers import GCLOUD_WITH_BOOT_DISK, need, need_gcloud
 from tests.support.scenes import DISKS, ZONE
 from tpu_tui.cli.create import create
 from tpu_tui.cli.create_flags import create_options_from
+from tpu_tui.cli.main import cli
 from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.tpu_api.changes import gcloud_line
 from tpu_tui.cloud.tpu_api.specs import pruned
@@ -239,3 +241,13 @@ def test_compute_engines_spellings(theirs, ours):
 @pytest.mark.parametrize(("flags", "yes"), [([], False), (["-q"], True), (["--quiet"], True), (["-y"], True)])
 def test_quiet_is_yes(flags, yes):
     assert create.make_context("create", list(flags)).params["yes"] is yes
+
+
+@pytest.mark.parametrize("name", ["create", "launch"])
+def test_help_lists_each_flag_once_with_the_ten_most_used_first(name):
+    command = cli.get_command(click.Context(cli), name)
+    context = click.Context(command)
+    groups = list(command.option_groups(context).values())
+    shown = [param for param in command.get_params(context) if param.get_help_record(context)]
+    assert sorted(map(id, shown)) == sorted(id(option) for group in groups for option in group)
+    assert len(groups[0]) == 10 and "--best-effort" in [option.opts[0] for option in groups[-1]]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from tpu_tui.cli.common import global_options
+from tpu_tui.cli.common import GroupedCommand, global_options
 from tpu_tui.cli.config import as_typed
 from tpu_tui.cli.main import SECTIONS, commands_in
 from tpu_tui.ops.planning.create_fields import CreateOptions
@@ -36,7 +36,12 @@ def describe(command, path):
     if not group or command.invoke_without_command:
         usage = " ".join([path, *(piece for param in own for piece in param.get_usage_pieces(context))])
         yield f"### `{usage}`\n\n{' '.join(command.help.split())}\n"
-        if any(isinstance(param, click.Option) for param in own):
+        if isinstance(command, GroupedCommand):
+            for title, params in command.option_groups(context).items():
+                listed = [param for param in params if param.name not in {*SHARED, "help"} - {"zone"}]
+                if listed:
+                    yield f"**{title}**\n\n{options(listed, context)}"
+        elif any(isinstance(param, click.Option) for param in own):
             yield options(own, context)
     for child in command.commands.values() if group else ():
         yield from describe(child, f"{path} {child.name}")

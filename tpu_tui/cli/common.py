@@ -4,6 +4,7 @@ import functools
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import click
@@ -18,7 +19,9 @@ from tpu_tui.text import one_line, parse_duration, printable
 from tpu_tui.zones import full_zones
 
 Callback = Callable[..., Any]
+FlagGroups = Mapping[str, Sequence[str | EllipsisType]]
 _GLOBALS = ("project", "zone", "configuration", "read_only")
+GLOBAL_FLAGS = ("--project", "--configuration", "--read-only", "--log-http", "--help")
 _APP_COMMANDS = (None, "top", "demo")
 
 format_option = click.option(
@@ -41,16 +44,48 @@ class HandedOver(NamedTuple):
     host: str  # that machine's name for this one
 
 
-class Duration(click.ParamType):  # type: ignore[type-arg]
-    """Seconds, from `90` or `4h`."""
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    """A value that one of our own functions reads."""
 
-    name = "duration"
+    name = "value"
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+    def __init__(self, parse: Callable[[str], Any]) -> None:
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            return parse_duration(str(value))
+            return self._parse(str(value))
         except BadInput as error:
             self.fail(f"{error.message} {error.hint}", param, ctx)
+
+
+DURATION = Parsed(parse_duration)  # seconds, from `90` or `4h`
+
+
+class GroupedCommand(click.Command):
+    """Its help lists the flags under titles. `...` stands for those that no group names."""
+
+    def __init__(self, *arguments: Any, groups: FlagGroups, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._groups = groups
+
+    def option_groups(self, context: click.Context) -> dict[str, list[click.Option]]:
+        """A flag goes in the first group that names it."""
+        left = [
+            each for each in self.get_params(context) if isinstance(each, click.Option) and not each.hidden
+        ]
+        groups: dict[str, list[click.Option]] = {}
+        for title, flags in self._groups.items():
+            groups[title] = [option for flag in flags for option in left if flag in option.opts]
+            left = [option for option in left if option not in groups[title]]
+        return {
+            title: groups[title] + (left if ... in flags else []) for title, flags in self._groups.items()
+        }
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, options in self.option_groups(ctx).items():
+            with formatter.section(title):
+                formatter.write_dl([record for each in options if (record := each.get_help_record(ctx))])
 
 
 def global_options() -> list[click.Option]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from tpu_tui.cli.common import command, emit, format_option, say
-from tpu_tui.cli.create_flags import create_flags, create_options_from
+from tpu_tui.cli.common import GLOBAL_FLAGS, FlagGroups, GroupedCommand, command, emit, format_option, say
+from tpu_tui.cli.create_flags import RARE_FLAGS, TPU_FLAGS, create_flags, create_options_from
 from tpu_tui.cli.following import plan_options
 from tpu_tui.cli.lifecycle import planning, retry_options
 from tpu_tui.errors import BadInput
@@ -17,8 +17,18 @@ from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import store_setting
 
+# fmt: off
+_GROUPS: FlagGroups = {
+    "Most used": ("--accelerator-type", "--zone", "--spot", "--queued", "--version", "--preset", "--retry",
+                  "--async", "--dry-run", "--yes"),
+    "More about the TPU": (*TPU_FLAGS, ...),
+    "General": GLOBAL_FLAGS,
+    "gcloud's rarer flags": RARE_FLAGS,
+}
+# fmt: on
 
-@command("create")
+
+@command("create", cls=GroupedCommand, groups=_GROUPS)
 @click.argument("name", required=False)
 @create_flags
 @click.option("--replace", is_flag=True, help="Replace a dead TPU of this name; accept a living one.")

@@ -76,6 +76,18 @@ _IGNORED_SWITCHES = (
     "--user-output-enabled",
     "--no-user-output-enabled",
 )
+# For --help. A flag that comes earlier there is not listed again.
+TPU_FLAGS = (
+    "--preset", "--size", "--version", "--on-demand", "--reserved", "--reservation", "--flex-start",
+    "--max-run-duration", "--node-count", "--valid-until-duration", "--labels", "--data-disk",
+    "--service-account", "--internal-ips", "--api", "--retry", "--retry-randomness",
+)  # fmt: skip
+RARE_FLAGS = (
+    "--runtime-version",
+    "--preemptible",
+    *(field.flag for field in FIELDS.values()),
+    *_COMPUTE_FLAGS,
+)
 
 
 def create_flags(function: Callback) -> Callback:

@@ -4,18 +4,40 @@ from typing import Any
 
 import click
 
-from tpu_tui.cli.common import command, dry_run_option, force_option, on_option, yes_option
-from tpu_tui.cli.create_flags import create_flags, create_options_from
+from tpu_tui.cli.common import (
+    GLOBAL_FLAGS,
+    FlagGroups,
+    GroupedCommand,
+    command,
+    dry_run_option,
+    force_option,
+    on_option,
+    yes_option,
+)
+from tpu_tui.cli.create_flags import RARE_FLAGS, TPU_FLAGS, create_flags, create_options_from
 from tpu_tui.cli.deploy_flags import deploy_flags, recipe_from
 from tpu_tui.cli.following import carry_out
 from tpu_tui.cli.lifecycle import planner_for, retry_options
 from tpu_tui.cli.on_host import chosen_host, launch_on
 from tpu_tui.cli.policy_flags import policy_flags
+from tpu_tui.ops.planning.terms import LAUNCH_TERMS
 from tpu_tui.ops.records.steps import RunPolicy
 from tpu_tui.ops.session import Session
 
+# fmt: off
+_GROUPS: FlagGroups = {
+    "Most used": ("--accelerator-type", "--zone", "--spot", "--queued", "--setup", "--run", "--pull",
+                  "--when-done", "--restarts", "--detach"),
+    "The code": ("--recipe", "--source", "--dest", "--env", "--env-file", "--secret"),
+    "More about the run": ("--max-time", "--to", ...),
+    "More about the TPU": TPU_FLAGS,
+    "General": ("--dry-run", "--yes", "--force", *GLOBAL_FLAGS),
+    "gcloud's rarer flags": RARE_FLAGS,
+}
+# fmt: on
 
-@command("launch")
+
+@command("launch", cls=GroupedCommand, groups=_GROUPS)
 @click.argument("name")
 @create_flags
 @deploy_flags
@@ -28,7 +50,7 @@ from tpu_tui.ops.session import Session
 @force_option
 @yes_option
 @dry_run_option
-@policy_flags
+@policy_flags(LAUNCH_TERMS)
 def launch(
     session: Session,
     name: str,

@@ -8,8 +8,8 @@ from typing import Any, get_args
 import click
 
 from tpu_tui.cli.common import (
+    DURATION,
     Callback,
-    Duration,
     command,
     dry_run_option,
     force_option,
@@ -24,10 +24,10 @@ from tpu_tui.model import Kind
 from tpu_tui.ops.planning.deletion import find_for_delete, plan_delete
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.planning.policies import plan_babysit
+from tpu_tui.ops.planning.terms import TERMS
 from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.records.steps import RunPolicy
 from tpu_tui.ops.session import Session
-from tpu_tui.zones import full_zones
 
 version_option = click.option("--version", default="", metavar="RUNTIME", help="The runtime it gets.")
 command_option = click.option(
@@ -39,7 +39,7 @@ drop_option = click.option(
 
 
 def retry_options(function: Callback) -> Callback:
-    retry = click.option("--retry", type=Duration(), metavar="S", help="Try again this often in a stockout.")
+    retry = click.option("--retry", type=DURATION, metavar="S", help="Try again this often in a stockout.")
     randomness = click.option(
         "--retry-randomness",
         type=float,
@@ -170,16 +170,12 @@ def sweep(session: Session, tpus: tuple[str, ...], yes: bool, dry_run: bool, det
 @click.option(
     "--deploy", is_flag=False, flag_value="", metavar="[RECIPE]", help="Repeat the last deploy afterwards."
 )
-@click.option("--fallback-zones", "zones", default="", metavar="ZONES", help="Where else it may come back.")
 @yes_option
 @dry_run_option
-@policy_flags
+@policy_flags(TERMS)
 @planning
-def babysit(
-    planner: Planner, tpus: tuple[str, ...], zones: str, policy: RunPolicy, interval: float | None
-) -> Plan:
+def babysit(planner: Planner, tpus: tuple[str, ...], policy: RunPolicy, interval: float | None) -> Plan:
     """Watch TPUs, and bring each back when it dies."""
-    policy = replace(policy, fallback_zones=full_zones(zones))
     return plan_babysit(planner, planner.session.find(tpus, certain=True), interval, policy)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from tpu_tui.cli.common import (
-    Duration,
+    DURATION,
     command,
     emit,
     force_option,
@@ -64,7 +64,7 @@ def with_tpu(session: Session, argv: tuple[str, ...], wait: bool) -> None:
 
 @command("lock")
 @tpus_argument
-@click.option("--for", "duration", type=Duration(), help="Such as 4h. Without it, until you unlock.")
+@click.option("--for", "duration", type=DURATION, help="Such as 4h. Without it, until you unlock.")
 @click.option("--note", default="", help="What others see as the reason.")
 @force_option
 def lock(session: Session, tpus: tuple[str, ...], duration: float | None, note: str, force: bool) -> None:

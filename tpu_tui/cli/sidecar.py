@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import click
 
-from tpu_tui.cli.common import Duration, command, emit, format_option, say, tpus_argument
+from tpu_tui.cli.common import DURATION, command, emit, format_option, say, tpus_argument
 from tpu_tui.errors import BadInput
 from tpu_tui.ops.scripting import waiting
 from tpu_tui.ops.scripting.container import WatchedContainer
@@ -21,7 +21,7 @@ _COLUMNS = (
 
 @command("wait")
 @tpus_argument
-@click.option("--timeout", type=Duration(), help="Default: the wait_timeout setting, plus time in a queue.")
+@click.option("--timeout", type=DURATION, help="Default: the wait_timeout setting, plus time in a queue.")
 def wait(session: Session, tpus: tuple[str, ...], timeout: float | None) -> None:
     """Wait until TPUs are ready. Fail at once if one never will be."""
     waiting.wait_until_ready(session, tpus, timeout, say)
@@ -42,7 +42,7 @@ def workers(session: Session, tpus: tuple[str, ...], format: str) -> None:
 
 @command("monitor")
 @click.argument("tpu", required=False)
-@click.option("--interval", type=Duration(), default="60", show_default=True, help="Time between checks.")
+@click.option("--interval", type=DURATION, default="60", show_default=True, help="Time between checks.")
 @click.option("--pid", type=int, help="Exit 0 when this process ends.")
 @click.option("--pod", help="Exit 0 when a container of this Kubernetes pod ends.")
 @click.option("--namespace", help="The pod's namespace. Default: as for kubectl.")

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import click
 
-from tpu_tui.cli.common import Duration, command, emit, format_option, say
+from tpu_tui.cli.common import DURATION, command, emit, format_option, say
 from tpu_tui.fleet.query import Use, matcher, require_answerable, sort_order, sorted_by, without_use
 from tpu_tui.fleet.select import NoSuchTpu, fits, is_glob
 from tpu_tui.model import Json, Tpu
@@ -79,7 +79,7 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
 
 @command("history")
 @click.argument("tpus", nargs=-1, metavar="[TPU]...")
-@click.option("--since", type=Duration(), help="Only this far back, such as 12h.")
+@click.option("--since", type=DURATION, help="Only this far back, such as 12h.")
 @format_option
 def history_(session: Session, tpus: tuple[str, ...], since: float | None, format: str) -> None:
     """List what has happened, also to TPUs that are gone."""

@@ -17,29 +17,15 @@ from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption
 from tpu_tui.ops.planning.launch import Launch
 from tpu_tui.ops.planning.policies import checked_policy
 from tpu_tui.ops.planning.sweeps import axes_in
+from tpu_tui.ops.planning.terms import LAUNCH_TERMS, TERMS, Term, is_count
 from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.records.steps import RunPolicy
 from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.text import one_line, parse_duration, plural
+from tpu_tui.text import one_line, plural
 from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, field, page
 from tpu_tui.ui.screens.recipe_fields import RecipeFields
 from tpu_tui.ui.spans import Span
-from tpu_tui.zones import full_zones
 
-_WHEN_DONE = {
-    "keep": "keep the TPU, which goes on being billed",
-    "stop": "stop the TPU",
-    "delete": "delete the TPU, once the results are home",
-}
-_TEXTS = {
-    "pull": ("Bring home", "paths on the workers, such as out; a comma between"),
-    "to": ("To", "a folder here; else tpu-tui-results/NAME-ID"),
-    "restarts": ("Restarts", "0; how often a failed run is started again"),
-    "max_time": ("Max time", "12h; by default no limit"),
-    "fallback_zones": ("Other zones", "where else it may come back, such as euw4a,usc1a"),
-    "sweep": ("Sweep", "LR=1e-3,3e-4 or a count: one TPU for each"),
-}
-_MOST_RESTARTS = 10_000
 _NEW = -1
 
 
@@ -84,18 +70,17 @@ class _PolicyForm(Dialog[Plan]):
         self.query_one("#yes").disabled = not right
         return right
 
-    def _policy(self) -> RunPolicy:
-        when_done: Any = self.query_one("#when_done", Select).value
-        return checked_policy(
-            RunPolicy(
-                restarts=self._read("restarts", _restarts, 0),
-                when_done=when_done,
-                max_time=self._read("max_time", parse_duration, None),
-                pull=self._read("pull", _paths, ()),
-                to=self._read("to", str, ""),
-                fallback_zones=self._read("fallback_zones", full_zones, ()),
-            )
-        )
+    def _policy(self, terms: Sequence[Term]) -> RunPolicy:
+        chosen = {term.key: value for term in terms if (value := self._term(term)) is not None}
+        return checked_policy(RunPolicy(**chosen))
+
+    def _term(self, term: Term) -> Any:
+        def items(text: str) -> tuple[Any, ...]:
+            return tuple(term.parse(item.strip()) for item in text.split(",") if item.strip())
+
+        if term.choices:
+            return self.query_one(f"#{term.key}", Select).value
+        return self._read(term.key, items if term.repeated else term.parse, None)
 
     def _read(self, key: str, parse: Callable[[str], Any], empty: Any) -> Any:
         text = "".join(widget.value for widget in self.query(f"#{key}").results(Input)).strip()
@@ -113,15 +98,15 @@ class BabysitForm(_PolicyForm):
         self._review = review
 
     def body(self) -> ComposeResult:
-        yield page(*_rows("restarts"), _when_done(), *_rows("pull", "to", "max_time", "fallback_zones"))
+        yield page(*map(_row, TERMS))
         yield _foot("Review")
 
     def _outlook(self) -> str:
-        self._policy()
+        self._policy(TERMS)
         return "Left as they are, it never ends a run, deletes a TPU or changes zone."
 
     def _next_dialog(self) -> Dialog[Plan]:
-        return self._review(self._policy())
+        return self._review(self._policy(TERMS))
 
 
 class LaunchForm(_PolicyForm):
@@ -142,13 +127,17 @@ class LaunchForm(_PolicyForm):
         choices = [(Content("a new one"), _NEW)]
         for number, tpu in enumerate(self._tpus):
             choices.append((Content(one_line(f"{tpu.name}  {tpu.accelerator_type} · {tpu.zone}")), number))
-        more = [*_rows("restarts", "max_time", "to", "sweep"), *self._fields.rows("source", "dest", "setup")]
+        common = [term for term in reversed(LAUNCH_TERMS) if term.common]  # in the order in which they happen
+        more = [
+            *(_row(term) for term in LAUNCH_TERMS if not term.common),
+            field("Sweep", entry("", "LR=1e-3,3e-4 or a count: one TPU for each", id="sweep")),
+            *self._fields.rows("source", "dest", "setup"),
+        ]
         yield page(
             field("TPU", Select(choices, allow_blank=False, id="tpu", compact=True)),
             self._fields.chooser(),
             *self._fields.rows("run", "env"),
-            *_rows("pull"),
-            _when_done(),
+            *map(_row, common),
             Collapsible(*more, title="Restarts, max time, a sweep and more"),
         )
         yield _foot("Next")
@@ -175,35 +164,19 @@ class LaunchForm(_PolicyForm):
         return self._tpus[number] if isinstance(number, int) and number != _NEW else None
 
     def _launch(self) -> Launch:
-        launch = Launch("tpu", self._fields.recipe(), policy=self._policy())
+        launch = Launch("tpu", self._fields.recipe(), policy=self._policy(LAUNCH_TERMS))
         sweep = self._read("sweep", str, "")
-        if _is_count(sweep):
+        if is_count(sweep):
             return replace(launch, count=int(sweep))
         return replace(launch, each=self._read("sweep", axes_in, ()))
 
 
-def _rows(*keys: str) -> list[Widget]:
-    return [field(_TEXTS[key][0], entry("", _TEXTS[key][1], id=key)) for key in keys]
-
-
-def _when_done() -> Widget:
-    choices = [(Content(words), key) for key, words in _WHEN_DONE.items()]
-    return field("When done", Select(choices, allow_blank=False, id="when_done", compact=True))
+def _row(term: Term) -> Widget:
+    if not term.choices:
+        return field(term.label, entry("", term.example, id=term.key))
+    choices = [(Content(words), key) for key, words in term.choices.items()]
+    return field(term.label, Select(choices, allow_blank=False, id=term.key, compact=True))
 
 
 def _foot(verb: str) -> Widget:
     return Vertical(Static(id="problem"), buttons(verb), id="below")
-
-
-def _is_count(text: str) -> bool:
-    return text.isascii() and text.isdigit() and len(text) < 10
-
-
-def _restarts(text: str) -> int:
-    if not _is_count(text) or int(text) > _MOST_RESTARTS:
-        raise BadInput(f"{text!r} is not a number of restarts.", f"Give 0 to {_MOST_RESTARTS}.")
-    return int(text)
-
-
-def _paths(text: str) -> tuple[str, ...]:
-    return tuple(path.strip() for path in text.split(",") if path.strip())
