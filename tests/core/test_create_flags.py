@@ -248,6 +248,8 @@ def test_help_lists_each_flag_once_with_the_ten_most_used_first(name):
     command = cli.get_command(click.Context(cli), name)
     context = click.Context(command)
     groups = list(command.option_groups(context).values())
-    shown = [param for param in command.get_params(context) if param.get_help_record(context)]
+    shown = [
+        each for each in command.get_params(context) if isinstance(each, click.Option) and not each.hidden
+    ]
     assert sorted(map(id, shown)) == sorted(id(option) for group in groups for option in group)
     assert len(groups[0]) == 10 and "--best-effort" in [option.opts[0] for option in groups[-1]]

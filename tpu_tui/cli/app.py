@@ -209,6 +209,3 @@ def _ignore_signals() -> None:
     """So that a second one does not cut the cleaning up short."""
     for ending in _ENDINGS:
         signal.signal(ending, signal.SIG_IGN)
-
-
-COMMANDS = [top, demo, sim]

@@ -112,5 +112,3 @@ def completion(context: click.Context, shell: str) -> None:
 
 
 config = click.Group("config", [get, set_, unset, list_, path], help="Read and change settings.")
-
-COMMANDS = [config, doctor, completion]

@@ -77,5 +77,3 @@ def remove(session: Session, name: str) -> None:
 
 
 presets = click.Group("preset", [list_presets, save, remove], help="Named sets of create settings.")
-
-COMMANDS = [create, presets]

@@ -13,6 +13,7 @@ from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.monitoring.idleness import IdleMemory
 from tpu_tui.ops.records import history
 from tpu_tui.ops.session import Session
+from tpu_tui.remote.deploys.recipes import choose_recipe
 from tpu_tui.remote.telemetry.activity import Activity
 from tpu_tui.remote.telemetry.sampling import Sample
 from tpu_tui.settings import load_settings
@@ -88,7 +89,6 @@ def _set_the_scene(session: Session, demo: Demo) -> None:
 
 async def _start_runs(session: Session) -> None:
     from tpu_tui.ops.workers.workbench import Workbench
-    from tpu_tui.remote.deploys.recipes import choose_recipe
 
     recipe = choose_recipe()
     async with Workbench(session) as workbench:

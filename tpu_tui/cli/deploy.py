@@ -1,7 +1,9 @@
 """The command that puts code on workers and starts it."""
 
+import asyncio
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,18 +22,23 @@ from tpu_tui.cli.common import (
 )
 from tpu_tui.cli.deploy_flags import deploy_flags, recipe_from
 from tpu_tui.cli.worker_access import with_workbench
+from tpu_tui.cli.worker_output import conclude, printing_log
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.loading import bulk_import
 from tpu_tui.model import Group, Tpu
 from tpu_tui.ops.records.plan import own_command
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.groups import starting_together
+from tpu_tui.ops.workers.unwatched import was_watched
+from tpu_tui.remote.deploys.preview import preview
+from tpu_tui.remote.deploys.progress import DeployResult
+from tpu_tui.remote.deploys.recipes import Recipe, find_file, load_recipes
+from tpu_tui.remote.deploys.store import ever_deployed
+from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.text import plural
 
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
-    from tpu_tui.remote.deploys.progress import DeployResult
-    from tpu_tui.remote.deploys.recipes import Recipe
-    from tpu_tui.remote.logs.buffer import LogBuffer
 
 _PHASE_WORDS = {
     "connect": "connecting",
@@ -64,23 +71,15 @@ def deploy(
     **overrides: Any,
 ) -> None:
     """Send code to every worker, set it up, and start a detached run."""
-    from tpu_tui.remote.deploys.recipes import find_file, load_recipes
-
     overridden = any(value not in (None, ()) for value in overrides.values())
     recipe = recipe_from({"recipe_name": recipe_name, "env": env, **overrides})
     targets = _find_while_loading_ssh(session, tpus)
     if dry_run:
-        from tpu_tui.remote.deploys.preview import preview
-
         click.echo(preview(session.settings, targets, recipe).script, nl=False)
         return
     flagged = overridden or any((recipe_name, env, follow, retry_failed, force, yes))
     if not flagged and sys.stdin.isatty() and not load_recipes(find_file()):
         _ask_before_ending_runs(session, targets)
-
-    import asyncio
-
-    from tpu_tui.ops.workers.groups import starting_together
 
     asked = _DeployCommand(session, recipe, len(targets) > 1, follow, retry_failed, force)
     groups = starting_together(targets)
@@ -93,7 +92,7 @@ def deploy(
 @dataclass(frozen=True)
 class _DeployCommand:
     session: Session
-    recipe: "Recipe"
+    recipe: Recipe
     several: bool
     follow: bool
     retry_failed: bool
@@ -101,9 +100,6 @@ class _DeployCommand:
 
     async def deploy(self, bench: "Workbench", group: Group) -> int:
         """The exit code. One group's failure does not stop the rest."""
-        import asyncio
-
-        from tpu_tui.cli.worker_output import printing_log
         from tpu_tui.ops.workers.deployer import Part
 
         logs = [printing_log(f"{tpu.name} " if self.several else "") for tpu in group.members]
@@ -117,10 +113,7 @@ class _DeployCommand:
             return error.exit_code
         return max(await asyncio.gather(*map(partial(self._conclude, bench), group.members, results, logs)))
 
-    async def _conclude(self, bench: "Workbench", tpu: Tpu, result: "DeployResult", log: "LogBuffer") -> int:
-        from tpu_tui.cli.worker_output import conclude
-        from tpu_tui.ops.workers.unwatched import was_watched
-
+    async def _conclude(self, bench: "Workbench", tpu: Tpu, result: DeployResult, log: LogBuffer) -> int:
         if error := result.error:
             again = "To redo only what failed, run the same command with --retry-failed."
             hint = f"{error.hint}\n{again}".strip() if result.failed and not result.refused else error.hint
@@ -143,8 +136,6 @@ class _DeployCommand:
 
 
 def _find_while_loading_ssh(session: Session, patterns: tuple[str, ...]) -> list[Tpu]:
-    from concurrent.futures import ThreadPoolExecutor
-
     session.cloud  # noqa: B018 (two threads must not import the same libraries at once)
     with ThreadPoolExecutor(1) as thread, bulk_import():
         found = thread.submit(session.find, patterns, certain=True)
@@ -153,9 +144,6 @@ def _find_while_loading_ssh(session: Session, patterns: tuple[str, ...]) -> list
 
 
 def _ask_before_ending_runs(session: Session, tpus: list[Tpu]) -> None:
-    import asyncio
-
-    from tpu_tui.remote.deploys.store import ever_deployed
 
     session.require_writable()
     ready = [tpu for tpu in tpus if tpu.ready]
@@ -171,11 +159,11 @@ def _ask_before_ending_runs(session: Session, tpus: list[Tpu]) -> None:
         confirm("Go ahead?", yes=False)
 
 
-def _narrator(tpu: Tpu) -> Callable[["DeployResult"], None]:
+def _narrator(tpu: Tpu) -> Callable[[DeployResult], None]:
     """Says each thing that a deploy is waiting for, once."""
     said = {""}
 
-    def narrate(result: "DeployResult") -> None:
+    def narrate(result: DeployResult) -> None:
         step = result.waiting or _PHASE_WORDS.get(result.phase, "")
         if not result.failed and step not in said:
             said.add(step)

@@ -2,14 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from tpu_tui.cli.common import Callback
-
-if TYPE_CHECKING:
-    from tpu_tui.remote.deploys.recipes import Recipe
+from tpu_tui.remote.deploys.environment import look_up, not_set, read_env_file
+from tpu_tui.remote.deploys.recipes import Recipe, choose_recipe
 
 _OPTIONS = [
     click.option("--recipe", "recipe_name", metavar="NAME", help="A recipe in tpu-tui.toml."),
@@ -39,11 +38,8 @@ def deploy_flags(callback: Callback) -> Callback:
     return callback
 
 
-def recipe_from(flags: dict[str, Any]) -> "Recipe":
+def recipe_from(flags: dict[str, Any]) -> Recipe:
     """Takes its own keys out of `flags`. Raises BadInput if a variable or an env file is missing."""
-    from tpu_tui.remote.deploys.environment import look_up, not_set, read_env_file
-    from tpu_tui.remote.deploys.recipes import choose_recipe
-
     fields = {key: flags.pop(key, None) for key in ("source", "dest", "setup", "run")}
     pairs, files, secrets = (list(flags.pop(key, ())) for key in ("env", "env_file", "secret"))
     recipe = choose_recipe(

@@ -1,5 +1,6 @@
 """Commands that move files and ports between this machine and the workers."""
 
+import asyncio
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,14 +10,16 @@ import click
 
 from tpu_tui.cli.common import command, dry_run_option, force_option, say
 from tpu_tui.cli.worker_access import find_group, finish, on_each, with_workbench
+from tpu_tui.cli.worker_bars import footer, on_terminal
 from tpu_tui.model import Tpu
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.groups import Outcomes
+from tpu_tui.remote.transfer.paths import wanted_paths
 from tpu_tui.remote.transfer.ports import parse_ports
 from tpu_tui.remote.transfer.progress import Transfer
 from tpu_tui.text import printable, shell_comment, shell_line
 
 if TYPE_CHECKING:
-    from tpu_tui.ops.workers.groups import Outcomes
     from tpu_tui.ops.workers.workbench import Workbench
 
 _BAR_WIDTH = 24
@@ -61,7 +64,6 @@ def pull(session: Session, tpu: str, paths: tuple[str, ...], to: str, worker: st
     workers go to DIR/worker-N, and those from several TPUs to DIR/NAME.
     """
     from tpu_tui.ops.workers import transfers
-    from tpu_tui.remote.transfer.paths import wanted_paths
 
     wanted_paths(paths, "dest")  # refuses bad paths before anything is looked up
     group = find_group(session, tpu)
@@ -83,8 +85,6 @@ def pull(session: Session, tpu: str, paths: tuple[str, ...], to: str, worker: st
 @click.option("--worker", default="0", metavar="N", help="Which worker; 0 by default.")
 def forward(session: Session, tpu: str, ports: str, worker: str) -> None:
     """Open a worker's port on this machine's loopback, until Ctrl-C."""
-    import asyncio
-
     from tpu_tui.ops.workers import forwarding
 
     parsed, target = parse_ports(ports), session.find_one(tpu)
@@ -103,8 +103,6 @@ def forward(session: Session, tpu: str, ports: str, worker: str) -> None:
 
 def _bar(name: str) -> Callable[[Transfer], None]:
     """Draws one TPU's progress in place, on a terminal."""
-    from tpu_tui.cli.worker_bars import footer, on_terminal
-
     latest, shown = Transfer(), on_terminal()
 
     def rows() -> list[str]:
@@ -120,12 +118,9 @@ def _bar(name: str) -> Callable[[Transfer], None]:
     return on_progress
 
 
-def _conclude(outcomes: "Outcomes[Transfer]", verb: str, where: Callable[[Tpu], str]) -> None:
+def _conclude(outcomes: Outcomes[Transfer], verb: str, where: Callable[[Tpu], str]) -> None:
     for member, transfer in outcomes.results.items():
         for note in transfer.notes:
             say(note)
         say(f"{verb} {transfer.describe(where(member))}")
     finish(outcomes)
-
-
-COMMANDS = [push, pull, forward]

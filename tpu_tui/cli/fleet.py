@@ -117,6 +117,3 @@ def _chosen_zones(session: Session) -> tuple[str, ...]:
     if chosen := session.settings.zones or full_zones(session.settings.zone):
         return chosen
     raise BadInput("No zone is chosen.", "Add --zone. See the choices: tpu-tui zones")
-
-
-COMMANDS = [list_, describe, zones, types, versions]

@@ -10,9 +10,11 @@ import click
 
 from tpu_tui import codec
 from tpu_tui.cli.common import HandedOver
+from tpu_tui.cli.following import see_through
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Json
 from tpu_tui.ops.hosting.channel import GREETING, Channel, read_errand
+from tpu_tui.ops.hosting.handover import Reception
 from tpu_tui.settings import load_settings
 
 
@@ -52,9 +54,6 @@ def _show(context: click.Context, asked: Json) -> None:
 
 
 def _launch(asked: Json, channel: Channel) -> None:
-    from tpu_tui.cli.following import see_through
-    from tpu_tui.ops.hosting.handover import Reception
-
     reception = Reception(load_settings(), channel)
     session, plan = reception.session, reception.plan
     if asked["dry_run"]:

@@ -10,6 +10,7 @@ from tpu_tui.errors import Refused
 from tpu_tui.model import Json
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.statuses import UNFINISHED
+from tpu_tui.ops.runs.opening import remaining
 from tpu_tui.ops.session import Session
 from tpu_tui.text import iso_time, printable, short_duration
 
@@ -72,8 +73,6 @@ def cancel(session: Session, job_id: str) -> None:
 @click.option("--async", "detach", is_flag=True, help="Print each job's id, and do not wait.")
 def resume(session: Session, job_id: str | None, yes: bool, dry_run: bool, detach: bool) -> None:
     """Go on with a job or, with no ID, with every interrupted one."""
-    from tpu_tui.ops.runs.opening import remaining
-
     chosen = [session.jobs.get(job_id)] if job_id else session.jobs.interrupted()
     succeeded = bool(job_id) or not _name_unreadable(session)
     if not chosen and succeeded:
@@ -143,5 +142,3 @@ def _record(job: Job) -> Json:
 assert isinstance(jobs, click.Group)
 for _subcommand in (show, follow_, cancel, resume):
     jobs.add_command(_subcommand)
-
-COMMANDS = [jobs]

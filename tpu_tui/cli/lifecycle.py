@@ -177,6 +177,3 @@ def sweep(session: Session, tpus: tuple[str, ...], yes: bool, dry_run: bool, det
 def babysit(planner: Planner, tpus: tuple[str, ...], policy: RunPolicy, interval: float | None) -> Plan:
     """Watch TPUs, and bring each back when it dies."""
     return plan_babysit(planner, planner.session.find(tpus, certain=True), interval, policy)
-
-
-COMMANDS = [start, stop, delete, recreate, reimage, restore, sweep, babysit]

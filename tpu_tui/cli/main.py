@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 
 import click
@@ -13,44 +12,59 @@ from tpu_tui.cli import app, on_host, streams
 from tpu_tui.cli.common import global_options, on_option, report, start_trace
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.gcloud_config import anchor_path_variables
+from tpu_tui.loading import bulk_import
 
-SECTIONS = {
-    "The app": ("app",),
-    "Looking": ("fleet", "status", "quota"),
-    "Changing": ("launch", "create", "lifecycle", "update", "jobs"),
-    "Workers": (
-        "workbench",
-        "files",
-    ),
-    "Scripts": ("sidecar",),
-    "Reservations": ("reservations",),
-    "Set-up": (
-        "config",
-        "service",
-    ),
+# The commands of each module, under the titles of --help. A command loads only its own module.
+SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
+    "The app": {"app": ("top", "demo", "sim")},
+    "Looking": {
+        "fleet": ("list", "describe", "zones", "types", "versions"),
+        "status": ("status", "history"),
+        "quota": ("quota",),
+    },
+    "Changing": {
+        "launch": ("launch",),
+        "create": ("create", "preset"),
+        "lifecycle": ("start", "stop", "delete", "recreate", "reimage", "restore", "sweep", "babysit"),
+        "update": ("update",),
+        "jobs": ("jobs",),
+    },
+    "Workers": {
+        "deploy": ("deploy",),
+        "workbench": ("run", "logs", "kill"),
+        "worker_access": ("ssh", "ssh-config"),
+        "worker_chips": ("chips", "free"),
+        "files": ("push", "pull", "forward"),
+    },
+    "Scripts": {"sidecar": ("wait", "workers", "monitor")},
+    "Reservations": {
+        "reservations": ("reserve", "release", "cleanup", "with-tpu", "lock", "unlock", "reservations")
+    },
+    "Set-up": {"config": ("config", "doctor", "completion"), "service": ("service",)},
 }
+_MODULES = {name: module for section in SECTIONS.values() for module in section for name in section[module]}
+_MODULES["handover"] = "handover"  # only --on runs it, so no section lists it
 
 
-def commands_in(*titles: str) -> Iterator[click.Command]:
-    """Modules load as they are reached, so the app's start does not pay for the other commands."""
-    for title in titles:
-        for module in SECTIONS[title]:
-            for command in importlib.import_module(f"tpu_tui.cli.{module}").COMMANDS:
-                if command.name in on_host.SHOWING:
-                    on_host.offer_on(command)
-                yield command
+def commands_in(*titles: str) -> list[click.Command]:
+    return [_load(name) for title in titles for names in SECTIONS[title].values() for name in names]
+
+
+def _load(name: str) -> click.Command:
+    with bulk_import():
+        found = vars(importlib.import_module(f"tpu_tui.cli.{_MODULES[name]}")).values()
+    command = next(each for each in found if isinstance(each, click.Command) and each.name == name)
+    if name in on_host.SHOWING:
+        on_host.offer_on(command)
+    return command
 
 
 class _Sectioned(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name == "handover":  # only --on runs it, so no section lists it
-            from tpu_tui.cli.handover import handover
-
-            return handover
+        if cmd_name in _MODULES:
+            return _load(cmd_name)
         for command in commands_in(*SECTIONS):
             self.add_command(command)  # for click's "did you mean"
-            if command.name == cmd_name:
-                return command
         return None
 
     def list_commands(self, ctx: click.Context) -> list[str]:

@@ -4,19 +4,14 @@ import functools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import click
 
-from tpu_tui.cli.common import confirm, on_option, open_session, say
+from tpu_tui.cli.common import on_option, open_session
 from tpu_tui.errors import BadInput
-from tpu_tui.text import shell_line
-
-if TYPE_CHECKING:
-    from tpu_tui.model import Json
-    from tpu_tui.ops.hosting.channel import Channel
-    from tpu_tui.ops.planning.launch import Launch
-    from tpu_tui.ops.planning.planner import Planner
+from tpu_tui.model import Json
+from tpu_tui.ops.hosting.channel import Channel, Ended, connected, errand, run_on_terminal
 
 SHOWING = ("top", "jobs", "logs", "status", "history")  # with --on, they run there as they were typed
 
@@ -57,53 +52,17 @@ def offer_on(command: click.Command) -> None:
 
 
 def show_on(context: click.Context, host: str) -> NoReturn:
-    from tpu_tui.ops.hosting.channel import errand, run_on_terminal
-
     on_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     asked = errand(host, open_session(context).settings, arguments=sys.argv[1:], terminal=on_terminal)
     if on_terminal:
         sys.exit(run_on_terminal(asked))
-    with _connected(asked) as channel:
-        _relay_output(channel)
+    with connected_to(asked) as channel:
+        relay_output(channel)
     sys.exit(0)
 
 
-def launch_on(
-    host: str, planner: "Planner", launch: "Launch", *, yes: bool, dry_run: bool, detach: bool
-) -> None:
-    from tpu_tui import codec
-    from tpu_tui.ops.hosting.channel import errand
-    from tpu_tui.ops.hosting.handover import request_for, send_code
-
-    session, request = planner.session, request_for(planner, launch)
-    if not dry_run:
-        session.require_writable()
-    with _connected(errand(host, session.settings, dry_run=dry_run, detach=detach)) as channel:
-        channel.send(codec.encode(request))
-        if dry_run:
-            _relay_output(channel)
-            return
-        plan = channel.receive()
-        say(f"{plan['description']}\n")
-        say(f"{host} runs this job and watches it, with its own Google login.")
-        if results := plan["results"]:
-            fetch = shell_line(["scp", "-r", f"{host}:{results}", "."])
-            say(f"Results go to {results} on {host}. To fetch them from there: {fetch}")
-        confirm(f"\n{plan['title']}, on {host}?", yes, typed=plan["typed"])
-        send_code(session.settings, launch.recipe, channel)
-        follow = f"tpu-tui jobs follow {channel.receive()['job']} --on {host}"
-        say(f"{host} has the job, so this machine may sleep. To look at it: {follow}")
-        try:
-            _relay_output(channel)
-        except KeyboardInterrupt:
-            say(f"\nThe job goes on. See it with: {follow}, or cancel it the same way.")
-            sys.exit(1)
-
-
 @contextmanager
-def _connected(asked: "Json") -> Iterator["Channel"]:
-    from tpu_tui.ops.hosting.channel import Ended, connected
-
+def connected_to(asked: Json) -> Iterator[Channel]:
     try:
         with connected(asked) as channel:
             yield channel
@@ -111,7 +70,7 @@ def _connected(asked: "Json") -> Iterator["Channel"]:
         sys.exit(ending.code)
 
 
-def _relay_output(channel: "Channel") -> None:
+def relay_output(channel: Channel) -> None:
     for line in channel.lines():
         sys.stdout.buffer.write(line)
         sys.stdout.buffer.flush()

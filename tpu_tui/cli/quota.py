@@ -93,6 +93,3 @@ def _print(format: str, records: list[Json], columns: tuple[str, ...]) -> None:
                     key: "unlimited" for key in ("limit", "region_limit", "left") if record[key] is None
                 }
     emit(format, records, columns)
-
-
-COMMANDS = [quota]

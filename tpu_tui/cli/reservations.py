@@ -135,6 +135,3 @@ def _row(held: Reservation) -> dict[str, Any]:
         "note": held.note,
         "command": held.command[:_COMMAND_WIDTH] + ("…" if len(held.command) > _COMMAND_WIDTH else ""),
     }
-
-
-COMMANDS = [reserve, release, cleanup, with_tpu, lock, unlock, reservations]

@@ -58,5 +58,3 @@ def resume(session: Session) -> None:
 
 for _subcommand in (install, remove, resume):
     service.add_command(_subcommand)
-
-COMMANDS = [service]

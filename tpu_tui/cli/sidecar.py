@@ -73,6 +73,3 @@ def monitor(
 
 def _log(line: str) -> None:
     click.echo(f"{iso_time(time.time())} {one_line(line)}")
-
-
-COMMANDS = [wait, workers, monitor]

@@ -1,5 +1,6 @@
 """The morning's questions: status and history."""
 
+import asyncio
 import shutil
 import sys
 import time
@@ -14,6 +15,7 @@ from tpu_tui.fleet.select import NoSuchTpu, fits, is_glob
 from tpu_tui.model import Json, Tpu
 from tpu_tui.ops import costs
 from tpu_tui.ops.monitoring.recap import clock_time
+from tpu_tui.ops.monitoring.sampler import can_sample, needs_tunnel, sample_once
 from tpu_tui.ops.monitoring.use import status_record, use_of
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.statuses import UNFINISHED
@@ -110,9 +112,6 @@ def _require_matches(patterns: Sequence[str], rows: Sequence[Tpu], listed: Seque
 
 
 def _sample(session: Session, tpus: Sequence[Tpu], *, asked: bool) -> Mapping[Tpu, Activity]:
-    import asyncio
-
-    from tpu_tui.ops.monitoring.sampler import can_sample, needs_tunnel, sample_once
 
     if not session.settings.sample_use:
         reason = "The sample_use setting is off."
@@ -175,6 +174,3 @@ def _fit_last_lines(rows: list[Json], width: int) -> None:
     for row in rows:
         line = one_line(row["last_line"] or "")
         row["last_line"] = line if len(line) <= room else f"{line[: room - 1]}…"
-
-
-COMMANDS = [status, history_]

@@ -41,6 +41,3 @@ def update(planner: Planner, tpus: tuple[str, ...], **flags: Any) -> Plan | None
         raise Refused("\n".join(skip.message for skip in plan.skipped), plan.skipped[0].hint)
     say("That is how it is already, so there is nothing to do.")
     return None
-
-
-COMMANDS = [update]

@@ -1,5 +1,6 @@
 """Commands that run things on workers and show their output."""
 
+import shlex
 import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -7,16 +8,21 @@ from typing import TYPE_CHECKING
 import click
 
 from tpu_tui.cli.common import command, confirm, dry_run_option, force_option, say, yes_option
-from tpu_tui.cli.deploy import deploy
 from tpu_tui.cli.ssh_flags import gcloud_ssh_flags
-from tpu_tui.cli.worker_access import find_group, finish, on_each, ssh, ssh_config
-from tpu_tui.cli.worker_chips import chips, free
+from tpu_tui.cli.worker_access import find_group, finish, on_each
+from tpu_tui.cli.worker_output import conclude, folding_log, printing_log
 from tpu_tui.errors import BadInput
 from tpu_tui.fleet.select import is_glob
 from tpu_tui.loading import bulk_import
 from tpu_tui.model import Group, Tpu
+from tpu_tui.ops.runs.opening import wait_for_first_run
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.preludes import shown_with_prelude
+from tpu_tui.remote.deploys.preview import gcloud_ssh
 from tpu_tui.remote.failures import name_workers
+from tpu_tui.remote.logs.buffer import prefix
+from tpu_tui.remote.logs.pieces import Extent
+from tpu_tui.remote.status import parse_workers
 from tpu_tui.text import shell_comment
 
 if TYPE_CHECKING:
@@ -39,13 +45,6 @@ def run(
 
     One argument is a line for the shell. Several are a program and its arguments, passed as they are.
     """
-    import shlex
-
-    from tpu_tui.cli.worker_output import printing_log
-    from tpu_tui.ops.workers.preludes import shown_with_prelude
-    from tpu_tui.remote.deploys.preview import gcloud_ssh
-    from tpu_tui.remote.logs.buffer import prefix
-    from tpu_tui.remote.status import parse_workers
 
     if bool(words) == (line is not None):
         raise BadInput("run takes one command.", f"Write it like: tpu-tui run {tpu} -- hostname")
@@ -89,19 +88,16 @@ def logs(
     worker: str,
     search: str,
     fold: bool,
-    tail: int | None = None,
-    previous: bool = False,
-    timestamps: bool = False,
+    tail: int | None,
+    previous: bool,
+    timestamps: bool,
 ) -> None:
     """Print the detached run's output, from all workers.
 
     If the TPU is gone or out of reach, it prints the copy that launch or babysit brought home.
     """
     with bulk_import():
-        from tpu_tui.cli.worker_output import conclude, folding_log, printing_log
-        from tpu_tui.ops.runs.opening import wait_for_first_run
         from tpu_tui.ops.workers.past_logs import RunLogs, find_logged
-        from tpu_tui.remote.logs.pieces import Extent
 
     if fold and follow:
         raise BadInput(
@@ -151,6 +147,3 @@ def kill(session: Session, tpu: str, force: bool, dry_run: bool, yes: bool) -> N
             hint = f"To see what holds the chips: tpu-tui chips {label or tpu}"
             say(f"Nothing of ours is running on {label or member.name}. {hint}")
     finish(outcomes)
-
-
-COMMANDS = [deploy, run, logs, kill, ssh, ssh_config, chips, free]

@@ -1,5 +1,7 @@
 """Reaching workers from a command, and the commands that log in to them."""
 
+import asyncio
+import getpass
 import os
 import re
 import sys
@@ -10,25 +12,22 @@ import click
 
 from tpu_tui.cli.common import command, report
 from tpu_tui.cli.ssh_flags import gcloud_ssh_flags
+from tpu_tui.cli.worker_bars import footer
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.loading import bulk_import
 from tpu_tui.model import Group, Tpu
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.groups import Outcomes, each_member
 from tpu_tui.text import shell_line
 
 if TYPE_CHECKING:
-    from tpu_tui.ops.workers.groups import Outcomes
     from tpu_tui.ops.workers.workbench import Workbench
 
 T = TypeVar("T")
 
 
 def with_workbench(session: Session, work: Callable[["Workbench"], Awaitable[T]]) -> T:
-    import asyncio
-    import getpass
-
     with bulk_import():
-        from tpu_tui.cli.worker_bars import footer
         from tpu_tui.ops.workers.workbench import Workbench
 
     async def ask(prompt: str) -> str | None:
@@ -52,15 +51,11 @@ def find_group(session: Session, pattern: str, *, certain: bool = False) -> Grou
     return Group(tuple(session.find([pattern], certain=certain)))
 
 
-def on_each(
-    session: Session, group: Group, work: Callable[["Workbench", Tpu], Awaitable[T]]
-) -> "Outcomes[T]":
-    from tpu_tui.ops.workers.groups import each_member
-
+def on_each(session: Session, group: Group, work: Callable[["Workbench", Tpu], Awaitable[T]]) -> Outcomes[T]:
     return with_workbench(session, lambda bench: each_member(group, lambda member: work(bench, member)))
 
 
-def finish(outcomes: "Outcomes[T]", failed: bool = False) -> NoReturn:
+def finish(outcomes: Outcomes[T], failed: bool = False) -> NoReturn:
     """Report the TPUs on which the work could not be done, and exit."""
     for problem in outcomes.problems:
         report(problem)

@@ -19,13 +19,16 @@ from tpu_tui.cli.common import (
 from tpu_tui.cli.worker_access import find_group, finish, on_each, with_workbench
 from tpu_tui.model import Tpu
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers import freeing
+from tpu_tui.ops.workers.freeing import FreePlan, unanswered
+from tpu_tui.remote.deploys.preview import gcloud_ssh
+from tpu_tui.remote.logs.buffer import prefix
+from tpu_tui.remote.status import RunStatus
+from tpu_tui.remote.telemetry.readings import Usage, WorkerChips, diagnose, percent_used
 from tpu_tui.text import shell_comment, shell_word, short_duration
 
 if TYPE_CHECKING:
-    from tpu_tui.ops.workers.freeing import FreePlan
     from tpu_tui.ops.workers.workbench import Workbench
-    from tpu_tui.remote.status import RunStatus
-    from tpu_tui.remote.telemetry.readings import Usage, WorkerChips
 
 _COLUMNS = ["worker", "duty", "hbm_gib", "load", "memory", "disk", "holders"]
 
@@ -35,13 +38,11 @@ _COLUMNS = ["worker", "duty", "hbm_gib", "load", "memory", "disk", "holders"]
 @format_option
 def chips(session: Session, tpu: str, format: str) -> None:
     """Show each worker's chip use, load, memory and disk, and who holds the chips."""
-    from tpu_tui.ops.workers.freeing import unanswered
-    from tpu_tui.remote.telemetry.readings import diagnose
 
-    async def read(bench: "Workbench", member: Tpu) -> tuple[list["WorkerChips"], "RunStatus"]:
+    async def read(bench: "Workbench", member: Tpu) -> tuple[list[WorkerChips], RunStatus]:
         return await bench.chips(member), await bench.status(member)
 
-    def record(member: Tpu, worker: "WorkerChips") -> dict[str, Any]:
+    def record(member: Tpu, worker: WorkerChips) -> dict[str, Any]:
         if format == "json":
             return _chips_record(worker) | {"name": member.name, "zone": member.zone}
         return _chips_row(worker) | {"name": group.label(member)}
@@ -75,10 +76,8 @@ def chips(session: Session, tpu: str, format: str) -> None:
 @dry_run_option
 def free(session: Session, tpu: str, yes: bool, force: bool, dry_run: bool) -> None:
     """End the processes that hold the chips, and remove libtpu's stale lock file."""
-    from tpu_tui.ops.workers import freeing
-    from tpu_tui.remote.logs.buffer import prefix
 
-    async def look(bench: "Workbench", member: Tpu) -> list["WorkerChips"]:
+    async def look(bench: "Workbench", member: Tpu) -> list[WorkerChips]:
         if not dry_run:  # nobody is asked to agree to what a guard would then refuse
             await bench.guard(member, force=force)
         return await bench.chips(member)
@@ -110,9 +109,7 @@ def free(session: Session, tpu: str, yes: bool, force: bool, dry_run: bool) -> N
     sys.exit(max(result.freed.exit_code, int(bool(result.problems))))
 
 
-def _free_script(session: Session, plan: "FreePlan") -> list[str]:
-    from tpu_tui.remote.deploys.preview import gcloud_ssh
-
+def _free_script(session: Session, plan: FreePlan) -> list[str]:
     settings, lockfile = session.settings, session.settings.libtpu_lockfile
     path = f"~/{shell_word(lockfile[2:])}" if lockfile.startswith("~/") else shell_word(lockfile)
     lines = ["set -e"]
@@ -124,8 +121,8 @@ def _free_script(session: Session, plan: "FreePlan") -> list[str]:
     return lines
 
 
-def _chips_record(worker: "WorkerChips") -> dict[str, Any]:
-    def sizes(usage: "Usage | None") -> dict[str, int] | None:
+def _chips_record(worker: WorkerChips) -> dict[str, Any]:
+    def sizes(usage: Usage | None) -> dict[str, int] | None:
         return usage._asdict() if usage else None
 
     listed = [{"duty": chip.duty, "hbm": sizes(chip.hbm)} for chip in worker.chips or ()]
@@ -138,10 +135,8 @@ def _chips_record(worker: "WorkerChips") -> dict[str, Any]:
     }
 
 
-def _chips_row(worker: "WorkerChips") -> dict[str, Any]:
-    from tpu_tui.remote.telemetry.readings import percent_used
-
-    def share(usage: "Usage | None") -> str | None:
+def _chips_row(worker: WorkerChips) -> dict[str, Any]:
+    def share(usage: Usage | None) -> str | None:
         return None if (percent := percent_used(usage)) is None else f"{percent:.0f}%"
 
     chips = worker.chips or ()

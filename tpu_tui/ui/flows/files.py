@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tpu_tui.errors import BadInput
 from tpu_tui.model import Group, Tpu
+from tpu_tui.ops.workers.groups import each_member
 from tpu_tui.remote.status import parse_workers
 from tpu_tui.remote.transfer.paths import wanted_paths
 from tpu_tui.remote.transfer.ports import TENSORBOARD, Ports, parse_ports
@@ -146,8 +147,6 @@ class FileFlows:
         return bool(busy)
 
     async def _copy(self, verb: str, group: Group, work: _Copy) -> None:
-        from tpu_tui.ops.workers.groups import each_member
-
         host = self._host
 
         async def tracked(tpu: Tpu) -> None:
