@@ -234,3 +234,11 @@ def test_giving_up_on_a_stockout_quotes_it(ssh_sim):
     ssh_sim.stockout(ZONE)
     said = run_cli("launch", "pod", *NEW, "--run=true", "--max-time=3s", "-y", code=1).stderr
     assert re.search("The last error: .*capacity", said)
+
+
+def test_status_names_what_holds_the_chips_and_is_no_run(ssh_sim):
+    ssh_sim.add_node("pod")
+    run_cli("run", "pod", "true")
+    with stray(ssh_sim) as holder:
+        said = run_cli("status").stderr
+    assert (f"PID {holder.pid}" in said, "tpu-tui free" in said) == (True, True)

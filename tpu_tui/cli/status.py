@@ -20,6 +20,7 @@ from tpu_tui.ops.monitoring.use import status_record, use_of
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.evidence import held_words
 from tpu_tui.remote.telemetry.activity import FAILED_STATES, Activity
 from tpu_tui.text import iso_time, one_line, plural, shell_word, short_duration, suggestion
 
@@ -75,6 +76,11 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
         emit(format, records, ())
     else:
         _print_table(session, rows, records)
+        for tpu in rows:
+            if (activity := activities.get(tpu)) and activity.strays:
+                say(
+                    f"{tpu.name} has work that is not of its run. {held_words([each.words() for each in activity.strays])}"
+                )
     if problem:
         raise problem
 

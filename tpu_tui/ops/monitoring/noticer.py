@@ -12,6 +12,7 @@ from tpu_tui.ops.records import history
 from tpu_tui.ops.records.history import Event
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.failures import name_workers
+from tpu_tui.remote.status import verdict
 from tpu_tui.remote.telemetry.activity import FAILED_STATES, Activity
 from tpu_tui.settings import Settings
 from tpu_tui.text import short_duration
@@ -217,6 +218,8 @@ def _run_end(tpu: Tpu, activity: Activity) -> str:
     words = {"lost": "was lost", "killed": "was killed", "ended": "ended with no sign of success"}
     text = f"The run on {tpu.name} {words.get(str(activity.run), activity.run)}"
     failed = [run for run in activity.status.workers if run.state in FAILED_STATES]
+    if activity.run == "failed" and any(run.cause for run in activity.status.workers):
+        return f"{text}: {verdict([activity.status]).detail}"  # the worker that raised first
     if failed and len(activity.status.workers) > 1:
         text += f" on {name_workers(run.worker for run in failed)}"
     if code := next((run.code for run in failed if run.code), None):
