@@ -5,7 +5,7 @@ import pytest
 from tests.launch.support import counted, go, launched, starts
 from tests.support.compute import A, B, nothing_left, rows
 from tests.support.helpers import until
-from tests.support.scenes import calls, ended, happened, kill_runner
+from tests.support.scenes import calls, ended, happened, kill_runner, start_job
 
 SHAPES = {
     "instance": (["--accelerator-type=v6e-4"], 1, "create_instance"),
@@ -46,3 +46,13 @@ def test_a_run_that_fails_starts_again_on_the_same_tpu(ssh_sim, kind):
     go()
     assert ended(job).status == "failed"
     assert (starts() > workers, happened(ssh_sim, "deleted")) == (True, [])
+
+
+@pytest.mark.parametrize("outcome", ["TERMINATED", "gone"])
+def test_a_vm_that_is_preempted_while_it_is_created_is_asked_for_again(ssh_sim, outcome):
+    with ssh_sim.hold("create_instance"):
+        shape = ["--zone=us-east1-d", "--api=compute", "--accelerator-type=v6e-4", "--spot"]
+        job = start_job("launch", "pod", *shape, "--run=true", "--when-done=delete")
+        until(lambda: ssh_sim.compute.instance("pod"))
+        ssh_sim.preempt("pod", outcome=outcome)
+    assert (ended(job).status, ssh_sim.compute.instances()) == ("done", []), job.detail

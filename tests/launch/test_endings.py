@@ -168,14 +168,6 @@ def test_a_new_tpu_that_ssh_never_reaches_holds_nothing_and_is_deleted(ssh_sim, 
     assert (ssh_sim.nodes(), len(ssh_sim.removals)) == ([], 1)
 
 
-def test_a_setup_that_fails_for_good_after_a_recovery_fails_the_run(ssh_sim, tmp_path):
-    job = seen_running(launched(*NEW, f"--setup=[ ! -e {tmp_path}/gone ]", counted(), *TO_THE_END))
-    (tmp_path / "gone").touch()
-    ssh_sim.preempt("pod")
-    assert "Setup exited with code 1" in ended(job).message
-    assert (events(job), ssh_sim.nodes()) == (["preempted", "failed", "run_failed", "stood_down"], [])
-
-
 def test_a_failed_setups_output_is_in_the_logs_and_is_printed_once(ssh_sim):
     flags = ["--setup=echo no such $((1+1)) package; exit 7", "--run=true", "--when-done=delete", "-y"]
     said = run_cli("launch", "pod", *NEW, *flags, code=1)

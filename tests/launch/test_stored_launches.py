@@ -33,7 +33,7 @@ def restored(sim, name):
     for path in state_dir().rglob("*.json"):
         text = path.read_text().replace("http://127.0.0.1:9/", sim.url)
         path.write_text(text.replace("/home/ada/project", str(Path.cwd())))
-    [job] = session().jobs.interrupted()
+    [job] = session().jobs.to_resume()
     sim.add_node("pod", schedulingConfig=SPOT, id=job.tasks[0].created.id)
     home = sim.worker_home("pod", 0)
     [start] = shutil.copytree(sample / "worker-runs", home / ".tpu-tui/runs").iterdir()

@@ -40,7 +40,8 @@ bucket=$BUCKET/$TPU_NAME
 raise() { printf 'Traceback (most recent call last):\n  File "train.py", line 1\n%s\n' "$1"; exit 1; }
 trap 'echo saved; exit 0' TERM
 exec 9<~/dev/accel0
-while [ ! -e $BUCKET/morning ]; do
+steps=0
+while [ $((steps += 1)) -le 10 ] || [ ! -e $BUCKET/morning ]; do
   if rm $bucket.crash-$TPU_WORKER_ID 2>/dev/null; then raise 'MemoryError: out of memory'; fi
   head -c 9000 /dev/zero > ~/tmp/new && mv ~/tmp/new ~/tmp/scratch || raise 'OSError: No space left on device'
   echo step >> $bucket.checkpoint; echo "loss 2.3"

@@ -29,7 +29,6 @@ from tpu_tui.model import Group, Tpu
 from tpu_tui.ops.records.plan import own_command
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.groups import starting_together
-from tpu_tui.ops.workers.unwatched import was_watched
 from tpu_tui.remote.deploys.preview import preview
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe, find_file, load_recipes
@@ -122,7 +121,7 @@ class _DeployCommand:
         sent = plural(max(worker.sent for worker in result.workers), "file")
         removed = max(worker.removed for worker in result.workers)
         say(f"{tpu.name}: {result.summary} ({sent} sent, {removed} removed)")
-        if result.started and was_watched(self.session, tpu):
+        if result.started and self.session.jobs.was_watched(self.session.key_of(tpu)):
             babysit = own_command("babysit", tpu.ref, tpu.project)
             say(f"{tpu.name}: this run is unwatched, as its babysitter has ended.")
             say(f"To watch it again, run: {babysit} --deploy")

@@ -72,8 +72,8 @@ def cancel(session: Session, job_id: str) -> None:
 @dry_run_option
 @click.option("--async", "detach", is_flag=True, help="Print each job's id, and do not wait.")
 def resume(session: Session, job_id: str | None, yes: bool, dry_run: bool, detach: bool) -> None:
-    """Go on with a job or, with no ID, with every interrupted one."""
-    chosen = [session.jobs.get(job_id)] if job_id else session.jobs.interrupted()
+    """Go on with a job or, with no ID, with every one that is interrupted or run by an older version."""
+    chosen = [session.jobs.get(job_id)] if job_id else session.jobs.to_resume()
     succeeded = bool(job_id) or not _name_unreadable(session)
     if not chosen and succeeded:
         say("No job is interrupted.")
@@ -135,6 +135,7 @@ def _record(job: Job) -> Json:
         "status": job.status,
         "create_time": iso_time(job.created),
         "pid": job.pid if job.status == "running" else None,
+        "outdated": job.outdated,
         "targets": targets,
     }
 

@@ -78,9 +78,10 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
         _print_table(session, rows, records)
         for tpu in rows:
             if (activity := activities.get(tpu)) and activity.strays:
-                say(
-                    f"{tpu.name} has work that is not of its run. {held_words([each.words() for each in activity.strays])}"
-                )
+                say(f"{tpu.name} is in use. {held_words([each.words() for each in activity.strays])}")
+    for job in state.jobs:
+        if job.outdated:
+            say(f"An older version runs job {job.id}. Take it over: tpu-tui jobs resume {job.id}")
     if problem:
         raise problem
 

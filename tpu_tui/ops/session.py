@@ -74,6 +74,12 @@ class Session:
     def read(self, kind: Kind, ref: Ref) -> Reading | None:
         return self.source(kind).read(kind, ref)
 
+    def key_of(self, tpu: Tpu) -> Key:
+        """A request stands for its nodes."""
+        if tpu.queued_resource:
+            return self.key("queued_resource", Ref(tpu.zone, tpu.queued_resource))
+        return self.key(tpu.kind, tpu.ref)
+
     def key(self, kind: Kind, ref: Ref) -> Key:
         return Key(self.settings.scope, kind, ref)
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from tpu_tui import clock
 from tpu_tui.cloud.failures import failure
 from tpu_tui.cloud.reading import Reading
 from tpu_tui.cloud.source import Operation, Spec
@@ -51,7 +50,7 @@ def _get_accepted(work: Work, spec: Spec) -> CloudError | None:
         if sent and sent.operation:
             ended = work.wait_for(sent.operation, spec.change, _past_creating)
         if ended.error:
-            return give_up_attempt(work, ended.error)
+            return give_up_attempt(work, _unless_preempted(work, spec, ended.error))
         found = _look(work, spec, ended, sent_just_now)
         if found and _is_ours(work, spec, found, ended, sent_just_now):
             _record_created(work, spec, found)
@@ -68,6 +67,21 @@ def _get_accepted(work: Work, spec: Spec) -> CloudError | None:
     return None
 
 
+def _unless_preempted(work: Work, spec: Spec, error: CloudError) -> CloudError:
+    """A create that a preemption overtakes may read as called off, which only a person's delete is."""
+    if error.kind is not Failure.ABORTED or not spec.interruptible:
+        return error
+    left, end = work.read(spec.kind, spec.ref), None
+    if left is None:
+        with suppress(CloudError):
+            end = work.session.how_it_ended(spec.kind, spec.ref, None)
+    if (left and left.tpu.dead) or (end and end.cause == "taken"):
+        return failure(
+            Failure.STOCKOUT, f"{spec.name} was preempted while being created.", work.settings.project
+        )
+    return error
+
+
 def _look(work: Work, spec: Spec, ended: Operation, sent_just_now: bool) -> Reading | None:
     """Once a create is accepted we expect our TPU; before that, ours or none."""
     accepted = bool(work.progress.attempt and work.progress.attempt.operation)
@@ -81,7 +95,7 @@ def _look(work: Work, spec: Spec, ended: Operation, sent_just_now: bool) -> Read
 def _send(work: Work, spec: Spec) -> CloudError | None:
     """A refusal that leaves no request open, if there is one."""
     earlier = work.progress.attempt
-    now = clock.now()
+    now = work.clock.now()
     mine = replace(earlier, last=now, operation="") if earlier else Attempt(spec.zone, now, now)
     # The journal alone gives the token, so it is the same after a lost reply and after a kill.
     change = replace(spec.change, token=f"{work.job.id} {mine.first} {mine.id}")
@@ -89,7 +103,7 @@ def _send(work: Work, spec: Spec) -> CloudError | None:
         operation = work.send(change, attempt=mine)
     except CloudError as error:
         if error.kind is Failure.OUTAGE:  # it may have arrived, at any time until now
-            work.record(attempt=replace(mine, last=clock.now()))
+            work.record(attempt=replace(mine, last=work.clock.now()))
         else:  # this request did nothing, but an earlier one may have
             work.record(attempt=earlier)
         if error.passing:
@@ -99,7 +113,7 @@ def _send(work: Work, spec: Spec) -> CloudError | None:
         elif error.kind is not Failure.EXISTS and not work.confirm(spec.kind, spec.ref, bool):
             return give_up_attempt(work, error)
     else:
-        work.record(attempt=replace(mine, last=clock.now(), operation=operation, id=None))
+        work.record(attempt=replace(mine, last=work.clock.now(), operation=operation, id=None))
     return None
 
 

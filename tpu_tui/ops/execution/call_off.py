@@ -6,7 +6,8 @@ from tpu_tui.cloud.sources import paths_of_delete
 from tpu_tui.errors import Refused
 from tpu_tui.ops.execution.context import LOOKS, Work
 from tpu_tui.ops.execution.delete import delete, save, tidy
-from tpu_tui.ops.records.journal import Job, Progress
+from tpu_tui.ops.records.jobs import JobTask
+from tpu_tui.ops.records.journal import Progress
 from tpu_tui.ops.records.steps import CallOff, Delete, Save, Target
 
 
@@ -32,11 +33,10 @@ def _end_jobs(work: Work, step: CallOff) -> list[Progress]:
     """Every task that was ever about this TPU, once none of them runs any more."""
     jobs, keys = work.session.jobs, {work.session.key(spec.kind, spec.ref) for spec in step.specs}
 
-    def about_it() -> list[tuple[Job, Progress]]:
-        tasks = [(job, progress) for job in jobs.all() for progress in job.tasks if job.id != work.job.id]
-        if parent := work.job.plan.parent:  # with nobody there, another job's TPU is not ours to end
-            tasks = [(job, progress) for job, progress in tasks if parent in (job.id, job.plan.parent)]
-        return [(job, progress) for job, progress in tasks if keys & job.plan.keys(progress.task)]
+    def about_it() -> list[JobTask]:
+        parent = work.job.plan.parent  # with nobody there, another job's TPU is not ours to end
+        others = [each for each in jobs.about(*keys) if each.job.id != work.job.id]
+        return [each for each in others if not parent or parent in (each.job.id, each.job.plan.parent)]
 
     for _ in work.polls("the other jobs to end"):
         others = [(job, progress) for job, progress in about_it() if job.id != work.job.plan.parent]

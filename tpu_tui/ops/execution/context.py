@@ -1,17 +1,16 @@
 """What a step has to hand: the cloud, its journal, and ways to wait that can be cancelled."""
 
-import random
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tpu_tui.clock import awake
 from tpu_tui.cloud.change import Change
+from tpu_tui.clock import backoff
 from tpu_tui.cloud.source import Operation
 from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
-from tpu_tui.model import Json, Kind, Phase, Ref
+from tpu_tui.model import Kind, Phase, Ref
 from tpu_tui.ops.execution.notify import notify
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.facts import stored
@@ -46,7 +45,7 @@ class Work:
     def __init__(self, session: Session, job: Job, number: int) -> None:
         self.session = session
         self.settings = session.settings
-        self.cloud = session.cloud
+        self.clock = session.clock
         self.job = job
         self.number = number
         self.progress = job.tasks[number]
@@ -62,13 +61,13 @@ class Work:
 
     def write(self, event: str, **details: Any) -> None:
         """Append to the journal. A full disk is waited out, since giving up could strand a deleted TPU."""
-        deadline = awake() + self.settings.wait_timeout
+        deadline = self.clock.awake() + self.settings.wait_timeout
         while True:
             try:
                 self.job.append(event, self.number, sync=event == "facts", **details)
                 break
             except OSError:
-                if awake() > deadline or not self.job.folder.is_dir():
+                if self.clock.awake() > deadline or not self.job.folder.is_dir():
                     raise
             self.pause(self.settings.poll_interval)
         self.job.refresh()
@@ -94,13 +93,14 @@ class Work:
             self.job.folder.with_name(parent) / self.job.output_file.name if parent else self.job.output_file
         )
 
-    def pause(self, seconds: float) -> None:
-        end = time.monotonic() + seconds
-        while not self.job.refresh().tasks[self.number].stop:
-            if (left := end - time.monotonic()) <= 0:
-                return
-            time.sleep(min(left, 0.25))
-        raise Stopped
+    def pause(self, seconds: float, or_until: Callable[[], bool] = lambda: False) -> None:
+        """Raises Stopped as soon as the task is asked to stop."""
+        self.clock.sleep(seconds, until=lambda: self._is_stopped() or or_until())
+        if self._is_stopped():
+            raise Stopped
+
+    def _is_stopped(self) -> bool:
+        return self.job.refresh().tasks[self.number].stop is not None
 
     async def unless_stopped(self, awaitable: Awaitable[T]) -> T:
         import asyncio  # only a job that speaks SSH needs it
@@ -116,11 +116,13 @@ class Work:
 
     def polls(self, goal: str) -> Iterator[None]:
         """Turns of a loop that must end by the deadline. The last one begins after it."""
-        deadline, self._last_error = awake() + self.settings.wait_timeout, ""
-        while awake() < deadline:
+        self._last_error = ""
+        for turn, _ in enumerate(
+            self.clock.turns(self.settings.wait_timeout, self.settings.poll_interval, self._is_stopped)
+        ):
+            if turn:
+                self.pause(0)
             yield
-            self.pause(self.settings.poll_interval)
-        yield
         last = f" The last error: {self._last_error}" if self._last_error else ""
         raise TimedOut(f"Gave up waiting for {goal}.{last}", "The wait_timeout setting allows more time.")
 
@@ -129,16 +131,18 @@ class Work:
         if not error.passing:
             raise error
         self._last_error = error.message
-        calm = awake() - self._trouble_until
+        calm = self.clock.awake() - self._trouble_until
         if not self._troubles or calm > self.settings.request_timeout + 2 * self.settings.poll_interval:
-            self._troubles, self._trouble_since = 0, awake()
-        if awake() - self._trouble_since > self.settings.wait_timeout and not self.job.plan.parent:
+            self._troubles, self._trouble_since = 0, self.clock.awake()
+        if self.clock.awake() - self._trouble_since > self.settings.wait_timeout and not self.job.plan.parent:
             raise error
         self._troubles += 1
-        seconds = self.settings.poll_interval * min(2 ** min(self._troubles, 5), 20) * random.uniform(0.5, 1)
+        seconds = backoff(
+            2 * self.settings.poll_interval, self._troubles, 20 * self.settings.poll_interval, spread=True
+        )
         self.note(_PAUSE_NOTES[error.kind], until=time.time() + seconds)
         self.pause(seconds)
-        self._trouble_until = awake()
+        self._trouble_until = self.clock.awake()
         self.note("")
 
     def patiently(self, read: Callable[[], T]) -> T:
@@ -202,12 +206,6 @@ class Work:
             if looks >= LOOKS:
                 break
         return Operation()
-
-    def outcome(self, operation: str, *, creating: bool = False) -> Json | CloudError | None:
-        """A node's operation's result or error once it ends; None if Google no longer knows it."""
-        change = Change("create" if creating else "delete", "node", self.progress.place)
-        ended = self.wait_for(operation, change, lambda found: False)
-        return ended.error or (ended.result if ended.done else None)
 
     def _require_evidence(self, change: Change) -> None:
         from tpu_tui.ops.execution.gate import require_evidence  # SSH is slow to import

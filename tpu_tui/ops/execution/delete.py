@@ -10,6 +10,7 @@ from tpu_tui.ops.execution.context import LOOKS, Work
 from tpu_tui.ops.records.facts import Deleting
 from tpu_tui.ops.records.saved_specs import capture, is_dead
 from tpu_tui.ops.records.steps import Delete, Save, require_same
+from tpu_tui.remote.deploys.store import DeployStore
 
 
 def save(work: Work, step: Save) -> None:
@@ -130,11 +131,9 @@ def _end_other_jobs(work: Work, step: Delete) -> None:
     """Neither a babysitter nor a job that lies interrupted may bring back what the user has deleted."""
     if not step.final:
         return
-    from tpu_tui.remote.deploys.store import DeployStore
-
     jobs, target = work.session.jobs, step.target
     for ref in work.progress.task.claims:
         DeployStore(work.settings, ref).mark_deleted()
-    for job, progress in list(jobs.about(work.session.key(target.kind, target.ref))):
-        if job.id != work.job.id and not progress.stop:
+    for job, progress in jobs.about(work.session.key(target.kind, target.ref)):
+        if job.id != work.job.id and progress.unfinished and not progress.stop:
             jobs.cancel(job, progress, because=f"Stood down: you deleted {target.ref.name}.")

@@ -23,7 +23,7 @@ def find_for_delete(session: Session, patterns: Sequence[str]) -> list[Tpu]:
         rows = session.find(patterns, certain=True)
     except NoSuchTpu:
         rows = [row for row in session.fleet().tpus if any(fits(row, pattern) for pattern in patterns)]
-    present = {_key(session, row) for row in rows}
+    present = {session.key_of(row) for row in rows}
     absent = [
         next(row for row in each.rows if any(fits(row, pattern) for pattern in patterns))
         for each in pending
@@ -31,7 +31,7 @@ def find_for_delete(session: Session, patterns: Sequence[str]) -> list[Tpu]:
     ]
     # Choosing among all of them together keeps a name that fits several an error.
     chosen = select(
-        Snapshot(tuple({_key(session, row): row for row in absent}.values()) + tuple(rows)), patterns
+        Snapshot(tuple({session.key_of(row): row for row in absent}.values()) + tuple(rows)), patterns
     )
     names = {split_pattern(pattern)[1] for pattern in patterns}
     for row in chosen:
@@ -42,11 +42,11 @@ def find_for_delete(session: Session, patterns: Sequence[str]) -> list[Tpu]:
 
 def plan_delete(planner: Planner, rows: Sequence[Tpu]) -> Plan:
     session = planner.session
-    pending = awaited(session.jobs, [str(_key(session, row).ref) for row in rows])
+    pending = awaited(session.jobs, [str(session.key_of(row).ref) for row in rows])
     called_off: dict[Key, Task] = {}
     plain = []
     for row in rows:
-        about = [each for each in pending if _key(session, row) in _keys(session, each)]
+        about = [each for each in pending if session.key_of(row) in _keys(session, each)]
         # A job that someone started by hand keeps a TPU that is there; a babysitter's gives way.
         if about and (not row.id or any(each.job.plan.parent for each in about)):
             if row.queued_resource and not set(about[0].specs[0].node_names) <= {each.name for each in rows}:
@@ -70,12 +70,6 @@ def _call_off(planner: Planner, row: Tpu, about: list[Awaited]) -> Task:
 
 def _slices_go_together(request: str) -> Refused:
     return Refused(f"The queued resource {request} has other slices.", f"Slices go together: name {request}.")
-
-
-def _key(session: Session, row: Tpu) -> Key:
-    if row.queued_resource:
-        return session.key("queued_resource", row.ref._replace(name=row.queued_resource))
-    return session.key(row.kind, row.ref)
 
 
 def _keys(session: Session, each: Awaited) -> set[Key]:

@@ -1,5 +1,7 @@
 """Planning a launch: get the TPU, deploy, watch, and finish as told, with the steps that exist."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from tpu_tui import clock
@@ -80,9 +82,18 @@ def plan_launch(planner: Planner, launch: Launch) -> Plan:
 
 
 def start_launch(session: Session, plan: Plan, launch: Launch, code: "StoredDeploy | None" = None) -> Job:
+    """`code` is for a folder that is not on this machine."""
+    with recorded_runs(session, plan, launch, code) as job_id:
+        return session.jobs.start(plan, job_id)
+
+
+@contextmanager
+def recorded_runs(
+    session: Session, plan: Plan, launch: Launch, code: "StoredDeploy | None" = None
+) -> Iterator[str]:
     """The code is frozen now, so that a TPU which arrives hours later gets what was meant.
 
-    `code` is for a folder that is not on this machine.
+    It yields the id for their job. Until that exists, only this block keeps the code from being pruned.
     """
     from tpu_tui.ops.workers.frozen import describing, freeze, storing_code
     from tpu_tui.remote.deploys.store import DeployStore
@@ -104,7 +115,7 @@ def start_launch(session: Session, plan: Plan, launch: Launch, code: "StoredDepl
             freeze(run, slices)
             machine = Machine(watch.target.id, watch.spec.zone)
             run.update(Status(machine, clock_from=run.spec.created, started=False, owed="deploy"))
-        return session.jobs.start(plan, job_id)
+        yield job_id
 
 
 def _run_spec(session: Session, task: Task, watch: Watch, job_id: str) -> RunSpec:

@@ -24,7 +24,7 @@ def unused_name(session: Session, tpus: Iterable[Tpu]) -> str:
     """One of the `names` setting at random or, without that, the pool's next free index."""
     taken = {name for tpu in tpus for name in (tpu.name, tpu.queued_resource, *tpu.node_names)}
     # A job that is waiting for capacity has no row, but its name is spoken for.
-    running = (p.task for job in session.jobs.all() for p in job.tasks if p.status == "running")
+    running = (p.task for _, p in session.jobs.tasks() if p.status == "running")
     taken |= {ref.name for task in running for ref in task.claims}
     if names := session.settings.names:
         if free := [name for name in names if name not in taken]:

@@ -259,7 +259,7 @@ class Planner:
         return replace(task, notes=(*(note for note in task.notes if not note.startswith("Cost: ")), bill))
 
     def _unless_busy(self, task: Task, *, watching: bool) -> Task:
-        for job, progress in self.session.jobs.unfinished(task.claims, watching=watching):
+        for job, progress in self.session.jobs.claiming(task.claims, watching=watching):
             if progress.status == "running":
                 message = f"Job {job.id} ({job.plan.action}) is already at work on {task.ref.name}."
                 raise Refused(message, f"Wait for it, or run: tpu-tui jobs cancel {job.id}")
@@ -324,7 +324,7 @@ class Planner:
         if any(held.covers(ref) for held in locks for ref in subject.spec.refs):
             raise Refused("It is locked.")
         watchers = self.session.jobs.about(self.session.key(request.kind, request.ref))
-        if any(job.plan.watches for job, _ in watchers):
+        if any(job.plan.watches and progress.unfinished for job, progress in watchers):
             raise Refused("It is being babysat.")
 
     def _unsupported(self, spec: Spec) -> tuple[str, ...]:

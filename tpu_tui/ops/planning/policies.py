@@ -9,7 +9,6 @@ from tpu_tui.errors import BadInput, Refused
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.planning.endings import watch_notes
 from tpu_tui.ops.planning.planner import Planner, claims_of
-from tpu_tui.ops.records.jobs import superseded_by
 from tpu_tui.ops.records.plan import Plan, Task
 from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.records.steps import RunPolicy, Watch
@@ -63,7 +62,7 @@ def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool, home: 
     task = replace(task, steps=(*task.steps[:-1], watch), claims=claims)
     notes += tuple(
         f"Supersedes job {job.id} ({job.plan.action}), which was interrupted. That fetches nothing more."
-        for job, _ in superseded_by(session.jobs, task)
+        for job, _ in session.jobs.superseded_by(task)
     )
     if policy.when_done != "keep":
         notes += tuple(f"{lock} While it is, the TPU is kept." for lock in planner.own_locks(spec.refs))

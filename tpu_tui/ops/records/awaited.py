@@ -26,11 +26,8 @@ class Awaited(NamedTuple):
 
 def awaited(jobs: Jobs, patterns: Sequence[str]) -> list[Awaited]:
     """The unfinished tasks that create, or would recover, a TPU which one of these could mean."""
-    found = []
-    for job in jobs.all():
-        for progress in job.tasks:
-            if progress.unfinished and not progress.stop and (specs := _specs(progress)):
-                found.append(Awaited(job, progress, specs))
+    going = [(job, progress) for job, progress in jobs.tasks() if progress.unfinished and not progress.stop]
+    found = [Awaited(job, progress, specs) for job, progress in going if (specs := _specs(progress))]
     return [each for each in found if any(fits(row, name) for row in each.rows for name in patterns)]
 
 

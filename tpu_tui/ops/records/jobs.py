@@ -10,7 +10,10 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from tpu_tui import __version__
+from tpu_tui.clock import Clock
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.model import Key, Ref
 from tpu_tui.ops.records import history
@@ -23,6 +26,11 @@ from tpu_tui.storage import lock_file, lock_waits, private_dir, state_dir, unrea
 
 _KEEP_FINISHED = 200
 _KEEP_SECONDS = 30 * 86400
+
+
+class JobTask(NamedTuple):
+    job: Job
+    progress: Progress
 
 
 class Jobs:
@@ -50,23 +58,38 @@ class Jobs:
             raise BadInput(f"There is no job {job_id!r}.", "List them with: tpu-tui jobs")
         return Job(self._folder / job_id).refresh()
 
-    def interrupted(self) -> list[Job]:
-        return [job for job in self.all() if job.awaits_resume]
+    def to_resume(self) -> list[Job]:
+        return [job for job in self.all() if job.awaits_resume or job.outdated]
 
-    def unfinished(self, refs: Collection[Ref], *, watching: bool) -> Iterator[tuple[Job, Progress]]:
-        """The tasks that watch, or else those that change, any of these TPUs."""
-        for job in self.all():
-            if job.plan.watches == watching:
-                for progress in job.tasks:
-                    if progress.status in UNFINISHED and not set(progress.task.claims).isdisjoint(refs):
-                        yield job, progress
+    def tasks(self) -> list[JobTask]:
+        """Newest first."""
+        return [JobTask(job, progress) for job in self.all() for progress in job.tasks]
 
-    def about(self, key: Key) -> Iterator[tuple[Job, Progress]]:
-        """The unfinished tasks that watch, change or bring back this very resource."""
-        for job in self.all():
-            for progress in job.tasks:
-                if progress.status in UNFINISHED and key in job.plan.keys(progress.task):
-                    yield job, progress
+    def about(self, *keys: Key) -> list[JobTask]:
+        """The tasks that watch, change or bring back one of these very resources, or once did."""
+        return [each for each in self.tasks() if not each.progress.keys.isdisjoint(keys)]
+
+    def claiming(self, names: Collection[Ref], *, watching: bool) -> list[JobTask]:
+        """The unfinished tasks that watch, or else those that change, whatever has one of these names."""
+        return [
+            JobTask(job, progress)
+            for job, progress in self.tasks()
+            if job.plan.watches == watching and progress.unfinished and set(progress.task.claims) & set(names)
+        ]
+
+    def superseded_by(self, task: Task) -> list[JobTask]:
+        """The interrupted watches of the TPU that this task is to watch."""
+        watches = self.claiming(task.claims, watching=True)
+        return [
+            each
+            for each in watches
+            if each.progress.status == "interrupted" and each.progress.place in task.claims
+        ]
+
+    def was_watched(self, key: Key) -> bool:
+        """A watch ends with its run, so the next run on that TPU has none."""
+        watches = [progress for job, progress in self.about(key) if job.plan.watches]
+        return bool(watches) and not any(progress.unfinished for progress in watches)
 
     def tell_of_interruptions(self, jobs: Iterable[Job]) -> None:
         """A process that is killed writes no last words, so whoever finds its job does."""
@@ -86,6 +109,9 @@ class Jobs:
         return job
 
     def resume(self, job: Job) -> None:
+        """One that an older version is running is taken over. A journal is made to outlast `kill -9`."""
+        if job.refresh().outdated:
+            _end_runner(job)
         with self.owning(job) as lock:
             _spawn(job, lock)
 
@@ -178,6 +204,18 @@ def held(path: Path, message: str, hint: str = "See: tpu-tui jobs") -> Iterator[
         yield lock
 
 
+def _end_runner(job: Job) -> None:
+    import psutil  # slow to import, and seldom needed
+
+    with suppress(psutil.NoSuchProcess):
+        runner = psutil.Process(job.pid)
+        if Path(runner.cmdline()[-1]).name == job.id:
+            runner.kill()
+    for _ in Clock().turns(10, 0.02):
+        if job.refresh().status != "running":
+            return
+
+
 def _spawn(job: Job, lock: int) -> None:
     """The runner inherits the lock, and has its own session, so it outlives the terminal."""
     with open(os.open(job.output_file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as output:
@@ -190,11 +228,4 @@ def _spawn(job: Job, lock: int) -> None:
             start_new_session=True,
         )
     threading.Thread(target=runner.wait, daemon=True).start()  # or it would linger as a zombie
-    job.append("runner", pid=runner.pid)
-
-
-def superseded_by(jobs: Jobs, task: Task) -> Iterator[tuple[Job, Progress]]:
-    """The interrupted watches of the TPU that this task is to watch."""
-    for job, progress in jobs.unfinished(task.claims, watching=True):
-        if progress.status == "interrupted" and progress.place in task.claims:
-            yield job, progress
+    job.append("runner", pid=runner.pid, version=__version__)

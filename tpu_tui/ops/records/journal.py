@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from tpu_tui import codec
+from tpu_tui import __version__, codec
 from tpu_tui.errors import Refused, TpuTuiError
-from tpu_tui.model import Json, Ref
+from tpu_tui.model import Json, Key, Ref
 from tpu_tui.ops.records.facts import TYPES, Attempt, Created, Deleting, Kept, Started, read_fact
 from tpu_tui.ops.records.plan import Plan, Task
 from tpu_tui.ops.records.statuses import LOGIN_NOTE as LOGIN_NOTE
@@ -43,6 +43,7 @@ class Progress:
     """How far one task has come."""
 
     task: Task
+    keys: frozenset[Key]  # the resources that it is about
     status: str = "running"  # or interrupted, done, failed, cancelled
     step: int = 0
     times: dict[int, list[float]] = field(default_factory=dict)  # each step's start, then its end
@@ -114,7 +115,12 @@ class Progress:
 
     @property
     def follows_deploys(self) -> bool:
-        return isinstance(watch := self.task.steps[-1], Watch) and watch.deploy is not None and not self.stop
+        return (
+            isinstance(watch := self.task.steps[-1], Watch)
+            and watch.deploy is not None
+            and self.unfinished
+            and not self.stop
+        )
 
     @property
     def closed(self) -> bool:
@@ -181,9 +187,10 @@ class Job:
         self._view: Job | None = None  # a view is its own view
         stored = _read_plan(folder / "plan.json")
         self.created, self.plan = stored.created, stored.plan
-        self.tasks = [Progress(task) for task in self.plan.tasks]
+        self.tasks = [Progress(task, frozenset(self.plan.keys(task))) for task in self.plan.tasks]
         self.alerts: list[Json] = []
         self.pid: int | None = None
+        self._version = __version__  # of its process
         self.interruption_told = False
 
     @classmethod
@@ -204,6 +211,16 @@ class Job:
         return self.status == "done" and ran
 
     @property
+    def outdated(self) -> bool:
+        """Whether it runs in a process of another version, which may not outlast the upgrade."""
+        return self.status == "running" and self._version != __version__
+
+    @property
+    def revision(self) -> int:
+        """Grows with each event that has been read."""
+        return self._offset
+
+    @property
     def awaits_resume(self) -> bool:
         """A babysitter resumes its own recoveries, so those do not wait for the user."""
         return self.status == "interrupted" and not self.plan.parent
@@ -217,11 +234,12 @@ class Job:
     def detail(self) -> str:
         """What the task that decides the job's status is doing, or how it ended."""
         telling = next(progress for progress in self.tasks if progress.status == self.status)
-        return telling.activity if telling.status == "running" else telling.message
+        text = telling.activity if telling.status == "running" else telling.message
+        return f"started by an older version, so resume it; {text}" if self.outdated else text
 
     def remaining(self) -> Plan:
         """What a resume would do."""
-        if self.status in ("running", "done"):
+        if self.status in ("running", "done") and not self.outdated:
             raise Refused(
                 f"Job {self.id} is {self.status}, so there is nothing to resume.", "See: tpu-tui jobs"
             )
@@ -305,6 +323,7 @@ class Job:
             self.alerts.append(event)
         elif event["event"] == "runner":
             self.pid, self.interruption_told = event["pid"], False
+            self._version = str(event.get("version"))
         elif event["event"] == "interrupted":
             self.interruption_told = True
         else:

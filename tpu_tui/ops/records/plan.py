@@ -20,6 +20,7 @@ from tpu_tui.ops.records.steps import (
     Save,
     Step,
     Update,
+    WaitReady,
     Watch,
     changes_of,
     specs_of,
@@ -119,9 +120,13 @@ class Plan:
             if isinstance(step, Watch)
             for zone in step.policy.fallback_zones
         }
-        if self.action == "deploy":
-            changed |= {(step.kind, step.tpu) for step in task.steps if isinstance(step, Redeploy)}
-        return {Key(self.scope, kind, ref) for kind, ref in changed | specified | moved}
+        found = changed | specified | moved
+        if not found:  # it only waits for, or deploys to, a TPU that was already there
+            waits = [step for step in task.steps if isinstance(step, WaitReady)]
+            found = {("queued_resource", Ref(task.ref.zone, step.queue)) for step in waits if step.queue}
+            found = found or {(step.kind, ref) for step in waits for ref in step.nodes}
+            found = found or {(step.kind, step.tpu) for step in task.steps if isinstance(step, Redeploy)}
+        return {Key(self.scope, kind, ref) for kind, ref in found}
 
     @property
     def title(self) -> str:

@@ -27,6 +27,7 @@ class ChildJob:
     def __init__(self, work: Work) -> None:
         self._work, self._jobs = work, work.session.jobs
         self._thread: threading.Thread | None = None
+        self._last_read = 0
         self.job: Job | None = None
         if job_id := work.facts.get("recovery"):
             with suppress(TpuTuiError):  # pruned while this watch lay interrupted
@@ -56,6 +57,11 @@ class ChildJob:
     @property
     def just_ended(self) -> bool:
         return self._thread is not None and not self._thread.is_alive()
+
+    def has_news(self) -> bool:
+        """Whether it has ended, or written anything, since this was last asked."""
+        before, self._last_read = self._last_read, self.job.refresh().revision if self.job else 0
+        return self.just_ended or before != self._last_read
 
     @property
     def stage(self) -> Stage:

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, assert_never
 
 from tpu_tui import clock
-from tpu_tui.clock import awake
 from tpu_tui.errors import Gone, TpuTuiError
 from tpu_tui.model import Phase, Ref, Tpu, is_request
 from tpu_tui.ops.execution.context import Stopped, Work
@@ -55,7 +54,7 @@ def watch_job(session: Session, job: Job) -> None:
             with suppress(OSError, TpuTuiError):
                 if (run := runs.get(run_id)).spec.job != job.id or run.status.outcome or progress.unfinished:
                     continue
-                given_up = run.status.over("given_up", progress.message.rstrip("."), clock.now())
+                given_up = run.status.over("given_up", progress.message.rstrip("."), session.clock.now())
                 run.update(given_up if progress.status == "failed" else replace(run.status, cancelled=True))
     prune(session.jobs, at_once=True)
 
@@ -67,6 +66,7 @@ class Controller:
         step = work.progress.task.steps[-1]
         assert isinstance(step, Watch)
         self._work, self._step, self._name = work, step, work.progress.task.ref.name
+        self._clock = work.clock
         self._is_launch = work.job.plan.action == "launch"
         self._run = open_run(work, step)
         self._observer = Observer(work, step, self._status.machine)
@@ -149,7 +149,7 @@ class Controller:
             self._reporter.waiting()
             return None
         world = self._look()
-        status, order = decide(self._status, world, self._rules, clock.now())
+        status, order = decide(self._status, world, self._rules, self._clock.now())
         self._work.pause(0)  # a delete through tpu-tui has its own, better, words
         self._remember(status)
         if order == Order("wait") and not (world.stage or status.owed or status.outcome):
@@ -159,11 +159,12 @@ class Controller:
         return None if is_a_try and troubles.backing_off else self._obey(order, world)
 
     def _rest(self, seconds: float) -> None:
-        until = awake() + seconds
+        until = self._clock.awake() + seconds
         while True:
             self._reporter.show_progress()
-            self._work.pause(min(0.1 if self._child.running else 1, max(0, until - awake())))
-            if awake() >= until or self._child.just_ended:
+            left = max(0, until - self._clock.awake())
+            self._work.pause(left, or_until=self._child.has_news)
+            if self._clock.awake() >= until or self._child.just_ended:
                 return
 
     # Looking.
@@ -219,7 +220,7 @@ class Controller:
         handed = [start for start, run in unknown.items() if is_handed_over(self._work, self._run, run)]
         if handed and self._step.deploy is not None:
             self._catch_up_with_deploys()
-            self._remember(on_started(reopened(self._status), handed, clock.now()))
+            self._remember(on_started(reopened(self._status), handed, self._clock.now()))
 
     def _adopt_new_tpu(self) -> None:
         progress, machine = self._child.progress, self._status.machine
@@ -235,7 +236,7 @@ class Controller:
             )
         self._work.record(created=created)
         new = Machine(created.id, created.zone, created_by_run=True, former_id=machine.id)
-        self._remember(on_new_tpu(self._status, new, self._rules, clock.now()))
+        self._remember(on_new_tpu(self._status, new, self._rules, self._clock.now()))
         self._troubles.succeeded()
 
     # Acting.
@@ -292,7 +293,7 @@ class Controller:
         self._catch_up_with_deploys()
         saved = self._observer.latest_spec(self._status.machine.id)
         plan = self._plans.recovery(self._run, self._observer.seen, saved)
-        now = clock.now()
+        now = self._clock.now()
         self._remember(with_recovery(self._status.with_attempt_ended("preempted", reason, now), now))
         self._child.begin(plan, RECOVERY, self._run)
         self._work.alert("preempted", f"{self._name} is {reason}; bringing it back.")
@@ -429,7 +430,7 @@ class Controller:
             return Ending(self._status.why, fate=fate)
         start = result.started.start if result.started else ""
         if child.job and child.job.plan.run:  # one of format 1 or 2 deploys as a new run, which a look finds
-            self._remember(on_started(self._status, [start] if start else [], clock.now()))
+            self._remember(on_started(self._status, [start] if start else [], self._clock.now()))
         child.drop()
         self._troubles.succeeded()
         if action == RECOVERY:
@@ -451,7 +452,7 @@ class Controller:
             child.drop()
             return Ending(f"{self._status.why}. {result.message}".rstrip("."), failed=True, hint=result.hint)
         if isinstance(step, Redeploy) and result.failure == "final":
-            now, why = clock.now(), result.message.rstrip(".")
+            now, why = self._clock.now(), result.message.rstrip(".")
             status = self._status.with_attempt("", now).with_attempt_ended("setup", why, now)
             # Once a setup has been seen to work, a failure of it may well pass.
             self._remember(status if status.started else replace(status, setup_error=why))

@@ -116,9 +116,8 @@ class Observer:
         key, own_id = self._session.key(self._kind, self.ref), self._work.job.id
         tasks = [
             (job.plan, progress)
-            for job in reversed(self._session.jobs.all())
-            for progress in job.tasks
-            if not job.plan.watches and key in job.plan.keys(progress.task)
+            for job, progress in self._session.jobs.about(key)[::-1]
+            if not job.plan.watches
         ]
         lineage, rebuilding = {known_id}, []
         for plan, progress in tasks:  # oldest first, since one recreate may follow another

@@ -1,22 +1,20 @@
 """Which run a watch is about: when it begins, when it is resumed, and after a deploy by hand."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from tpu_tui import clock
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet.select import fits
 from tpu_tui.model import Json, Ref, Tpu
 from tpu_tui.ops.execution.context import Work
-from tpu_tui.ops.records.jobs import superseded_by
 from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.records.runs import Machine, Run, Runs, RunSpec, Status
 from tpu_tui.ops.records.steps import UNSEEN, Watch
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.frozen import Code, describing, drop_secrets, freeze, storing_code
+from tpu_tui.remote.deploys.store import DeployStore
 
 _LOOK_SECONDS = 0.2
 
@@ -61,7 +59,7 @@ def _from_last_deploy(work: Work, step: Watch) -> Run:
         freeze(run, code)
     run.watch_by(job.id, step.policy)
     status = Status(
-        Machine(step.target.id, place.zone), run.status.attempts, clock_from=clock.now(), adopts=True
+        Machine(step.target.id, place.zone), run.status.attempts, clock_from=work.clock.now(), adopts=True
     )
     run.update(status if step.run else _migrated(work, status))
     return run
@@ -89,12 +87,10 @@ def _migrated(work: Work, status: Status) -> Status:
         status = status.with_attempt(start, status.clock_from)
     # Any other end is judged again from the workers, since it may have been a guess.
     ends_for_good = old.get("outcome") == "out_of_time"
-    return status.over("out_of_time", old["why"], clock.now()) if ends_for_good else status
+    return status.over("out_of_time", old["why"], work.clock.now()) if ends_for_good else status
 
 
 def _last_deploys(work: Work, step: Watch) -> Code:
-    from tpu_tui.remote.deploys.store import DeployStore
-
     code = {}
     for name in step.spec.node_names:
         store = DeployStore(work.settings, Ref(work.progress.place.zone, name))
@@ -129,7 +125,7 @@ def latest_run(work: Work, step: Watch, run: Run) -> Run:
         ):
             return run
         freeze(later, code)
-    old, now = run.status, clock.now()
+    old, now = run.status, work.clock.now()
     status = Status(old.machine, later.status.attempts, clock_from=old.clock_from if old.started else now)
     status = replace(status, restarts=old.restarts, recoveries=old.recoveries, starts=old.starts)
     # The deploy went to the TPU that was there then, which may have been recreated since.
@@ -146,13 +142,13 @@ def latest_run(work: Work, step: Watch, run: Run) -> Run:
 def _supersede(work: Work) -> None:
     """An interrupted watch of this TPU must never come back, and take this run for its own."""
     jobs, runs = work.session.jobs, Runs(work.settings)
-    for job, progress in list(superseded_by(jobs, work.progress.task)):
+    for job, progress in jobs.superseded_by(work.progress.task):
         if job.created < work.job.created:
             why = f"job {work.job.id} has taken over its TPU"
             jobs.cancel(job, progress, because=f"Stood down: {why}.")
             with suppress(OSError, TpuTuiError):
                 if not (run := runs.get(progress.facts.get("run_id", ""))).status.outcome:
-                    run.update(run.status.over("replaced", why, clock.now()))
+                    run.update(run.status.over("replaced", why, work.clock.now()))
 
 
 def remaining(session: Session, job: Job) -> Plan:
@@ -185,17 +181,18 @@ def wait_for_first_run(session: Session, pattern: str, say: Callable[[str], None
 
     awaited = [
         (job, progress)
-        for job in session.jobs.all()
+        for job, progress in session.jobs.tasks()
         if job.plan.action == "launch"
-        for progress in job.tasks
-        if progress.status == "running" and not has_begun(progress) and is_meant(job, progress)
+        and progress.status == "running"
+        and not has_begun(progress)
+        and is_meant(job, progress)
     ]
     failures = []
     for job, progress in awaited:
         name = progress.task.ref.name
         say(f"Waiting for job {job.id} to start the run on {name}.")
         while progress.status == "running" and not has_begun(progress):
-            time.sleep(_LOOK_SECONDS)
+            session.clock.sleep(_LOOK_SECONDS)
             job.refresh()
         if not has_begun(progress):
             message = f"The launch of {name} has started no run. {progress.message or 'It was interrupted.'}"

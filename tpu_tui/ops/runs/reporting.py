@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tpu_tui import clock
-from tpu_tui.clock import awake
+from tpu_tui.clock import backoff
 from tpu_tui.errors import CloudError, Failure, TpuTuiError
 from tpu_tui.ops.execution.context import READ_ONLY_NOTE, Work
 from tpu_tui.ops.records.facts import Kept
@@ -39,11 +38,11 @@ class Troubles:
         self._heartbeat = work.job.folder / f"watched-{work.number}"
         self._last_look: tuple[float, float] | None = None  # by the date, and by `awake`
         with suppress(OSError):
-            self._last_look = (self._heartbeat.stat().st_mtime, awake())
+            self._last_look = (self._heartbeat.stat().st_mtime, self._work.clock.awake())
 
     def report(self, topic: str, event: str, text: str, *, after: float = 0) -> None:
         """Notify once a trouble of this topic has lasted `after` seconds, and not again until it is over."""
-        now = awake()
+        now = self._work.clock.awake()
         lasted = now - self._since.setdefault(topic, now)
         if lasted >= after and topic not in self._told:
             self._told.add(topic)
@@ -56,7 +55,9 @@ class Troubles:
     def failed(self, text: str) -> None:
         """Something that we tried did not work, so the next try waits longer."""
         self._failures, self.last_failure = self._failures + 1, text
-        self._retry_at = awake() + self._interval * min(2 ** min(self._failures - 1, 5), _LONGEST_BACKOFF)
+        self._retry_at = self._work.clock.awake() + backoff(
+            self._interval, self._failures, self._interval * _LONGEST_BACKOFF
+        )
         self.report("acting", "failed", text)
 
     def succeeded(self) -> None:
@@ -65,19 +66,19 @@ class Troubles:
 
     @property
     def backing_off(self) -> bool:
-        return awake() < self._retry_at
+        return self._work.clock.awake() < self._retry_at
 
     @property
     def out_of_tries(self) -> bool:
-        lasted = awake() - self._since.get("acting", math.inf)
+        lasted = self._work.clock.awake() - self._since.get("acting", math.inf)
         return self._failures >= (
             _FEWEST_TRIES if lasted >= self._work.settings.wait_timeout else _MOST_TRIES
         )
 
     def note_gap(self) -> None:
         """Say for how long nothing was watched, if this machine slept or this job lay interrupted."""
-        now = clock.now()
-        before, self._last_look = self._last_look, (now, awake())
+        now = self._work.clock.now()
+        before, self._last_look = self._last_look, (now, self._work.clock.awake())
         with suppress(OSError):
             os.close(os.open(self._heartbeat, os.O_WRONLY | os.O_CREAT, 0o600))
             os.utime(self._heartbeat, (now, now))
@@ -172,7 +173,7 @@ class Ending:
         logs = f"See: {own_command('logs', place, work.settings.project)}"
         hint = self.hint or (logs if status.attempts else "")
         if self.kept_because:
-            work.record(kept=Kept(status.machine.id, self.kept_because, clock.now()))
+            work.record(kept=Kept(status.machine.id, self.kept_because, work.clock.now()))
             work.alert("kept", f"Kept {place.name}, which is still billed. {self.kept_because}")
             delete = own_command("delete", place, work.settings.project)
             hint = f"{hint}\nTo try the end again: tpu-tui jobs resume {work.job.id}. Or: {delete}".strip()

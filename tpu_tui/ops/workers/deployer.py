@@ -175,9 +175,7 @@ class JointDeploy:
     def _new_run(self, code: Code, *, force: bool) -> Run:
         """A watch of these TPUs that follows deploys is handed this one."""
         tpu = self._members[0].tpu
-        key = self._session.key(tpu.kind, tpu.ref)
-        if tpu.queued_resource:
-            key = self._session.key("queued_resource", Ref(tpu.zone, tpu.queued_resource))
+        key = self._session.key_of(tpu)
         watches = [job.id for job, progress in self._session.jobs.about(key) if progress.follows_deploys]
         spec = RunSpec(
             new_run_id(),

@@ -1,7 +1,6 @@
 """Our end of the channel to a worker's agent (see `worker/`)."""
 
 import asyncio
-import functools
 import inspect
 import json
 import shlex
@@ -28,7 +27,6 @@ _LINK_ERRORS = (asyncssh.Error, OSError, EOFError)
 OnOutput = Callable[[bytes], Awaitable[None] | None]  # while it is awaited, the worker is held back
 
 
-@functools.cache
 def _program() -> tuple[str, bytes]:
     """The boot script, and the modules that it reads. Every agent is sent them, often over a slow uplink."""
     folder = resources.files("tpu_tui.remote.worker")
@@ -37,6 +35,9 @@ def _program() -> tuple[str, bytes]:
     boot = modules.pop("boot")
     packed = zlib.compress(json.dumps(modules).encode())
     return boot, b"%d\n" % len(packed) + packed
+
+
+_PROGRAM = _program()  # now, since an upgrade may change the files under a job
 
 
 class Upload(Protocol):
@@ -74,7 +75,7 @@ class Agent:
     async def start(
         cls, connection: asyncssh.SSHClientConnection, idle_seconds: int = IDLE_SECONDS, window: int = WINDOW
     ) -> Self:
-        boot, modules = _program()
+        boot, modules = _PROGRAM
         loader = f"import sys; exec(sys.stdin.buffer.read({len(boot.encode())}))"
         command = f"exec python3 -I -S -X utf8 -c {shlex.quote(loader)} tpu-tui {idle_seconds} 2>&1"
         try:

@@ -6,7 +6,6 @@ from functools import partial
 
 from tpu_tui.model import Tpu
 from tpu_tui.ops.workers.groups import starting_together
-from tpu_tui.ops.workers.unwatched import was_watched
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.store import latest_recipe
@@ -64,7 +63,11 @@ class DeployFlows:
         groups = [group.members for group in starting_together(recipes)]
         outcomes = await asyncio.gather(*(self._deploy_to(tpus, recipes[tpus[0]], force) for tpus in groups))
         started = [tpu for tpus in outcomes for tpu in tpus]
-        return await in_thread(lambda: [tpu for tpu in started if was_watched(host.state.session, tpu)])
+        return await in_thread(
+            lambda: [
+                tpu for tpu in started if host.state.session.jobs.was_watched(host.state.session.key_of(tpu))
+            ]
+        )
 
     async def _deploy_to(self, tpus: Sequence[Tpu], recipe: Recipe, force: bool) -> list[Tpu]:
         """All of them start, or none does. Returns those that did."""

@@ -21,7 +21,8 @@ def _no_job(*statuses: str) -> WhyNot:
     def why_not(host: Host) -> str:
         if (job := host.jobs.current) is None:
             return "no job is selected"
-        return f"it is {job.status}" if statuses and job.status not in statuses else ""
+        fits = job.status in statuses or job.outdated  # that can be resumed, and cancelled too
+        return f"it is {job.status}" if statuses and not fits else ""
 
     return why_not
 

@@ -19,7 +19,7 @@ from tpu_tui.remote.telemetry.activity import Activity
 from tpu_tui.reservations.reservation import Reservation
 from tpu_tui.ui.failures import explained
 from tpu_tui.ui.spans import Span
-from tpu_tui.ui.state.keys import FeedKey, feed_key, row_keys, task_keys
+from tpu_tui.ui.state.keys import FeedKey, feed_key, row_keys
 from tpu_tui.ui.state.past import Past
 
 if TYPE_CHECKING:  # the first frame needs no job and no API
@@ -179,6 +179,11 @@ class FleetState:
             return Span(
                 f"Interrupted: {stuck[0].plan.title}{more}. Press 3 for jobs, then R to resume.", "warn"
             )
+        if old := [job for job in self.jobs if job.outdated]:
+            return Span(
+                f"An older version runs {old[0].plan.title}. Press 3 for jobs, then R to take it over.",
+                "warn",
+            )
         if problems := self.local_problems:
             more = f" ({len(problems) - 1} more)" if len(problems) > 1 else ""
             return Span(f"{problems[0].message}{more} {problems[0].hint}", "warn")
@@ -191,7 +196,7 @@ class FleetState:
         watches: dict[Key, JobTask] = {}
         for job in reversed(jobs):
             for progress in job.tasks:
-                about = dict.fromkeys(task_keys(job.plan, progress.task), JobTask(job, progress))
+                about = dict.fromkeys(progress.keys, JobTask(job, progress))
                 if job.plan.watches:
                     watches |= about
                 else:

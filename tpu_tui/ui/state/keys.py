@@ -1,12 +1,9 @@
 """What a row or a job's task is about. A name alone does not say: a node and a queued resource can
 share one, and two requests can ask for the same node."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from tpu_tui.model import Key, Kind, Ref, Scope, Tpu
-
-if TYPE_CHECKING:  # the first frame needs no job
-    from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.model import Key, Ref, Scope, Tpu
 
 
 class FeedKey(NamedTuple):
@@ -23,19 +20,6 @@ def row_keys(scope: Scope, tpu: Tpu) -> tuple[Key, ...]:
         return (own,)
     request = Key(scope, "queued_resource", Ref(tpu.zone, tpu.queued_resource))
     return (request,) if tpu.is_request else (request, own)  # a stand-in bears its node's name
-
-
-def task_keys(plan: "Plan", task: "Task") -> set[Key]:
-    from tpu_tui.ops.records.steps import WaitReady
-
-    if keys := plan.keys(task):
-        return keys
-    # It only waits, for a TPU that already existed.
-    requests = [step.queue for step in task.steps if isinstance(step, WaitReady) and step.queue]
-    if requests:
-        return {Key(plan.scope, "queued_resource", Ref(task.ref.zone, name)) for name in requests}
-    kinds: list[Kind] = [step.kind for step in task.steps if isinstance(step, WaitReady)] or ["node"]
-    return {Key(plan.scope, kinds[0], ref) for ref in task.claims}
 
 
 def feed_key(scope: Scope, tpu: Tpu) -> FeedKey:

@@ -71,6 +71,8 @@ def _job(change: JobTask, *, named: bool = False) -> Span:
 def _watch(watch: JobTask, terse: bool) -> Span:
     if watch.progress.status != "running":
         return Span("! watch interrupted", "warn")
+    if watch.job.outdated:
+        return Span("! watched by an older version", "warn")
     times = f" ↻{watch.progress.recoveries}" if watch.progress.recoveries else ""
     return Span(f"◉{times}" if terse else f"◉ watched{times}", "teal")
 

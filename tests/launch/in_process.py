@@ -1,0 +1,65 @@
+"""Running jobs on a thread of the test, with default settings, on a clock that skips their waits."""
+
+import threading
+from contextlib import ExitStack, contextmanager
+
+from tpu_tui.clock import Clock
+from tpu_tui.ops.runs.controller import watch_job
+
+
+class SkippingClock(Clock):
+    """Time passes as usual while any thread works. Once all of them sleep, it jumps to the first to wake."""
+
+    def __init__(self):
+        self.skipped = 0.0
+        self._limit = 0.0
+        self._wakes = {}  # by thread; None while it works
+        self._changed = threading.Condition()
+
+    def now(self):
+        return super().now() + self.skipped
+
+    def awake(self):
+        return super().awake() + self.skipped
+
+    def sleep(self, seconds, until=None):
+        thread, end = threading.current_thread(), self.awake() + seconds
+        try:
+            while not (until and until()) and self.awake() < end:
+                with self._changed:
+                    self._wakes[thread] = end
+                    if not self._skip():
+                        self._changed.wait(0.01)
+        finally:
+            with self._changed:
+                self._wakes[thread] = None
+
+    def let_pass(self, seconds, unless=lambda: False):
+        """Waits are skipped only during this, so a test can act at a known time."""
+        self._limit = self.awake() + seconds
+        while self.awake() < self._limit and not unless():
+            with self._changed:
+                self._changed.wait(0.01)
+        self._limit = 0.0
+
+    def _skip(self):
+        wakes = [wake for thread, wake in self._wakes.items() if thread.is_alive()]
+        if None in wakes or (gap := min(*wakes, self._limit) - self.awake()) <= 0:
+            return False
+        self.skipped += gap
+        self._changed.notify_all()
+        return True
+
+
+@contextmanager
+def watching(session, plan, job_id=""):
+    """Yields the job. One that has not ended by then is cancelled."""
+    with ExitStack() as ownership:
+        job, _ = ownership.enter_context(session.jobs.created(plan, job_id))
+        runner = threading.Thread(target=watch_job, args=(session, job))
+        runner.start()
+        try:
+            yield job
+        finally:
+            session.jobs.cancel(job)
+            runner.join()

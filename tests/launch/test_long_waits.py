@@ -1,0 +1,103 @@
+"""What takes hours under the default settings, in moments."""
+
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.launch.in_process import SkippingClock, watching
+from tests.launch.support import RESULT, events, result, run_of
+from tests.support.scenes import SPOT, ZONE, calls
+from tpu_tui.ops.planning.create_fields import CreateOptions
+from tpu_tui.ops.planning.launch import Launch, plan_launch, recorded_runs
+from tpu_tui.ops.planning.planner import Planner
+from tpu_tui.ops.planning.policies import plan_babysit
+from tpu_tui.ops.records.steps import RunPolicy
+from tpu_tui.ops.session import Session
+from tpu_tui.remote.deploys.recipes import Recipe
+from tpu_tui.settings import load_settings
+
+HOUR = 3600
+
+
+@pytest.fixture
+def here(monkeypatch):
+    for name in ("BABYSIT_INTERVAL", "SETTLE_TIME", "POLL_INTERVAL"):
+        monkeypatch.delenv(f"TPU_TUI_{name}")
+    return Session(load_settings(), SkippingClock())
+
+
+@contextmanager
+def launch(here, run, setup="", **terms):
+    wanted = CreateOptions(zone=ZONE, accelerator_type="v4-8", scheduling="spot")
+    asked = Launch("pod", Recipe(source=Path.cwd(), setup=setup, run=run), wanted, RunPolicy(**terms))
+    plan = plan_launch(Planner(here), asked)
+    with ExitStack() as stack:
+        with recorded_runs(here, plan, asked) as job_id:
+            job = stack.enter_context(watching(here, plan, job_id))
+        yield job
+
+
+def hours_until(here, condition, most):
+    began = here.clock.now()
+    here.clock.let_pass(most * HOUR, condition)
+    assert condition()
+    return (here.clock.now() - began) / HOUR
+
+
+def is_over(job):
+    return lambda: job.refresh().status != "running"
+
+
+def test_a_launch_outlasts_a_night_of_stockout_and_says_once_that_it_waits(ssh_sim, here):
+    ssh_sim.stockout(ZONE)
+    with launch(here, RESULT, pull=("out",), to="../home-results", when_done="delete") as job:
+        here.clock.let_pass(3 * HOUR)
+        assert (events(job), ssh_sim.nodes()) == (["waiting"], [])
+        assert 3 * HOUR / 45 < len(calls(ssh_sim, "create")) < 3 * HOUR / 29
+        ssh_sim.stockout(ZONE, over=True)
+        hours_until(here, is_over(job), most=1)
+    assert (job.status, result(), ssh_sim.nodes()) == ("done", "one\n", [])
+
+
+def test_max_time_counts_from_the_first_start_through_a_preemption(ssh_sim, here):
+    ssh_sim.stockout(ZONE)
+    with launch(here, "exec sleep 600", max_time=HOUR, when_done="delete") as job:
+        here.clock.let_pass(0.75 * HOUR)
+        ssh_sim.stockout(ZONE, over=True)
+        hours_until(here, lambda: run_of(job).status.started, most=0.1)
+        here.clock.let_pass(0.5 * HOUR)
+        ssh_sim.preempt("pod")
+        assert 0.45 < hours_until(here, is_over(job), most=1) < 0.55
+    assert [attempt.cause for attempt in run_of(job).status.attempts] == ["preempted", "out_of_time"]
+    assert ssh_sim.nodes() == []
+
+
+def test_an_idle_tpu_whose_setup_keeps_failing_is_let_go_within_the_hour(ssh_sim, here, tmp_path):
+    with launch(here, "exec sleep 600", f"[ ! -e {tmp_path}/gone ]", when_done="delete") as job:
+        hours_until(
+            here, lambda: job.refresh().tasks[0].facts.get("run", {}).get("seen") == "running", most=1
+        )
+        (tmp_path / "gone").touch()
+        ssh_sim.preempt("pod")
+        assert hours_until(here, is_over(job), most=1) > 0.4
+    assert "Setup exited with code 1" in job.detail
+    assert (events(job), ssh_sim.nodes()) == (["preempted", "failed", "run_failed", "stood_down"], [])
+
+
+def test_the_cap_on_recoveries_is_for_a_day(ssh_sim, here):
+    ssh_sim.add_node("pod", schedulingConfig=SPOT)
+    plan = plan_babysit(Planner(here), here.find(["pod"]), HOUR / 4, RunPolicy())
+
+    def preempt_until_it_gives_up(every, most):
+        for count in range(most):
+            ssh_sim.preempt("pod")
+            here.clock.let_pass(every * HOUR, is_over(job))
+            if is_over(job)():
+                return count
+        return None
+
+    with watching(here, plan) as job:
+        assert preempt_until_it_gives_up(every=3, most=14) is None
+        assert 4 <= preempt_until_it_gives_up(every=0.5, most=12) <= 6
+    assert "12 times in a day" in job.detail
