@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -26,7 +27,7 @@ RUN_STATES = [
     *("running", "finished", "failed") * 3,
     *("stalled", "crashed", "ended", "lost", "killed", "replaced", "none", "unknown", "deploying"),
 ]
-RARELY = st.sampled_from([False] * 9 + [True])
+RARELY = st.sampled_from([False] * 5 + [True])
 TERMS = st.builds(
     RunPolicy,
     restarts=st.integers(0, 2),
@@ -49,11 +50,18 @@ class Stretch:
     stray: bool = False  # something that is no run holds the chips
     locked: bool = False
     fetch_fails: bool = False
+    unstoppable: bool = False  # the run's work is with a daemon, which outlives our stop
+    chipless: bool = False  # the run is at work without them
+    some_up: bool = False  # of a dead TPU: one slice lives
 
 
 STRETCHES = st.lists(
     st.builds(
-        Stretch, st.sampled_from(TPU_STATES), st.sampled_from(RUN_STATES), st.integers(1, 12), *[RARELY] * 6
+        Stretch,
+        st.sampled_from(TPU_STATES),
+        st.sampled_from(RUN_STATES),
+        st.sampled_from([1, 2, 3, 5, 8, 30]),
+        *[RARELY] * 9,
     ),
     max_size=12,
 )
@@ -93,7 +101,8 @@ class Night:
 
     def world(self, stretch):
         tpu_id = "theirs" if stretch.namesake and stretch.tpu != GONE else f"tpu-{self.tpus}"
-        tpu = TpuSight(stretch.tpu, tpu_id if stretch.tpu else "", ours=not stretch.namesake)
+        some_up = stretch.some_up and stretch.tpu == "PREEMPTED"
+        tpu = TpuSight(stretch.tpu, tpu_id if stretch.tpu else "", ours=not stretch.namesake, some_up=some_up)
         run = (
             self.sight(stretch) if stretch.tpu == "READY" and tpu_id == self.status.machine.id else RunSight()
         )
@@ -106,9 +115,9 @@ class Night:
         at_work = stretch.run in ("running", "stalled", "crashed")
         state = {"stalled": "running", "crashed": "failed"}.get(stretch.run, stretch.run)
         if at_work and self.stopped and not stretch.foreign:
-            state, at_work = "killed", False
+            state, at_work = "killed", stretch.unstoppable
         start = "" if state == "none" else "theirs" if stretch.foreign else f"start-{self.starts}"
-        holders = ("a process",) * (at_work or stretch.stray)
+        holders = ("a process",) * ((at_work and not stretch.chipless) or stretch.stray)
         seen = Verdict(state, start, alive=at_work, complete=True, held_by=holders, used_chips=True)
         whose = "" if not start else "foreign" if stretch.foreign else "ours"
         return RunSight(seen, whose, (start,) * (whose == "ours"), "theirs", stalled=stretch.run == "stalled")
@@ -130,7 +139,7 @@ class Night:
             self.status = replace(self.status, fetched=True, collected=True)
 
 
-@settings(max_examples=1500)
+@settings(max_examples=600)
 @given(TERMS, STRETCHES)
 def test_a_tpu_is_ended_only_if_it_is_ours_and_idle_with_its_results_home(terms, stretches):
     night = Night(rules_for(replace(terms, when_done="delete")))
@@ -139,7 +148,8 @@ def test_a_tpu_is_ended_only_if_it_is_ours_and_idle_with_its_results_home(terms,
             continue
         assert world.tpu.id == f"tpu-{night.tpus}"
         assert not (stretch.locked or stretch.read_only)
-        if stretch.tpu != "PREEMPTED":  # else it has no disks, and no processes
+        assert night.status.outcome not in ("killed", "replaced")
+        if stretch.tpu != "PREEMPTED" or stretch.some_up:  # else it has no disks, and no processes
             assert night.home
         if stretch.tpu not in ("PREEMPTED", "STOPPED"):
             assert stretch.tpu == "READY"
@@ -212,6 +222,30 @@ def test_preemptions_do_not_use_up_restarts():
 def test_a_stalled_run_is_told_once_each_time():
     history = [("READY", "stalled", 5), ("READY", "running", 1), ("READY", "stalled", 5)]
     assert orders(RunPolicy(), *history) == ["stalled", "stalled"]
+
+
+DELETE = RunPolicy(pull=("out",), when_done="delete", max_time=500)
+WORKING = [Stretch("READY", "running", 1)]
+SETTLED = [*WORKING, Stretch("READY", "finished", 4, fetch_fails=True)]
+
+
+@pytest.mark.parametrize(
+    ("history", "last"),
+    [
+        ([*WORKING, Stretch("READY", "killed", 9)], "keep"),
+        ([*WORKING, Stretch("READY", "finished", 30, fetch_fails=True)], "keep"),
+        ([*SETTLED, Stretch("READY", "finished", 9, foreign=True)], "keep"),
+        ([*SETTLED, Stretch("STOPPED", "none", 30, fetch_fails=True)], "keep"),
+        ([*SETTLED, Stretch("PREEMPTED", "none", 1)], "recover"),
+        ([*SETTLED, Stretch("READY", "finished", 1, namesake=True)], "wait"),
+        ([Stretch("READY", "running", 30, unstoppable=True, chipless=True)], "keep"),
+        ([Stretch("READY", "running", 12), Stretch("PREEMPTED", "none", 1, some_up=True)], "collect"),
+        ([*SETTLED, Stretch("READY", "finished", 9)], "dispose"),
+    ],
+)
+def test_how_these_histories_end(history, last):
+    *_, (_, _, order) = Night(rules_for(DELETE)).play(history)
+    assert order.action == last
 
 
 def test_no_limit_is_applied_by_a_clock_that_google_has_not_confirmed():

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -234,3 +235,44 @@ def test_status_names_what_holds_the_chips_and_is_no_run(ssh_sim):
     with stray(ssh_sim) as holder:
         said = run_cli("status").stderr
     assert (f"PID {holder.pid}" in said, "tpu-tui free" in said) == (True, True)
+
+
+def test_a_resume_fetches_what_was_written_while_the_tpu_was_kept(ssh_sim):
+    job = launched(*NEW, counted(RESULT), *TO_THE_END)
+    run_cli("lock", "pod")
+    go()
+    assert (ended(job).status, result()) == ("failed", "one\n")
+    run_cli("run", "pod", "echo later > project/out/result")
+    run_cli("unlock", "pod")
+    run_cli("jobs", "resume", job.id, "--yes")
+    assert (ended(job).status, result(), ssh_sim.nodes()) == ("done", "later\n", [])
+
+
+def test_stockouts_before_a_tpu_starts_do_not_count_against_its_run(ssh_sim):
+    ssh_sim.add_node("pod", state="STOPPED")
+    ssh_sim.fail("stockout", "start", times=8)
+    job = start_job("launch", "pod", f"--run={RESULT}", *TO_THE_END, "--interval=0.02")
+    assert (ended(job).status, result()) == ("done", "one\n")
+
+
+def test_a_request_that_a_lock_keeps_from_being_withdrawn_is_kept(ssh_sim):
+    ssh_sim.stockout(ZONE)
+    job = start_job("launch", "pod", *NEW, "--queued", "--run=true", "--max-time=1h", "--when-done=delete")
+    run_cli("lock", "pod", "--note=mine")
+    kill_runner(job)
+    run = run_of(job)
+    run.update(replace(run.status, clock_from=0))
+    run_cli("jobs", "resume", "--yes")
+    was_kept(ssh_sim, job, "mine")
+    run_cli("unlock", "pod")
+    run_cli("jobs", "resume", job.id, "--yes")
+    assert ("is deleted" in ended(job).message, ssh_sim.queued("pod")) == (True, None)
+
+
+def test_a_setup_by_hand_does_not_take_the_place_of_a_run_that_is_owed(ssh_sim, tmp_path):
+    job = seen_running(launched(*NEW, f"--setup=[ ! -e {tmp_path}/broken ]", counted(), "--interval=1"))
+    (tmp_path / "broken").touch()
+    ssh_sim.preempt("pod")
+    until(lambda: "failed" in events(job))
+    run_cli("deploy", "pod", f"--setup=rm {tmp_path}/broken")
+    until(lambda: starts() == 2)

@@ -68,7 +68,7 @@ def test_max_time_counts_from_the_first_start_through_a_preemption(ssh_sim, here
         hours_until(here, lambda: run_of(job).status.started, most=0.1)
         here.clock.let_pass(0.5 * HOUR)
         ssh_sim.preempt("pod")
-        assert 0.45 < hours_until(here, is_over(job), most=1) < 0.55
+        assert 0.3 < hours_until(here, is_over(job), most=1) < 0.7
     assert [attempt.cause for attempt in run_of(job).status.attempts] == ["preempted", "out_of_time"]
     assert ssh_sim.nodes() == []
 

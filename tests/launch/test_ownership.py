@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -211,3 +212,23 @@ def test_a_preset_does_not_take_a_runs_labels(ssh_sim):
     launched(*NEW, "--labels=team=ml", counted())
     save_preset(session(), "same", session().find_one("pod"))
     assert session().settings.presets["same"]["labels"] == {"team": "ml"}
+
+
+def test_a_deploy_is_not_handed_to_a_launch_that_lies_interrupted(ssh_sim):
+    kill_runner(job := seen_running(launched(*NEW, counted(), "--max-time=1h", "--when-done=delete")))
+    run = run_of(job)
+    run.update(replace(run.status, clock_from=0))
+    run_cli("deploy", "pod", counted())
+    run_cli("service", "resume")
+    assert ("was kept" in ended(job).message, ssh_sim.removals) == (True, [])
+    assert "running 1/1" in run_cli("logs", "pod").stderr
+
+
+def test_a_launch_whose_run_a_babysitter_has_taken_over_is_not_resumed(ssh_sim):
+    job = seen_running(launched(*NEW, counted(RESULT), *TO_THE_END))
+    run_cli("jobs", "cancel", job.id)
+    babysitter = seen_running(start_job("babysit", "pod", "--deploy"))
+    go()
+    ended(babysitter)
+    run_cli("jobs", "resume", job.id, "--yes")
+    assert (f"Job {babysitter.id} has taken over" in ended(job).message, ssh_sim.removals) == (True, [])

@@ -186,7 +186,7 @@ class Night:
 
         name = self.rng.choice(until(candidates, timeout=300))
         self.struck[name] = misfortune
-        with suppress(KeyError, ValueError):
+        with suppress(KeyError, ValueError):  # it has missed, and is still due
             if misfortune == "their deploys":
                 shares_our_login = {"TPU_TUI_SSH_USER": os.environ.get("TPU_TUI_SSH_USER", "")}
                 run = "--run=exec 9<~/dev/accel1; mkdir -p out; echo theirs > out/model; sleep 86400"
@@ -197,13 +197,16 @@ class Night:
                 self.take_name(name)
             else:
                 self.sim.fill_disk(name, 0)
-        self.counts[misfortune] += 1
+            self.counts[misfortune] += 1
 
     def as_colleague(self, *args, **variables):
         env = os.environ | self.sim.env_of() | variables
-        subprocess.run(
-            [*TPU_TUI, *args], env=env, cwd=self.project, stdin=subprocess.DEVNULL, capture_output=True
+        command = [*TPU_TUI, *args]
+        done = subprocess.run(
+            command, env=env, cwd=self.project, stdin=subprocess.DEVNULL, capture_output=True
         )
+        if done.returncode:
+            raise ValueError(done.stderr)
 
     def take_name(self, name):
         """While our recovery waits out a stockout, they get one that is just like ours."""

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tpu_tui.cloud.change import Change
 from tpu_tui.clock import backoff
+from tpu_tui.cloud.change import Change
 from tpu_tui.cloud.source import Operation
 from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
 from tpu_tui.model import Kind, Phase, Ref

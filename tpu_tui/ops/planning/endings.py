@@ -24,14 +24,15 @@ def watch_notes(settings: Settings, watch: Watch) -> list[str]:
         endings.append(f"the run fails{after}, or you kill it")
     if policy.max_time is not None:
         endings.append(f"it has run, or waited for capacity, for {exact_duration(policy.max_time)}")
-    if endings:
+    cap = f"{settings.max_recoveries_per_day} recoveries in a day are not enough"
+    endings += [cap, *(["its flex-start time is over"] if watch.spec.scheduling == "flex-start" else [])]
+    if watch.deploy is None and policy.max_time is None:
+        notes.append(f"Ends when {'; or when '.join(endings)}.")
+    else:
         results = f" and {', '.join(policy.pull)} (to {policy.to})" if policy.pull else ""
         notes.append(f"Ends when {'; or when '.join(endings)}.")
         notes.append(f"Then it brings home the logs{results}, and {_AFTERWARDS[policy.when_done]}.")
-    cap = settings.max_recoveries_per_day
-    expiry = ", when its flex-start time is over" if watch.spec.scheduling == "flex-start" else ""
     notes.append(
-        f"Stands down if you cancel it, if the TPU is deleted or replaced{expiry}, "
-        f"or after {cap} recoveries in a day. Other trouble is reported, and tried again."
+        "Stands down if you cancel it, or the TPU is deleted or replaced. Other trouble is tried again."
     )
     return notes

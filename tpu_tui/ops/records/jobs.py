@@ -175,8 +175,9 @@ class Jobs:
     def _prune(self) -> None:
         finished = [job for job in self._scan() if job.status not in UNFINISHED]
         for position, job in enumerate(finished):
+            has_kept = any(progress.facts.get("kept") for progress in job.tasks)  # which `status` shows
             idle = time.time() - max(job.created, *(progress.last_active for progress in job.tasks))
-            if idle > _KEEP_SECONDS or (position >= _KEEP_FINISHED and idle > 3600):
+            if idle > _KEEP_SECONDS or (position >= _KEEP_FINISHED and idle > 3600 and not has_kept):
                 shutil.rmtree(job.folder, ignore_errors=True)
 
 

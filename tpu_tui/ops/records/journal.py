@@ -118,7 +118,7 @@ class Progress:
         return (
             isinstance(watch := self.task.steps[-1], Watch)
             and watch.deploy is not None
-            and self.unfinished
+            and self.status == "running"
             and not self.stop
         )
 

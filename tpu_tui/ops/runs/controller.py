@@ -13,7 +13,7 @@ from tpu_tui.model import Phase, Ref, Tpu, is_request
 from tpu_tui.ops.execution.context import Stopped, Work
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.records.journal import Job, Progress
-from tpu_tui.ops.records.runs import Machine, Runs, Status
+from tpu_tui.ops.records.runs import RUN_LABEL, Machine, Runs, Status
 from tpu_tui.ops.records.steps import CallOff, Power, Redeploy, Watch
 from tpu_tui.ops.runs.child_jobs import FIRST, RECOVERY, ChildJob, ChildPlans
 from tpu_tui.ops.runs.decision import (
@@ -71,6 +71,7 @@ class Controller:
         self._run = open_run(work, step)
         self._observer = Observer(work, step, self._status.machine)
         self._child, self._plans = ChildJob(work), ChildPlans(work, step)
+        self._last_up = ""  # the id of the TPU, if the last read showed it ready
         self._troubles = Troubles(work, step.interval)
         self._reporter = Reporter(work, self._child, self._troubles)
 
@@ -107,6 +108,7 @@ class Controller:
             unhealthy_after=settings.recreate_unhealthy_after,
             settle_time=settings.settle_time,
             wait_timeout=settings.wait_timeout,
+            has_command=bool(self._run.spec.command),
         )
 
     def _remember(self, status: Status) -> None:
@@ -176,6 +178,10 @@ class Controller:
             return replace(world, clock_checked=clock.is_checked())
         self._adopt_new_tpu()
         tpu = observer.look(self._status.machine)
+        if tpu.state is not None:
+            if tpu.state == "READY" and tpu.id != self._last_up:
+                self._troubles.succeeded()  # what it took to get the TPU does not count against the run
+            self._last_up = tpu.id if tpu.state == "READY" else ""
         run = self._look_at_run(tpu) if tpu.state is not None else RunSight()
         ending = bool(self._status.outcome) and self._step.policy.when_done != "keep"
         return replace(
@@ -449,7 +455,12 @@ class Controller:
         ):
             return Ending(result.message.rstrip("."), failed=True, hint=result.hint)
         if isinstance(step, CallOff) and final:
+            found = [self._work.read(spec.kind, spec.ref) for spec in step.specs]
             child.drop()
+            if ours := [
+                each.tpu for each in found if each and each.tpu.labels.get(RUN_LABEL) == self._run.id
+            ]:
+                return Ending(self._status.why, kept_because=result.message, kept_id=ours[0].id, failed=True)
             return Ending(f"{self._status.why}. {result.message}".rstrip("."), failed=True, hint=result.hint)
         if isinstance(step, Redeploy) and result.failure == "final":
             now, why = self._clock.now(), result.message.rstrip(".")

@@ -67,6 +67,7 @@ class Rules:
     unhealthy_after: float  # 0: never recreate an unhealthy TPU
     settle_time: float
     wait_timeout: float
+    has_command: bool = True
 
 
 class Order(NamedTuple):
@@ -274,8 +275,8 @@ def _judge_run(status: Status, world: World, rules: Rules, now: float) -> Decisi
             "wait", "its run is silent, and its chips are idle", "" if status.seen == state else "stalled"
         )
         return Decision(going, silent if state == "stalled" else _WAIT)
-    if state == "none" and not status.starts:  # its deploy has no run command
-        return Decision(status, _WAIT)
+    if state == "none" and not status.starts:
+        return Decision(status, Order("wait", "no run has been started on it" if rules.has_command else ""))
     if not _has_lasted(status, state, _patience(status, world, rules), now):
         status, order = _noted(status, state, now)
         may_be_last = state != "failed" or (status.restarts >= rules.terms.restarts and not seen.alive)
@@ -392,8 +393,6 @@ def _wind_up_ready(status: Status, world: World, rules: Rules) -> Decision:
     if sight.whose == "ours" and status.outcome == "out_of_time":
         if state == "finished" and not (status.collected or status.owed) and rules.follows_run:
             return Decision(reopened(status), _MAKING_SURE)
-        if sight.verdict.alive and not world.out_of_tries:
-            return Decision(replace(status, collected=False), Order("collect"))
     elif sight.whose == "ours" and state == "running" and status.outcome != "given_up":
         return Decision(reopened(status), Order("wait", "its run is at work after all"))
     return _finish(status, world, rules)

@@ -89,7 +89,7 @@ class Observer:
     def _has_our_label(self, tpu: Tpu, machine: Machine) -> bool:
         """The TPUs that the run had before have it too, and a read can lag."""
         label, runs = tpu.labels.get(RUN_LABEL, ""), Runs(self._session.settings)
-        is_later = (tpu.created or 0) > (machine.create_time or math.inf)
+        is_later = not machine.id or (tpu.created or 0) > (machine.create_time or math.inf)
         return is_later and runs.has(label) and runs.get(label).spec.job == self._work.job.id
 
     def _with_cause(self, sight: TpuSight, machine: Machine) -> TpuSight:

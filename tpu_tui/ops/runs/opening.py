@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from tpu_tui.errors import TpuTuiError
+from tpu_tui.errors import Refused, TpuTuiError
 from tpu_tui.fleet.select import fits
 from tpu_tui.model import Json, Ref, Tpu
 from tpu_tui.ops.execution.context import Work
@@ -25,6 +25,10 @@ def open_run(work: Work, step: Watch) -> Run:
     _supersede(work)
     if run_id := work.facts.get("run_id"):
         run = runs.get(run_id)
+        if run.spec.job != work.job.id:
+            raise Refused(
+                f"Job {run.spec.job} has taken over run {run.id}.", f"See: tpu-tui jobs show {run.spec.job}"
+            )
         run.update(_resumed(run.status))
         if work.progress.kept:
             work.record(kept=None)
@@ -35,11 +39,9 @@ def open_run(work: Work, step: Watch) -> Run:
 
 
 def _resumed(status: Status) -> Status:
-    """Whatever stood in the way may have been put right."""
-    status = replace(status, cancelled=False)
-    if status.outcome == "given_up":
-        return replace(status, outcome="", why="", collected=False)
-    return replace(status, collected=False, keep_because="") if status.keep_because else status
+    """Whatever stood in the way may have been put right, and more may have been written since the fetch."""
+    status = replace(status, cancelled=False, collected=False, keep_because="")
+    return replace(status, outcome="", why="") if status.outcome == "given_up" else status
 
 
 def _from_last_deploy(work: Work, step: Watch) -> Run:
@@ -120,9 +122,7 @@ def latest_run(work: Work, step: Watch, run: Run) -> Run:
         handed = [each.run for each in code.values() if is_handed_over(work, run, each.run)]
         later = max(map(Runs(work.settings).get, handed), key=lambda each: each.spec.created, default=run)
         # A deploy with no command ends a run, and is not its successor.
-        if later.spec.created <= run.spec.created or (
-            run.spec.command and run.status.starts and not later.spec.command
-        ):
+        if later.spec.created <= run.spec.created or (run.spec.command and not later.spec.command):
             return run
         freeze(later, code)
     old, now = run.status, work.clock.now()

@@ -163,6 +163,7 @@ class Ending:
     reason: str
     fate: str = ""  # what became of the TPU
     kept_because: str = ""  # why it is still there, against the terms
+    kept_id: str = ""  # if that is not the run's machine
     failed: bool = False  # whatever became of the run
     hint: str = ""
 
@@ -173,7 +174,7 @@ class Ending:
         logs = f"See: {own_command('logs', place, work.settings.project)}"
         hint = self.hint or (logs if status.attempts else "")
         if self.kept_because:
-            work.record(kept=Kept(status.machine.id, self.kept_because, work.clock.now()))
+            work.record(kept=Kept(self.kept_id or status.machine.id, self.kept_because, work.clock.now()))
             work.alert("kept", f"Kept {place.name}, which is still billed. {self.kept_because}")
             delete = own_command("delete", place, work.settings.project)
             hint = f"{hint}\nTo try the end again: tpu-tui jobs resume {work.job.id}. Or: {delete}".strip()

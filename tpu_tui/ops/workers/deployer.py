@@ -114,6 +114,8 @@ class JointDeploy:
                 snapshot = await asyncio.to_thread(self._members[0].store.capture, recipe, tree)
                 code = {member.tpu.name: snapshot for member in self._members}
                 run = await asyncio.to_thread(self._new_run, code, force=force)
+            if run.spec.handed_to and recipe.run:
+                self._members[0].log.note(f"Job {run.spec.handed_to} will watch this run, on its own terms.")
             deploys = await self._deploys(run, code, syncs, watched=False, excuse_startup=True)
             plan = _finishing_plan(self._settings, run, [member.tpu for member in self._members])
             try:

@@ -70,7 +70,7 @@ def held_words(holders: Sequence[str]) -> str:
 def locks_on(session: Session, refs: Iterable[Ref]) -> list[str]:
     """Anyone's, the user's own too. A lock that cannot be read is not a free one."""
     if problems := session.reservations.unreadable():
-        raise problems[0]
+        return [f"someone, for all that can be told. {problems[0].message}".rstrip(".")]
     holds = [held for held in session.reservations.all() if held.alive]
     return list(dict.fromkeys(held.summary for ref in refs for held in holds if held.covers(ref)))
 
