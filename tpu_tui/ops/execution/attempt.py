@@ -71,10 +71,10 @@ def _unless_preempted(work: Work, spec: Spec, error: CloudError) -> CloudError:
     """A create that a preemption overtakes may read as called off, which only a person's delete is."""
     if error.kind is not Failure.ABORTED or not spec.interruptible:
         return error
-    left, end = work.read(spec.kind, spec.ref), None
-    if left is None:
+    left, end, sent = work.read(spec.kind, spec.ref), None, work.progress.attempt
+    if left is None and sent:
         with suppress(CloudError):
-            end = work.session.how_it_ended(spec.kind, spec.ref, None)
+            end = work.session.how_it_ended(spec.kind, spec.ref, sent.first)
     if (left and left.tpu.dead) or (end and end.cause == "taken"):
         return failure(
             Failure.STOCKOUT, f"{spec.name} was preempted while being created.", work.settings.project
