@@ -9,6 +9,8 @@ from unittest.mock import patch
 
 import psutil
 
+from tpu_tui.sim.processes import marked
+
 GUARD_DIR = Path(__file__).parent / "guard"
 CLOSED = "127.0.0.1:9"
 _INHERITED = ("PATH", "CI", "TMPDIR", "PYTEST_CURRENT_TEST", "PYTEST_XDIST_WORKER", "UPDATE_SNAPSHOTS")
@@ -65,18 +67,11 @@ def isolation():
 
 def end_processes_of(scratch):
     """Kill, by id, the processes that inherited this scratch folder's environment, detached ones too."""
-    killed = set()
-    while found := set(_processes_of(scratch)) - killed:  # again, as one may fork before its signal comes
+    killed, marker = set(), {str(scratch / "violations")}
+    # It looks again, as one may fork before its signal comes.
+    while found := set(marked("LOOPBACK_VIOLATIONS", marker)) - killed:
         for process in found:
             with suppress(psutil.Error):
                 process.kill()
         killed |= found
     return list(killed)
-
-
-def _processes_of(scratch):
-    marker = str(scratch / "violations")
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.environ().get("LOOPBACK_VIOLATIONS") == marker and process.pid != os.getpid():
-                yield process

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from tpu_tui.sim.catalog import Shape
-from tpu_tui.sim.processes import end_marked, marked
+from tpu_tui.sim.processes import end_marked, holds, marked
 
 SHELL = shutil.which("bash", path=os.defpath) or "/bin/sh"
 _MARKER = "TPU_SIM_WORKER"
@@ -161,19 +161,13 @@ class Machine:
         return False
 
     def _holds_a_chip(self, process: psutil.Process) -> bool:
-        return _holds(process, self.devices)
+        return holds(process.pid, self.devices)
 
 
 def chips_held(machines: list[Machine]) -> bool:
     """By any process at all, as a container's would not carry the worker's marker."""
     devices = {device for machine in machines for device in machine.devices}
-    return bool(devices) and any(_holds(process, devices) for process in psutil.process_iter())
-
-
-def _holds(process: psutil.Process, devices: set[str]) -> bool:
-    with suppress(psutil.Error, OSError):
-        return any(file.path in devices for file in process.open_files())
-    return False
+    return bool(devices) and any(holds(pid, devices) for pid in psutil.pids())
 
 
 def _own_name() -> str:
