@@ -16,9 +16,8 @@ from tpu_tui.model import FLEX_START, Kind, Phase, Ref, Tpu, is_request
 from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.execution.delete import delete, tidy
 from tpu_tui.ops.records.facts import Attempt, Created
-from tpu_tui.ops.records.runs import RUN_LABEL
 from tpu_tui.ops.records.saved_specs import asked_specs
-from tpu_tui.ops.records.steps import Delete, Target
+from tpu_tui.ops.records.steps import RUN_LABEL, Delete, Target
 
 _CLOCK_SKEW = 300  # seconds that this machine's clock may differ from Google's
 

@@ -18,8 +18,8 @@ from tpu_tui.ops.planning.subject import Subject
 from tpu_tui.ops.planning.sweeps import COUNT_VARIABLE, sweep_members
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import Plan, Task
-from tpu_tui.ops.records.runs import Machine, Runs, RunSpec, Status, new_run_id, with_labels
-from tpu_tui.ops.records.steps import UNSEEN, Redeploy, RunPolicy, Target, Watch
+from tpu_tui.ops.records.runs import Machine, Runs, RunSpec, Status, new_run_id
+from tpu_tui.ops.records.steps import UNSEEN, Redeploy, RunPolicy, Target, Watch, with_labels
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.evidence import held_words
 from tpu_tui.remote.deploys.preview import recipe_lines

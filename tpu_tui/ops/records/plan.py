@@ -10,7 +10,6 @@ from tpu_tui.cloud.secrecy import HIDDEN
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import gcloud_lines
 from tpu_tui.model import Key, Ref, Requester, Scope, tpu_variables
-from tpu_tui.ops.records.runs import unlabelled
 from tpu_tui.ops.records.steps import (
     CallOff,
     Create,
@@ -24,6 +23,7 @@ from tpu_tui.ops.records.steps import (
     Watch,
     changes_of,
     specs_of,
+    unlabelled,
 )
 from tpu_tui.settings import Endpoints
 from tpu_tui.text import plural, shell_comment, shell_line

@@ -13,17 +13,14 @@ from pathlib import Path
 from typing import Literal
 
 from tpu_tui import clock, codec
-from tpu_tui.cloud.edit import Edit
-from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
-from tpu_tui.ops.records.steps import Create, RunPolicy, Step
+from tpu_tui.ops.records.steps import RunPolicy
 from tpu_tui.remote.status import RunStatus, verdict
 from tpu_tui.settings import Settings
 from tpu_tui.storage import file_key, state_dir, write_atomic, write_record
 
 FORMAT = 1
-RUN_LABEL, OWNER_LABEL = "tpu-tui-run", "tpu-tui-owner"
 State = Literal["waiting", "running", "finished", "failed", "ended", "killed", "replaced", "cancelled"]
 # "given_up": the TPU is not to be had again. "out_of_time": --max-time.
 Outcome = Literal["", "finished", "failed", "ended", "killed", "replaced", "out_of_time", "given_up"]
@@ -220,20 +217,3 @@ def all_runs_folder() -> Path:
 
 def new_run_id() -> str:
     return secrets.token_hex(4)
-
-
-def with_labels(step: Step, run_id: str, owner: str) -> Step:
-    """What it creates is marked as the run's."""
-    if not isinstance(step, Create):
-        return step
-    edit = Edit(labels={RUN_LABEL: run_id, OWNER_LABEL: owner_label(owner)})
-    return replace(step, specs=tuple(spec.edited(edit) for spec in step.specs))
-
-
-def unlabelled(spec: Spec) -> Spec:
-    return spec.edited(Edit(remove_labels=(RUN_LABEL, OWNER_LABEL)))
-
-
-def owner_label(owner: str) -> str:
-    """A label's value takes only lower-case letters, digits, _ and -."""
-    return re.sub(r"[^a-z0-9_-]", "-", owner.lower().replace("@", "_"))[:63]

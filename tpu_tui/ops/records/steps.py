@@ -1,5 +1,6 @@
 """The steps that plans are made of. Their class and field names are part of the journal's format."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal, assert_never
 
@@ -12,6 +13,7 @@ from tpu_tui.errors import Refused
 from tpu_tui.model import Kind, Ref, is_request
 from tpu_tui.text import exact_duration
 
+RUN_LABEL, OWNER_LABEL = "tpu-tui-run", "tpu-tui-owner"
 UNSEEN = "*"  # in place of a start's id, where a plan could not read the workers
 
 
@@ -244,3 +246,20 @@ def specs_of(step: Step) -> tuple[Spec, ...]:
             return ()
         case _:
             assert_never(step)
+
+
+def with_labels(step: Step, run_id: str, owner: str) -> Step:
+    """What it creates is marked as the run's."""
+    if not isinstance(step, Create):
+        return step
+    edit = Edit(labels={RUN_LABEL: run_id, OWNER_LABEL: owner_label(owner)})
+    return replace(step, specs=tuple(spec.edited(edit) for spec in step.specs))
+
+
+def unlabelled(spec: Spec) -> Spec:
+    return spec.edited(Edit(remove_labels=(RUN_LABEL, OWNER_LABEL)))
+
+
+def owner_label(owner: str) -> str:
+    """A label's value takes only lower-case letters, digits, _ and -."""
+    return re.sub(r"[^a-z0-9_-]", "-", owner.lower().replace("@", "_"))[:63]

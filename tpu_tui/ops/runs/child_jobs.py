@@ -12,9 +12,9 @@ from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.planning.planner import Options, Planner, summary_of
 from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.records.plan import Plan, Task
-from tpu_tui.ops.records.runs import Run, with_labels
+from tpu_tui.ops.records.runs import Run
 from tpu_tui.ops.records.saved_specs import Saved
-from tpu_tui.ops.records.steps import CallOff, Create, Delete, Redeploy, Watch
+from tpu_tui.ops.records.steps import CallOff, Create, Delete, Redeploy, Watch, with_labels
 from tpu_tui.ops.runs.decision import Stage
 
 FIRST = "bring up"

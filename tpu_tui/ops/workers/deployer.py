@@ -10,7 +10,7 @@ from functools import partial
 
 from tpu_tui import clock
 from tpu_tui.errors import Refused, TpuTuiError
-from tpu_tui.model import Ref, Requester, Tpu
+from tpu_tui.model import Requester, Tpu
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.plan import Plan, Task
 from tpu_tui.ops.records.runs import Machine, Run, Runs, RunSpec, Status, new_run_id
