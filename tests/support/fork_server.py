@@ -80,6 +80,10 @@ def popen_that_forks_jobs(address, start_up):
             is_job = isinstance(args, list) and args[:4] == [sys.executable, "-P", "-m", JOB]
             if not (is_job and options.get("start_new_session") and start_up_part(env) == start_up):
                 return super().__new__(cls)
+            try:
+                os.getcwd()
+            except FileNotFoundError:  # only a child can inherit a folder that has been removed
+                return super().__new__(cls)
             with open(os.devnull) as nothing:
                 streams = enumerate(file.fileno() for file in (nothing, options["stdout"], options["stderr"]))
                 descriptors = dict(streams) | {number: number for number in options["pass_fds"]}
