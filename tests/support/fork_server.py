@@ -127,15 +127,15 @@ def fork_and_report(channel, descriptors):
             os._exit(0)
 
 
-def show_marker(value):
-    """The system shows the environment that the server began with, so write over the room that it left.
+def show(env):
+    """The system shows the environment that the server began with, so write over the room at its end.
 
-    That is how a test finds the processes that it left behind.
+    That is how a test, or the demo, finds the processes that it left behind.
     """
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_void_p
-    room, text = len(os.environ[MARKER]), os.fsencode(value) + b"\0PADDING="
-    assert len(text) <= room
+    entries = [env.get(MARKER, ""), *(f"{name}={value}" for name, value in env.items()), "PADDING="]
+    text = os.fsencode("\0".join(entries))[: len(os.environ[MARKER])]
     ctypes.memmove(getenv(MARKER.encode()), text, len(text))
 
 
@@ -175,7 +175,7 @@ def main():
         request = json.loads(lines.readline())
         fork_and_report(channel, descriptors)
         os.setsid()
-        show_marker(request["env"].get(MARKER, ""))
+        show(request["env"])
         channel.sendall(b"%d\n" % os.getpid())  # fails if who asked has been ended, and so ends this too
     renumber(descriptors, request["numbers"])
     os.chdir(request["cwd"])

@@ -13,6 +13,8 @@ import threading
 from tests.support import fork_server
 from tests.support.fork_server import MARKER, Fork, popen_that_forks_jobs, start_up_part
 
+_ROOM = 16384  # for each fork to show its own environment in
+
 
 class ForkServer:
     """Starts at its first use. `conftest.py` tells it the environment that tests have."""
@@ -53,7 +55,7 @@ class ForkServer:
                     listener.listen(128)
                     server = subprocess.Popen(
                         [sys.executable, "-P", fork_server.__file__, str(listener.fileno())],
-                        env=self._env | {"HOME": os.devnull, MARKER: os.devnull.rjust(1024, "/")},
+                        env=self._env | {"HOME": os.devnull, MARKER: os.devnull.rjust(_ROOM, "/")},
                         cwd="/",
                         stdin=subprocess.PIPE,
                         stdout=subprocess.PIPE,  # Python sets up sys.stdout for the kind that it finds

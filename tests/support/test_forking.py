@@ -58,5 +58,6 @@ def test_a_job_has_its_own_session_and_holds_its_lock_until_it_is_ended(sim, tmp
         runner = psutil.Process(job.pid)
         assert os.getsid(runner.pid) == runner.pid
         assert ("-m" in runner.cmdline()) == fresh
+        assert runner.environ()["HOME"] == os.environ["HOME"]
         assert runner in end_processes_of(tmp_path)
         assert ended(job).status == "interrupted"
