@@ -11,7 +11,7 @@ import pytest
 from tests.support.helpers import run_cli, until
 from tests.support.pilot import running_app
 from tests.support.scenes import ZONE, session
-from tests.ui.test_stories import deploy, project
+from tests.ui.test_keyboard_tasks import deploy, project
 from tpu_tui.cli.demo_story import story
 from tpu_tui.sim.demo import Demo
 
