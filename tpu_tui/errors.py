@@ -64,6 +64,6 @@ class CloudError(TpuTuiError):
         self.kind = kind
 
     @property
-    def passing(self) -> bool:
+    def transient(self) -> bool:
         """Whether the same call may succeed later with no change to it."""
         return self.kind in (Failure.RATE_LIMIT, Failure.OUTAGE, Failure.BUSY, Failure.LOGIN)

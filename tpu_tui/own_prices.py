@@ -10,7 +10,7 @@ from tpu_tui.tomlfile import checked, one_of
 
 Prices = Mapping[str, Mapping[str, float]]
 
-_MOST = 1000
+_HIGHEST_PRICE = 1000
 _EXAMPLE = "Write it like v6e=2.70,v6e.spot=1.04"
 
 
@@ -61,8 +61,8 @@ def _prices(entries: list[tuple[str, Any]], where: str) -> Prices:
         family = one_of("v5litepod" if family == "v5e" else family, FAMILIES, f"{where}: a family")
         scheduling = one_of(rest[0], SCHEDULINGS, f"{where}: a scheduling") if rest else "on-demand"
         amount = checked(written, float, f"{where}: {name}")
-        if not 0 <= amount <= _MOST:
-            hint = f"It must be dollars per chip-hour, from 0 to {_MOST}."
+        if not 0 <= amount <= _HIGHEST_PRICE:
+            hint = f"It must be dollars per chip-hour, from 0 to {_HIGHEST_PRICE}."
             raise BadInput(f"{where}: {name} cannot be {written}.", hint)
         if scheduling in prices.setdefault(family, {}):
             raise BadInput(f"{where}: {family}.{scheduling} is set twice.", "Keep one of them.")

@@ -180,7 +180,7 @@ def test_a_vm_that_vanishes_while_it_is_read_has_not_lost_its_image(sim, kind):
     sim.preempt("t", outcome="gone")
     with pytest.raises(CloudError) as refusal:
         capture(source, found, [found], sure=True)
-    assert not refusal.value.passing  # no wait would bring its disk back
+    assert not refusal.value.transient  # no wait would bring its disk back
 
 
 def test_a_reading_that_lacks_the_image_is_never_taken_for_a_whole_spec(sim):

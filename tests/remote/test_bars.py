@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from tests.remote.support import printed
 from tests.support.helpers import TPU_TUI, run_cli
-from tpu_tui.remote.logs.drawing import MAX_ROWS, Drawing
+from tpu_tui.remote.logs.drawing import MAX_ROWS, UnfinishedLines
 
 PIECES = [
     b"\r",
@@ -83,7 +83,7 @@ def test_a_line_that_only_lacks_its_end_is_no_bar(log):
 
 @given(st.lists(st.sampled_from(PIECES), max_size=60).map(b"".join), st.integers(1, 5))
 def test_a_drawing_is_bounded_and_does_not_depend_on_how_it_arrives(output, size):
-    whole, pieces = Drawing(), Drawing()
+    whole, pieces = UnfinishedLines(), UnfinishedLines()
     final = [
         line for start in range(0, len(output), size) for line in pieces.feed(output[start : start + size])
     ]

@@ -46,7 +46,7 @@ async def test_an_app_that_quits_hands_over_and_a_later_failure_is_in_the_histor
     recipe = Recipe(setup=f"{SLOW_ONCE}; echo no such package; exit 4", run="true")
     async with workbench() as bench, running(bench.deploy(pair, recipe)):
         await eventually(lambda: in_setup(ssh_sim))
-        bench.hand_over_deploys()
+        bench.finish_deploys_detached()
     [event] = await eventually(lambda: history.read(load_settings()))
     assert event.event == "failed"
     assert "Setup exited with code 4" in event.message

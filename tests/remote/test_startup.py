@@ -42,7 +42,7 @@ async def test_a_failed_script_is_reported_in_either_wording_and_stops_one_deplo
     pod, recipe = boot("#!/bin/sh\nseq 50; echo no such disk >&2; exit 3", "v4-16"), Recipe(source=project)
     async with workbench() as bench:
         result = await bench.deploy(pod, recipe)
-        assert not result.passing
+        assert not result.transient
         assert "workers 0-1: The startup script failed (exit status 3)" in result.error.message
         assert result.error.message.endswith("\n    49\n    50\n    no such disk")
         assert (await bench.deploy(pod, recipe)).ok

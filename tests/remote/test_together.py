@@ -55,7 +55,7 @@ async def test_a_slice_that_cannot_start_stops_the_rest(homes, bench, log):
     spoil = "[ $INDEX = 0 ] || mkdir -p ~/.tpu-tui/runs.lock"
     held, failed = await redeploy(bench, *frozen_group(Recipe(setup=spoil, run="sleep 600")).members, log=log)
     assert (held.summary, failed.summary) == ("held back by ms-1", "start failed on worker 0")
-    assert not any((held.ok, held.started, held.passing, failed.passing))
+    assert not any((held.ok, held.started, held.transient, failed.transient))
     assert (await bench.status(find("ms-0"))).summary == "replaced 1/1"
 
 
@@ -65,7 +65,7 @@ async def test_a_slice_out_of_reach_is_passing_trouble_and_ends_no_run(ssh_sim, 
         await redeploy(bench, *group.members, log=log)
     async with workbench(ssh_wait=0, ssh_proxy_command="false") as cut_off:
         results = await redeploy(cut_off, *group.members, log=log)
-    assert [(result.ok, result.passing) for result in results] == [(False, True)] * 2
+    assert [(result.ok, result.transient) for result in results] == [(False, True)] * 2
     async with workbench() as bench:
         await status_when(bench, group.members[0], "running 1/1")
 

@@ -9,7 +9,7 @@ from tpu_tui.ops.records.plan import Task
 from tpu_tui.ops.records.steps import Delete, Target
 from tpu_tui.text import shell_comment, shell_line
 from tpu_tui.ui.screens.commands import flag_to_a_line
-from tpu_tui.ui.screens.plan_view import Standing, bulk_lines, target_table
+from tpu_tui.ui.screens.plan_view import RowFacts, bulk_lines, target_table
 from tpu_tui.ui.spans import Span
 
 PIECES = [
@@ -63,13 +63,13 @@ def deleting(name, zone="us-east1-d", **more):
 def test_a_bulk_plan_says_once_what_is_shared_and_names_whose_the_rest_is():
     notes = ("It gets a fresh disk.",)
     tasks = [deleting("a", notes=notes), deleting("b", notes=notes, losses=("Its disk.",))]
-    lines = ["".join(span.text for span in line.spans) for line in bulk_lines(tasks, [Standing()] * 2)]
+    lines = ["".join(span.text for span in line.spans) for line in bulk_lines(tasks, [RowFacts()] * 2)]
     assert lines == ["For each", "Delete NAME", "b: Its disk.", "It gets a fresh disk."]
 
 
 def test_a_narrow_table_keeps_the_run_the_lock_and_the_zones_of_namesakes():
     tasks = [deleting("a-rather-long-name"), deleting("a-rather-long-name", "us-west4-a")]
-    busy = Standing(Span("READY"), Span("running 3/4, failed 1"), Span("◆ ana: " + "long " * 30))
-    lines = "".join(span.text for span in target_table(tasks, [busy, Standing()], 73)).splitlines()
+    busy = RowFacts(Span("READY"), Span("running 3/4, failed 1"), Span("◆ ana: " + "long " * 30))
+    lines = "".join(span.text for span in target_table(tasks, [busy, RowFacts()], 73)).splitlines()
     assert max(map(len, lines)) <= 73
     assert all(part in lines[1] for part in ("a-rather-long-name", "us-east1-d", "failed 1", "◆ ana"))

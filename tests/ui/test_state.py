@@ -12,7 +12,7 @@ from tests.support.scenes import SPOT, ended, session, start_job
 from tpu_tui.ops.planning.planner import Planner
 from tpu_tui.storage import state_dir
 from tpu_tui.ui.state.fleet import FleetState
-from tpu_tui.ui.state.monitor import Monitor
+from tpu_tui.ui.state.monitor import Polling
 from tpu_tui.ui.state.workers import WorkerFeeds
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ class Listener:
 @asynccontextmanager
 async def monitored():
     listener = Listener()
-    Monitor(listener, WorkerFeeds(listener)).start()
+    Polling(listener, WorkerFeeds(listener)).start()
     try:
         yield listener
     finally:

@@ -206,7 +206,7 @@ def _complete_tpu(context: click.Context, incomplete: str) -> list[Any]:
     from click.shell_completion import CompletionItem
 
     try:
-        tpus = cache.recall(open_session(context).settings).tpus
+        tpus = cache.recall_listing(open_session(context).settings).tpus
     except TpuTuiError:
         return []
     names = {str(tpu.ref) if "/" in incomplete else tpu.name: tpu for tpu in tpus}

@@ -14,7 +14,7 @@ from tpu_tui.cli.following import see_through
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Json
 from tpu_tui.ops.hosting.channel import GREETING, Channel, read_errand
-from tpu_tui.ops.hosting.handover import Reception
+from tpu_tui.ops.hosting.handover import ReceivedLaunch
 from tpu_tui.settings import load_settings
 
 
@@ -54,7 +54,7 @@ def _show(context: click.Context, asked: Json) -> None:
 
 
 def _launch(asked: Json, channel: Channel) -> None:
-    reception = Reception(load_settings(), channel)
+    reception = ReceivedLaunch(load_settings(), channel)
     session, plan = reception.session, reception.plan
     if asked["dry_run"]:
         click.echo(plan.script())

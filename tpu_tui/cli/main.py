@@ -98,7 +98,7 @@ def cli(context: click.Context) -> None:
 
 
 def main() -> None:
-    streams.mend()
+    streams.mend_streams()
     try:
         anchor_path_variables()
         cli(prog_name="tpu-tui")

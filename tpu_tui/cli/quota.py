@@ -13,7 +13,7 @@ from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.monitoring.quotas import Quotas, Room, look_up
 from tpu_tui.ops.session import Session
 
-_COLUMNS = ("zone", "metric", "limit", "used", "region_limit", "region_used", "left")
+_QUOTA_COLUMNS = ("zone", "metric", "limit", "used", "region_limit", "region_used", "left")
 _CAVEAT = "A TPU uses the number in its type. Use is approximate, and quota is not capacity."
 _IN_COMPUTE = (
     "{wanted} uses {chips} chips of Compute Engine's quota: TPUS_PER_TPU_FAMILY, or PREEMPTIBLE_TPU7X for "
@@ -52,7 +52,7 @@ def _print_all(session: Session, quotas: Quotas, spot: bool, format: str) -> Non
     records = [_record(room) for room in rooms]
     if not session.settings.zones:
         records += [_record(room) for room in quotas.defaults() if room.spot or not spot]
-    _print(format, records, _COLUMNS)
+    _print(format, records, _QUOTA_COLUMNS)
 
 
 def _print_for_type(session: Session, quotas: Quotas, wanted: str, spot: bool, format: str) -> None:
@@ -67,7 +67,7 @@ def _print_for_type(session: Session, quotas: Quotas, wanted: str, spot: bool, f
     for zone in zones:
         room = quotas.room(wanted, scheduling, zone)
         price = costs.price(session.settings, wanted, scheduling, zone)
-        known = _record(room) if room else dict.fromkeys((*_COLUMNS, "spot")) | {"zone": zone}
+        known = _record(room) if room else dict.fromkeys((*_QUOTA_COLUMNS, "spot")) | {"zone": zone}
         fits = room.fits(wanted) if room else None
         if format == "json":
             cost = {"cost_per_hour": price and price.per_hour, "cost_at_most": price and price.at_most}
@@ -75,7 +75,7 @@ def _print_for_type(session: Session, quotas: Quotas, wanted: str, spot: bool, f
         else:
             words = {True: "yes", False: "no", None: "?"}
             records.append(known | {"fits": words[fits], "$/hour": price.short if price else "?"})
-    _print(format, records, (*_COLUMNS, "fits", "$/hour"))
+    _print(format, records, (*_QUOTA_COLUMNS, "fits", "$/hour"))
     if format == "text":
         say(costs.CAVEAT)
 

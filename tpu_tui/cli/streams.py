@@ -5,7 +5,7 @@ import os
 import sys
 
 
-def mend() -> None:
+def mend_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         stream = getattr(sys, name)
         if stream is None:

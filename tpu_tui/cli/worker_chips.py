@@ -96,7 +96,7 @@ def free(session: Session, tpu: str, yes: bool, force: bool, dry_run: bool) -> N
         confirm(f"End {'this process' if len(lines) == 1 else f'these {len(lines)} processes'}?", yes)
     else:
         say("No process was found holding the chips.")
-    result = with_workbench(session, lambda bench: freeing.free(bench, plan, force=force))
+    result = with_workbench(session, lambda bench: freeing.free_chips(bench, plan, force=force))
     for member, workers in result.freed.results.items():
         for freed in workers:
             done = [f"ended {pid}" for pid in freed.ended]

@@ -129,7 +129,7 @@ def unless_refused() -> Iterator[None]:
     try:
         yield
     except CloudError as error:
-        if error.passing:
+        if error.transient:
             raise
 
 
@@ -185,7 +185,7 @@ def causes_among(errors: Sequence[Json]) -> Sequence[Json]:
 
 def _most_telling(errors: Iterable[CloudError]) -> CloudError | None:
     """What no wait would cure comes first, and then a lack of capacity."""
-    return min(errors, key=lambda error: (error.passing, error.kind is Failure.STOCKOUT), default=None)
+    return min(errors, key=lambda error: (error.transient, error.kind is Failure.STOCKOUT), default=None)
 
 
 def _words_of(entry: Json) -> str:
@@ -247,7 +247,7 @@ def _kind(status: int, error: Json) -> Failure:
     entries = [each for each in entries if isinstance(each, dict)] if isinstance(entries, list) else []
     kinds = (_kind_of_reason(str(each.get("reason")), text) for each in entries)
     said = _most_telling(CloudError(kind, text) for kind in kinds if kind)
-    if said and (status != 429 or not said.passing):
+    if said and (status != 429 or not said.transient):
         return said.kind
     if status in (400, 429) and re.search("no more capacity|insufficient (reserved )?capacity", text):
         return Failure.STOCKOUT

@@ -16,11 +16,11 @@ _UNDATED_LIFETIME = timedelta(minutes=10)
 _NETWORK_WORDS = ("ConnectionError", "TransportError", "Max retries exceeded", "timed out")
 
 
-def is_installed() -> bool:
+def gcloud_is_installed() -> bool:
     return shutil.which("gcloud") is not None
 
 
-def version(variables: Mapping[str, str]) -> int | None:
+def gcloud_version(variables: Mapping[str, str]) -> int | None:
     """Such as 528; None if gcloud is not there, or does not say."""
     try:
         said = _run(["version"], variables).stdout

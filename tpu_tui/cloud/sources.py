@@ -23,7 +23,7 @@ from tpu_tui.settings import Endpoints, Settings, is_loopback
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.compute.source import Compute
-    from tpu_tui.cloud.tpu_api.client import Cloud
+    from tpu_tui.cloud.tpu_api.client import TpuApi
 
 _RUNTIMES = {"v5p": "v2-alpha-tpuv5", "v5litepod": "v2-alpha-tpuv5-lite", "v6e": "v2-alpha-tpuv6e"}
 
@@ -55,11 +55,11 @@ class Sources:
         return [kind for kind in get_args(Kind) if api_of(kind) == "tpu" or self.compute_is_on]
 
     @cached_property
-    def tpu_api(self) -> "Cloud":
+    def tpu_api(self) -> "TpuApi":
         self._settings.require_project()
         with bulk_import():
-            from tpu_tui.cloud.tpu_api.client import Cloud
-        return Cloud(self._settings, self._clock)
+            from tpu_tui.cloud.tpu_api.client import TpuApi
+        return TpuApi(self._settings, self._clock)
 
     @cached_property
     def compute(self) -> "Compute":

@@ -15,7 +15,7 @@ def on_compute_engine() -> bool:
     return bool(os.environ.get("GCE_METADATA_HOST")) or _is_google_hardware()
 
 
-def metadata(path: str) -> str | None:
+def vm_metadata(path: str) -> str | None:
     """A value such as `instance/name`; None when this is no VM or it has no such value."""
     if not on_compute_engine():
         return None

@@ -59,6 +59,6 @@ def _surely(shows: Callable[[], bool]) -> bool:
     try:
         return shows()
     except CloudError as error:
-        if not error.passing:
+        if not error.transient:
             raise
         return False

@@ -22,7 +22,7 @@ class _Stored:
     tpus: tuple[Tpu, ...]
 
 
-def remember(settings: Settings, snapshot: Snapshot) -> None:
+def remember_listing(settings: Settings, snapshot: Snapshot) -> None:
     # Row by row, since no other thread runs during a json.dumps, and keys would wait for a large one.
     tpus = snapshot.nodes + snapshot.queued
     rows = ", ".join(json.dumps({name: getattr(tpu, name) for name in _FIELDS}) for tpu in tpus)
@@ -31,7 +31,7 @@ def remember(settings: Settings, snapshot: Snapshot) -> None:
         write_atomic(_path(settings), record.encode())
 
 
-def recall(settings: Settings) -> Snapshot:
+def recall_listing(settings: Settings) -> Snapshot:
     try:
         stored = codec.read(_Stored, _path(settings), _FORMAT)
     except (OSError, TpuTuiError):

@@ -9,12 +9,12 @@ from tpu_tui.clock import backoff
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.fleet.select import fits
 from tpu_tui.fleet.snapshot import ALL_ZONES, Snapshot, unreachable
-from tpu_tui.fleet.survey import MAX_BACKOFF_SECONDS, PATIENCE_SECONDS, Survey
+from tpu_tui.fleet.survey import MAX_BACKOFF_SECONDS, PATIENCE_SECONDS, ComputePoller
 from tpu_tui.model import Kind, Tpu
 
 if TYPE_CHECKING:  # a session loads no API until it is used
     from tpu_tui.cloud.compute.source import Compute
-    from tpu_tui.cloud.tpu_api.client import Cloud
+    from tpu_tui.cloud.tpu_api.client import TpuApi
 
 _EMPTY_ZONE_SECONDS = 120  # asking every zone at every poll would exhaust the per-minute quota
 _PARALLEL_ZONES = 10
@@ -25,7 +25,7 @@ _WILDCARD_REFUSALS = (Failure.BAD_SPEC, Failure.NOT_FOUND, Failure.ZONE_UNAVAILA
 class Poller:
     def __init__(
         self,
-        cloud: "Cloud",
+        cloud: "TpuApi",
         zones: Sequence[str] = (),
         known: Snapshot | None = None,
         beside: "Compute | None" = None,
@@ -33,7 +33,7 @@ class Poller:
         self._interval = cloud.settings.refresh_interval
         self._on_screen = known is not None
         known = known or Snapshot()
-        self._survey = Survey(beside, zones, known.nodes) if beside else None
+        self._survey = ComputePoller(beside, zones, known.nodes) if beside else None
         self._nodes = _Collection(cloud, "node", zones, known.nodes)
         self._queued = _Collection(cloud, "queued_resource", zones, known.queued)
         self._time = known.time
@@ -83,7 +83,7 @@ class Poller:
 class _Collection:
     """The nodes, or the queued resources, of every zone."""
 
-    def __init__(self, cloud: "Cloud", kind: Kind, zones: Sequence[str], known: Iterable[Tpu]) -> None:
+    def __init__(self, cloud: "TpuApi", kind: Kind, zones: Sequence[str], known: Iterable[Tpu]) -> None:
         self.kind = kind
         self.errors: dict[str, CloudError] = {}
         self._cloud = cloud

@@ -50,5 +50,5 @@ class Snapshot:
             return errors.get(ALL_ZONES)
         zones = sorted(errors)
         named = ", ".join(zones[:4]) + (f" and {len(zones) - 4} more" if len(zones) > 4 else "")
-        first = max((errors[zone] for zone in zones), key=lambda error: error.passing)
+        first = max((errors[zone] for zone in zones), key=lambda error: error.transient)
         return CloudError(first.kind, f"Unknown zones: {named}. {first.message}", first.hint)

@@ -37,7 +37,7 @@ def in_background(ask: Callable[[], T]) -> Future[T]:
     return reply
 
 
-class Survey:
+class ComputePoller:
     def __init__(self, api: "Compute", zones: Sequence[str], known: Iterable[Tpu]) -> None:
         self.kinds = api.kinds
         self.tpus = tuple(tpu for tpu in known if tpu.kind in api.kinds)

@@ -129,7 +129,7 @@ def _old_gcloud(session: Session) -> Iterator[Finding]:
     """Only a remark: tpu-tui makes its changes without gcloud."""
     from tpu_tui.cloud.network import Network
 
-    found = gcloud_login.version(Network(session.settings).gcloud_variables())
+    found = gcloud_login.gcloud_version(Network(session.settings).gcloud_variables())
     if lacking := [flag for flag, since in _GCLOUD_SINCE.items() if found and found < since]:
         detail = f"Version {found} cannot run the commands that tpu-tui shows with {', '.join(lacking)}."
         fix = f"To paste those, update it to {max(_GCLOUD_SINCE.values())} or later: gcloud components update"

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from tpu_tui.cloud.compute.source import Compute
     from tpu_tui.cloud.source import Source
     from tpu_tui.cloud.sources import Sources
-    from tpu_tui.cloud.tpu_api.client import Cloud
+    from tpu_tui.cloud.tpu_api.client import TpuApi
     from tpu_tui.ops.records.jobs import Jobs
     from tpu_tui.ops.records.saved_specs import SavedSpecs
 
@@ -84,7 +84,7 @@ class Session:
         return Key(self.settings.scope, kind, ref)
 
     @cached_property
-    def cloud(self) -> "Cloud":
+    def cloud(self) -> "TpuApi":
         """The Cloud TPU API, for what is about no resource in particular."""
         return self._sources.tpu_api
 
@@ -119,8 +119,8 @@ class Session:
     def pool(self) -> Pool:
         if self.settings.pool:
             return Pool(self.settings.pool)
-        if name := vm.metadata("instance/name"):
-            return Pool(name, (vm.metadata("instance/zone") or "").rpartition("/")[2])
+        if name := vm.vm_metadata("instance/name"):
+            return Pool(name, (vm.vm_metadata("instance/zone") or "").rpartition("/")[2])
         return Pool(socket.gethostname().partition(".")[0].lower())
 
     @cached_property
@@ -138,7 +138,7 @@ class Session:
         if snapshot.time is None and (problem := snapshot.problem()):
             raise problem
         if not zones and not snapshot.failures:
-            cache.remember(self.settings, snapshot)
+            cache.remember_listing(self.settings, snapshot)
         return snapshot
 
     def find(self, patterns: Sequence[str], *, certain: bool = False) -> list[Tpu]:
@@ -214,7 +214,7 @@ class Session:
 
     def _doubt(self, snapshot: Snapshot, patterns: Sequence[str]) -> CloudError | None:
         """One API's trouble holds up work on the other's TPUs only if it was last seen with a match."""
-        rows = (*snapshot.tpus, *cache.recall(self.settings).tpus)
+        rows = (*snapshot.tpus, *cache.recall_listing(self.settings).tpus)
         apis = {tpu.api for tpu in rows if any(fits(tpu, pattern) for pattern in patterns)}
         return snapshot.within(*apis).problem() if apis else snapshot.problem()
 
@@ -226,7 +226,7 @@ class Session:
         if not all(ref.zone and ref.name.strip(".") and not is_glob(ref.name) for ref in refs):
             return []
         found, troubled = self.named(refs)
-        known = cache.recall(self.settings).tpus if troubled else ()
+        known = cache.recall_listing(self.settings).tpus if troubled else ()
         if any(tpu.api in troubled and tpu.ref in refs for tpu in (*found, *known)):
             return []
         requests = tuple(tpu for tpu in found if tpu.is_request)

@@ -95,7 +95,7 @@ class AuditLog:
             raise invalid('order_by must be "timestamp asc" or "timestamp desc".')
         if not 0 < size <= 1000:
             raise invalid("page_size must be from 0 to 1000.")
-        fits = log_filter.parse(body.get("filter", ""))
+        fits = log_filter.parse_filter(body.get("filter", ""))
         search = str(zlib.crc32(f"{order}{body.get('filter')}".encode(errors="replace")))
         token = body.get("pageToken") or f"{search}/{time.monotonic() - self.delay}/{-self.empty_pages}"
         try:  # it names the search, what had arrived when that began, and how far it has come

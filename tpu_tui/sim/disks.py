@@ -19,7 +19,7 @@ def unmount(folder: Path) -> None:
         subprocess.run(["umount", "--lazy", str(folder)], capture_output=True)
 
 
-def fill(folder: Path) -> None:
+def fill_disk(folder: Path) -> None:
     if not folder.is_mount():  # else it would be this computer's disk
         raise RuntimeError("this simulator was started without disk_mb")
     with open(folder / _BALLAST, "ab", buffering=0) as ballast:
@@ -31,7 +31,7 @@ def fill(folder: Path) -> None:
                 raise
 
 
-def free(folder: Path) -> None:
+def free_disk(folder: Path) -> None:
     (folder / _BALLAST).unlink(missing_ok=True)
 
 

@@ -13,12 +13,12 @@ Test = Callable[[Json], bool]
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[<>!]=|[=:<>()]|[^\s"=:<>!()]+|\S')
 _ORDERS = {"=": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
 _ORDERS |= {">": operator.gt, ">=": operator.ge}
-_FIELDS = ("protoPayload", "resource", "operation", "logName", "severity", "timestamp", "insertId")
+_FILTER_FIELDS = ("protoPayload", "resource", "operation", "logName", "severity", "timestamp", "insertId")
 _SEVERITIES = ("DEFAULT", "DEBUG", "INFO", "NOTICE", "WARNING", "ERROR", "CRITICAL", "ALERT", "EMERGENCY")
 _LONGEST = 20_000
 
 
-def parse(text: str) -> Test:
+def parse_filter(text: str) -> Test:
     if len(text) > _LONGEST:
         raise invalid(f"The filter is longer than {_LONGEST} characters.")
     tokens = ["(", *_TOKEN.findall(text), ")"][::-1]
@@ -57,7 +57,7 @@ def _term(tokens: list[str], comparing: tuple[str, str] | None) -> Test:
 
 
 def _comparison(path: str, sign: str, value: str) -> Test:
-    if path.partition(".")[0] not in _FIELDS:
+    if path.partition(".")[0] not in _FILTER_FIELDS:
         raise invalid(f"Field not found: '{path}'.")
     keys: dict[str, Callable[[str], Any]] = {"timestamp": _instant, "severity": _SEVERITIES.index}
     key = str.lower if sign == ":" else keys.get(path, str.lower)

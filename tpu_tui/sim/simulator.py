@@ -269,11 +269,11 @@ class Simulator(Api):
     def fill_disk(self, name: str, worker: int, zone: str | None = None) -> None:
         """Writes there fail with ENOSPC until `free_disk`, or until the worker removes files of its own."""
         with self._lock:
-            disks.fill(self._sshd(name, worker, zone).machine.disk)
+            disks.fill_disk(self._sshd(name, worker, zone).machine.disk)
 
     def free_disk(self, name: str, worker: int, zone: str | None = None) -> None:
         with self._lock:
-            disks.free(self._sshd(name, worker, zone).machine.disk)
+            disks.free_disk(self._sshd(name, worker, zone).machine.disk)
 
     def drop_connections(self) -> None:
         """Cut every SSH connection. What the workers are running goes on."""

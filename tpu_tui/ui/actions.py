@@ -13,7 +13,7 @@ from tpu_tui.ui.flows.action import (
     nothing_viewed,
     read_only,
 )
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.flows.lazy import (
     file_flows,
     launch_flows,
@@ -48,30 +48,30 @@ def _no_update(tpu: Tpu) -> str:
     return why_not_update(tpu)
 
 
-def _not_deletable(host: Host) -> str:
+def _not_deletable(host: ActionScreen) -> str:
     """To delete a TPU that a job is bringing back calls that job off."""
     reason = no_target(managed)(host)
     return "" if reason and any(tpu.state == ABSENT for tpu in host.targets) else reason
 
 
-def _no_rows(host: Host) -> str:
+def _no_rows(host: ActionScreen) -> str:
     return "" if host.fleet.rows else "there is no TPU to mark"
 
 
-def _no_project(host: Host) -> str:
+def _no_project(host: ActionScreen) -> str:
     return "" if host.state.session.settings.project else "no project is set"
 
 
-def _nothing_to_sweep(host: Host) -> str:
+def _nothing_to_sweep(host: ActionScreen) -> str:
     return "" if any(queued.dead for queued in host.state.snapshot.queued) else "no queued resource is dead"
 
 
-def _no_job(host: Host) -> str:
+def _no_job(host: ActionScreen) -> str:
     changes = host.state.changes_of(host.targets)
     return "" if any(progress.status != "done" for _, progress in changes) else "no job is working on it"
 
 
-def _not_watchable(host: Host) -> str:
+def _not_watchable(host: ActionScreen) -> str:
     """To stop babysitting only cancels a job, which read-only mode allows."""
     targets, state = host.targets, host.state
     starts = any(tpu.state != ABSENT and not state.watch_of(tpu) for tpu in targets)
@@ -80,13 +80,13 @@ def _not_watchable(host: Host) -> str:
     return "" if state.watches_of(targets) else no_target()(host)
 
 
-async def _update(host: Host) -> None:
+async def _update(host: ActionScreen) -> None:
     from tpu_tui.ui.flows.update import UpdateFlow  # the first frame needs no dialog
 
     await UpdateFlow(host).update()
 
 
-def _nothing_to_forward(host: Host) -> str:
+def _nothing_to_forward(host: ActionScreen) -> str:
     """The key also lists the forwards that are open."""
     return "" if host.worker_feeds.transfers.forwards else no_target(no_workers)(host)
 

@@ -25,7 +25,7 @@ async def in_thread(function: Callable[[], T]) -> T:
     return await asyncio.wrap_future(future)
 
 
-class Alarm:
+class Wakeup:
     """A wait between two polls that can be cut short."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Alarm:
 
 async def repeat(
     look: Callable[[], Awaitable[None]],
-    due: Alarm,
+    due: Wakeup,
     pause: Callable[[], float],
     report: Callable[[Exception], None],
 ) -> None:

@@ -22,7 +22,7 @@ from tpu_tui.ui.panes.dock import Dock
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.state.listener import Severity, Spawned
-from tpu_tui.ui.state.monitor import Monitor
+from tpu_tui.ui.state.monitor import Polling
 from tpu_tui.ui.state.workers import WorkerFeeds
 from tpu_tui.ui.terminal import lend
 from tpu_tui.ui.theme import theme_name
@@ -62,7 +62,7 @@ class MainScreen(Guarded, Screen[None]):
         self.dock = dock = Dock()
         self.logs: LogPane = dock.logs
         self.chips, self.jobs, self.reservations = dock.chips, dock.jobs, dock.reservations
-        self._monitor = Monitor(self, self.worker_feeds)
+        self._monitor = Polling(self, self.worker_feeds)
         self._header, self._notice, self._footer = Header(badge), Bar("notice"), Bar("footer")
         self._summary = Bar("summary")
         self._table_height = 0

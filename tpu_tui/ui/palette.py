@@ -11,7 +11,7 @@ from textual.types import IgnoreReturnCallbackType
 from tpu_tui.ui.actions import ACTIONS
 from tpu_tui.ui.boundary import GuardedDialog
 from tpu_tui.ui.flows.action import Action, perform
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 
 
 class ActionProvider(Provider):
@@ -28,7 +28,7 @@ class ActionProvider(Provider):
                 yield Hit(score, line, run, name)
 
     def _entries(self) -> Iterator[tuple[str, Content, IgnoreReturnCallbackType]]:
-        host = cast(Host, self.screen)
+        host = cast(ActionScreen, self.screen)
         for action in ACTIONS:
             if host.pane in action.panes and action.label != "palette":
                 reason = action.reason(host)
@@ -42,7 +42,7 @@ class ActionProvider(Provider):
     def _choose(self, action: Action) -> None:
         if not self._chosen:  # Textual would run it again for a repeated Enter or click
             self._chosen = True
-            perform(cast(Host, self.screen), action)
+            perform(cast(ActionScreen, self.screen), action)
 
 
 class Palette(GuardedDialog, CommandPalette):

@@ -14,7 +14,9 @@ from tpu_tui.zones import region_of
 _GROUP_EXTRAS = ("autoHealingPolicies", "statefulPolicy", "allInstancesConfig", "namedPorts", "targetPools")
 
 
-def of_instance(client: Client, reading: Reading, asked: ComputeSpec | None, *, sure: bool) -> ComputeSpec:
+def spec_of_instance(
+    client: Client, reading: Reading, asked: ComputeSpec | None, *, sure: bool
+) -> ComputeSpec:
     tpu, raw = reading
     vm = vms.as_asked(raw, _static_addresses(client, tpu))
     boot = _boot_disk_of(vm)
@@ -28,7 +30,7 @@ def of_instance(client: Client, reading: Reading, asked: ComputeSpec | None, *, 
     return ComputeSpec("instance", tpu.zone, tpu.name, {"vm": vm}, tuple(unsupported))
 
 
-def of_slice(client: Client, reading: Reading, *, sure: bool) -> ComputeSpec:
+def spec_of_slice(client: Client, reading: Reading, *, sure: bool) -> ComputeSpec:
     """Its template, with what has since been changed on all of its VMs alike."""
     tpu, group = reading
     members = [vm for vm in group["members"] if vm.get("status") != "PENDING"]
@@ -66,7 +68,7 @@ def _read_boot_disk(client: Client, tpu: Tpu, instance: Json, boot: Json, sure: 
     try:
         disk = _disk_of(client, instance)
     except CloudError as error:
-        if sure or error.passing:
+        if sure or error.transient:
             raise
         disk, trouble = {}, error.message
     found = {

@@ -21,7 +21,7 @@ def read_vm(client: Client, tpu: Tpu, worker: Worker) -> Json:
     raise Gone(tpu.ref)
 
 
-def apply(client: Client, tpu: Tpu, edit: Edit) -> str:
+def apply_edit(client: Client, tpu: Tpu, edit: Edit) -> str:
     """Edit every VM, and return the last operation; nothing if all were as asked."""
 
     def edit_vm(worker: Worker) -> str:

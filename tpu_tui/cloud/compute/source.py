@@ -71,9 +71,9 @@ class Compute(Source):
         self, resource: Reading, members: Sequence[Reading], asked: Spec | None, *, sure: bool
     ) -> Spec:
         if resource.tpu.kind == "slice":
-            return capture.of_slice(self._client, resource, sure=sure)
+            return capture.spec_of_slice(self._client, resource, sure=sure)
         own = asked if isinstance(asked, ComputeSpec) else None
-        return capture.of_instance(self._client, resource, own, sure=sure)
+        return capture.spec_of_instance(self._client, resource, own, sure=sure)
 
     def editable(self, resource: Reading) -> list[Editable]:
         held = parts.members_of(resource.raw) or [resource.raw["template"].get("properties", {})]
@@ -91,7 +91,7 @@ class Compute(Source):
         if found is None or change.target_id not in ("", found.tpu.id):
             raise failure(Failure.NOT_FOUND, str(change.ref), self.project)
         if change.verb == "update":
-            return edits.apply(self._client, found.tpu, change.edit)
+            return edits.apply_edit(self._client, found.tpu, change.edit)
         return self._writer.delete(found, change.token)
 
     def poll(self, operation: str, *, creating: bool) -> Operation:

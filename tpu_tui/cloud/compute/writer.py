@@ -30,7 +30,7 @@ class Writer:
             self._ensure(inserts.template(ref, body), change.token)
             return self._insert(inserts.group(ref, body, project), change.token)
         except CloudError as refusal:
-            if not refusal.passing:
+            if not refusal.transient:
                 with suppress(CloudError):
                     self.tidy(ref)
             raise
@@ -68,7 +68,7 @@ class Writer:
                 if as_wanted():
                     return
             except CloudError as error:
-                if error.passing or tries == _TRIES:
+                if error.transient or tries == _TRIES:
                     raise
         raise failure(Failure.OUTAGE, f"{last(part.path)} was made, and is not there.", self._client.project)
 
@@ -85,7 +85,7 @@ class Writer:
             except CloudError as error:
                 if error.kind is Failure.NOT_FOUND and gone():
                     return True
-                if error.passing or (tries == _TRIES and error.kind is not Failure.WRONG_STATE):
+                if error.transient or (tries == _TRIES and error.kind is not Failure.WRONG_STATE):
                     raise
         return False
 

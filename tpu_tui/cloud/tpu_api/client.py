@@ -26,7 +26,7 @@ _SUSPENDED = ("SUSPENDING", "SUSPENDED")
 _INTERNAL = 13
 
 
-class Cloud(Calls, Source):
+class TpuApi(Calls, Source):
     def __init__(self, settings: Settings, clock: Clock) -> None:
         super().__init__(settings, clock)
         self._terms = KnownTerms(settings, self.project)
@@ -46,7 +46,7 @@ class Cloud(Calls, Source):
         has_ended = tpu.is_request and tpu.scheduling == "on-demand" and tpu.state in _SUSPENDED
         if (has_ended or may_hide_terms(tpu)) and self._terms.due(tpu):
             error = self._terms.learn([tpu], lambda: [self.alpha_message(kind, ref)])
-            if error and error.passing and has_ended and self._terms.of(tpu) is None:
+            if error and error.transient and has_ended and self._terms.of(tpu) is None:
                 raise error
         return Reading(self._terms.applied(tpu), found.raw)
 
@@ -126,7 +126,7 @@ class Cloud(Calls, Source):
             body, rest = alpha.carried(body, self.alpha_view(tpu.kind, tpu.ref))
             return body, list(alpha_only_settings(rest))
         except CloudError as error:
-            if error.passing:
+            if error.transient:
                 raise
             if tries > 1:
                 return self._with_alpha(tpu, body, sure, tries - 1)

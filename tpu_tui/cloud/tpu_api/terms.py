@@ -75,7 +75,7 @@ class KnownTerms:
         try:
             messages = list(look())
         except CloudError as error:
-            if not error.passing:
+            if not error.transient:
                 self._quiet_until = time.monotonic() + _SECONDS_AFTER_REFUSAL
             return error
         kind = next(iter(wanted.values())).kind

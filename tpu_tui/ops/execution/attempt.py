@@ -36,7 +36,7 @@ def attempt(work: Work, spec: Spec, *, may_wait: bool = True) -> CloudError | No
         error = None if work.progress.created else _get_accepted(work, spec)
         return error or _settle(work, spec, may_wait)
     except CloudError as refusal:
-        if refusal.passing or work.progress.attempt or isinstance(refusal, DeletedBySomeone):
+        if refusal.transient or work.progress.attempt or isinstance(refusal, DeletedBySomeone):
             raise
         return refusal  # of a read, before anything was sent to this zone
 
@@ -105,7 +105,7 @@ def _send(work: Work, spec: Spec) -> CloudError | None:
             work.record(attempt=replace(mine, last=work.clock.now()))
         else:  # this request did nothing, but an earlier one may have
             work.record(attempt=earlier)
-        if error.passing:
+        if error.transient:
             work.back_off(error)
         elif earlier is None:
             return error
@@ -148,7 +148,7 @@ def _settle(work: Work, spec: Spec, may_wait: bool) -> CloudError | None:
     def is_blocked(waiting: Reading) -> bool:
         nonlocal obstacle
         said = work.patiently(lambda: source.obstacle(waiting))
-        worth_waiting = said is None or said.passing or (may_wait and said.kind is Failure.STOCKOUT)
+        worth_waiting = said is None or said.transient or (may_wait and said.kind is Failure.STOCKOUT)
         obstacle = None if worth_waiting else said
         return obstacle is not None
 

@@ -128,7 +128,7 @@ class Work:
 
     def back_off(self, error: CloudError) -> None:
         """Wait out a passing failure, and raise any other. A recovery never tires of waiting."""
-        if not error.passing:
+        if not error.transient:
             raise error
         self._last_error = error.message
         calm = self.clock.awake() - self._trouble_until
@@ -152,8 +152,8 @@ class Work:
             try:
                 result = read()
             except CloudError as error:
-                refusals += not error.passing
-                if error.passing or refusals > 2:
+                refusals += not error.transient
+                if error.transient or refusals > 2:
                     self.back_off(error)
                 else:
                     self.pause(self.settings.poll_interval)
@@ -197,7 +197,7 @@ class Work:
             try:
                 state = self.patiently(lambda: source.poll(operation, creating=change.verb == "create"))
             except CloudError as error:
-                if error.passing:
+                if error.transient:
                     raise
                 break  # forgotten or forbidden, which says nothing of the outcome
             if state.done or state.error:

@@ -36,7 +36,7 @@ def create(work: Work, step: Create) -> None:
             if error.kind in _EVERYWHERE:
                 raise error
             reasons[zone] = error
-            if not (error.passing or error.kind in _SHORTAGES):
+            if not (error.transient or error.kind in _SHORTAGES):
                 zones.remove(zone)
         if not step.retry or not zones:
             raise _summed_up(reasons)
@@ -56,7 +56,7 @@ def _try_zone(work: Work, spec: Spec, *, may_wait: bool) -> CloudError | None:
     """None once the TPU exists; else why it surely does not."""
     resends = _RESENDS
     while (error := attempt(work, spec, may_wait=may_wait)) and resends and _worth_resending(work, error):
-        if error.passing:
+        if error.transient:
             work.back_off(error)
         else:
             work.pause(work.settings.poll_interval)
@@ -71,7 +71,7 @@ def _try_zone(work: Work, spec: Spec, *, may_wait: bool) -> CloudError | None:
 
 def _worth_resending(work: Work, error: CloudError) -> bool:
     # Only this zone can show that a TPU which has gone missing is really gone: by accepting its name again.
-    if error.passing or isinstance(error, Vanished) or error.kind is Failure.NOT_FOUND:
+    if error.transient or isinstance(error, Vanished) or error.kind is Failure.NOT_FOUND:
         return True
     if error.kind in (*_SHORTAGES, Failure.NO_QUOTA, Failure.ABORTED, Failure.WRONG_STATE):
         return False

@@ -107,7 +107,7 @@ def _send(work: Work, step: Delete, earlier: Deleting | None, token: str) -> Non
     except CloudError as error:
         if error.kind is not Failure.OUTAGE and not earlier:
             work.record(deleting=None)  # a plain refusal: nothing happened
-        if earlier and not error.passing and _is_going(work, step):
+        if earlier and not error.transient and _is_going(work, step):
             return  # the earlier one got through, so there is no giving up now
         _wait_out(work, error)
     else:

@@ -50,7 +50,7 @@ def redeploy(work: Work, step: Redeploy) -> None:
     assert error is not None
     if any(result.refused for result in failed):
         raise Refused(error.message, error.hint)
-    kind = TimedOut if all(result.passing for result in failed) else TpuTuiError
+    kind = TimedOut if all(result.transient for result in failed) else TpuTuiError
     raise kind(error.message, error.hint)
 
 

@@ -78,7 +78,7 @@ def send_code(settings: Settings, recipe: Recipe, channel: Channel) -> None:
             channel.write(piece)
 
 
-class Reception:
+class ReceivedLaunch:
     """The other machine's part."""
 
     def __init__(self, settings: Settings, channel: Channel) -> None:

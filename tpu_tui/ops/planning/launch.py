@@ -61,7 +61,7 @@ def plan_launch(planner: Planner, launch: Launch) -> Plan:
     planner = Planner(session, options, planner.requester)
     fleet = session.fleet(full_zones(wanted.zone))
     if problem := fleet.problem():
-        only_closed = not any(error.passing for error in fleet.errors.values())
+        only_closed = not any(error.transient for error in fleet.errors.values())
         if not (wanted.zone and only_closed):  # a zone that is closed to us is passed over
             raise Refused(f"Cannot be sure that the name is free. {problem.message}", problem.hint)
 

@@ -84,7 +84,7 @@ def _where_offered(planner: Planner, specs: Sequence[Spec]) -> tuple[list[Spec],
         except BadInput as error:
             reasons[spec.zone] = error
         except CloudError as error:
-            if error.passing or error.kind is Failure.API_DISABLED:
+            if error.transient or error.kind is Failure.API_DISABLED:
                 raise
             reasons[spec.zone] = error
     if offered:

@@ -31,7 +31,7 @@ from tpu_tui.ops.runs.decision import (
 )
 from tpu_tui.ops.runs.observer import Observer
 from tpu_tui.ops.runs.opening import is_handed_over, latest_run, open_run
-from tpu_tui.ops.runs.reporting import Ending, Reporter, Troubles, lacking_words
+from tpu_tui.ops.runs.reporting import Ending, Reporter, Retries, lacking_words
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.evidence import RunSight, locks_on, sight_of
 from tpu_tui.ops.workers.frozen import drop_secrets, prune
@@ -72,8 +72,8 @@ class Controller:
         self._observer = Observer(work, step, self._status.machine)
         self._child, self._plans = ChildJob(work), ChildPlans(work, step)
         self._last_up = ""  # the id of the TPU, if the last read showed it ready
-        self._troubles = Troubles(work, step.interval)
-        self._reporter = Reporter(work, self._child, self._troubles)
+        self._retries = Retries(work, step.interval)
+        self._reporter = Reporter(work, self._child, self._retries)
 
     def see_through(self) -> str:
         try:
@@ -114,7 +114,7 @@ class Controller:
     def _remember(self, status: Status) -> None:
         """The journal gets what a job's screens show of it."""
         if status.outcome != self._status.outcome:
-            self._troubles.succeeded()  # the end has tries of its own
+            self._retries.succeeded()  # the end has tries of its own
         self._run.update(status)
         shown = {key: getattr(status, key) for key in ("started", "seen", "restarts", "outcome")}
         if shown != self._work.facts.get("run"):
@@ -133,16 +133,16 @@ class Controller:
             except Gone:
                 pass  # the cloud moved on while we planned
             except (TpuTuiError, OSError) as error:
-                self._troubles.failed(f"{self._name}: {getattr(error, 'message', error)} Trying again.")
+                self._retries.failed(f"{self._name}: {getattr(error, 'message', error)} Trying again.")
             except Exception as error:
                 traceback.print_exc()
-                self._troubles.failed(f"{self._name}: tpu-tui has a bug: {error!r}. Trying again.")
+                self._retries.failed(f"{self._name}: tpu-tui has a bug: {error!r}. Trying again.")
             moved_on = _milestones(before) != _milestones(self._status)
             self._rest(0 if moved_on else self._step.interval)
 
     def _turn(self) -> Ending | None:
-        child, troubles = self._child, self._troubles
-        troubles.note_gap()
+        child, retries = self._child, self._retries
+        retries.note_gap()
         if self._is_launch and not self._work.facts:
             child.begin(self._plans.first(), FIRST, self._run)
         if ending := self._tend_child():
@@ -155,10 +155,10 @@ class Controller:
         self._work.pause(0)  # a delete through tpu-tui has its own, better, words
         self._remember(status)
         if order == Order("wait") and not (world.stage or status.owed or status.outcome):
-            troubles.succeeded()  # all is well, whoever made it so
+            retries.succeeded()  # all is well, whoever made it so
         self._reporter.decided(order, world, self._observer.error)
         is_a_try = order.action not in ("stand_down", "keep", "cancel_job")
-        return None if is_a_try and troubles.backing_off else self._obey(order, world)
+        return None if is_a_try and retries.backing_off else self._obey(order, world)
 
     def _rest(self, seconds: float) -> None:
         until = self._clock.awake() + seconds
@@ -180,7 +180,7 @@ class Controller:
         tpu = observer.look(self._status.machine)
         if tpu.state is not None:
             if tpu.state == "READY" and tpu.id != self._last_up:
-                self._troubles.succeeded()  # what it took to get the TPU does not count against the run
+                self._retries.succeeded()  # what it took to get the TPU does not count against the run
             self._last_up = tpu.id if tpu.state == "READY" else ""
         run = self._look_at_run(tpu) if tpu.state is not None else RunSight()
         ending = bool(self._status.outcome) and self._step.policy.when_done != "keep"
@@ -190,8 +190,8 @@ class Controller:
             run=run,
             locks=tuple(locks_on(session, observer.saved.spec.refs)) if ending else (),
             untouched=not self._run.has_touched(observer.members),
-            trouble=self._troubles.last_failure,
-            out_of_tries=self._troubles.out_of_tries,
+            trouble=self._retries.last_failure,
+            out_of_tries=self._retries.out_of_tries,
             clock_checked=clock.is_checked(),
         )
 
@@ -243,7 +243,7 @@ class Controller:
         self._work.record(created=created)
         new = Machine(created.id, created.zone, created_by_run=True, former_id=machine.id)
         self._remember(on_new_tpu(self._status, new, self._rules, self._clock.now()))
-        self._troubles.succeeded()
+        self._retries.succeeded()
 
     # Acting.
 
@@ -324,7 +324,7 @@ class Controller:
             why = str(getattr(error, "message", error))
             self._remember(replace(self._status, collected=True, keep_because=why))
         else:
-            self._troubles.succeeded()
+            self._retries.succeeded()
 
     def _bring_home(self, world: World) -> Status:
         terms, members, sight = self._step.policy, self._members_up, world.run
@@ -396,7 +396,7 @@ class Controller:
         if result := child.take_result():
             self._work.pause(0)
             return self._take_in(result)
-        if (progress := child.progress) is None or child.running or self._troubles.backing_off:
+        if (progress := child.progress) is None or child.running or self._retries.backing_off:
             return None
         unfinished = progress.status != "done"
         if unfinished and child.disposes and not child.past_return:
@@ -438,7 +438,7 @@ class Controller:
         if child.job and child.job.plan.run:  # one of format 1 or 2 deploys as a new run, which a look finds
             self._remember(on_started(self._status, [start] if start else [], self._clock.now()))
         child.drop()
-        self._troubles.succeeded()
+        self._retries.succeeded()
         if action == RECOVERY:
             self._work.alert("recovered", f"{self._name} is back.")
         return None
@@ -478,7 +478,7 @@ class Controller:
         cloud_moved_on = result.failure == "refused" and not result.created and not isinstance(step, Power)
         if (tpu_is_up or cloud_moved_on) and not child.disposes:  # the next look says what is still owed
             child.drop()
-        self._troubles.failed(
+        self._retries.failed(
             f"The {_NOUNS.get(action, action)} of {self._name} did not finish. {result.message}"
         )
         return None

@@ -412,7 +412,7 @@ def _let_go(status: Status, sight: RunSight | None, world: World, rules: Rules) 
         status = replace(status, keep_because="")
     if (against := objection(status, sight, world.locks, world.untouched)) is None:
         return Decision(status, Order("keep", world.trouble) if world.out_of_tries else Order("dispose"))
-    if against.passing and not world.out_of_tries:
+    if against.transient and not world.out_of_tries:
         return Decision(status, Order("try_again", against.why))
     return Decision(status, Order("keep", against.why))
 

@@ -147,7 +147,7 @@ class Observer:
         try:
             spec = capture(self._session.source(self._kind), found, members, sure=True)
         except CloudError as error:
-            if error.passing:
+            if error.transient:
                 raise
             return  # the last spec that was read whole stands
         if spec.unsupported and any(member.tpu.hopeless for member in members):

@@ -25,7 +25,7 @@ _MOST_TRIES = 8
 _FEWEST_TRIES = 3  # however long they have taken
 
 
-class Troubles:
+class Retries:
     """Our own tries that have failed in a row, and the waits that drag on. Each is notified once."""
 
     def __init__(self, work: Work, interval: float) -> None:
@@ -94,8 +94,8 @@ class Troubles:
 class Reporter:
     """Keeps the watch's row true."""
 
-    def __init__(self, work: Work, child: ChildJob, troubles: Troubles) -> None:
-        self._work, self._child, self._troubles = work, child, troubles
+    def __init__(self, work: Work, child: ChildJob, retries: Retries) -> None:
+        self._work, self._child, self._retries = work, child, retries
         self._name = work.progress.task.ref.name
         self._reason = ""  # what the last turn was waiting for
         self._error: CloudError | None = None
@@ -113,17 +113,17 @@ class Reporter:
         self.waiting(told_already=world.run.stalled or world.run.verdict.state == "failed")
 
     def waiting(self, *, told_already: bool = False) -> None:
-        troubles, reason = self._troubles, self._child_words() or self._reason
+        retries, reason = self._retries, self._child_words() or self._reason
         if reason == LOGIN_NOTE:
             why = self._error or "Your Google login has expired. Run: tpu-tui doctor"
-            troubles.report("login", "login", f"Cannot watch {self._name}. {why}")
+            retries.report("login", "login", f"Cannot watch {self._name}. {why}")
             return
-        troubles.over("login")
+        retries.over("login")
         if not reason:
-            troubles.over("waiting")
+            retries.over("waiting")
         elif not told_already:
             patience = 0 if reason in (READ_ONLY, READ_ONLY_NOTE) else self._work.settings.wait_timeout
-            troubles.report("waiting", "waiting", f"{self._name}: {reason}.", after=patience)
+            retries.report("waiting", "waiting", f"{self._name}: {reason}.", after=patience)
 
     def show_progress(self) -> None:
         """A launch's first job is shown as the launch's own steps."""
@@ -138,7 +138,7 @@ class Reporter:
             with suppress(OSError):
                 work.record(under_way=True)  # which `--detach` waits for
         if progress is None:
-            work.note(self._troubles.last_failure or self._reason)
+            work.note(self._retries.last_failure or self._reason)
             return
         text = progress.note if child.action == FIRST else self._child_words()
         if child.action == RECOVERY and text != LOGIN_NOTE:

@@ -30,7 +30,7 @@ def may_pass(error: TpuTuiError, answered_before: bool) -> bool:
     """Whether to ask again. A login that has never worked is not going to start."""
     if not isinstance(error, CloudError):
         return False
-    return error.passing and (answered_before or error.kind is not Failure.LOGIN)
+    return error.transient and (answered_before or error.kind is not Failure.LOGIN)
 
 
 def status(tpu: Tpu) -> str:
@@ -135,7 +135,7 @@ def monitor(
                 pattern = work.tpu()
             pod_answered = True
         except CloudError as error:
-            if not (pod_answered or error.passing):
+            if not (pod_answered or error.transient):
                 raise
             log(error.message)
         try:
@@ -175,7 +175,7 @@ def _read(session: Session, target: Tpu) -> list[Tpu]:
         if not any(map(_hopeless, rows)):
             return rows
     except CloudError as error:
-        if error.passing:
+        if error.transient:
             raise
     session.clock.sleep(min(session.settings.poll_interval, _SECOND_LOOK))
     return _read_once(session, target)

@@ -86,7 +86,7 @@ class Connections:
             await asyncio.sleep(self._settings.poll_interval)  # one read that lags is not the truth
             return await asyncio.to_thread(read)
         except CloudError as error:
-            if not error.passing:
+            if not error.transient:
                 raise
             return tpu
 

@@ -28,11 +28,11 @@ from tpu_tui.ops.workers.frozen import (
     prune,
     storing_code,
 )
-from tpu_tui.ops.workers.standby import Standby
+from tpu_tui.ops.workers.standby import Finisher
 from tpu_tui.remote.deploys.phases import Deploy
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.deploys.store import DeployStore, FailedDeploy, Listing, StoredDeploy
+from tpu_tui.remote.deploys.store import DeployStore, FailedDeploy, Manifest, StoredDeploy
 from tpu_tui.remote.deploys.sync import Sync
 from tpu_tui.remote.deploys.tree import Tree, is_present, select
 from tpu_tui.remote.deploys.tree_notes import notes
@@ -63,7 +63,7 @@ class JointDeploy:
         self._session, self._settings, self._pods = session, session.settings, pods
         self._members = [_Member(session.settings, part) for part in parts]
 
-    async def from_folder(self, recipe: Recipe, standby: Standby, *, force: bool) -> list[DeployResult]:
+    async def from_folder(self, recipe: Recipe, finisher: Finisher, *, force: bool) -> list[DeployResult]:
         """As a new run."""
         tree = await asyncio.to_thread(select, recipe, self._settings)
         if await self._wait_until_ready():  # the folder may have changed meanwhile
@@ -74,7 +74,7 @@ class JointDeploy:
             for note in notes(tree):
                 self._members[0].log.note(note)
             try:
-                return await self._capture_and_send(recipe, tree, standby, locks, force)
+                return await self._capture_and_send(recipe, tree, finisher, locks, force)
             except (TpuTuiError, asyncio.CancelledError):
                 for member in self._members:
                     with suppress(OSError):
@@ -103,7 +103,7 @@ class JointDeploy:
             return await self._send_again(run, code, start_only=start_only, watched=watched)
 
     async def _capture_and_send(
-        self, recipe: Recipe, tree: Tree, standby: Standby, locks: list[int], force: bool
+        self, recipe: Recipe, tree: Tree, finisher: Finisher, locks: list[int], force: bool
     ) -> list[DeployResult]:
         async with AsyncExitStack() as stack:
             syncs = []
@@ -119,10 +119,10 @@ class JointDeploy:
             deploys = await self._deploys(run, code, syncs, watched=False, excuse_startup=True)
             plan = _finishing_plan(self._settings, run, [member.tpu for member in self._members])
             try:
-                with standby.covering(plan, [deploy.result for deploy in deploys], run.folder, locks):
+                with finisher.covering(plan, [deploy.result for deploy in deploys], run.folder, locks):
                     return await self._carry_out(run, deploys, watched=False)
             except (TpuTuiError, asyncio.CancelledError):
-                if not standby.leaving:
+                if not finisher.leaving:
                     drop_secrets(run.folder)
                     with suppress(OSError):
                         run.update(replace(run.status, cancelled=True))
@@ -289,13 +289,13 @@ class _Member:
         what, name = f"The recipe {recipe_name} has not" if recipe_name else "Nothing has", self.tpu.name
         raise TpuTuiError(f"{what} been deployed to {name}.", f"Run: tpu-tui deploy {name}")
 
-    async def previous(self, recipe: Recipe) -> Listing:
+    async def previous(self, recipe: Recipe) -> Manifest:
         stored = await asyncio.to_thread(self.store.history)
         for problem in stored.problems:
             self.log.note(f"{problem.message} The next deploy of that recipe replaces it.")
         return stored.files_of(recipe.name)
 
-    def sync(self, pod: Pod, recipe: Recipe, previous: Listing) -> "aclosing[Sync]":
+    def sync(self, pod: Pod, recipe: Recipe, previous: Manifest) -> "aclosing[Sync]":
         return aclosing(Sync(pod, self.store, recipe, previous, partial(is_present, recipe)))
 
     def take_retry(self) -> FailedDeploy | None:

@@ -27,7 +27,7 @@ class RunSight:
 
 class Objection(NamedTuple):
     why: str
-    passing: bool = False  # a later look may well clear it
+    transient: bool = False  # a later look may well clear it
 
 
 def objection(
@@ -46,7 +46,7 @@ def objection(
         return None
     seen = sight.verdict
     if sight.deploying:
-        return Objection("A deploy to it is under way.", passing=True)
+        return Objection("A deploy to it is under way.", transient=True)
     if sight.whose == "foreign":
         return Objection(f"It has {sight.stranger}.")
     if seen.held_by:
@@ -58,7 +58,7 @@ def objection(
             f"Cannot make sure that nothing runs on it: {seen.detail or 'a worker does not answer'}", True
         )
     if not (status.collected or untouched):
-        return Objection("Its results are not home.", passing=True)
+        return Objection("Its results are not home.", transient=True)
     return None
 
 

@@ -77,7 +77,7 @@ async def plan_free(bench: "Workbench", group: Group) -> FreePlan:
     return FreePlan(await each_member(group, bench.chips))
 
 
-async def free(bench: "Workbench", plan: FreePlan, *, force: bool = False) -> FreeResult:
+async def free_chips(bench: "Workbench", plan: FreePlan, *, force: bool = False) -> FreeResult:
     holders = plan.holders
 
     async def on(member: Tpu) -> list[Freed]:

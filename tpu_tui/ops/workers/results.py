@@ -9,9 +9,9 @@ from tpu_tui.ops.workers.transfers import take_from_each
 from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.remote.failures import combined
 from tpu_tui.remote.ssh.pod import Link
-from tpu_tui.remote.transfer.fetch import Fetch
+from tpu_tui.remote.transfer.fetch import ResultsPull
 from tpu_tui.remote.transfer.paths import wanted_paths
-from tpu_tui.remote.transfer.pull import to_the_end
+from tpu_tui.remote.transfer.pull import finish_in_thread
 from tpu_tui.text import one_line
 
 _MOST_NAMED = 5
@@ -42,10 +42,10 @@ async def fetch_results(
     if not paths:
         return Fetched()
     pod = await bench.pod(tpu)
-    job = Fetch(wanted_paths(paths, folder), to, tpu.id, run, only_new)
+    job = ResultsPull(wanted_paths(paths, folder), to, tpu.id, run, only_new)
     async with job.turn():
         listings = await take_from_each(bench, pod, job, range(len(pod.links)), lambda number: number > 0)
-        await to_the_end(lambda: job.clear_the_rest(listings))
+        await finish_in_thread(lambda: job.clear_the_rest(listings))
     missing = [path for path in job.paths if all(path in each.missing for each in listings)]
     fruitful = {path for each in listings for path, name in each.matches if name in each.written}
     empty = [path for path in job.paths if path not in missing and path not in fruitful]

@@ -24,7 +24,7 @@ from tpu_tui.settings import Settings
 _WAIT = 'read -r _; exec "$@"'
 
 
-class Standby:
+class Finisher:
     def __init__(self) -> None:
         self.leaving = False  # this process is about to end, so a deploy that stops now was not cancelled
 

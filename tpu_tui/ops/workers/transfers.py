@@ -13,7 +13,7 @@ from tpu_tui.remote.ssh.pod import Pod
 from tpu_tui.remote.status import parse_workers
 from tpu_tui.remote.transfer.paths import places_of, wanted_paths
 from tpu_tui.remote.transfer.progress import OnProgress, Transfer
-from tpu_tui.remote.transfer.pull import Listing, Pull
+from tpu_tui.remote.transfer.pull import Pull, WorkerFiles
 from tpu_tui.remote.transfer.push import Push, gather
 
 
@@ -67,7 +67,7 @@ async def pull(
 
 async def take_from_each(
     bench: Workbench, pod: Pod, job: Pull, numbers: Sequence[int], has_own_folder: Callable[[int], bool]
-) -> list[Listing]:
+) -> list[WorkerFiles]:
     prefixes = {number: f"worker-{number}/" if has_own_folder(number) else "" for number in numbers}
     listings, errors = await pod.each(
         lambda link: job.take_from(link, prefixes[link.number], bench.patience(pod.tpu)), numbers

@@ -14,7 +14,7 @@ from tpu_tui.ops.workers.connections import Connections
 from tpu_tui.ops.workers.deployer import JointDeploy, OnProgress, Part
 from tpu_tui.ops.workers.log_reading import read_log
 from tpu_tui.ops.workers.preludes import with_prelude
-from tpu_tui.ops.workers.standby import Standby
+from tpu_tui.ops.workers.standby import Finisher
 from tpu_tui.remote import runs
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe
@@ -38,7 +38,7 @@ class Workbench:
         self._session, self._settings = session, session.settings
         self._pods = Connections(session, ask_passphrase)
         self.keyring = self._pods.keyring
-        self._standby = Standby()
+        self._finisher = Finisher()
 
     async def __aenter__(self) -> Self:
         return self
@@ -90,11 +90,11 @@ class Workbench:
             ]
         for part in parts:
             await self.guard(part.tpu, force=force)
-        return await self.joint_deploy(parts).from_folder(recipe, self._standby, force=force)
+        return await self.joint_deploy(parts).from_folder(recipe, self._finisher, force=force)
 
-    def hand_over_deploys(self) -> None:
+    def finish_deploys_detached(self) -> None:
         """Call it before quitting. A deploy that is cancelled from now on is finished by another process."""
-        self._standby.leaving = True
+        self._finisher.leaving = True
 
     def joint_deploy(self, parts: Sequence[Part]) -> JointDeploy:
         for part in parts:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tpu_tui.model import Ref
 from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.deploys.store import DeployStore, Listing
+from tpu_tui.remote.deploys.store import DeployStore, Manifest
 from tpu_tui.remote.deploys.tree import select
 from tpu_tui.remote.worker.files import content, digest_of
 from tpu_tui.settings import Settings
@@ -23,7 +23,7 @@ def changed_files(settings: Settings, refs: Iterable[Ref], recipe: Recipe) -> Ch
     listings = [deploy.files for deploy in earlier if deploy and deploy.recipe.folder == recipe.folder]
     if len(listings) < len(earlier):
         return None
-    now: Listing = {}
+    now: Manifest = {}
     for path in select(recipe, settings).sizes:
         pieces, mode = content(f"{recipe.source}/{path}")
         now[path] = (digest_of(pieces), mode)

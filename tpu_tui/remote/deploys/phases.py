@@ -11,7 +11,7 @@ from tpu_tui.model import Json
 from tpu_tui.remote.deploys.apt import execute_setup
 from tpu_tui.remote.deploys.progress import DeployPhase, DeployResult, WorkerProgress
 from tpu_tui.remote.deploys.startup import wait_for_startup
-from tpu_tui.remote.deploys.store import FailedDeploy, Listing, StoredDeploy
+from tpu_tui.remote.deploys.store import FailedDeploy, Manifest, StoredDeploy
 from tpu_tui.remote.deploys.sync import Sync
 from tpu_tui.remote.deploys.tree_notes import some_paths
 from tpu_tui.remote.failures import name_workers
@@ -177,7 +177,7 @@ class Deploy:
             self._log.note(f"Not sent back, as a pull brought them: {some_paths(synced.spared)}", link.number)
         await self._place(sync, self.snapshot.before_setup, link)
 
-    async def _place(self, sync: Sync, files: Listing, link: Link) -> None:
+    async def _place(self, sync: Sync, files: Manifest, link: Link) -> None:
         sent = await sync.extras(link, files, partial(self._uploading, link))
         self.result.workers[link.number].sent += sent
 

@@ -57,7 +57,7 @@ class DeployResult:
         return None
 
     @property
-    def passing(self) -> bool:
+    def transient(self) -> bool:
         """Whether it failed only for want of a connection, a login or a reply, so a repeat may succeed."""
         return bool(self._causes) and all(isinstance(error, _NO_CONTACT) for error in self._causes)
 

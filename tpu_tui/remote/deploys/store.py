@@ -30,15 +30,15 @@ FORMAT = 3  # 2 added the prelude and secrets; before 3, each TPU had a folder o
 _SIDE_FORMAT = 1  # of the secrets, and of a failure
 _FOLDER = "deploys"
 DELETED = "deleted"  # a file whose time says when the TPU was
-Listing = dict[str, tuple[str, int]]  # path -> digest and mode
+Manifest = dict[str, tuple[str, int]]  # path -> digest and mode
 
 
 @dataclass(frozen=True)
 class StoredDeploy:
     recipe: Recipe
-    files: Listing
-    before_setup: Listing
-    after_setup: Listing
+    files: Manifest
+    before_setup: Manifest
+    after_setup: Manifest
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # from env files and the shell
     commit: str = ""
     dirty: bool = False
@@ -61,7 +61,7 @@ class StoredDeploy:
         return {name for listing in self.listings.values() for name, _ in listing.values()}
 
     @property
-    def listings(self) -> dict[str, Listing]:
+    def listings(self) -> dict[str, Manifest]:
         return {"files": self.files, "before_setup": self.before_setup, "after_setup": self.after_setup}
 
     @property
@@ -87,9 +87,9 @@ class _Record:
 
     at: float
     recipe: Json
-    files: Listing
-    before_setup: Listing
-    after_setup: Listing
+    files: Manifest
+    before_setup: Manifest
+    after_setup: Manifest
     plot: tuple[str, ...] = ()
     has_secrets: bool = False
     commit: str = ""
@@ -119,7 +119,7 @@ class History:
     def problems(self) -> list[TpuTuiError]:
         return [entry for entry in self.entries if isinstance(entry, TpuTuiError)]
 
-    def files_of(self, recipe_name: str) -> Listing:
+    def files_of(self, recipe_name: str) -> Manifest:
         return next((deploy.files for deploy in self.deploys if deploy.recipe.name == recipe_name), {})
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.deploys.blobs import Pack
 from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.deploys.store import DeployStore, Listing
+from tpu_tui.remote.deploys.store import DeployStore, Manifest
 from tpu_tui.remote.failures import ConnectionLost
 from tpu_tui.remote.receipts import Pulled, pulled_among
 from tpu_tui.remote.ssh.pod import Link, Pod
@@ -20,7 +20,7 @@ OnSent = Callable[[float], None]  # told how much of an upload has gone, from 0 
 class FolderState(NamedTuple):
     """What earlier deploys put in a worker's folder, and which of those files have changed there."""
 
-    held: Listing
+    held: Manifest
     drifted: set[str]
     startup: dict[str, Any]  # how its startup script is doing, which comes with no round trip of its own
 
@@ -41,7 +41,7 @@ class Sync:
         pod: Pod,
         store: DeployStore,
         recipe: Recipe,
-        previous: Listing,
+        previous: Manifest,
         is_left_out: Callable[[str], bool] = lambda path: False,
     ) -> None:
         self._pod, self._store, self._recipe, self._is_left_out = pod, store, recipe, is_left_out
@@ -65,7 +65,7 @@ class Sync:
     def survey_again(self, link: Link) -> None:
         self._surveys[link.number] = asyncio.create_task(self._survey(link))
 
-    async def folder(self, link: Link, wanted: Listing, on_sent: OnSent) -> Synced:
+    async def folder(self, link: Link, wanted: Manifest, on_sent: OnSent) -> Synced:
         dest = self._recipe.folder
         if not self._recipe.source:
             if dest:
@@ -85,7 +85,7 @@ class Sync:
         )
         return Synced(len(changed), len(gone) - len(kept), tuple(kept), tuple(disowned), tuple(spared))
 
-    async def extras(self, link: Link, files: Listing, on_sent: OnSent) -> int:
+    async def extras(self, link: Link, files: Manifest, on_sent: OnSent) -> int:
         """Returns how many were sent."""
         lacking = await link.ask("lacking", files=files) if files else []
         paths = [path for path in files if path in lacking]
@@ -93,7 +93,7 @@ class Sync:
             await self._upload(link, "place", files, paths, on_sent)
         return len(paths)
 
-    async def _spared(self, link: Link, source: Path, wanted: Listing, changed: list[str]) -> set[str]:
+    async def _spared(self, link: Link, source: Path, wanted: Manifest, changed: list[str]) -> set[str]:
         """The files that a pull brought, and that are the worker's to keep as it has them now."""
         if self._pulled is None:
             digests = {path: digest for path, (digest, _) in wanted.items()}
@@ -119,7 +119,7 @@ class Sync:
         return FolderState(held, set(reply["drifted"]), reply["startup"])
 
     async def _upload(
-        self, link: Link, call: str, files: Listing, paths: list[str], on_sent: OnSent, **arguments: Any
+        self, link: Link, call: str, files: Manifest, paths: list[str], on_sent: OnSent, **arguments: Any
     ) -> Any:
         digests = tuple(files[path][0] for path in paths)
         if digests not in self._packs:

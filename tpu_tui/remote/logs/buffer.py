@@ -12,7 +12,7 @@ from typing import IO
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.logs import lines
-from tpu_tui.remote.logs.drawing import Drawing
+from tpu_tui.remote.logs.drawing import UnfinishedLines
 from tpu_tui.remote.logs.pieces import Position
 from tpu_tui.remote.logs.view import Line, LogView, Window
 from tpu_tui.storage import cache_dir, private_dir
@@ -59,7 +59,7 @@ class LogBuffer:
         self.run_start: int | None = None  # the number of the run's first line
         self.begun = 0  # how many deploys, runs and commands have been
         self._on_lines, self._on_drawing = on_lines, on_drawing
-        self._drawings: dict[tuple[int, str], Drawing] = defaultdict(Drawing)
+        self._drawings: dict[tuple[int, str], UnfinishedLines] = defaultdict(UnfinishedLines)
         self._written: dict[tuple[int, str], float] = {}
         self._last_words: dict[int, tuple[int, str]] = {}
         self._in_traceback: int | None = None
@@ -83,7 +83,7 @@ class LogBuffer:
         """The stream has ended, so its unfinished lines are final."""
         self.changes += 1
         at = self._written.pop((worker, stream), 0)
-        if texts := self._drawings.pop((worker, stream), Drawing()).rows:
+        if texts := self._drawings.pop((worker, stream), UnfinishedLines()).rows:
             self._take(worker, texts, at)
         self._drawn()
 

@@ -10,7 +10,7 @@ _CONTROL = re.compile(rb"(\r|\n|" + _MOVE.pattern + rb")")
 _UNFINISHED_MOVE = re.compile(rb"\x1b(?:\[[0-9]{0,4})?\Z")
 
 
-class Drawing:
+class UnfinishedLines:
     """A small terminal, as tall as the stream has ever moved up. Rows that scroll off it are final."""
 
     def __init__(self) -> None:

@@ -95,7 +95,7 @@ async def take_sample(
 
 def _is_refusal(error: TpuTuiError) -> bool:
     """After a refusal the cloud is asked which login to use, and the error can be that it will not say."""
-    if isinstance(error, CloudError) and error.passing:
+    if isinstance(error, CloudError) and error.transient:
         return False
     return isinstance(error, LoginRefused) or isinstance(error.__context__, LoginRefused)
 

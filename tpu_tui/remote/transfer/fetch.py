@@ -14,7 +14,7 @@ from pathlib import Path
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.receipts import RESULTS_FOLDER, Copy, Fetches, Stamp, stamp
 from tpu_tui.remote.transfer.paths import WORKER_FOLDER, WantedPath
-from tpu_tui.remote.transfer.pull import Listing, Pull
+from tpu_tui.remote.transfer.pull import Pull, WorkerFiles
 from tpu_tui.remote.transfer.receiver import Arrival
 from tpu_tui.remote.transfer.staging import folders_above
 from tpu_tui.remote.worker.listing import PARTIAL, Entry, has_wildcard, is_within
@@ -23,7 +23,7 @@ from tpu_tui.storage import lock_file, lock_waits
 _UNSEEN_WRITE_NS = 2 * 10**9  # a write this soon after another may leave a file's times as they were
 
 
-class Fetch(Pull):
+class ResultsPull(Pull):
     """Its receipts are written before each step that they describe, so it can be killed at any line."""
 
     final = True
@@ -62,7 +62,7 @@ class Fetch(Pull):
             self.progress.note(f"What was at {self.to / copy.name} is now at {copy.aside}.")
         return self.progress.notes
 
-    def prepare(self, listing: Listing) -> None:
+    def prepare(self, listing: WorkerFiles) -> None:
         self._began_ns.setdefault(listing.worker, listing.now_ns)
         if self._only_new:
             _keep_only_new(listing)
@@ -83,7 +83,7 @@ class Fetch(Pull):
                         listing.verified.add(entry.name)
 
     @contextmanager
-    def publishing(self, listing: Listing, arrived: Mapping[str, Arrival]) -> Iterator[None]:
+    def publishing(self, listing: WorkerFiles, arrived: Mapping[str, Arrival]) -> Iterator[None]:
         parts = [
             (self._claimed[listing.prefix + name], entries) for name, entries in _by_match(listing).items()
         ]
@@ -107,7 +107,7 @@ class Fetch(Pull):
                 copy.verified_ns = self._began_ns[listing.worker]
         self._receipts.write(self._record)
 
-    def clear_the_rest(self, listings: Sequence[Listing]) -> None:
+    def clear_the_rest(self, listings: Sequence[WorkerFiles]) -> None:
         """Set aside what would pass for this run's, though no worker has it. It blocks."""
         names = {name for listing in listings for name in listing.written.intersection(_by_match(listing))}
         others = {copy.name for copy in self._record.copies if not copy.aside and copy.run != self.run}
@@ -230,7 +230,7 @@ def _add(copy: Copy, files: Mapping[Stamp, Entry], code: set[str]) -> None:
     copy.code |= {file for file, entry in files.items() if entry.name in code}
 
 
-def _code_in_place(listing: Listing) -> set[str]:
+def _code_in_place(listing: WorkerFiles) -> set[str]:
     """A deploy's files that arrive under the names that they were sent by. The next deploy may need them."""
     tops = {
         name
@@ -244,7 +244,7 @@ def _code_in_place(listing: Listing) -> set[str]:
     }
 
 
-def _by_match(listing: Listing) -> dict[str, dict[str, Entry]]:
+def _by_match(listing: WorkerFiles) -> dict[str, dict[str, Entry]]:
     """The entries under each name that a path stands for, by the rest of their own."""
     parts: dict[str, dict[str, Entry]] = {}
     for name, entry in listing.entries.items():
@@ -254,7 +254,7 @@ def _by_match(listing: Listing) -> dict[str, dict[str, Entry]]:
     return parts
 
 
-def _keep_only_new(listing: Listing) -> None:
+def _keep_only_new(listing: WorkerFiles) -> None:
     kept = set(listing.written)
     for name, entry in listing.entries.items():
         if entry.kind == "problem" or (entry.kind == "link" and entry.source in listing.written):

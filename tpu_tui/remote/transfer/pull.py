@@ -28,7 +28,7 @@ _MAKE_ROOM = "Make room there or choose another folder, and try again; what arri
 
 
 @dataclass
-class Listing:
+class WorkerFiles:
     """What one worker has, by name."""
 
     worker: int
@@ -69,7 +69,7 @@ class Pull:
         self._tpu_id, self._on_progress, self._receipts = tpu_id, on_progress, Receipts(to)
         self._promised: dict[int, int] = {}  # the room that each worker's files have yet to take
 
-    async def take_from(self, link: Link, prefix: str, patience: float) -> Listing:
+    async def take_from(self, link: Link, prefix: str, patience: float) -> WorkerFiles:
         """Everything lands under `prefix`."""
         with self.explaining():
             staging = Staging(self.to, prefix, self.hidden)
@@ -92,11 +92,11 @@ class Pull:
         except _NONSENSE as error:
             raise TpuTuiError("The worker's answer made no sense.", "Try again.") from error
 
-    def prepare(self, listing: Listing) -> None:
+    def prepare(self, listing: WorkerFiles) -> None:
         """Before anything in a listing is read. It may block, and change the listing."""
 
     @contextmanager
-    def publishing(self, listing: Listing, arrived: Mapping[str, Arrival]) -> Iterator[None]:
+    def publishing(self, listing: WorkerFiles, arrived: Mapping[str, Arrival]) -> Iterator[None]:
         """Around the moment when files get their names. It blocks."""
         brought = {
             listing.prefix + name: Pulled((arrival.digest,), self._tpu_id, listing.worker, entry.source)
@@ -126,11 +126,11 @@ class Pull:
 class _WorkerPull:
     def __init__(self, pull: Pull, link: Link, staging: Staging) -> None:
         self._pull, self._link, self._staging = pull, link, staging
-        self._listing = self._last_read = Listing(link.number, staging.prefix)
+        self._listing = self._last_read = WorkerFiles(link.number, staging.prefix)
         self._arrived: dict[str, Arrival] = {}
         self._problems: dict[str, str] = {}
 
-    async def run(self, patience: float) -> Listing:
+    async def run(self, patience: float) -> WorkerFiles:
         """It lists again after reading, to catch files that were renamed or finished meanwhile."""
         readings = losses = 0
         while True:
@@ -152,13 +152,13 @@ class _WorkerPull:
                     raise
         self._hold_back(gone, wanted)
         async with self._pull.bookkeeping:
-            await to_the_end(self._finish)
+            await finish_in_thread(self._finish)
         if self._problems:
             raise left_behind(self._problems)
         return self._listing
 
     async def _list(self) -> None:
-        listing, paths = Listing(self._link.number, self._staging.prefix), self._pull.paths
+        listing, paths = WorkerFiles(self._link.number, self._staging.prefix), self._pull.paths
         listed: set[str] = set()
 
         def take(output: bytes) -> None:
@@ -181,8 +181,8 @@ class _WorkerPull:
         listing.missing = [paths[position] for position in missing]
         self._problems = {name: problem for name, problem in self._problems.items() if name in listed}
         async with self._pull.bookkeeping:
-            await to_the_end(lambda: self._pull.prepare(listing))
-        await to_the_end(lambda: self._staging.expect(listing.entries))
+            await finish_in_thread(lambda: self._pull.prepare(listing))
+        await finish_in_thread(lambda: self._staging.expect(listing.entries))
         self._arrived = {name: got for name, got in self._arrived.items() if name in listing.entries}
         self._listing = listing
 
@@ -299,7 +299,7 @@ class _WorkerPull:
         progress.unchanged += len(arrived) - len(waiting)
 
 
-async def to_the_end(work: Callable[[], None]) -> None:
+async def finish_in_thread(work: Callable[[], None]) -> None:
     """In a thread. A cancel waits for it, or it would go on renaming files after the locks are let go."""
     running = asyncio.ensure_future(asyncio.to_thread(work))
     try:

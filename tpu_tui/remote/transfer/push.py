@@ -19,7 +19,7 @@ Offer = tuple[Entry, str]  # a file and its digest
 
 
 @dataclass
-class Parcel:
+class FilesToPush:
     files: list[Offer] = field(default_factory=list)
     others: list[Entry] = field(default_factory=list)  # folders and links
     notes: list[str] = field(default_factory=list)
@@ -42,9 +42,9 @@ def local_matches(paths: Sequence[str]) -> list[tuple[str, str]]:
     return found
 
 
-def gather(paths: Sequence[str]) -> Parcel:
+def gather(paths: Sequence[str]) -> FilesToPush:
     """It reads every file, and raises BadInput if any could not be sent."""
-    parcel, walk = Parcel(), Walk(own_folders())
+    parcel, walk = FilesToPush(), Walk(own_folders())
     for name, path in local_matches(paths):
         for entry in walk.entries(name, path):
             if entry.kind == "problem":
@@ -92,7 +92,7 @@ class _Contents:
 class Push:
     """One parcel, for any number of workers."""
 
-    def __init__(self, parcel: Parcel, places: Sequence[str], on_progress: OnProgress) -> None:
+    def __init__(self, parcel: FilesToPush, places: Sequence[str], on_progress: OnProgress) -> None:
         self.progress = Transfer()
         self._parcel, self._places, self._on_progress = parcel, places, on_progress
         for note in parcel.notes:

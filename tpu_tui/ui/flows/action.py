@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from tpu_tui.model import Phase, Tpu
 from tpu_tui.ui.failures import explained
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.state.fleet import ABSENT
 from tpu_tui.ui.state.listener import Spawned
 
-WhyNot = Callable[[Host], str]
+WhyNot = Callable[[ActionScreen], str]
 PANES_OF_GROUP: dict[str, tuple[str, ...]] = {}  # filled by the action table, which knows the panes
 _NO_TPU = "no TPU is selected"
 _KEY_NAMES = {
@@ -33,7 +33,7 @@ class Action:
     keys: tuple[str, ...]
     label: str  # unique; short enough for the footer
     help: str
-    run: Callable[[Host], object]  # may return a coroutine
+    run: Callable[[ActionScreen], object]  # may return a coroutine
     why_not: WhyNot = lambda _: ""
     changes: bool = False  # read-only mode forbids it
     footer: int = 0  # its place in the footer; 0 for none
@@ -46,14 +46,14 @@ class Action:
     def shown_keys(self) -> str:
         return " ".join(_KEY_NAMES.get(key, key) for key in self.keys)
 
-    def reason(self, host: Host) -> str:
+    def reason(self, host: ActionScreen) -> str:
         """Why it is unavailable now; empty if it is available. The runner enforces; this only explains."""
         if self.changes and (reason := read_only(host)):
             return reason
         return self.why_not(host)
 
 
-def perform(host: Host, action: Action) -> Spawned | None:
+def perform(host: ActionScreen, action: Action) -> Spawned | None:
     """Returns the flow that it started, if the action has one."""
     if reason := action.reason(host):
         host.say(f"Cannot {action.label}: {reason}.", "warning")
@@ -64,7 +64,7 @@ def perform(host: Host, action: Action) -> Spawned | None:
     return None
 
 
-async def _see_through(host: Host, flow: Awaitable[object]) -> None:
+async def _see_through(host: ActionScreen, flow: Awaitable[object]) -> None:
     """The user asked for this, so its failure stays on screen until it has been read."""
     try:
         await flow
@@ -74,14 +74,14 @@ async def _see_through(host: Host, flow: Awaitable[object]) -> None:
         await host.ask(Notice(explained(error)))
 
 
-def read_only(host: Host) -> str:
+def read_only(host: ActionScreen) -> str:
     return "tpu-tui is in read-only mode" if host.state.read_only else ""
 
 
 def no_target(check: Callable[[Tpu], str] = lambda _: "") -> WhyNot:
     """An action is available if any of its targets passes the check; its dialog names those skipped."""
 
-    def why_not(host: Host) -> str:
+    def why_not(host: ActionScreen) -> str:
         targets = host.targets
         if not targets:
             return "no marked TPU is in view; esc clears the marks" if host.fleet.marks else _NO_TPU
@@ -92,7 +92,7 @@ def no_target(check: Callable[[Tpu], str] = lambda _: "") -> WhyNot:
     return why_not
 
 
-def nothing_viewed(host: Host) -> str:
+def nothing_viewed(host: ActionScreen) -> str:
     tpu = host.viewed
     return absent(tpu) if tpu else _NO_TPU
 

@@ -13,7 +13,7 @@ from tpu_tui.remote.status import RunStatus
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.failures import explained
 from tpu_tui.ui.flows.action import no_workers, not_deployable
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.flows.launches import LaunchFlows
 from tpu_tui.ui.flows.recipes import recipe_choices
 from tpu_tui.ui.flows.targets import ask_to_force, names_of, usable_targets
@@ -22,7 +22,7 @@ from tpu_tui.ui.screens.dialogs import Question
 
 
 class DeployFlows:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: ActionScreen) -> None:
         self._host = host
         self._worker_feeds = host.worker_feeds
 
@@ -118,7 +118,7 @@ class DeployFlows:
         try:
             return await asyncio.shield(deploy)
         except asyncio.CancelledError:  # only the screen's end cancels it, so it must hear of that first
-            workbench.hand_over_deploys()
+            workbench.finish_deploys_detached()
             deploy.cancel()
             raise
 

@@ -14,7 +14,7 @@ from tpu_tui.remote.transfer.paths import wanted_paths
 from tpu_tui.remote.transfer.ports import TENSORBOARD, Ports, parse_ports
 from tpu_tui.remote.transfer.progress import OnProgress, Transfer
 from tpu_tui.ui.flows.action import no_workers
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.flows.targets import ask_to_force, names_of, raise_any, usable_targets
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, Question, entry
 from tpu_tui.ui.spans import Span
@@ -27,7 +27,7 @@ _Copy = Callable[[Tpu, OnProgress], Awaitable[str]]  # returns what to say
 class FileFlows:
     """The workbench is made first, since it loads the SSH library away from the event loop."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: ActionScreen) -> None:
         self._host, self._transfers = host, host.worker_feeds.transfers
 
     async def push(self) -> None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # the first frame needs no dialog and no job
 T = TypeVar("T")
 
 
-class Host(Listener, Protocol):
+class ActionScreen(Listener, Protocol):
     """`state`, `say`, `update` and `spawn` come from `Listener`."""
 
     worker_feeds: WorkerFeeds

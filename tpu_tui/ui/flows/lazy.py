@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 
 if TYPE_CHECKING:
     from tpu_tui.ui.flows.files import FileFlows
@@ -12,37 +12,37 @@ if TYPE_CHECKING:
     from tpu_tui.ui.flows.workers import WorkerFlows
 
 
-def tpu_flows(host: Host) -> "TpuFlows":
+def tpu_flows(host: ActionScreen) -> "TpuFlows":
     from tpu_tui.ui.flows.tpus import TpuFlows
 
     return TpuFlows(host)
 
 
-def worker_flows(host: Host) -> "WorkerFlows":
+def worker_flows(host: ActionScreen) -> "WorkerFlows":
     from tpu_tui.ui.flows.workers import WorkerFlows
 
     return WorkerFlows(host)
 
 
-def lock_flows(host: Host) -> "LockFlows":
+def lock_flows(host: ActionScreen) -> "LockFlows":
     from tpu_tui.ui.flows.locks import LockFlows
 
     return LockFlows(host)
 
 
-def file_flows(host: Host) -> "FileFlows":
+def file_flows(host: ActionScreen) -> "FileFlows":
     from tpu_tui.ui.flows.files import FileFlows
 
     return FileFlows(host)
 
 
-def launch_flows(host: Host) -> "LaunchFlows":
+def launch_flows(host: ActionScreen) -> "LaunchFlows":
     from tpu_tui.ui.flows.launches import LaunchFlows
 
     return LaunchFlows(host)
 
 
-async def switch_project(host: Host) -> None:
+async def switch_project(host: ActionScreen) -> None:
     from tpu_tui.ui.flows import projects
 
     await projects.switch_project(host)

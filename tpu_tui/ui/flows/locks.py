@@ -5,13 +5,13 @@ from tpu_tui.reservations.registry import Reservations
 from tpu_tui.reservations.reservation import Reservation
 from tpu_tui.text import parse_duration, plural
 from tpu_tui.ui.background import in_thread
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.flows.targets import names_of, raise_any
 from tpu_tui.ui.screens.dialogs import Prompt, Question, entry
 
 
 class LockFlows:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: ActionScreen) -> None:
         self._host = host
 
     @property

@@ -11,7 +11,7 @@ from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.logs.copies import RunCopy, run_copies
 from tpu_tui.remote.logs.pieces import WHOLE, Extent
 from tpu_tui.ui.background import in_thread
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, entry
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.past_logs import MOST_LINES, PastLog, Read, opening
@@ -20,7 +20,7 @@ _MOST_CHOICES = 200
 
 
 class LogFlows:
-    def __init__(self, host: Host, tpu: Tpu | None) -> None:
+    def __init__(self, host: ActionScreen, tpu: Tpu | None) -> None:
         self._host, self._tpu, self._pane = host, tpu, host.logs
 
     async def load_older(self) -> None:

@@ -13,7 +13,7 @@ from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.session import Session
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.failures import explained
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.flows.standing import standing_of
 from tpu_tui.ui.screens.confirm import Confirm
 from tpu_tui.ui.screens.create import CreateForm, PlanLaunch
@@ -21,7 +21,7 @@ from tpu_tui.ui.screens.dialogs import Question
 
 
 class PlanFlows:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: ActionScreen) -> None:
         self._host = host
         self._ask = host.ask
         self._standing = partial(standing_of, host)

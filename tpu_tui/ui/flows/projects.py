@@ -9,7 +9,7 @@ from tpu_tui.gcloud_config import stored_projects
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import Settings, load_settings
 from tpu_tui.ui.background import in_thread
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, entry
 from tpu_tui.ui.spans import Span
 
@@ -21,7 +21,7 @@ class _Place(NamedTuple):
     configuration: str
 
 
-async def switch_project(host: Host) -> None:
+async def switch_project(host: ActionScreen) -> None:
     settings = host.state.session.settings
     here = _Place(settings.project, settings.configuration)
     places = await in_thread(lambda: _places(here))
@@ -45,7 +45,7 @@ async def switch_project(host: Host) -> None:
     await host.switch_to(lambda: _session_in(place, settings), news)
 
 
-async def offer_projects(host: Host) -> None:
+async def offer_projects(host: ActionScreen) -> None:
     """For a first run. With nothing to offer, the screen already says how to set a project."""
     if await in_thread(stored_projects):
         await switch_project(host)

@@ -8,10 +8,12 @@ from tpu_tui.remote.deploys.recipes import DEFAULT, Recipe, find_file, load_reci
 from tpu_tui.remote.deploys.store import latest_recipe
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.failures import explained
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 
 
-async def recipe_choices(host: Host, tpu: Tpu | None, *, last_first: bool = True) -> dict[str, Recipe]:
+async def recipe_choices(
+    host: ActionScreen, tpu: Tpu | None, *, last_first: bool = True
+) -> dict[str, Recipe]:
     """With the likeliest first. If either the last deploy or this folder cannot be read, the other."""
     latest = None
     try:

@@ -5,15 +5,15 @@ from tpu_tui.ops.costs import Price, price
 from tpu_tui.ops.records.plan import Task
 from tpu_tui.ops.records.steps import Create, Power
 from tpu_tui.ui.flows.action import no_workers
-from tpu_tui.ui.flows.host import Host
-from tpu_tui.ui.screens.plan_view import Standing
+from tpu_tui.ui.flows.host import ActionScreen
+from tpu_tui.ui.screens.plan_view import RowFacts
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.widgets.doing import idle_span
 from tpu_tui.ui.widgets.looks import state_span
 
 
-def standing_of(host: Host, task: Task) -> Standing:
+def standing_of(host: ActionScreen, task: Task) -> RowFacts:
     state, names = host.state, {task.ref, *task.claims}
     rows = [tpu for tpu in host.fleet.all if tpu.ref in names]
     holds = [held for tpu in rows if (held := state.holder(tpu)) and held.alive]
@@ -22,7 +22,7 @@ def standing_of(host: Host, task: Task) -> Standing:
     if holds:
         lock = Span(f"◆ {holds[0].holder}" + (f": {holds[0].note}" if holds[0].note else ""), "violet")
     run = min(runs, key=lambda span: span.tone == "muted", default=None)  # of slices, one that has news
-    return Standing(state_span(rows[0].state) if rows else None, run, lock, _bill(host, task))
+    return RowFacts(state_span(rows[0].state) if rows else None, run, lock, _bill(host, task))
 
 
 def _run(state: FleetState, tpu: Tpu) -> Span | None:
@@ -37,7 +37,7 @@ def _run(state: FleetState, tpu: Tpu) -> Span | None:
     return idle_span(sample) or Span("use not known", "muted")
 
 
-def _bill(host: Host, task: Task) -> Price | None:
+def _bill(host: ActionScreen, task: Task) -> Price | None:
     settings = host.state.session.settings
     for step in task.steps:
         if isinstance(step, Create):

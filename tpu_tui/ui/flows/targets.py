@@ -6,12 +6,12 @@ from tpu_tui.errors import Reserved, TpuTuiError
 from tpu_tui.model import Group, Tpu
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.flows.action import absent
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.screens.dialogs import Choice, Question
 from tpu_tui.ui.spans import Span
 
 
-def usable_targets(host: Host, why_not: Callable[[Tpu], str]) -> Group:
+def usable_targets(host: ActionScreen, why_not: Callable[[Tpu], str]) -> Group:
     """The targets that pass a check. The others are named."""
     reasons = [(tpu, absent(tpu) or why_not(tpu)) for tpu in host.targets]
     if skipped := [f"Skipped {tpu.name}: {reason}." for tpu, reason in reasons if reason]:
@@ -19,7 +19,7 @@ def usable_targets(host: Host, why_not: Callable[[Tpu], str]) -> Group:
     return Group(tuple(tpu for tpu, reason in reasons if not reason))
 
 
-async def one_target(host: Host, heading: str) -> Tpu | None:
+async def one_target(host: ActionScreen, heading: str) -> Tpu | None:
     """For what only one TPU can do: among several marked, the user chooses."""
     targets = host.targets
     if len(targets) <= 1:
@@ -27,7 +27,7 @@ async def one_target(host: Host, heading: str) -> Tpu | None:
     return await host.ask(Choice(heading, [([Span(t.name), Span(t.zone, "muted")], t) for t in targets]))
 
 
-async def ask_to_force(host: Host, tpus: Sequence[Tpu]) -> bool | None:
+async def ask_to_force(host: ActionScreen, tpus: Sequence[Tpu]) -> bool | None:
     """Whether a reservation must be, and may be, overridden; None if the user will not."""
 
     def refusals() -> list[str]:

@@ -4,7 +4,7 @@ import shutil
 
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Tpu
-from tpu_tui.ops.workers.freeing import free, plan_free
+from tpu_tui.ops.workers.freeing import free_chips, plan_free
 from tpu_tui.ops.workers.groups import each_member
 from tpu_tui.remote.status import parse_workers
 from tpu_tui.text import plural
@@ -117,7 +117,7 @@ class WorkerFlows(DeployFlows):
             return
         if (force := await ask_to_force(host, group.members)) is None:
             return
-        result = await free(workbench, plan, force=force)
+        result = await free_chips(workbench, plan, force=force)
         self._worker_feeds.chips_due.ring()
         raise_any(result.problems)
         host.say(f"The chips of {names} are free.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tpu_tui.model import Phase, Tpu
 from tpu_tui.remote.telemetry.readings import diagnose
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.panes.pane import Pane, not_ready
 from tpu_tui.ui.spans import Paragraph, Span, with_keys
 from tpu_tui.ui.state.fleet import FleetState
@@ -34,7 +34,7 @@ class ChipsPane(Pane):
     def move(self, lines: int) -> None:
         self.widget.move(lines)
 
-    def opened(self, host: Host) -> None:
+    def opened(self, host: ActionScreen) -> None:
         if tpu := host.viewed:
             host.worker_feeds.open(tpu)
 

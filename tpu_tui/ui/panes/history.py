@@ -6,7 +6,7 @@ from tpu_tui.model import Tpu
 from tpu_tui.ops.monitoring.recap import clock_time
 from tpu_tui.ops.records.history import Event
 from tpu_tui.ui.flows.action import Action
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.panes.pane import Pane
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import FleetState
@@ -15,19 +15,19 @@ from tpu_tui.ui.widgets.looks import event_span
 from tpu_tui.ui.widgets.table import Column, Table
 
 
-def _toggle(host: Host) -> None:
+def _toggle(host: ActionScreen) -> None:
     pane = host.pane_of(HistoryPane)
     pane.one_tpu = not pane.one_tpu
 
 
-async def _read(host: Host) -> None:
+async def _read(host: ActionScreen) -> None:
     from tpu_tui.ui.screens.sheets import Excerpt
 
     if event := host.pane_of(HistoryPane).widget.current:
         await host.ask(Excerpt(f"{clock_time(event.time)} · {event.ref}", event.message))
 
 
-def _no_event(host: Host) -> str:
+def _no_event(host: ActionScreen) -> str:
     return "" if host.pane_of(HistoryPane).widget.current else "no event is selected"
 
 
@@ -74,7 +74,7 @@ class HistoryPane(Pane):
     def move(self, lines: int) -> None:
         self.widget.move(lines)
 
-    def opened(self, host: Host) -> None:
+    def opened(self, host: ActionScreen) -> None:
         host.state.past.summary_seen = True
 
     @property

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tpu_tui.model import Tpu
 from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ui.flows.action import Action, WhyNot
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.flows.lazy import tpu_flows
 from tpu_tui.ui.panes.pane import Pane
 from tpu_tui.ui.state.fleet import FleetState
@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # the first frame needs no job
 
 
 def _no_job(*statuses: str) -> WhyNot:
-    def why_not(host: Host) -> str:
+    def why_not(host: ActionScreen) -> str:
         if (job := host.jobs.current) is None:
             return "no job is selected"
         fits = job.status in statuses or job.outdated  # that can be resumed, and cancelled too

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tpu_tui.model import Phase, Ref, Tpu
 from tpu_tui.ui.flows.action import Action
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.flows.lazy import worker_flows
 from tpu_tui.ui.panes.pane import Pane, not_ready
 from tpu_tui.ui.spans import Paragraph, with_keys
@@ -20,27 +20,27 @@ if TYPE_CHECKING:
 _PAN_COLUMNS = 16
 
 
-def _flows(host: Host) -> "LogFlows":
+def _flows(host: ActionScreen) -> "LogFlows":
     """They load the dialogs, which the first frame does not need."""
     from tpu_tui.ui.flows.logs import LogFlows
 
     return LogFlows(host, host.viewed)
 
 
-def _no_tpu(host: Host) -> str:
+def _no_tpu(host: ActionScreen) -> str:
     """One that a job is bringing back will do, since it may have copies."""
     return "" if host.viewed else "no TPU is selected"
 
 
-def _nothing_older(host: Host) -> str:
+def _nothing_older(host: ActionScreen) -> str:
     return _no_log(host) or ("" if host.logs.buffer and host.logs.buffer.has_older else "it is all loaded")
 
 
-def _no_log(host: Host) -> str:
+def _no_log(host: ActionScreen) -> str:
     return "" if host.logs.buffer else "no log is open"
 
 
-def _no_failure(host: Host) -> str:
+def _no_failure(host: ActionScreen) -> str:
     return "" if host.logs.buffer and host.logs.buffer.first_failure else "nothing has failed"
 
 
@@ -77,7 +77,7 @@ class LogsPane(Pane):
 
     def __init__(self) -> None:
         self.widget = LogPane()
-        self._host: Host | None = None  # once the user has come to the pane
+        self._host: ActionScreen | None = None  # once the user has come to the pane
         self._viewed: Ref | None = None
         self._copy_sought = False
 
@@ -100,7 +100,7 @@ class LogsPane(Pane):
     def move(self, lines: int) -> None:
         self.widget.move(lines)
 
-    def opened(self, host: Host) -> None:
+    def opened(self, host: ActionScreen) -> None:
         self._host = host
         self.widget.on_top = partial(_load_older_quietly, host)
         if tpu := host.viewed:
@@ -119,7 +119,7 @@ class LogsPane(Pane):
         self.widget.refilter()
 
 
-def _load_older_quietly(host: Host) -> None:
+def _load_older_quietly(host: ActionScreen) -> None:
     if not (host.logs.past and (host.logs.past.loading or host.logs.past.full)):
         host.spawn(_flows(host).load_older())
 

@@ -7,7 +7,7 @@ from textual.widget import Widget
 
 from tpu_tui.model import Tpu
 from tpu_tui.ui.flows.action import Action
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.state.workers import Feed
@@ -27,7 +27,7 @@ class Pane(ABC):
     @abstractmethod
     def move(self, lines: int) -> None: ...
 
-    def opened(self, host: Host) -> None:  # noqa: B027
+    def opened(self, host: ActionScreen) -> None:  # noqa: B027
         """The user has come to it: the time to start fetching what it shows."""
 
     def count(self, state: FleetState) -> int:

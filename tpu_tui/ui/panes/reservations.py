@@ -3,7 +3,7 @@
 from tpu_tui.model import Tpu
 from tpu_tui.reservations.reservation import Reservation
 from tpu_tui.ui.flows.action import Action
-from tpu_tui.ui.flows.host import Host
+from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.flows.lazy import lock_flows
 from tpu_tui.ui.panes.pane import Pane
 from tpu_tui.ui.state.fleet import FleetState
@@ -12,7 +12,7 @@ from tpu_tui.ui.widgets.panes import reservations_table
 from tpu_tui.ui.widgets.table import Table
 
 
-def _no_reservation(host: Host) -> str:
+def _no_reservation(host: ActionScreen) -> str:
     return "" if host.reservations.current else "no reservation is selected"
 
 

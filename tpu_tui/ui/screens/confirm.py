@@ -14,7 +14,7 @@ from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.failures import explained
 from tpu_tui.ui.screens.commands import Code, flag_to_a_line
 from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, page
-from tpu_tui.ui.screens.plan_view import Line, Standing, StandingOf, bulk_lines, single_lines, target_table
+from tpu_tui.ui.screens.plan_view import Line, RowFacts, StandingOf, bulk_lines, single_lines, target_table
 from tpu_tui.ui.spans import Span
 
 _FRAME_WIDTH = 104  # as in the stylesheet
@@ -37,7 +37,7 @@ class Confirm(Dialog[Plan]):
         make_plan: Callable[[], Plan],
         *,
         danger: bool = False,
-        standing: StandingOf = lambda _: Standing(),
+        standing: StandingOf = lambda _: RowFacts(),
         more: Callable[[], Dialog[Plan]] | None = None,
     ) -> None:
         """`more` makes a form whose plan takes the place of this one."""

@@ -31,7 +31,7 @@ from tpu_tui.ui.screens.commands import Code, flag_to_a_line
 from tpu_tui.ui.screens.confirm import Confirm
 from tpu_tui.ui.screens.dialogs import Dialog, Tick, buttons, entry, field, page
 from tpu_tui.ui.screens.offer import Chosen, Offer
-from tpu_tui.ui.screens.plan_view import Standing, StandingOf
+from tpu_tui.ui.screens.plan_view import RowFacts, StandingOf
 from tpu_tui.zones import full_zones
 
 PlanLaunch = Callable[[Planner, str, CreateOptions], Plan]
@@ -53,7 +53,7 @@ class CreateForm(Dialog[Plan]):
         name: str,
         zone: str,
         look_up_quotas: Callable[[], Quotas] | None = None,
-        standing: StandingOf = lambda _: Standing(),
+        standing: StandingOf = lambda _: RowFacts(),
         plan_launch: PlanLaunch | None = None,
     ) -> None:
         """With `plan_launch`, the TPU is for a launch, and that makes the plan."""

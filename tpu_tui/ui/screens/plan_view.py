@@ -21,7 +21,7 @@ _GAP = "  "
 _KINDS = ("held", "lost", "cost", "note")  # of remark, the weightiest first
 
 
-class Standing(NamedTuple):
+class RowFacts(NamedTuple):
     """What the app knows of a task's TPU, beyond what the plan says."""
 
     state: Span | None = None
@@ -30,7 +30,7 @@ class Standing(NamedTuple):
     bill: Price | None = None  # that the task starts
 
 
-StandingOf = Callable[[Task], Standing]
+StandingOf = Callable[[Task], RowFacts]
 
 
 class Line(NamedTuple):
@@ -38,7 +38,7 @@ class Line(NamedTuple):
     spans: Sequence[Span]
 
 
-def single_lines(task: Task, standing: Standing) -> Iterator[Line]:
+def single_lines(task: Task, standing: RowFacts) -> Iterator[Line]:
     yield Line(
         None, [Span(task.ref.name, "plain bold"), Span(f"  {task.ref.zone} · {task.summary}", "muted")]
     )
@@ -50,7 +50,7 @@ def single_lines(task: Task, standing: Standing) -> Iterator[Line]:
         yield remark_line(kind, text)
 
 
-def bulk_lines(tasks: Sequence[Task], standings: Sequence[Standing]) -> Iterator[Line]:
+def bulk_lines(tasks: Sequence[Task], standings: Sequence[RowFacts]) -> Iterator[Line]:
     shared = _Shared(tasks)
     courses: dict[tuple[str, ...], list[Task]] = {}
     remarks: dict[tuple[str, str], list[tuple[Task, str]]] = {}
@@ -79,7 +79,7 @@ def bulk_lines(tasks: Sequence[Task], standings: Sequence[Standing]) -> Iterator
         yield Line(label, spans)
 
 
-def _total_line(standings: Sequence[Standing]) -> Line | None:
+def _total_line(standings: Sequence[RowFacts]) -> Line | None:
     if not (bills := [standing.bill for standing in standings if standing.bill]):
         return None
     total = Price(sum(bill.per_hour for bill in bills), any(bill.at_most for bill in bills))
@@ -87,7 +87,7 @@ def _total_line(standings: Sequence[Standing]) -> Line | None:
     return Line(Span("Cost", "warn bold"), [Span(total.phrase, "plain bold"), Span(f" {whose}")])
 
 
-def target_table(tasks: Sequence[Task], standings: Sequence[Standing], width: int) -> list[Span]:
+def target_table(tasks: Sequence[Task], standings: Sequence[RowFacts], width: int) -> list[Span]:
     """Columns give way until it fits. The name, the run and the lock never do."""
     columns = {
         "NAME": [Span(task.ref.name, "plain bold") for task in tasks],

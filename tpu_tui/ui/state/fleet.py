@@ -51,7 +51,7 @@ class FleetState:
         self._cached_at = 0.0
         self._listed_from = time.time()  # the listing shows at least what had happened by then
         self.session = open_session()
-        self.snapshot = cache.recall(self.session.settings)
+        self.snapshot = cache.recall_listing(self.session.settings)
         self.read_only = self.session.settings.read_only
         self.problem: TpuTuiError | None = None
         self.jobs: list[Job] = []
@@ -97,7 +97,7 @@ class FleetState:
         self.snapshot, self.problem = new, new.problem()
         self._listed_from = began
         if not self.problem and (not unchanged or time.time() - self._cached_at > _RECACHE_SECONDS):
-            cache.remember(settings, new)
+            cache.remember_listing(settings, new)
             self._cached_at = time.time()
 
     def read_local(self) -> None:

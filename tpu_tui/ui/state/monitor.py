@@ -11,7 +11,7 @@ from tpu_tui.ops.monitoring.noticer import Noticer
 from tpu_tui.ops.monitoring.sampler import Sampler, can_sample
 from tpu_tui.ops.records.history import Event
 from tpu_tui.remote.telemetry.activity import Activity
-from tpu_tui.ui.background import Alarm, in_thread, repeat
+from tpu_tui.ui.background import Wakeup, in_thread, repeat
 from tpu_tui.ui.state.listener import Listener
 from tpu_tui.ui.state.toasts import Toasts, severity_of
 from tpu_tui.ui.state.workers import WorkerFeeds
@@ -21,11 +21,11 @@ _REST_SECONDS = 0.2  # for which the cursor must stay before its row is sampled
 _TOLD = ("preempted", "expired", "failed", "run_failed", "run_finished")  # of what no job reports
 
 
-class Monitor:
+class Polling:
     def __init__(self, listener: Listener, worker_feeds: WorkerFeeds) -> None:
         self._listener, self._state, self._worker_feeds = listener, listener.state, worker_feeds
         self._toasts = Toasts(self._state)
-        self._cloud_due, self._local_due = Alarm(), Alarm()
+        self._cloud_due, self._local_due = Wakeup(), Wakeup()
         self._job_steps: list[tuple[int, bool]] = []
         self._jobs_read = asyncio.Event()
         self._cached = self._state.snapshot
@@ -65,7 +65,7 @@ class Monitor:
                 self._resting.cancel()
             self._resting = asyncio.get_running_loop().call_later(_REST_SECONDS, self._sample)
 
-    def _every(self, look: Callable[[], Awaitable[None]], due: Alarm, pause: Callable[[], float]) -> None:
+    def _every(self, look: Callable[[], Awaitable[None]], due: Wakeup, pause: Callable[[], float]) -> None:
         self._listener.spawn(repeat(look, due, pause, self._listener.report))
 
     async def _read_cloud(self) -> None:

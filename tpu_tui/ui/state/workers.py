@@ -10,7 +10,7 @@ from tpu_tui.loading import bulk_import
 from tpu_tui.model import Phase, Tpu
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.telemetry.readings import WorkerChips
-from tpu_tui.ui.background import Alarm, in_thread, repeat
+from tpu_tui.ui.background import Wakeup, in_thread, repeat
 from tpu_tui.ui.spans import Span, worker_tone
 from tpu_tui.ui.state.keys import FeedKey, feed_key
 from tpu_tui.ui.state.listener import Listener, Spawned
@@ -77,7 +77,7 @@ class WorkerFeeds:
         self._listener = listener
         self._workbench: Workbench | None = None
         self.by_key: dict[FeedKey, Feed] = {}
-        self.chips_due = Alarm()
+        self.chips_due = Wakeup()
         self.last_command = ""
         self.transfers = Transfers()
 
@@ -138,7 +138,7 @@ class WorkerFeeds:
 
     async def close(self) -> None:
         if self._workbench:
-            self._workbench.hand_over_deploys()
+            self._workbench.finish_deploys_detached()
             await self._workbench.close()
         for feed in self.by_key.values():
             feed.log.close()
