@@ -1,9 +1,9 @@
-"""Layered settings: flag, `TPU_TUI_<KEY>`, config.toml, then gcloud's configuration."""
+"""The `prices` setting: dollars per chip-hour, by family and scheduling."""
 
 import ipaddress
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.gcloud_config import GcloudConfig
 from tpu_tui.model import FAMILIES, SCHEDULINGS, Scope
-from tpu_tui.own_prices import Prices, checked_prices
 from tpu_tui.storage import config_file, write_atomic
 from tpu_tui.text import printable
 from tpu_tui.tomlfile import (
@@ -25,7 +24,109 @@ from tpu_tui.tomlfile import (
     read_text,
     read_toml,
 )
-from tpu_tui.zones import full_zones
+
+Prices = Mapping[str, Mapping[str, float]]
+
+_HIGHEST_PRICE = 1000
+_EXAMPLE = "Write it like v6e=2.70,v6e.spot=1.04"
+
+
+def parse_prices(text: str, where: str) -> Prices:
+    """From `v6e=2.70,v6e.spot=1.04`, as typed on the command line or in a variable."""
+    entries = []
+    for item in re.sub(r"\s*=\s*", "=", text).replace(",", " ").split():
+        name, _, amount = item.partition("=")
+        try:
+            entries.append((name, float(amount.removeprefix("$"))))
+        except ValueError:
+            raise BadInput(f"{where} cannot hold {item!r}.", _EXAMPLE) from None
+    return _prices(entries, where)
+
+
+def checked_prices(table: Any, where: str) -> Prices:
+    """From TOML: `v6e = 2.70`, or a table of schedulings such as `v6e = { spot = 1.04 }`."""
+    if isinstance(table, str):
+        return parse_prices(table, where)
+    return _prices(list(_flattened(checked(table, dict, where))), where)
+
+
+def prices_text(prices: Prices) -> str:
+    return ",".join(
+        f"{family}.{scheduling}={amount:.15g}"
+        for family, amounts in prices.items()
+        for scheduling, amount in amounts.items()
+    )
+
+
+def merged_prices(old: Prices, new: Prices) -> Prices:
+    return {family: {**old.get(family, {}), **new.get(family, {})} for family in (*old, *new)}
+
+
+def _flattened(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for family, value in table.items():
+        if isinstance(value, dict):
+            for scheduling, amount in value.items():
+                yield f"{family}.{scheduling}", amount
+        else:
+            yield family, value
+
+
+def _prices(entries: list[tuple[str, Any]], where: str) -> Prices:
+    prices: dict[str, dict[str, float]] = {}
+    for name, written in entries:
+        family, *rest = re.split(r"[.:/_ -]", name.strip().lower(), maxsplit=1)
+        family = one_of("v5litepod" if family == "v5e" else family, FAMILIES, f"{where}: a family")
+        scheduling = one_of(rest[0], SCHEDULINGS, f"{where}: a scheduling") if rest else "on-demand"
+        amount = checked(written, float, f"{where}: {name}")
+        if not 0 <= amount <= _HIGHEST_PRICE:
+            hint = f"It must be dollars per chip-hour, from 0 to {_HIGHEST_PRICE}."
+            raise BadInput(f"{where}: {name} cannot be {written}.", hint)
+        if scheduling in prices.setdefault(family, {}):
+            raise BadInput(f"{where}: {family}.{scheduling} is set twice.", "Keep one of them.")
+        prices[family][scheduling] = amount
+    return prices
+
+
+# How zones are spelled.
+
+
+_CONTINENTS = {
+    "us": "us",
+    "eu": "europe",
+    "as": "asia",
+    "au": "australia",
+    "me": "me",
+    "af": "africa",
+    "na": "northamerica",
+    "sa": "southamerica",
+}
+_DIRECTIONS = {"n": "north", "s": "south", "e": "east", "w": "west", "c": "central"}
+
+
+def full_zone(zone: str) -> str:
+    """`euw4a` is `europe-west4-a`."""
+    zone = zone.strip().lower()
+    short = re.fullmatch(r"([a-z]{2})([nsewc]{1,2})([0-9]+)([a-z])", zone)
+    if short and short[1] in _CONTINENTS:
+        direction = "".join(_DIRECTIONS[letter] for letter in short[2])
+        return f"{_CONTINENTS[short[1]]}-{direction}{short[3]}-{short[4]}"
+    if not re.fullmatch(r"[a-z]+(-[a-z0-9]+){2,}", zone):
+        raise BadInput(
+            f"{zone!r} is not a zone.", "Write it like europe-west4-a or euw4a. See: tpu-tui zones"
+        )
+    return zone
+
+
+def full_zones(zones: str | Iterable[str]) -> tuple[str, ...]:
+    listed = zones.split(",") if isinstance(zones, str) else zones
+    return tuple(dict.fromkeys(full_zone(zone) for zone in listed if zone.strip()))
+
+
+def region_of(zone: str) -> str:
+    return zone.rpartition("-")[0]
+
+
+# Layered settings: flag, `TPU_TUI_<KEY>`, config.toml, then gcloud's configuration.
 
 
 def _key(default: Any, doc: str, *, choices: tuple[str, ...] = (), least: float = 0) -> Any:

@@ -10,7 +10,7 @@ from tests.core.test_update import done, recreate
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import SPOT, calls, ended, happened, session, start_job
 from tpu_tui import codec
-from tpu_tui.cloud.tpu_api.changes import gcloud_line
+from tpu_tui.cloud.tpu_api.commands import gcloud_line
 from tpu_tui.cloud.tpu_api.specs import pruned
 from tpu_tui.errors import Refused
 from tpu_tui.model import Ref

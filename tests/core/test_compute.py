@@ -20,7 +20,7 @@ from tests.support.compute import (
 )
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import calls, ended, happened, listed, once_at, session
-from tpu_tui.cloud.edit import Edit
+from tpu_tui.cloud.changes import Edit
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.model import Ref
 from tpu_tui.ops.doctor import examine

@@ -10,7 +10,7 @@ import pytest
 from tests.support.compute import A, carry_out, create, everything, plan_of, rows, settings_of
 from tests.support.helpers import GCLOUD_WITH_COMPUTE_TPUS, need_gcloud, until
 from tests.support.scenes import session
-from tpu_tui.cloud.edit import Edit
+from tpu_tui.cloud.changes import Edit
 from tpu_tui.ops.planning.planner import Planner
 from tpu_tui.ops.planning.update import plan_update
 

@@ -14,11 +14,10 @@ import pytest
 
 from tests.support.helpers import GCLOUD_WITH_BOOT_DISK, need, need_gcloud
 from tests.support.scenes import DISKS, ZONE
-from tpu_tui.cli.create import create
-from tpu_tui.cli.create_flags import create_options_from
+from tpu_tui.cli.create import create, create_options_from
 from tpu_tui.cli.main import cli
-from tpu_tui.cloud.change import Change
-from tpu_tui.cloud.tpu_api.changes import gcloud_line
+from tpu_tui.cloud.changes import Change
+from tpu_tui.cloud.tpu_api.commands import gcloud_line
 from tpu_tui.cloud.tpu_api.specs import pruned
 from tpu_tui.errors import BadInput
 from tpu_tui.model import Ref

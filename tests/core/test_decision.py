@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tpu_tui.ops.records.plan import RunPolicy
 from tpu_tui.ops.records.runs import Machine, Status
-from tpu_tui.ops.records.steps import RunPolicy
 from tpu_tui.ops.runs.decision import (
     GONE,
     Rules,

@@ -18,6 +18,6 @@ def test_no_module_imports_itself_in_a_circle_even_for_type_checking():
 def test_the_first_frame_waits_for_no_job_record_api_or_dialog():
     program = "import sys, tpu_tui.cli.main, tpu_tui.ui.app; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    later = ["ops.records.steps", "cloud.source", "cloud.blueprint", "ui.screens", "remote.ssh"]
+    later = ["ops.records.plan", "cloud.source", "cloud.changes", "ui.screens", "remote.ssh"]
     assert "tpu_tui.ui.main" in loaded
     assert [name for name in later if f"tpu_tui.{name}" in loaded] == []

@@ -4,11 +4,10 @@ import pytest
 
 from tests.support.helpers import run_cli
 from tpu_tui.errors import BadInput
-from tpu_tui.fleet.query import Use, matcher, require_answerable, sorted_by
-from tpu_tui.fleet.select import fits
+from tpu_tui.fleet.select import Use, fits, matcher, require_answerable, sorted_by
 from tpu_tui.model import Tpu
-from tpu_tui.ops.planning.sweeps import axes_in, sweep_members
-from tpu_tui.remote.deploys.environment import read_env_file
+from tpu_tui.ops.planning.launch import axes_in, sweep_members
+from tpu_tui.remote.deploys.recipes import read_env_file
 from tpu_tui.tomlfile import checked_table, read_toml
 
 ALL_AS = Tpu("p", "us-a-b", "a" * 63)

@@ -23,7 +23,7 @@ from tests.support.scenes import (
     settings_of,
     start_job,
 )
-from tpu_tui.cloud.change import Change
+from tpu_tui.cloud.changes import Change
 from tpu_tui.model import Ref
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.sim import Simulator

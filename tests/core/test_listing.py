@@ -10,11 +10,10 @@ from tests.support.helpers import run_cli
 from tests.support.scenes import SPOT, ZONE, calls, happened, listed, session
 from tpu_tui.errors import BadInput
 from tpu_tui.fleet.poller import Poller
-from tpu_tui.fleet.query import matcher
-from tpu_tui.fleet.select import select
+from tpu_tui.fleet.select import matcher, select
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Tpu
-from tpu_tui.zones import full_zone
+from tpu_tui.settings import full_zone
 
 EU = "europe-west4-a"
 

@@ -9,7 +9,7 @@ import pytest
 from tests.core.loopback_servers import answering, configure_gcloud, proxy
 from tests.support.helpers import run_cli
 from tests.support.scenes import ZONE, ended, session, start_job
-from tpu_tui.cloud.tpu_api.ssh_access import SshAccess
+from tpu_tui.cloud.tpu_api.source import SshAccess
 from tpu_tui.errors import BadInput, CloudError
 from tpu_tui.model import Ref
 

@@ -9,10 +9,10 @@ import pytest
 
 from tests.core.loopback_servers import answering
 from tests.support.scenes import EVERY_SETTING, ZONE, calls, session
-from tpu_tui.cloud.change import Change
+from tpu_tui.cloud.changes import Change
 from tpu_tui.cloud.shapes import WrongShape
-from tpu_tui.cloud.tpu_api import convert, replies
-from tpu_tui.cloud.tpu_api.ssh_access import SshAccess
+from tpu_tui.cloud.tpu_api import replies
+from tpu_tui.cloud.tpu_api.source import SshAccess
 from tpu_tui.errors import CloudError, Failure, TpuTuiError
 from tpu_tui.model import Ref, Tpu, Worker
 
@@ -155,7 +155,7 @@ def test_any_value_converts_or_is_a_wrong_shape(kind):
     for raw in with_one_odd_value(replies.RESOURCES[kind]):
         if isinstance(raw, dict):
             try:
-                outcomes.add(type(convert.from_json(kind, copy.deepcopy(raw), "p").state))
+                outcomes.add(type(replies.from_json(kind, copy.deepcopy(raw), "p").state))
             except WrongShape:
                 outcomes.add(WrongShape)
     assert outcomes == {str, WrongShape}
@@ -177,11 +177,11 @@ def test_our_enum_numbers_are_the_librarys():
     from google.cloud.tpu_v2 import Node, QueuedResourceState
 
     for ours, theirs in (
-        (convert.NODE_STATES, Node.State),
-        (convert.HEALTHS, Node.Health),
-        (convert.API_VERSIONS, Node.ApiVersion),
-        (convert.QUEUE_STATES, QueuedResourceState.State),
-        (convert.INITIATORS, QueuedResourceState.StateInitiator),
+        (replies.NODE_STATES, Node.State),
+        (replies.HEALTHS, Node.Health),
+        (replies.API_VERSIONS, Node.ApiVersion),
+        (replies.QUEUE_STATES, QueuedResourceState.State),
+        (replies.INITIATORS, QueuedResourceState.StateInitiator),
     ):
         assert ours == {member.value: member.name for member in theirs if member.value}
 

@@ -8,15 +8,14 @@ from tests.core.test_create_flags import built_by_gcloud
 from tests.support import compute
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import DISKS, SPOT, ZONE, calls, ended, kill_runner, once_at, session, start_job
-from tpu_tui.cli.update import update
-from tpu_tui.cloud.edit import Edit
-from tpu_tui.cloud.secrecy import must_be_hidden
+from tpu_tui.cli.lifecycle import update
+from tpu_tui.cloud.changes import Edit
+from tpu_tui.cloud.trace import must_be_hidden
 from tpu_tui.errors import Reserved, TpuTuiError
 from tpu_tui.model import Requester
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.planning.planner import Options, Planner
-from tpu_tui.ops.planning.update import plan_update
-from tpu_tui.ops.planning.update_options import UpdateOptions, edit_of
+from tpu_tui.ops.planning.update import UpdateOptions, edit_of, plan_update
 
 pytestmark = pytest.mark.slow
 

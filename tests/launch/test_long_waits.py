@@ -11,8 +11,8 @@ from tests.support.scenes import SPOT, ZONE, calls
 from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.launch import Launch, plan_launch, recorded_runs
 from tpu_tui.ops.planning.planner import Planner
-from tpu_tui.ops.planning.policies import plan_babysit
-from tpu_tui.ops.records.steps import RunPolicy
+from tpu_tui.ops.planning.watch import plan_babysit
+from tpu_tui.ops.records.plan import RunPolicy
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.settings import load_settings

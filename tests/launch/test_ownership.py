@@ -32,8 +32,8 @@ from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.launch import Launch, plan_launch, start_launch
 from tpu_tui.ops.planning.new_tpu import save_preset
 from tpu_tui.ops.planning.planner import Planner
+from tpu_tui.ops.records.plan import RunPolicy
 from tpu_tui.ops.records.runs import Runs
-from tpu_tui.ops.records.steps import RunPolicy
 from tpu_tui.remote.deploys.recipes import Recipe
 
 LABELS = ("tpu-tui-run", "tpu-tui-owner")

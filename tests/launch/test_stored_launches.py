@@ -11,8 +11,7 @@ from tests.support.helpers import run_cli, until
 from tests.support.scenes import SPOT, ZONE, ended, session
 from tpu_tui.model import Ref
 from tpu_tui.ops.records.runs import all_runs_folder
-from tpu_tui.remote.deploys.blobs import Blobs
-from tpu_tui.remote.deploys.store import DeployStore
+from tpu_tui.remote.deploys.store import Blobs, DeployStore
 from tpu_tui.storage import file_key, state_dir
 
 SAMPLES = Path(__file__).parent / "samples"

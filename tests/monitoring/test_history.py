@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.helpers import run_cli
 from tpu_tui.model import Ref
-from tpu_tui.ops.monitoring.recap import Recap, summed_up
+from tpu_tui.ops.monitoring.noticer import Recap, summed_up
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.history import Event
 from tpu_tui.settings import load_settings

@@ -14,7 +14,7 @@ from tpu_tui.ops.monitoring.noticer import Noticer
 from tpu_tui.ops.records import history
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.status import RunStatus, WorkerRun
-from tpu_tui.remote.telemetry.activity import Activity
+from tpu_tui.remote.telemetry.readings import Activity
 from tpu_tui.settings import load_settings
 
 SPOT = {"schedulingConfig": {"spot": True}}

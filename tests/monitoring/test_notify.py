@@ -8,8 +8,7 @@ import pytest
 from tests.remote.support import alive
 from tests.support.helpers import run_cli, until
 from tpu_tui.model import Ref
-from tpu_tui.ops.execution import notify
-from tpu_tui.ops.monitoring.recap import BAD_EVENTS, summed_up
+from tpu_tui.ops.monitoring.noticer import BAD_EVENTS, summed_up
 from tpu_tui.ops.records import history
 from tpu_tui.settings import load_settings
 
@@ -34,22 +33,22 @@ def findings(*flags, code=0):
 def test_a_failure_is_in_the_history_once_and_without_secrets(command, cause):
     settings = load_settings(project="lab", notify_command=command)
     for name in "abc":
-        notify.notify(settings, "preempted", POD._replace(name=name), "")
+        history.notify(settings, "preempted", POD._replace(name=name), "")
     [event] = history.read(settings)
     assert (event.event, cause in event.message, "s3cret" in event.message) == ("notify_failed", True, False)
 
 
 def test_one_that_hangs_is_ended_with_its_children(monkeypatch, tmp_path):
-    monkeypatch.setattr(notify, "PATIENCE", 1)
+    monkeypatch.setattr(history, "PATIENCE", 1)
     settings = load_settings(project="lab", notify_command="sleep 600 & echo $! >child; wait")
-    notify.notify(settings, "preempted", POD, "")
+    history.notify(settings, "preempted", POD, "")
     assert "ended after 1 seconds" in history.read(settings)[0].message
     until(lambda: not alive((tmp_path / "child").read_text()))
 
 
 def test_one_that_goes_on_in_the_background_has_not_failed():
     settings = load_settings(project="lab", notify_command="sleep 600 &")
-    notify.notify(settings, "preempted", POD, "x" * 10**6)
+    history.notify(settings, "preempted", POD, "x" * 10**6)
     assert history.read(settings) == []
 
 

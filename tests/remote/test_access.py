@@ -29,15 +29,13 @@ from tests.support.openssh import make_key
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.model import Tpu, Worker, WorkerIdentity
 from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.failures import HostKeyChanged, LoginRefused, Unreachable
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.ssh.agent import Agent
 from tpu_tui.remote.ssh.handshake import CONNECT_SECONDS
-from tpu_tui.remote.ssh.hostkeys import Pins
 from tpu_tui.remote.ssh.keys import Keyring
-from tpu_tui.remote.ssh.login import WorkerLogin
-from tpu_tui.remote.ssh.pod import Pod
+from tpu_tui.remote.ssh.login import Pins, WorkerLogin
+from tpu_tui.remote.ssh.pod import Agent, Pod
 from tpu_tui.remote.ssh.routes import handshake_limit, route_to
+from tpu_tui.remote.status import HostKeyChanged, LoginRefused, Unreachable
 from tpu_tui.settings import Settings, load_settings, store_setting
 from tpu_tui.storage import config_file
 

@@ -12,7 +12,7 @@ from tests.launch.support import NEW
 from tests.remote.support import notes, printed, running, write
 from tests.support.helpers import TPU_TUI, eventually, need
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.remote.deploys.apt import execute_setup
+from tpu_tui.remote.deploys.phases import execute_setup
 
 WAITING = "waiting for apt's lock, which another process holds"
 INSTALL = "apt-get -qq install -y"

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from tests.remote.support import printed
 from tests.support.helpers import TPU_TUI, run_cli
-from tpu_tui.remote.logs.drawing import MAX_ROWS, UnfinishedLines
+from tpu_tui.remote.logs.lines import MAX_ROWS, UnfinishedLines
 
 PIECES = [
     b"\r",

@@ -142,9 +142,9 @@ def test_the_dry_run_script_deploys_the_same_files_through_real_gcloud(
 @pytest.mark.parametrize(
     "modules",
     [
-        "cli.workbench",
+        "cli.workers",
         "remote.deploys.preview remote.deploys.store remote.deploys.progress remote.logs.buffer",
-        "remote.telemetry.readings ops.workers.freeing",
+        "remote.telemetry.readings ops.workers.groups",
     ],
 )
 def test_these_modules_load_no_slow_library(modules):

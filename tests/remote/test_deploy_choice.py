@@ -13,8 +13,7 @@ from tests.remote.support import write
 from tests.support.helpers import need
 from tpu_tui.errors import BadInput
 from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.deploys.tree import Reason, select
-from tpu_tui.remote.deploys.tree_notes import every_note, notes
+from tpu_tui.remote.deploys.tree import Reason, every_note, notes, select
 from tpu_tui.settings import Settings
 
 pytestmark = pytest.mark.slow

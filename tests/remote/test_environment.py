@@ -15,10 +15,8 @@ from hypothesis import strategies as st
 from tests.remote.support import find, listing, printed, redeploy, status_when, write
 from tests.support.helpers import run_cli, until
 from tpu_tui.errors import BadInput, TpuTuiError
-from tpu_tui.remote.deploys.environment import look_up
 from tpu_tui.remote.deploys.preview import recipe_lines
-from tpu_tui.remote.deploys.recipes import Recipe, choose_recipe
-from tpu_tui.remote.deploys.secrecy import looks_secret, masked
+from tpu_tui.remote.deploys.recipes import Recipe, choose_recipe, look_up, looks_secret, masked
 from tpu_tui.remote.deploys.store import DeployStore, last_deploy
 from tpu_tui.remote.worker.files import inflate
 from tpu_tui.settings import load_settings

@@ -11,9 +11,9 @@ import pytest
 from tests.remote.support import find, write
 from tests.support.helpers import TPU_TUI, run_cli
 from tpu_tui.errors import BadInput
-from tpu_tui.ops.workers.forwarding import forward
+from tpu_tui.ops.workers.transfers import forward
 from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.transfer.ports import Ports, parse_ports
+from tpu_tui.remote.transfer.paths import Ports, parse_ports
 
 
 def free_port():

@@ -20,9 +20,8 @@ from tpu_tui.model import Ref, Tpu, Worker
 from tpu_tui.ops.workers.log_copies import CopyReader, copy_logs
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.logs.copies import all_scopes_folder, run_copies, tpu_folder
-from tpu_tui.remote.logs.copy_writer import OLD_SECONDS, CopyWriter
-from tpu_tui.remote.logs.pieces import Piece
+from tpu_tui.remote.logs.copies import OLD_SECONDS, CopyWriter, all_scopes_folder, run_copies, tpu_folder
+from tpu_tui.remote.logs.lines import Piece
 from tpu_tui.settings import Settings, load_settings
 
 SAMPLE = Path(__file__).parent / "samples" / "log-copy-1"

@@ -14,12 +14,11 @@ from tests.remote.support import find, notes, printed, running, status_when, wor
 from tests.support.helpers import eventually, run_cli
 from tests.support.scenes import session
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.ops.workers.log_copies import copy_logs
-from tpu_tui.ops.workers.past_logs import RunLogs, find_logged
+from tpu_tui.ops.workers.log_copies import RunLogs, copy_logs, find_logged
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.logs.buffer import LogBuffer
+from tpu_tui.remote.logs.lines import WHOLE, Extent, Piece
 from tpu_tui.remote.logs.merge import Merger
-from tpu_tui.remote.logs.pieces import WHOLE, Extent, Piece
 from tpu_tui.remote.worker import logs, times
 
 # The workers take turns, and each waits until its line has been given a time.

@@ -13,8 +13,7 @@ from tpu_tui.ops.workers.results import fetch_results
 from tpu_tui.ops.workers.transfers import pull, push
 from tpu_tui.remote.deploys.preview import preview
 from tpu_tui.remote.deploys.recipes import Recipe, choose_recipe
-from tpu_tui.remote.deploys.tree import select
-from tpu_tui.remote.deploys.tree_notes import notes
+from tpu_tui.remote.deploys.tree import notes, select
 from tpu_tui.remote.receipts import Receipts, pulled_among
 from tpu_tui.settings import Settings
 from tpu_tui.storage import config_file, state_dir

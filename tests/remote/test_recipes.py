@@ -15,8 +15,7 @@ from tests.support.helpers import need
 from tpu_tui.errors import BadInput
 from tpu_tui.remote.deploys.recipes import ExtraFile, Recipe, choose_recipe, load_recipes
 from tpu_tui.remote.deploys.tree import select
-from tpu_tui.remote.failures import name_workers
-from tpu_tui.remote.status import parse_workers
+from tpu_tui.remote.status import name_workers, parse_workers
 from tpu_tui.settings import Settings
 
 

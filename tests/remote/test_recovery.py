@@ -17,11 +17,10 @@ from tests.support.scenes import session
 from tpu_tui.errors import Refused, Reserved, TpuTuiError
 from tpu_tui.ops.records.runs import all_runs_folder
 from tpu_tui.ops.workers.frozen import KEPT_SECONDS, prune
-from tpu_tui.remote.deploys.blobs import Blobs
 from tpu_tui.remote.deploys.recipes import ExtraFile, Recipe
-from tpu_tui.remote.deploys.store import DeployStore, last_deploy, latest_recipe
+from tpu_tui.remote.deploys.store import Blobs, DeployStore, last_deploy, latest_recipe
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.ssh.hostkeys import Pins
+from tpu_tui.remote.ssh.login import Pins
 from tpu_tui.remote.worker.files import digest
 from tpu_tui.settings import Endpoints, load_settings
 

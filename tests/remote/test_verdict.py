@@ -9,7 +9,7 @@ from tests.remote.support import pids_in, printed
 from tests.support.helpers import run_cli, until
 from tpu_tui.remote import runs
 from tpu_tui.remote.status import RunStatus, WorkerRun, verdict
-from tpu_tui.remote.telemetry.activity import Activity
+from tpu_tui.remote.telemetry.readings import Activity
 from tpu_tui.remote.worker.masking import Masker
 
 RAISE = "python3 -c 'raise ValueError(\"bad shape\")'"

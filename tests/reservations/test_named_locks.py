@@ -13,8 +13,7 @@ from tests.reservations.support import BIG, BOXES, ZONE, edit, lock_file, owner_
 from tests.support.helpers import until
 from tpu_tui.errors import BadInput, Refused, Reserved, TpuTuiError
 from tpu_tui.model import Ref
-from tpu_tui.reservations.processes import current_requester
-from tpu_tui.reservations.reservation import decode
+from tpu_tui.reservations.reservation import current_requester, decode
 from tpu_tui.settings import Endpoints
 from tpu_tui.storage import state_dir
 from tpu_tui.text import iso_time, printable

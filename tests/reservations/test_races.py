@@ -12,7 +12,7 @@ from tests.reservations.support import BIG, BOXES, end, registry, slot_file
 from tests.soak.locks import Racer, soak
 from tests.support.helpers import until
 from tpu_tui.errors import Reserved
-from tpu_tui.reservations.processes import current_requester
+from tpu_tui.reservations.reservation import current_requester
 
 pytestmark = pytest.mark.slow
 

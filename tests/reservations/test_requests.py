@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from tests.support.scenes import session
 from tpu_tui.cli.main import cli
-from tpu_tui.fleet import cache
+from tpu_tui.fleet import snapshot
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.ops import locks
 
@@ -44,7 +44,7 @@ def test_unlock_leaves_nothing_even_when_the_request_is_no_longer_listed(
     sim.add_node("ms-7")
     run("lock", locking, "ms-7")
     assert len(locked()) > 1
-    cache.remember_listing(session().settings, Snapshot(time=time.time()))
+    snapshot.remember_listing(session().settings, Snapshot(time=time.time()))
     sent = len(sim.requests)
     run("unlock", unlocking)
     assert locked() == ["ms-7"]

@@ -14,9 +14,8 @@ from tests.reservations.support import BOXES, ZONE, dead_pid, edit, end, owner_r
 from tests.support.helpers import until
 from tpu_tui.errors import BadInput, Refused, Reserved, TpuTuiError
 from tpu_tui.model import Ref
-from tpu_tui.reservations.processes import current_requester
 from tpu_tui.reservations.registry import NoFreeTpu
-from tpu_tui.reservations.reservation import Pool
+from tpu_tui.reservations.reservation import Pool, current_requester
 from tpu_tui.settings import Endpoints
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")

@@ -12,7 +12,7 @@ from tests.reservations import older_script
 from tests.reservations.support import BIG, BOXES, end, registry
 from tests.support.helpers import until
 from tpu_tui.errors import Refused, Reserved, TpuTuiError
-from tpu_tui.reservations.processes import current_requester
+from tpu_tui.reservations.reservation import current_requester
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become two other users")
 GROUP = 61000

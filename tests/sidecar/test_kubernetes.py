@@ -9,7 +9,7 @@ import pytest
 from tests.sidecar.support import Running, serve
 from tests.support.helpers import run_cli
 from tpu_tui.errors import BadInput, CloudError
-from tpu_tui.ops.scripting.container import WatchedContainer
+from tpu_tui.ops.scripting.waiting import WatchedContainer
 
 ANNOTATION = "name.cloud-tpus.google.com/train"
 

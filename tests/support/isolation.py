@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import psutil
 
-from tpu_tui.sim.processes import marked
+from tpu_tui.sim.workers.processes import marked
 
 GUARD_DIR = Path(__file__).parent / "guard"
 CLOSED = "127.0.0.1:9"

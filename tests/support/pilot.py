@@ -13,7 +13,7 @@ from tests.support.scenes import session
 from tpu_tui.cli.demo_story import story
 from tpu_tui.sim.demo import Demo
 from tpu_tui.ui.app import TpuApp
-from tpu_tui.ui.failures import bug_logs
+from tpu_tui.ui.background import bug_logs
 
 
 def bugs():

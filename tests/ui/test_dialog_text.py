@@ -5,11 +5,9 @@ import re
 import subprocess
 
 from tpu_tui.model import Ref
-from tpu_tui.ops.records.plan import Task
-from tpu_tui.ops.records.steps import Delete, Target
+from tpu_tui.ops.records.plan import Delete, Target, Task
 from tpu_tui.text import shell_comment, shell_line
-from tpu_tui.ui.screens.commands import flag_to_a_line
-from tpu_tui.ui.screens.plan_view import RowFacts, bulk_lines, target_table
+from tpu_tui.ui.screens.plan_view import RowFacts, bulk_lines, flag_to_a_line, target_table
 from tpu_tui.ui.spans import Span
 
 PIECES = [

@@ -15,7 +15,7 @@ from tests.support.pilot import running_app
 from tests.support.scenes import SPOT, ZONE, session
 from tpu_tui.model import Ref
 from tpu_tui.ops.records import history
-from tpu_tui.ui.widgets import charts
+from tpu_tui.ui.widgets import looks
 
 pytestmark = pytest.mark.slow
 
@@ -203,7 +203,7 @@ def test_a_curve_fills_its_box_whatever_the_values():
     for _ in range(300):
         values = tuple(rng.choice([rng.uniform(-9, 9), rng.choice(odd)]) for _ in range(rng.randint(1, 90)))
         width, height = rng.randint(1, 40), rng.randint(1, 6)
-        assert [len(line) for line in charts.curve(values, width, height)] == [width] * height
-        assert len(charts.sparkline(values, width)) == min(width, len(values))
-    assert charts.curve((3.0, 2.0, 1.0, 0.0), 2, 1) == ["⠑⢄"]
-    assert charts.sparkline((4.0, math.nan, 0.0), 9) == "▇ ▁"
+        assert [len(line) for line in looks.curve(values, width, height)] == [width] * height
+        assert len(looks.sparkline(values, width)) == min(width, len(values))
+    assert looks.curve((3.0, 2.0, 1.0, 0.0), 2, 1) == ["⠑⢄"]
+    assert looks.sparkline((4.0, math.nan, 0.0), 9) == "▇ ▁"

@@ -11,9 +11,9 @@ from tests.support.helpers import eventually, run_cli, until
 from tests.support.scenes import SPOT, ended, session, start_job
 from tpu_tui.ops.planning.planner import Planner
 from tpu_tui.storage import state_dir
+from tpu_tui.ui.state.feeds import WorkerFeeds
 from tpu_tui.ui.state.fleet import FleetState
-from tpu_tui.ui.state.monitor import Polling
-from tpu_tui.ui.state.workers import WorkerFeeds
+from tpu_tui.ui.state.polling import Polling
 
 pytestmark = pytest.mark.slow
 

@@ -18,8 +18,8 @@ from tpu_tui.cli.fleet import print_fleet
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.loading import bulk_import
 from tpu_tui.ops.session import Session
+from tpu_tui.settings import full_zones
 from tpu_tui.text import shell_word
-from tpu_tui.zones import full_zones
 
 _ENDINGS = (signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
 

@@ -1,22 +1,27 @@
-"""What every command shares: global options, output and asking."""
+"""What every command shares, `--on` included."""
 
 import functools
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import EllipsisType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import click
 
 from tpu_tui.cloud import trace
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
-from tpu_tui.fleet import cache
+from tpu_tui.fleet import snapshot
+from tpu_tui.model import Json
+from tpu_tui.ops.hosting.channel import Channel, Ended, connected, errand, run_on_terminal
 from tpu_tui.ops.session import Session
-from tpu_tui.settings import load_settings
+from tpu_tui.settings import full_zones, load_settings
 from tpu_tui.storage import state_dir
 from tpu_tui.text import one_line, parse_duration, printable
-from tpu_tui.zones import full_zones
+
+# What every command shares: global options, output and asking.
+
 
 Callback = Callable[..., Any]
 FlagGroups = Mapping[str, Sequence[str | EllipsisType]]
@@ -206,7 +211,7 @@ def _complete_tpu(context: click.Context, incomplete: str) -> list[Any]:
     from click.shell_completion import CompletionItem
 
     try:
-        tpus = cache.recall_listing(open_session(context).settings).tpus
+        tpus = snapshot.recall_listing(open_session(context).settings).tpus
     except TpuTuiError:
         return []
     names = {str(tpu.ref) if "/" in incomplete else tpu.name: tpu for tpu in tpus}
@@ -215,3 +220,69 @@ def _complete_tpu(context: click.Context, incomplete: str) -> list[Any]:
         for name, tpu in sorted(names.items())
         if name.startswith(incomplete)
     ]
+
+
+# `--on HOST`: this machine's end.
+
+
+SHOWING = ("top", "jobs", "logs", "status", "history")  # with --on, they run there as they were typed
+
+
+def chosen_host(context: click.Context) -> str | None:
+    host: str | None = context.meta.get("tpu_tui.on")
+    return host
+
+
+def refuse_elsewhere(context: click.Context) -> None:
+    """Any other command would quietly act from this machine."""
+    name, host = context.invoked_subcommand, chosen_host(context)
+    if host is not None and name not in (None, "launch", *SHOWING):
+        raise BadInput(
+            f"{name} does not take --on.", "It works with launch, jobs, logs, status, history and the app."
+        )
+
+
+def offer_on(command: click.Command) -> None:
+    """Give a command, and those under it, an --on that runs it on that host."""
+    if any(parameter.name == "on" for parameter in command.params):
+        return
+    run_here = command.callback
+    assert run_here
+
+    @functools.wraps(run_here)
+    def run(**arguments: Any) -> Any:
+        context = click.get_current_context()
+        if (host := chosen_host(context)) is None or context.invoked_subcommand:
+            return run_here(**arguments)
+        show_on(context, host)
+
+    command.callback = run
+    command.params.append(on_option())
+    if isinstance(command, click.Group):
+        for subcommand in command.commands.values():
+            offer_on(subcommand)
+
+
+def show_on(context: click.Context, host: str) -> NoReturn:
+    on_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    asked = errand(host, open_session(context).settings, arguments=sys.argv[1:], terminal=on_terminal)
+    if on_terminal:
+        sys.exit(run_on_terminal(asked))
+    with connected_to(asked) as channel:
+        relay_output(channel)
+    sys.exit(0)
+
+
+@contextmanager
+def connected_to(asked: Json) -> Iterator[Channel]:
+    try:
+        with connected(asked) as channel:
+            yield channel
+    except Ended as ending:
+        sys.exit(ending.code)
+
+
+def relay_output(channel: Channel) -> None:
+    for line in channel.lines():
+        sys.stdout.buffer.write(line)
+        sys.stdout.buffer.flush()

@@ -1,18 +1,42 @@
-"""Settings, the check of a whole set-up, and shell completion."""
+"""Commands that set tpu-tui up: settings, checks, and the service that resumes jobs."""
 
+import sys
 from typing import Any
 
 import click
 from click.shell_completion import get_completion_class
 
-from tpu_tui.cli.common import command, emit, format_option, global_options, open_session, say
+from tpu_tui.cli.common import (
+    command,
+    dry_run_option,
+    emit,
+    format_option,
+    global_options,
+    open_session,
+    report,
+    say,
+)
+from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.doctor import examine
+from tpu_tui.ops.hosting.service import interrupted_anywhere, resume_interrupted, service_for
 from tpu_tui.ops.session import Session
-from tpu_tui.own_prices import merged_prices, parse_prices, prices_text
-from tpu_tui.settings import KEYS, load_settings, parse_value, setting_name, store_setting, stored_setting
+from tpu_tui.settings import (
+    KEYS,
+    full_zones,
+    load_settings,
+    merged_prices,
+    parse_prices,
+    parse_value,
+    prices_text,
+    setting_name,
+    store_setting,
+    stored_setting,
+)
 from tpu_tui.storage import config_file
-from tpu_tui.text import printable
-from tpu_tui.zones import full_zones
+from tpu_tui.text import printable, shell_comment
+
+# Settings, the check of a whole set-up, and shell completion.
+
 
 key_argument = click.argument(
     "key", shell_complete=lambda _context, _parameter, typed: [key for key in KEYS if key.startswith(typed)]
@@ -112,3 +136,55 @@ def completion(context: click.Context, shell: str) -> None:
 
 
 config = click.Group("config", [get, set_, unset, list_, path], help="Read and change settings.")
+
+
+# The service that resumes jobs after a reboot.
+
+
+@click.group("service")
+def service() -> None:
+    """Resume interrupted jobs after a reboot."""
+
+
+@command("install")
+@dry_run_option
+def install(session: Session, dry_run: bool) -> None:
+    """Add a systemd user unit or, on macOS, a launchd agent."""
+    wanted = service_for()
+    if dry_run:
+        click.echo(shell_comment(f"Would write {wanted.path}:\n\n{wanted.text}"))
+        return
+    session.require_writable()
+    wanted.install()
+    say(f"Installed {wanted.path}. After a reboot, it resumes the interrupted jobs of every project.")
+    if wanted.systemd:
+        say("So that it starts with nobody logged in, turn on lingering: loginctl enable-linger")
+    else:
+        say("It starts when you log in.")
+    for job in interrupted_anywhere(session.jobs):
+        say(f"It will also resume {job.id} ({job.plan.title}), unless you run: tpu-tui jobs cancel {job.id}")
+
+
+@click.command("remove")
+def remove() -> None:
+    """Take it away again. Running jobs go on."""
+    installed = service_for()
+    say(f"Removed {installed.path}." if installed.remove() else "The service is not installed.")
+
+
+@command("resume")
+def resume(session: Session) -> None:
+    """What the service runs: resume the interrupted jobs of every project, without asking."""
+    session.require_writable()
+    failed = False
+    for outcome in resume_interrupted(session.jobs):
+        if isinstance(outcome, TpuTuiError):
+            report(outcome)
+            failed = True
+        else:
+            say(f"Resumed job {outcome.id} of {outcome.plan.project}: {outcome.plan.title}")
+    sys.exit(failed)
+
+
+for _subcommand in (install, remove, resume):
+    service.add_command(_subcommand)

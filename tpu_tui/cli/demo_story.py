@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from tpu_tui.model import Ref, Tpu
-from tpu_tui.ops.monitoring.idleness import IdleMemory
+from tpu_tui.ops.monitoring.use import IdleMemory
 from tpu_tui.ops.records import history
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.deploys.recipes import choose_recipe
-from tpu_tui.remote.telemetry.activity import Activity
+from tpu_tui.remote.telemetry.readings import Activity
 from tpu_tui.remote.telemetry.sampling import Sample
 from tpu_tui.settings import load_settings
 from tpu_tui.sim.demo import Demo

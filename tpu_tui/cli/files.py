@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING
 import click
 
 from tpu_tui.cli.common import command, dry_run_option, force_option, say
-from tpu_tui.cli.worker_access import find_group, finish, on_each, with_workbench
-from tpu_tui.cli.worker_bars import footer, on_terminal
+from tpu_tui.cli.log_printing import footer, on_terminal
+from tpu_tui.cli.workers import find_group, finish, on_each, with_workbench
 from tpu_tui.model import Tpu
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.groups import Outcomes
-from tpu_tui.remote.transfer.paths import wanted_paths
-from tpu_tui.remote.transfer.ports import parse_ports
-from tpu_tui.remote.transfer.progress import Transfer
+from tpu_tui.remote.transfer.paths import Transfer, parse_ports, wanted_paths
 from tpu_tui.text import printable, shell_comment, shell_line
 
 if TYPE_CHECKING:
@@ -85,12 +83,12 @@ def pull(session: Session, tpu: str, paths: tuple[str, ...], to: str, worker: st
 @click.option("--worker", default="0", metavar="N", help="Which worker; 0 by default.")
 def forward(session: Session, tpu: str, ports: str, worker: str) -> None:
     """Open a worker's port on this machine's loopback, until Ctrl-C."""
-    from tpu_tui.ops.workers import forwarding
+    from tpu_tui.ops.workers import transfers
 
     parsed, target = parse_ports(ports), session.find_one(tpu)
 
     async def keep_open(bench: "Workbench") -> None:
-        async with forwarding.forward(bench, target, parsed, worker=worker, on_news=say) as url:
+        async with transfers.forward(bench, target, parsed, worker=worker, on_news=say) as url:
             click.echo(url)
             say(f"That leads to port {parsed.remote} of {target.name}, worker {worker}. Ctrl-C ends it.")
             await asyncio.Event().wait()

@@ -7,12 +7,11 @@ import click
 from tpu_tui.cli.common import command, emit, format_option
 from tpu_tui.errors import BadInput, Gone
 from tpu_tui.fleet import details
-from tpu_tui.fleet.query import matcher, require_answerable
-from tpu_tui.fleet.select import fits
+from tpu_tui.fleet.select import fits, matcher, require_answerable
 from tpu_tui.model import Api, Tpu, chip_count
 from tpu_tui.ops.session import Session
+from tpu_tui.settings import full_zones
 from tpu_tui.text import natural_key
-from tpu_tui.zones import full_zones
 
 _COLUMNS = ("name", "zone", "type", "state", "health", "scheduling", "workers", "runtime", "age", "ip")
 _api_option = click.option(

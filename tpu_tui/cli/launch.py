@@ -1,6 +1,10 @@
-"""The command that sees a run through, from getting its TPU to bringing its results home."""
+"""The command that sees a run through, here or for another machine."""
 
+import os
+import signal
 import sys
+import threading
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -10,28 +14,36 @@ from tpu_tui.cli.common import (
     GLOBAL_FLAGS,
     FlagGroups,
     GroupedCommand,
+    HandedOver,
+    chosen_host,
     command,
     confirm,
+    connected_to,
     dry_run_option,
     force_option,
     on_option,
+    relay_output,
     say,
     yes_option,
 )
-from tpu_tui.cli.create_flags import RARE_FLAGS, TPU_FLAGS, create_flags, create_options_from
-from tpu_tui.cli.deploy_flags import deploy_flags, recipe_from
-from tpu_tui.cli.following import carry_out
-from tpu_tui.cli.lifecycle import planner_for, retry_options
-from tpu_tui.cli.on_host import chosen_host, connected_to, relay_output
-from tpu_tui.cli.policy_flags import policy_flags
-from tpu_tui.ops.hosting.channel import errand
-from tpu_tui.ops.hosting.handover import request_for, send_code
+from tpu_tui.cli.create import RARE_FLAGS, TPU_FLAGS, create_flags, create_options_from
+from tpu_tui.cli.deploy import deploy_flags, recipe_from
+from tpu_tui.cli.jobs import carry_out, see_through
+from tpu_tui.cli.lifecycle import planner_for, policy_flags, retry_options
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Json
+from tpu_tui.ops.hosting.channel import GREETING, Channel, errand, read_errand
+from tpu_tui.ops.hosting.remote_launch import ReceivedLaunch, request_for, send_code
 from tpu_tui.ops.planning.launch import Launch, plan_launch, start_launch
 from tpu_tui.ops.planning.planner import Planner
 from tpu_tui.ops.planning.terms import LAUNCH_TERMS
-from tpu_tui.ops.records.steps import RunPolicy
+from tpu_tui.ops.records.plan import RunPolicy
 from tpu_tui.ops.session import Session
+from tpu_tui.settings import load_settings
 from tpu_tui.text import shell_line
+
+# The command that sees a run through, from getting its TPU to bringing its results home.
+
 
 # fmt: off
 _GROUPS: FlagGroups = {
@@ -118,3 +130,68 @@ def _launch_on(
         except KeyboardInterrupt:
             say(f"\nThe job goes on. See it with: {follow}, or cancel it the same way.")
             sys.exit(1)
+
+
+# `--on HOST`: the host's end.
+
+
+@click.command("handover", hidden=True)
+@click.argument("errand")
+@click.pass_context
+def handover(context: click.Context, errand: str) -> None:
+    """Do what --on asks for from another machine."""
+    asked = read_errand(errand)
+    if asked["project"]:
+        os.environ["TPU_TUI_PROJECT"] = asked["project"]
+    channel = Channel(sys.stdin.buffer, sys.stdout.buffer)
+    if not asked.get("terminal"):
+        channel.write(GREETING)
+    try:
+        if "arguments" in asked:
+            _show(context, asked)
+        else:
+            _launch(asked, channel)
+    except EOFError:  # the user did not confirm
+        sys.exit(1)
+    except codec.Misshapen:  # its text could quote a secret
+        message = f"tpu-tui on {asked['host']} cannot read this launch."
+        raise TpuTuiError(message, "Install the same version on both machines.") from None
+    except TpuTuiError as error:
+        error.message = f"On {asked['host']}: {error.message}"
+        if error.hint:
+            error.hint += f"\nAny login, setting or job that this names is on {asked['host']}, not here."
+        raise
+
+
+def _show(context: click.Context, asked: Json) -> None:
+    if not asked["terminal"]:
+        _exit_with_caller()
+    arguments = ["--read-only"] * bool(asked["read_only"]) + asked["arguments"]
+    context.find_root().command.main(arguments, prog_name="tpu-tui", obj=HandedOver(asked["host"]))
+
+
+def _launch(asked: Json, channel: Channel) -> None:
+    reception = ReceivedLaunch(load_settings(), channel)
+    session, plan = reception.session, reception.plan
+    if asked["dry_run"]:
+        click.echo(plan.script())
+        sys.exit(bool(plan.skipped))
+    session.require_writable()
+    shown = {"description": plan.describe(), "title": plan.title, "typed": plan.typed_confirmation}
+    channel.send({**shown, "results": reception.results})
+    job = reception.start()
+    channel.send({"job": job.id})
+    _exit_with_caller()
+    sys.exit(not see_through(session, job, detach=asked["detach"]) or bool(plan.skipped))
+
+
+def _exit_with_caller() -> None:
+    """With no terminal, nothing else would end a command that follows a quiet log."""
+
+    def wait() -> None:
+        with suppress(OSError):
+            while os.read(0, 1024):
+                pass
+        os.kill(os.getpid(), signal.SIGHUP)
+
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,9 +1,9 @@
 """Printing a launch's log from the copies that its job brings home, so that following needs no SSH."""
 
-from tpu_tui.cli.worker_output import printing_log
+from tpu_tui.cli.log_printing import printing_log
 from tpu_tui.model import Ref
 from tpu_tui.ops.records.journal import Job
-from tpu_tui.ops.records.steps import specs_of
+from tpu_tui.ops.records.plan import specs_of
 from tpu_tui.ops.workers.log_copies import CopyReader
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.settings import Settings

@@ -1,7 +1,7 @@
-"""Commands that change TPUs that exist, or once did."""
+"""Commands that change or watch TPUs that exist, or once did."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -10,6 +10,7 @@ import click
 from tpu_tui.cli.common import (
     DURATION,
     Callback,
+    Parsed,
     command,
     dry_run_option,
     force_option,
@@ -17,17 +18,55 @@ from tpu_tui.cli.common import (
     tpus_argument,
     yes_option,
 )
-from tpu_tui.cli.following import carry_out, plan_options
-from tpu_tui.cli.policy_flags import policy_flags
-from tpu_tui.errors import BadInput
+from tpu_tui.cli.jobs import carry_out, plan_options
+from tpu_tui.errors import BadInput, Refused
 from tpu_tui.model import Kind
-from tpu_tui.ops.planning.deletion import find_for_delete, plan_delete
-from tpu_tui.ops.planning.planner import Options, Planner
-from tpu_tui.ops.planning.policies import plan_babysit
-from tpu_tui.ops.planning.terms import TERMS
-from tpu_tui.ops.records.plan import Plan
-from tpu_tui.ops.records.steps import RunPolicy
+from tpu_tui.ops.planning.planner import Options, Planner, find_for_delete, plan_delete
+from tpu_tui.ops.planning.terms import TERMS, Term
+from tpu_tui.ops.planning.update import UpdateOptions, edit_of, plan_update
+from tpu_tui.ops.planning.watch import plan_babysit
+from tpu_tui.ops.records.plan import Plan, RunPolicy
 from tpu_tui.ops.session import Session
+
+# The flags that say how a run is seen through, for `launch` and `babysit` alike.
+
+
+_OPTIONS = (
+    click.option("--interval", type=DURATION, metavar="S", help="Seconds between looks."),
+    click.option(
+        "--detach", "--async", "detach", is_flag=True, help="Print the job's id, and go on unattended."
+    ),
+)
+
+
+def policy_flags(terms: Sequence[Term]) -> Callable[[Callback], Callback]:
+    """The command gets `policy`, `interval` and `detach`."""
+
+    def decorate(function: Callback) -> Callback:
+        @functools.wraps(function)
+        def with_policy(*given: Any, **flags: Any) -> Any:
+            if flags["interval"] == 0:
+                raise BadInput("--interval must be above 0.", "Try --interval 30.")
+            chosen = {term.key: value for term in terms if (value := flags.pop(term.key)) is not None}
+            return function(*given, policy=RunPolicy(**chosen), **flags)
+
+        decorated: Callback = with_policy
+        for option in reversed([*map(_option, terms), *_OPTIONS]):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+def _option(term: Term) -> Callable[[Callback], Callback]:
+    kind = click.Choice(list(term.choices), case_sensitive=False) if term.choices else Parsed(term.parse)
+    return click.option(
+        term.flag, type=kind, multiple=term.repeated, metavar=term.shape or None, help=term.help
+    )
+
+
+# Commands that change TPUs that exist, or once did.
+
 
 version_option = click.option("--version", default="", metavar="RUNTIME", help="The runtime it gets.")
 command_option = click.option(
@@ -177,3 +216,35 @@ def sweep(session: Session, tpus: tuple[str, ...], yes: bool, dry_run: bool, det
 def babysit(planner: Planner, tpus: tuple[str, ...], policy: RunPolicy, interval: float | None) -> Plan:
     """Watch TPUs, and bring each back when it dies."""
     return plan_babysit(planner, planner.session.find(tpus, certain=True), interval, policy)
+
+
+# Editing TPUs that are up. The flags are gcloud's.
+
+
+@command("update")
+@tpus_argument
+@click.option("--update-labels", multiple=True, metavar="K=V,...", help="Add or change labels.")
+@click.option("--remove-labels", multiple=True, metavar="K,...", help="Remove labels.")
+@click.option(
+    "--update-metadata",
+    multiple=True,
+    metavar="K=V,...",
+    help="Add or change metadata. Start with ^;^ to split on ; instead.",
+)
+@click.option("--remove-metadata", multiple=True, metavar="K,...", help="Remove metadata.")
+@click.option("--description", metavar="TEXT", help="A new description.")
+@click.option("--attach-disk", multiple=True, metavar="source=D[,mode=M]", help="Repeatable.")
+@click.option("--detach-disk", multiple=True, metavar="DISK", help="Repeatable.")
+@force_option
+@plan_options
+@planning
+def update(planner: Planner, tpus: tuple[str, ...], **flags: Any) -> Plan | None:
+    """Change the labels, metadata, description or data disks of TPUs."""
+    edit = edit_of(UpdateOptions(**flags))
+    plan = plan_update(planner, planner.session.find(tpus, certain=True), edit)
+    if plan.tasks:
+        return plan
+    if plan.skipped:
+        raise Refused("\n".join(skip.message for skip in plan.skipped), plan.skipped[0].hint)
+    say("That is how it is already, so there is nothing to do.")
+    return None

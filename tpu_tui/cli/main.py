@@ -1,6 +1,7 @@
-"""The `tpu-tui` command."""
+"""The tpu-tui command."""
 
 import importlib
+import io
 import os
 import sys
 from contextlib import suppress
@@ -8,42 +9,73 @@ from contextlib import suppress
 import click
 
 from tpu_tui import __version__
-from tpu_tui.cli import app, on_host, streams
+from tpu_tui.cli import app, common
 from tpu_tui.cli.common import global_options, on_option, report, start_trace
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.gcloud_config import anchor_path_variables
 from tpu_tui.loading import bulk_import
+
+# Standard streams that are closed, full or not UTF-8.
+
+
+def mend_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        stream = getattr(sys, name)
+        if stream is None:
+            # This takes the free descriptor too, which a journal or a lock would otherwise get.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
+            stream.reconfigure(errors="backslashreplace")
+
+
+def drop_unwritable() -> None:
+    """Or Python would fail once more, and loudly, when it flushes them at exit."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+# The `tpu-tui` command.
+
 
 # The commands of each module, under the titles of --help. A command loads only its own module.
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "The app": {"app": ("top", "demo", "sim")},
     "Looking": {
         "fleet": ("list", "describe", "zones", "types", "versions"),
-        "status": ("status", "history"),
-        "quota": ("quota",),
+        "status": ("status", "history", "quota"),
     },
     "Changing": {
         "launch": ("launch",),
         "create": ("create", "preset"),
-        "lifecycle": ("start", "stop", "delete", "recreate", "reimage", "restore", "sweep", "babysit"),
-        "update": ("update",),
+        "lifecycle": (
+            "start",
+            "stop",
+            "delete",
+            "recreate",
+            "reimage",
+            "restore",
+            "sweep",
+            "babysit",
+            "update",
+        ),
         "jobs": ("jobs",),
     },
     "Workers": {
         "deploy": ("deploy",),
-        "workbench": ("run", "logs", "kill"),
-        "worker_access": ("ssh", "ssh-config"),
-        "worker_chips": ("chips", "free"),
+        "workers": ("run", "logs", "kill", "ssh", "ssh-config", "chips", "free"),
         "files": ("push", "pull", "forward"),
     },
     "Scripts": {"sidecar": ("wait", "workers", "monitor")},
     "Reservations": {
         "reservations": ("reserve", "release", "cleanup", "with-tpu", "lock", "unlock", "reservations")
     },
-    "Set-up": {"config": ("config", "doctor", "completion"), "service": ("service",)},
+    "Set-up": {"config": ("config", "doctor", "completion", "service")},
 }
 _MODULES = {name: module for section in SECTIONS.values() for module in section for name in section[module]}
-_MODULES["handover"] = "handover"  # only --on runs it, so no section lists it
+_MODULES["handover"] = "launch"  # only --on runs it, so no section lists it
 
 
 def commands_in(*titles: str) -> list[click.Command]:
@@ -54,8 +86,8 @@ def _load(name: str) -> click.Command:
     with bulk_import():
         found = vars(importlib.import_module(f"tpu_tui.cli.{_MODULES[name]}")).values()
     command = next(each for each in found if isinstance(each, click.Command) and each.name == name)
-    if name in on_host.SHOWING:
-        on_host.offer_on(command)
+    if name in common.SHOWING:
+        common.offer_on(command)
     return command
 
 
@@ -89,16 +121,16 @@ def cli(context: click.Context) -> None:
 
     A TPU is a name, ZONE/NAME, the number that ends its name, or a glob.
     """
-    on_host.refuse_elsewhere(context)
+    common.refuse_elsewhere(context)
     if context.invoked_subcommand is None:
-        if (host := on_host.chosen_host(context)) is not None:
-            on_host.show_on(context, host)
+        if (host := common.chosen_host(context)) is not None:
+            common.show_on(context, host)
         start_trace(context, None)
         context.invoke(app.top)
 
 
 def main() -> None:
-    streams.mend_streams()
+    mend_streams()
     try:
         anchor_path_variables()
         cli(prog_name="tpu-tui")
@@ -111,7 +143,7 @@ def main() -> None:
             raise
         _fail(TpuTuiError("This user has no home folder.", "Set HOME to a folder that you can write to."))
     finally:
-        streams.drop_unwritable()
+        drop_unwritable()
 
 
 def _fail(error: TpuTuiError) -> None:

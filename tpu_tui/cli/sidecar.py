@@ -8,8 +8,8 @@ import click
 from tpu_tui.cli.common import DURATION, command, emit, format_option, say, tpus_argument
 from tpu_tui.errors import BadInput
 from tpu_tui.ops.scripting import waiting
-from tpu_tui.ops.scripting.container import WatchedContainer
 from tpu_tui.ops.scripting.members import cluster
+from tpu_tui.ops.scripting.waiting import WatchedContainer
 from tpu_tui.ops.session import Session
 from tpu_tui.text import iso_time, one_line
 

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from tpu_tui.cloud.shapes import WrongShape, timestamp
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.model import Json, Kind, Ref, Tpu, api_of
-from tpu_tui.settings import Settings
+from tpu_tui.settings import Settings, region_of
 from tpu_tui.text import iso_time, one_line
-from tpu_tui.zones import region_of
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.http import Http

@@ -14,9 +14,9 @@ import google.auth
 import google.auth.credentials
 import google.auth.exceptions
 
-from tpu_tui.cloud import gcloud_login, trace
-from tpu_tui.cloud.network import Network
-from tpu_tui.cloud.vm import on_compute_engine
+from tpu_tui.cloud import trace
+from tpu_tui.cloud.account import borrow_token, gcloud_is_installed, on_compute_engine
+from tpu_tui.cloud.transport import Network
 from tpu_tui.errors import BadInput, CloudError, Failure
 from tpu_tui.gcloud_config import GcloudConfig, config_dir
 from tpu_tui.settings import Settings, checked_endpoint
@@ -115,7 +115,7 @@ class Login(google.auth.credentials.Credentials):
         if not is_absent(adc_file):
             self.source, self.hint = f"{adc_file} (application default credentials)", _ADC_LOGIN
             return self._refreshed(self._load(adc_file, gcloud), request)
-        logged_in = gcloud.value("core/account") and gcloud_login.gcloud_is_installed()
+        logged_in = gcloud.value("core/account") and gcloud_is_installed()
         if not logged_in and on_compute_engine():
             from google.auth import compute_engine
 
@@ -124,7 +124,7 @@ class Login(google.auth.credentials.Credentials):
                 "Run: gcloud auth login, or give this VM a service account with the cloud-platform scope."
             )
             return self._refreshed(compute_engine.Credentials(), request)
-        if not gcloud_login.gcloud_is_installed():
+        if not gcloud_is_installed():
             hint = f"Install the Google Cloud CLI. {_ADC_LOGIN}"
             raise CloudError(Failure.LOGIN, "No Google credentials were found.", hint)
         self.source, self.hint = f"gcloud's login (configuration {gcloud.name})", "Run: gcloud auth login"
@@ -136,7 +136,7 @@ class Login(google.auth.credentials.Credentials):
 
     def _chosen_by(self, gcloud: GcloudConfig, prop: str) -> _Grant:
         self._name_source(gcloud, prop)
-        if not gcloud_login.gcloud_is_installed():
+        if not gcloud_is_installed():
             message = f"Only gcloud can follow {self.source}, and it is not on the PATH."
             raise CloudError(Failure.LOGIN, message, f"Install the Google Cloud CLI, or unset {prop}.")
         return self._borrowed()
@@ -144,9 +144,7 @@ class Login(google.auth.credentials.Credentials):
     def _borrowed(self) -> _Grant:
         variables = Network(self._settings).gcloud_variables()
         was_refused = self.valid  # nothing else makes us ask again for a token that has time left
-        return _Grant(
-            *gcloud_login.borrow_token(self._settings.configuration, variables, self.hint, renew=was_refused)
-        )
+        return _Grant(*borrow_token(self._settings.configuration, variables, self.hint, renew=was_refused))
 
     def _load(self, path: Path, gcloud: GcloudConfig) -> Any:
         """Unlike google.auth.default(), this neither runs gcloud nor probes the metadata server."""

@@ -14,9 +14,8 @@ import requests
 
 from tpu_tui.cloud import failures, trace
 from tpu_tui.cloud.credentials import Login
-from tpu_tui.cloud.network import Network
 from tpu_tui.cloud.shapes import WrongShape
-from tpu_tui.cloud.transport import Transport
+from tpu_tui.cloud.transport import Network, Transport
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.model import Json
 from tpu_tui.settings import Settings

@@ -8,8 +8,7 @@ from tpu_tui.cloud.http import Http
 from tpu_tui.cloud.shapes import WrongShape, integer, map_of, parse
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.gcloud_config import GcloudConfig
-from tpu_tui.settings import Settings, checked_endpoint, is_loopback
-from tpu_tui.zones import region_of
+from tpu_tui.settings import Settings, checked_endpoint, is_loopback, region_of
 
 _ENDPOINT = "https://serviceusage.googleapis.com/"
 _SERVICE = "tpu.googleapis.com"

@@ -1,17 +1,19 @@
-"""Checking a JSON reply against the shape that is due, and reading it as a protobuf message reads.
-
-A shape is `str`, `bool`, a function such as `integer`, `[shape]` for a list, or a dict of fields.
-As in protobuf, an absent field reads as empty, and fields that the shape does not name are let through.
-"""
+"""Checking a reply against its shape, and what one read showed."""
 
 import re
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-from tpu_tui.model import Json
+from tpu_tui.model import Json, Tpu
+
+# Checking a JSON reply against the shape that is due, and reading it as a protobuf message reads.
+#
+# A shape is `str`, `bool`, a function such as `integer`, `[shape]` for a list, or a dict of fields.
+# As in protobuf, an absent field reads as empty, and fields that the shape does not name are let through.
+
 
 Shape = Mapping[str, Any]
 
@@ -105,3 +107,18 @@ def _message(data: Json, shape: Shape) -> Message:
 @cache
 def snake_case(name: str) -> str:
     return re.sub("([A-Z])", r"_\1", name).lower()
+
+
+# One resource as one read showed it.
+
+
+class Reading(NamedTuple):
+    tpu: Tpu
+    raw: Json  # the API's own JSON, with every field
+
+
+class Particulars(NamedTuple):
+    """What only a full read shows of a TPU, as labels and values."""
+
+    settings: dict[str, str]
+    sections: dict[str, list[tuple[str, str]]]

@@ -5,17 +5,15 @@ from typing import TYPE_CHECKING, assert_never, get_args
 
 from tpu_tui.clock import Clock
 from tpu_tui.cloud.audit import AuditLog
-from tpu_tui.cloud.blueprint import Blueprint
-from tpu_tui.cloud.change import Change
-from tpu_tui.cloud.compute import bodies as compute_bodies
-from tpu_tui.cloud.compute import commands, machines, parts
-from tpu_tui.cloud.compute import describe as compute_describe
+from tpu_tui.cloud.changes import Blueprint, Change, Gcloud
+from tpu_tui.cloud.compute import commands, machines, vms
+from tpu_tui.cloud.compute import replies as compute_describe
+from tpu_tui.cloud.compute import specs as compute_bodies
 from tpu_tui.cloud.compute.specs import ComputeSpec
-from tpu_tui.cloud.gcloud_flags import Gcloud
-from tpu_tui.cloud.reading import Particulars
+from tpu_tui.cloud.shapes import Particulars
 from tpu_tui.cloud.source import Source, Spec
-from tpu_tui.cloud.tpu_api import bodies, describe
-from tpu_tui.cloud.tpu_api.changes import gcloud_line
+from tpu_tui.cloud.tpu_api import bodies, replies
+from tpu_tui.cloud.tpu_api.commands import gcloud_line
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.loading import bulk_import
 from tpu_tui.model import Api, Json, Kind, Tpu, api_of, split_type
@@ -23,7 +21,7 @@ from tpu_tui.settings import Endpoints, Settings, is_loopback
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.compute.source import Compute
-    from tpu_tui.cloud.tpu_api.client import TpuApi
+    from tpu_tui.cloud.tpu_api.source import TpuApi
 
 _RUNTIMES = {"v5p": "v2-alpha-tpuv5", "v5litepod": "v2-alpha-tpuv5-lite", "v6e": "v2-alpha-tpuv6e"}
 
@@ -58,7 +56,7 @@ class Sources:
     def tpu_api(self) -> "TpuApi":
         self._settings.require_project()
         with bulk_import():
-            from tpu_tui.cloud.tpu_api.client import TpuApi
+            from tpu_tui.cloud.tpu_api.source import TpuApi
         return TpuApi(self._settings, self._clock)
 
     @cached_property
@@ -117,8 +115,8 @@ def gcloud_lines(change: Change, project: str) -> list[Gcloud]:
 
 def paths_of_delete(tpu: Tpu, raw: Json) -> tuple[str, ...]:
     """What `gcloud_lines` must be told of a delete, beyond a kind and a name."""
-    return parts.paths_of_delete(tpu.ref, raw) if tpu.api == "compute" else ()
+    return vms.paths_of_delete(tpu.ref, raw) if tpu.api == "compute" else ()
 
 
 def particulars(kind: Kind, raw: Json) -> Particulars:
-    return compute_describe.particulars(raw) if api_of(kind) == "compute" else describe.particulars(raw)
+    return compute_describe.particulars(raw) if api_of(kind) == "compute" else replies.particulars(raw)

@@ -12,8 +12,7 @@ from tpu_tui.cloud.shapes import Shape, parse
 from tpu_tui.cloud.tpu_api import replies
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Json, Tpu
-from tpu_tui.settings import Settings
-from tpu_tui.zones import region_of
+from tpu_tui.settings import Settings, region_of
 
 
 class KeyAccess(ABC):

@@ -1,8 +1,4 @@
-"""`--log-http`: every request and its reply, with no secret in them.
-
-Headers are never written. Of a login's bodies only a few named fields are, and of a body that is no JSON
-object only its size. Secrets are also remembered, word by word, since an error message can quote them.
-"""
+"""`--log-http`, and which values are never shown."""
 
 import json
 import logging
@@ -12,8 +8,39 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from tpu_tui.cloud.secrecy import HIDDEN
 from tpu_tui.storage import private_dir
+
+# Telling which metadata values must not be shown.
+
+
+HIDDEN = "<hidden>"
+_WORDS = (
+    "secret|token|passw|passphrase|credential|auth(?!or)|private|apikey|(?<![a-z])(?:pass|pwd|key)(?![a-z])"
+)
+_SECRET_NAME = re.compile(_WORDS, re.IGNORECASE)
+_SECRET_TEXT = re.compile(
+    # As a script sets one.
+    rf"(?i:{_WORDS})[\w-]{{0,40}}[\"']?(?:[ \t]{{0,4}}[=:][ \t]{{0,4}}| )[\"']?[^\s$\"']{{6}}"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY"
+    r"|://[^/\s:]{1,100}:[^/\s@]{1,200}@"  # a password in a URL
+    r"|\b(?:hf_|gh[pousr]_|github_pat_|sk-|xox[a-z]-|AKIA|AIza|ya29\.|eyJ|Bearer )[\w-]{8}"
+)
+_LONG_WORD = re.compile(r"[A-Za-z0-9+=]{24,}")
+
+
+def must_be_hidden(key: str, value: str) -> bool:
+    """It errs towards hiding."""
+    if not value:
+        return False
+    random_looking = any(not word.isalpha() and not word.isdigit() for word in _LONG_WORD.findall(value))
+    return random_looking or bool(_SECRET_NAME.search(key) or _SECRET_TEXT.search(value))
+
+
+# `--log-http`: every request and its reply, with no secret in them.
+#
+# Headers are never written. Of a login's bodies only a few named fields are, and of a body that is no JSON
+# object only its size. Secrets are also remembered, word by word, since an error message can quote them.
+
 
 VARIABLE = "TPU_TUI_LOG_HTTP"  # so that a detached job inherits the choice
 _LOG = logging.getLogger("tpu_tui.http")

@@ -1,11 +1,20 @@
-"""What is known about a project's TPUs at one moment, and what is not."""
+"""What is known of the fleet, now and at the last listing."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from pathlib import Path
 
-from tpu_tui.errors import CloudError, Failure
+from tpu_tui import codec
+from tpu_tui.errors import CloudError, Failure, TpuTuiError
 from tpu_tui.model import Api, Kind, Tpu, api_of
+from tpu_tui.settings import Settings
+from tpu_tui.storage import cache_dir, file_key, write_atomic
+
+# What is known about a project's TPUs at one moment, and what is not.
+
 
 ALL_ZONES = "-"
 
@@ -52,3 +61,38 @@ class Snapshot:
         named = ", ".join(zones[:4]) + (f" and {len(zones) - 4} more" if len(zones) > 4 else "")
         first = max((errors[zone] for zone in zones), key=lambda error: error.transient)
         return CloudError(first.kind, f"Unknown zones: {named}. {first.message}", first.hint)
+
+
+# The last listing, for the app's first frame and for shell completion. Losing it costs nothing.
+
+
+_FORMAT = 2
+_FIELDS = [field.name for field in fields(Tpu)]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    time: float | None
+    tpus: tuple[Tpu, ...]
+
+
+def remember_listing(settings: Settings, snapshot: Snapshot) -> None:
+    # Row by row, since no other thread runs during a json.dumps, and keys would wait for a large one.
+    tpus = snapshot.nodes + snapshot.queued
+    rows = ", ".join(json.dumps({name: getattr(tpu, name) for name in _FIELDS}) for tpu in tpus)
+    record = f'{{"format": {_FORMAT}, "time": {json.dumps(snapshot.time)}, "tpus": [{rows}]}}'
+    with suppress(OSError):
+        write_atomic(_path(settings), record.encode())
+
+
+def recall_listing(settings: Settings) -> Snapshot:
+    try:
+        stored = codec.read(_Stored, _path(settings), _FORMAT)
+    except (OSError, TpuTuiError):
+        return Snapshot()
+    requests = tuple(tpu for tpu in stored.tpus if tpu.is_request)
+    return Snapshot(tuple(tpu for tpu in stored.tpus if not tpu.is_request), requests, time=stored.time)
+
+
+def _path(settings: Settings) -> Path:
+    return cache_dir() / f"{file_key(settings.endpoints.tpu, *settings.zones, settings.project)}.json"

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tpu_tui.model import FLEX_START, INTERRUPTIBLE, Phase, Tpu, chip_count, split_type
-from tpu_tui.settings import Settings
-from tpu_tui.zones import region_of
+from tpu_tui.settings import Settings, region_of
 
 PRICES_DATE = "October 2026"
 CAVEAT = f"Costs are estimates from list prices of {PRICES_DATE}; set yours with `prices` and `free_zones`."

@@ -10,8 +10,7 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.loading import bulk_import
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.records.journal import Job
-from tpu_tui.ops.records.plan import Plan
-from tpu_tui.ops.records.steps import Redeploy
+from tpu_tui.ops.records.plan import Plan, Redeploy
 from tpu_tui.ops.runs.controller import watch_job
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import load_settings

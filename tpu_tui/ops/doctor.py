@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tpu_tui.cloud import gcloud_login
+from tpu_tui.cloud.account import gcloud_version
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.model import Ref
-from tpu_tui.ops.execution.notify import run_notifier
 from tpu_tui.ops.planning.create_options import preset
+from tpu_tui.ops.records.history import run_notifier
 from tpu_tui.ops.session import Session
 from tpu_tui.storage import config_file, state_dir
 from tpu_tui.text import plural, shell_word
@@ -127,9 +127,9 @@ def _audit_log(session: Session) -> Finding:
 
 def _old_gcloud(session: Session) -> Iterator[Finding]:
     """Only a remark: tpu-tui makes its changes without gcloud."""
-    from tpu_tui.cloud.network import Network
+    from tpu_tui.cloud.transport import Network
 
-    found = gcloud_login.gcloud_version(Network(session.settings).gcloud_variables())
+    found = gcloud_version(Network(session.settings).gcloud_variables())
     if lacking := [flag for flag, since in _GCLOUD_SINCE.items() if found and found < since]:
         detail = f"Version {found} cannot run the commands that tpu-tui shows with {', '.join(lacking)}."
         fix = f"To paste those, update it to {max(_GCLOUD_SINCE.values())} or later: gcloud components update"

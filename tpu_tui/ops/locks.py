@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tpu_tui.errors import Refused, Reserved
-from tpu_tui.fleet import cache
+from tpu_tui.fleet import snapshot
 from tpu_tui.fleet.select import NoSuchTpu, fits, is_glob, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Ref, Tpu
@@ -85,7 +85,7 @@ def in_chosen_zones(session: Session) -> list[Reservation]:
 
 def _named_locks(session: Session) -> list[Reservation]:
     """Version 0.1.0 did not record a lock's request, so the last listing stands in where none is recorded."""
-    listed = _requests(cache.recall_listing(session.settings).tpus)
+    listed = _requests(snapshot.recall_listing(session.settings).tpus)
     return [
         replace(held, queued_resource=held.queued_resource or listed.get(_ref(held), ""))
         for held in in_chosen_zones(session)

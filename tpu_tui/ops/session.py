@@ -7,29 +7,25 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from tpu_tui.clock import Clock
-from tpu_tui.cloud import vm
+from tpu_tui.cloud import account
 from tpu_tui.cloud.account import known_account
-from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.shapes import Reading
 from tpu_tui.errors import BadInput, CloudError, Failure, Refused
-from tpu_tui.fleet import cache
-from tpu_tui.fleet.poller import Poller
+from tpu_tui.fleet.poller import PATIENCE_SECONDS, Poller, in_background
 from tpu_tui.fleet.select import NoSuchTpu, fits, is_glob, select, split_pattern
-from tpu_tui.fleet.snapshot import Snapshot
-from tpu_tui.fleet.survey import PATIENCE_SECONDS, in_background
+from tpu_tui.fleet.snapshot import Snapshot, recall_listing, remember_listing
 from tpu_tui.model import Api, Key, Kind, Ref, Requester, Tpu, api_of
 from tpu_tui.read_only import ReadOnlyMode
-from tpu_tui.reservations.processes import current_requester, host_name, user_name
 from tpu_tui.reservations.registry import Reservations
-from tpu_tui.reservations.reservation import Pool
-from tpu_tui.settings import Settings
-from tpu_tui.zones import full_zones
+from tpu_tui.reservations.reservation import Pool, current_requester, host_name, user_name
+from tpu_tui.settings import Settings, full_zones
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.audit import AuditLog, End
     from tpu_tui.cloud.compute.source import Compute
     from tpu_tui.cloud.source import Source
     from tpu_tui.cloud.sources import Sources
-    from tpu_tui.cloud.tpu_api.client import TpuApi
+    from tpu_tui.cloud.tpu_api.source import TpuApi
     from tpu_tui.ops.records.jobs import Jobs
     from tpu_tui.ops.records.saved_specs import SavedSpecs
 
@@ -119,8 +115,8 @@ class Session:
     def pool(self) -> Pool:
         if self.settings.pool:
             return Pool(self.settings.pool)
-        if name := vm.vm_metadata("instance/name"):
-            return Pool(name, (vm.vm_metadata("instance/zone") or "").rpartition("/")[2])
+        if name := account.vm_metadata("instance/name"):
+            return Pool(name, (account.vm_metadata("instance/zone") or "").rpartition("/")[2])
         return Pool(socket.gethostname().partition(".")[0].lower())
 
     @cached_property
@@ -138,7 +134,7 @@ class Session:
         if snapshot.time is None and (problem := snapshot.problem()):
             raise problem
         if not zones and not snapshot.failures:
-            cache.remember_listing(self.settings, snapshot)
+            remember_listing(self.settings, snapshot)
         return snapshot
 
     def find(self, patterns: Sequence[str], *, certain: bool = False) -> list[Tpu]:
@@ -214,7 +210,7 @@ class Session:
 
     def _doubt(self, snapshot: Snapshot, patterns: Sequence[str]) -> CloudError | None:
         """One API's trouble holds up work on the other's TPUs only if it was last seen with a match."""
-        rows = (*snapshot.tpus, *cache.recall_listing(self.settings).tpus)
+        rows = (*snapshot.tpus, *recall_listing(self.settings).tpus)
         apis = {tpu.api for tpu in rows if any(fits(tpu, pattern) for pattern in patterns)}
         return snapshot.within(*apis).problem() if apis else snapshot.problem()
 
@@ -226,7 +222,7 @@ class Session:
         if not all(ref.zone and ref.name.strip(".") and not is_glob(ref.name) for ref in refs):
             return []
         found, troubled = self.named(refs)
-        known = cache.recall_listing(self.settings).tpus if troubled else ()
+        known = recall_listing(self.settings).tpus if troubled else ()
         if any(tpu.api in troubled and tpu.ref in refs for tpu in (*found, *known)):
             return []
         requests = tuple(tpu for tpu in found if tpu.is_request)

@@ -8,13 +8,12 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from tpu_tui.clock import awake, backoff
 from tpu_tui.errors import CloudError, TpuTuiError
-from tpu_tui.remote.failures import ConnectionLost, Unreachable, combined
 from tpu_tui.remote.logs import merge
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.logs.pieces import WHOLE, Extent, Piece, Position, run_id
+from tpu_tui.remote.logs.lines import WHOLE, Extent, Piece, Position, run_id
 from tpu_tui.remote.runs import worker_run
 from tpu_tui.remote.ssh.pod import Link, Pod
-from tpu_tui.remote.status import RunStatus, WorkerRun
+from tpu_tui.remote.status import ConnectionLost, RunStatus, Unreachable, WorkerRun, combined
 
 T = TypeVar("T")
 Until = Literal["caught_up", "ended", "forever"]

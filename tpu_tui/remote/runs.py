@@ -8,10 +8,9 @@ from secrets import token_hex
 from typing import Any
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.remote.failures import combined
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.ssh.pod import Link, Pod
-from tpu_tui.remote.status import Holder, RunStatus, Tag, WorkerRun
+from tpu_tui.remote.status import Holder, RunStatus, Tag, WorkerRun, combined
 from tpu_tui.remote.worker.login import STALE
 from tpu_tui.text import one_line
 

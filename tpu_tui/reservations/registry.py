@@ -10,10 +10,16 @@ from pathlib import Path
 
 from tpu_tui.errors import BadInput, Refused, Reserved, TpuTuiError
 from tpu_tui.model import Ref, Requester
-from tpu_tui.reservations.lock_folder import LockFolder
-from tpu_tui.reservations.processes import command_of, host_name, pid_space, require_process, user_name
-from tpu_tui.reservations.reservation import Pool, Reservation
-from tpu_tui.reservations.slots import Slots
+from tpu_tui.reservations.folders import LockFolder, Slots
+from tpu_tui.reservations.reservation import (
+    Pool,
+    Reservation,
+    command_of,
+    host_name,
+    pid_space,
+    require_process,
+    user_name,
+)
 from tpu_tui.settings import Settings
 from tpu_tui.storage import state_dir
 from tpu_tui.text import natural_key, one_line

@@ -1,23 +1,45 @@
-"""Answers one request: credentials, faults, then the read or the change."""
+"""Serves HTTP, and answers each request."""
 
 import itertools
 import json
+import socket
+import socketserver
+import ssl
+import sys
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from email.message import Message
+from http.client import responses
+from http.server import BaseHTTPRequestHandler
+from typing import Any
 
-from tpu_tui.sim import control, node_calls, odd_replies, queued_calls, quotas, routes
+from tpu_tui.sim import control, faults, routes
 from tpu_tui.sim.cloud import Cloud
 from tpu_tui.sim.compute import errors as compute_errors
 from tpu_tui.sim.compute.api import ComputeApi
 from tpu_tui.sim.compute.console import Console
 from tpu_tui.sim.compute.verbs import VERBS as COMPUTE_VERBS
-from tpu_tui.sim.errors import ApiError, TokenRefused, invalid, not_found
 from tpu_tui.sim.faults import ODD, error_for
 from tpu_tui.sim.identity import Identity
-from tpu_tui.sim.reads import Reads
-from tpu_tui.sim.records import PROJECT_NUMBER, Json, Reply, Request
+from tpu_tui.sim.records import (
+    LOOPBACK,
+    PROJECT_NUMBER,
+    ApiError,
+    Json,
+    Reply,
+    Request,
+    TokenRefused,
+    invalid,
+    not_found,
+)
+from tpu_tui.sim.tpu import node_calls, queued_calls, quotas
+from tpu_tui.sim.tpu.reads import Reads
+
+# Answers one request: credentials, faults, then the read or the change.
+
 
 _KEPT_REQUESTS = 100_000
 _CHANGES = {
@@ -45,7 +67,7 @@ class Api(Reads):
         self._compute_api = ComputeApi(self.compute, self)
         self._lock = cloud.clock.lock
         self._identity = Identity()
-        self._misshapen = itertools.cycle(odd_replies.MISSHAPEN)
+        self._misshapen = itertools.cycle(faults.MISSHAPEN)
 
     def _respond(self, method: str, target: str, headers: Message, payload: bytes) -> Reply | None:
         """None means that the connection closes with no reply."""
@@ -74,7 +96,7 @@ class Api(Reads):
         if fault == "lost_request":
             return None
         if fault == "foreign":
-            return odd_replies.PORTAL
+            return faults.PORTAL
         reply = self._reply(request, project, fault)
         match fault:
             case "lost_reply":
@@ -150,7 +172,7 @@ class Api(Reads):
                 return self._list(request, collection, stale=fault == "stale")
             case "get" | "get_queued" if fault == "other_resource":
                 resources = self._resources(collection, stale=False).values()
-                return odd_replies.other_than(self._path(request, collection), resources)
+                return faults.other_than(self._path(request, collection), resources)
             case "get" | "get_queued":
                 return self._get(request, collection, stale=fault == "stale")
             case "guest_attributes":
@@ -183,3 +205,98 @@ def _refusal(fault: str, request: Request, project: str) -> ApiError:
     if request.verb == "quota_limits" and (error := quotas.refusal(fault, project)):
         return error
     return error_for(fault, project, request.zone, request.verb)
+
+
+# A keep-alive HTTP server on loopback that starts and stops at once.
+
+
+Respond = Callable[[str, str, Message, bytes], Reply | tuple[int, str] | None]
+_SECONDS_A_BYTE = 0.5
+
+
+class HttpServer(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 512
+
+    def __init__(self, port: int, respond: Respond, tls: ssl.SSLContext | None = None) -> None:
+        super().__init__((LOOPBACK, port), _Handler)
+        if tls:  # each handshake waits for its connection's own thread
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        self.port: int = self.server_address[1]
+        self.respond = respond
+        self._connections: set[socket.socket] = set()
+        self.stopped = threading.Event()
+        self._thread = threading.Thread(target=self._accept, name="sim-http", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self.stopped.set()
+        socket.create_connection((LOOPBACK, self.port)).close()  # wakes the accepting thread
+        self._thread.join()
+        self.server_close()
+        for connection in self._connections.copy():
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self._connections.add(request)
+        super().process_request(request, client_address)
+
+    def close_request(self, request: Any) -> None:
+        self._connections.discard(request)
+        super().close_request(request)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError | ssl.SSLError):  # clients vanish, or distrust us
+            super().handle_error(request, client_address)
+
+    def _accept(self) -> None:
+        while not self.stopped.is_set():
+            self.handle_request()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    server: HttpServer
+
+    def _serve(self) -> None:
+        length = int(self.headers.get("Content-Length", 0))
+        payload = self.rfile.read(length)
+        whole = len(payload) == length
+        reply = self.server.respond(self.command, self.path, self.headers, payload) if whole else None
+        if reply is None:
+            self.close_connection = True
+            return
+        self._send(Reply(*reply))
+
+    def _send(self, reply: Reply) -> None:
+        body = reply.body.encode()
+        head = (
+            f"HTTP/1.1 {reply.status} {responses.get(reply.status, '')}\r\n"
+            f"Date: {self.date_time_string()}\r\n"
+            f"Content-Type: {reply.content_type}\r\nContent-Length: {len(body)}\r\n\r\n"
+        ).encode()
+        match reply.delivery:
+            case "hang":
+                self.rfile.read()  # returns once either side closes the connection
+                self.close_connection = True
+            case "trickle":
+                self.wfile.write(head)
+                self._trickle(body)
+            case "trickle_headers":
+                self._trickle(head + body)
+            case _:
+                self.wfile.write(head + body)
+
+    def _trickle(self, data: bytes) -> None:
+        for byte in data:
+            self.wfile.write(bytes([byte]))
+            if self.server.stopped.wait(_SECONDS_A_BYTE):
+                return
+
+    do_GET = do_POST = do_PATCH = do_DELETE = _serve
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Requests are recorded by the API, and the terminal may belong to the app."""

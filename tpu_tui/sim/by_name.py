@@ -1,11 +1,11 @@
 """Finds a TPU in either API by its name, and has things happen to it. Callers hold the cloud's lock."""
 
-from tpu_tui.sim import incidents
+from tpu_tui.sim.cloud import find, require_node
 from tpu_tui.sim.compute import incidents as compute_incidents
 from tpu_tui.sim.compute.engine import Engine
 from tpu_tui.sim.compute.resources import Group, Instance
-from tpu_tui.sim.lookup import find, require_node
-from tpu_tui.sim.resources import Host, Node, Queued
+from tpu_tui.sim.tpu import incidents
+from tpu_tui.sim.tpu.resources import Host, Node, Queued
 
 Tpu = Node | Queued | Instance | Group
 

@@ -1,22 +1,81 @@
-"""The project's state, and the changes that take effect at once. Callers hold the clock's lock."""
+"""The project's state, and the clock that moves it."""
 
+import heapq
+import itertools
 import secrets
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import threading
+import time
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, TypeVar
 
 from tpu_tui.sim.audit import AuditLog
 from tpu_tui.sim.catalog import DEFAULT_ZONES, FAMILIES
-from tpu_tui.sim.clock import Clock
 from tpu_tui.sim.compute.resources import Resource as ComputeResource
-from tpu_tui.sim.errors import ApiError, not_found
 from tpu_tui.sim.faults import Faults, error_for
-from tpu_tui.sim.quotas import Quotas, Use, use_of_node, use_of_request
-from tpu_tui.sim.records import PROJECT_NUMBER, Event, Json, Removal, Request, timestamp
-from tpu_tui.sim.resources import Host, Node, Operation, Queued, Resource
-from tpu_tui.sim.specs import node_specs_by_name, scheduling_of, with_server_defaults
+from tpu_tui.sim.records import PROJECT_NUMBER, ApiError, Event, Json, Removal, Request, not_found, timestamp
+from tpu_tui.sim.tpu.quotas import Quotas, Use, use_of_node, use_of_request
+from tpu_tui.sim.tpu.resources import Host, Node, Operation, Queued, Resource
+from tpu_tui.sim.tpu.specs import node_specs_by_name, scheduling_of, with_server_defaults
 
 if TYPE_CHECKING:
-    from tpu_tui.sim.workers import Workers
+    from tpu_tui.sim.workers.pool import Workers
+
+# Runs transitions: generators that yield how long to wait before their next step.
+
+
+Transition = Iterator[float]
+_TICK = 0.005
+
+
+class Clock:
+    """Each step runs under `lock`, the one lock of the whole simulated cloud."""
+
+    def __init__(self, pace: float) -> None:
+        self.lock = threading.Condition()
+        self.holds: list[str] = []
+        self._pace = pace
+        self._due: list[tuple[float, int, Transition]] = []
+        self._order = itertools.count()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="sim-clock", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        with self.lock:
+            self._stopped = True
+            self.lock.notify()
+        self._thread.join()
+
+    def advance(self, transition: Transition) -> None:
+        """Take a step now, and schedule the next."""
+        if (seconds := next(transition, None)) is not None:
+            heapq.heappush(self._due, (time.monotonic() + seconds, next(self._order), transition))
+            self.lock.notify()
+
+    def wait(self, seconds: float, *verbs: str) -> Transition:
+        """Wait for `seconds` at full pace, and then for as long as one of the verbs is held."""
+        yield _TICK + seconds * self._pace
+        while any(verb in self.holds for verb in verbs):
+            yield _TICK
+
+    def _run(self) -> None:
+        with self.lock:
+            while not self._stopped:
+                delay = self._due[0][0] - time.monotonic() if self._due else None
+                if delay is None or delay > 0:
+                    self.lock.wait(delay)
+                    continue
+                try:
+                    self.advance(heapq.heappop(self._due)[2])
+                except Exception:  # one broken transition must not freeze all others
+                    traceback.print_exc()
+
+
+# The project's state, and the changes that take effect at once. Callers hold the clock's lock.
+
 
 EVERY_FAMILY = tuple(FAMILIES)
 _OFF = ("STOPPED", "STOPPING", "PREEMPTED", "TERMINATED")  # nodes that use no quota
@@ -199,3 +258,24 @@ class Cloud:
             else ("queued_resource", target.data.get("createTime", ""))
         )
         self.events.append(Event(what, kind, target.zone, target.name, identity, target.state))
+
+
+# Finding a resource by a name whose zone may be left out.
+
+
+R = TypeVar("R", bound=Resource)
+
+
+def find(resources: Mapping[tuple[str, str], R], name: str, zone: str | None) -> R | None:
+    if zone:
+        return resources.get((zone, name))
+    found = [resource for resource in resources.values() if resource.name == name]
+    if len(found) > 1:
+        raise ValueError(f"{name} exists in several zones; say which")
+    return found[0] if found else None
+
+
+def require_node(cloud: Cloud, name: str, zone: str | None) -> Node:
+    if (node := find(cloud.nodes, name, zone)) is None:
+        raise KeyError(f"no node is named {name}")
+    return node

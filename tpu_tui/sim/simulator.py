@@ -8,22 +8,28 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from tpu_tui.sim import by_name, disks, incidents, seeding
-from tpu_tui.sim.api import Api
+from tpu_tui.sim import by_name
+from tpu_tui.sim.api import Api, HttpServer
 from tpu_tui.sim.catalog import FAMILIES
-from tpu_tui.sim.cloud import Cloud
-from tpu_tui.sim.environment import home_at, pointing_at
+from tpu_tui.sim.cloud import Cloud, find, require_node
+from tpu_tui.sim.control import home_at, pointing_at
 from tpu_tui.sim.faults import VERBS
-from tpu_tui.sim.http_server import HttpServer
-from tpu_tui.sim.identity import CLOUD_PLATFORM, COLLEAGUE, OWNER, logins_of, write_service_account
-from tpu_tui.sim.key_files import write_private
-from tpu_tui.sim.lookup import find, require_node
+from tpu_tui.sim.identity import (
+    CLOUD_PLATFORM,
+    COLLEAGUE,
+    OWNER,
+    logins_of,
+    write_private,
+    write_service_account,
+)
 from tpu_tui.sim.records import LOOPBACK, Json, merged
-from tpu_tui.sim.resources import Host
+from tpu_tui.sim.tpu import incidents
+from tpu_tui.sim.tpu.resources import Host
+from tpu_tui.sim.workers import machine
 
 if TYPE_CHECKING:
-    from tpu_tui.sim.sshd import Sshd
-    from tpu_tui.sim.workers import Workers
+    from tpu_tui.sim.workers.pool import Workers
+    from tpu_tui.sim.workers.sshd import Sshd
 
 DEFAULT_ZONE = "us-central2-b"
 
@@ -60,7 +66,7 @@ class Simulator(Api):
         self.root.chmod(0o700)  # it holds keys, and the workers' homes
         with ExitStack() as started:
             if self._ssh:
-                from tpu_tui.sim.workers import Workers  # asyncssh is slow to import
+                from tpu_tui.sim.workers.pool import Workers  # asyncssh is slow to import
 
                 self._cloud.workers = Workers(self.root, self._public_keys, self._disk_mb)
                 started.callback(self._cloud.workers.close)
@@ -107,7 +113,7 @@ class Simulator(Api):
         **api_fields: Any,
     ) -> Json:
         with self._lock:
-            node = seeding.add_node(self._cloud, name, zone, type, api_fields | {"state": state})
+            node = incidents.add_node(self._cloud, name, zone, type, api_fields | {"state": state})
             return copy.deepcopy(node.data)
 
     def add_queued(
@@ -124,14 +130,14 @@ class Simulator(Api):
     ) -> Json:
         slices = {"nodeCount": node_count, "nodeIdPrefix": node_id or name}
         naming: Json = {"multisliceParams": slices} if node_count > 1 else {"nodeId": node_id or name}
-        spec: Json = {"tpu": {"nodeSpec": [naming | {"node": seeding.node_spec(type, node or {})}]}}
+        spec: Json = {"tpu": {"nodeSpec": [naming | {"node": incidents.node_spec(type, node or {})}]}}
         if spot:
             spec["spot"] = {}
         with self._lock:
-            queued = seeding.add_queued(self._cloud, name, zone, spec, state)
+            queued = incidents.add_queued(self._cloud, name, zone, spec, state)
             queued.update(copy.deepcopy(api_fields))
             if state == "ACTIVE":
-                seeding.add_nodes_of(self._cloud, queued, node or {})
+                incidents.add_nodes_of(self._cloud, queued, node or {})
             return copy.deepcopy(queued.data)
 
     def node(self, name: str, zone: str | None = None) -> Json | None:
@@ -150,7 +156,7 @@ class Simulator(Api):
 
     def update_node(self, name: str, zone: str | None = None, **api_fields: Any) -> None:
         with self._lock:
-            seeding.edit(self._cloud, require_node(self._cloud, name, zone), api_fields)
+            incidents.edit(self._cloud, require_node(self._cloud, name, zone), api_fields)
 
     def remove_node(self, name: str, zone: str | None = None) -> None:
         with self._lock:
@@ -269,11 +275,11 @@ class Simulator(Api):
     def fill_disk(self, name: str, worker: int, zone: str | None = None) -> None:
         """Writes there fail with ENOSPC until `free_disk`, or until the worker removes files of its own."""
         with self._lock:
-            disks.fill_disk(self._sshd(name, worker, zone).machine.disk)
+            machine.fill_disk(self._sshd(name, worker, zone).machine.disk)
 
     def free_disk(self, name: str, worker: int, zone: str | None = None) -> None:
         with self._lock:
-            disks.free_disk(self._sshd(name, worker, zone).machine.disk)
+            machine.free_disk(self._sshd(name, worker, zone).machine.disk)
 
     def drop_connections(self) -> None:
         """Cut every SSH connection. What the workers are running goes on."""

@@ -6,6 +6,7 @@ from tpu_tui.model import Tpu
 from tpu_tui.ui.flows.action import (
     PANES_OF_GROUP,
     Action,
+    ActionScreen,
     managed,
     no_target,
     no_workers,
@@ -13,7 +14,6 @@ from tpu_tui.ui.flows.action import (
     nothing_viewed,
     read_only,
 )
-from tpu_tui.ui.flows.host import ActionScreen
 from tpu_tui.ui.flows.lazy import (
     file_flows,
     launch_flows,
@@ -43,7 +43,7 @@ def _no_power(tpu: Tpu) -> str:
 
 
 def _no_update(tpu: Tpu) -> str:
-    from tpu_tui.cloud.edit import why_not_update  # not for the first frame
+    from tpu_tui.cloud.changes import why_not_update  # not for the first frame
 
     return why_not_update(tpu)
 
@@ -81,7 +81,7 @@ def _not_watchable(host: ActionScreen) -> str:
 
 
 async def _update(host: ActionScreen) -> None:
-    from tpu_tui.ui.flows.update import UpdateFlow  # the first frame needs no dialog
+    from tpu_tui.ui.flows.tpus import UpdateFlow  # the first frame needs no dialog
 
     await UpdateFlow(host).update()
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from tpu_tui.ops.session import Session
-from tpu_tui.ui.keyboard import OrderedKeysApp
+from tpu_tui.ui.boundary import OrderedKeysApp
 from tpu_tui.ui.main import MainScreen
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.theme import theme_name, themes

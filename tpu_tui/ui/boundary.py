@@ -1,13 +1,12 @@
-"""The error boundary: whatever raises, the app says so and goes on.
+"""Errors never end the app, and keys act in the order in which they were pressed."""
 
-Textual ends the app at any exception, and has no public way to do otherwise. It hands those of
-workers, timers and drawing to one method of the app; one in a message handler also ends its widget.
-"""
-
+import asyncio
 import time
 import traceback
+from contextlib import suppress
 from typing import Any, cast
 
+from textual import events
 from textual.app import App
 from textual.await_complete import AwaitComplete
 from textual.message import Message
@@ -16,7 +15,13 @@ from textual.screen import Screen
 from textual.worker import WorkerFailed
 
 from tpu_tui.text import printable
-from tpu_tui.ui.failures import explained
+from tpu_tui.ui.background import explained
+
+# The error boundary: whatever raises, the app says so and goes on.
+#
+# Textual ends the app at any exception, and has no public way to do otherwise. It hands those of
+# workers, timers and drawing to one method of the app; one in a message handler also ends its widget.
+
 
 _REPEAT_SECONDS = 60
 
@@ -61,3 +66,55 @@ class GuardedApp(Guarded, App[None]):
             self.report(error.error)
         else:
             self.report(error)
+
+
+# Keys that arrive together, as they do over a slow link, act in the order in which they were typed.
+#
+# Textual sends each key to whatever has the focus on its arrival, and runs a binding only after the key has
+# bubbled up to the app. Left alone, a later key would overtake the one that moves the focus.
+
+
+_PASSES = 3  # for the key, for the message that its binding posts, and for a screen that this opens
+_STUCK_SECONDS = 5  # a widget that does not answer must not take the keyboard with it
+
+
+class OrderedKeysApp(GuardedApp):
+    def __init__(self) -> None:
+        super().__init__()
+        self.typed: asyncio.Queue[events.Event] = asyncio.Queue()
+
+    @property
+    def preparing(self) -> bool:
+        """Whether a key's dialog is yet to open. What is typed meanwhile is meant for that dialog."""
+        raise NotImplementedError
+
+    def on_mount(self) -> None:
+        self.run_worker(self._hand_out())
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key | events.Paste) and not event.is_forwarded:
+            self.typed.put_nowait(event)
+        else:
+            await super().on_event(event)
+
+    async def _hand_out(self) -> None:
+        while True:
+            event = await self.typed.get()
+            try:
+                await super().on_event(event)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_STUCK_SECONDS):
+                        await self._until_handled()
+            except Exception as error:
+                self.report(error)
+            finally:
+                self.typed.task_done()
+
+    async def _until_handled(self) -> None:
+        for _ in range(_PASSES):
+            while self.preparing:
+                await asyncio.sleep(0.005)
+            for node in (self.focused or self.screen).ancestors_with_self:
+                reached = asyncio.Event()
+                if node.call_later(reached.set):
+                    await reached.wait()

@@ -1,11 +1,13 @@
 """The main screen: it lays out the panes, turns keys into actions, and is their `Host`."""
 
+import signal
+import subprocess
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from textual import events
-from textual.app import ComposeResult
+from textual.app import App, ComposeResult, SuspendNotSupported
 from textual.message import Message
 from textual.screen import Screen
 from textual.widgets import Input
@@ -20,11 +22,9 @@ from tpu_tui.ui.boundary import Guarded, GuardedApp
 from tpu_tui.ui.flows.action import Action, perform
 from tpu_tui.ui.panes.dock import Dock
 from tpu_tui.ui.spans import Span
+from tpu_tui.ui.state.feeds import Severity, Spawned, WorkerFeeds
 from tpu_tui.ui.state.fleet import FleetState
-from tpu_tui.ui.state.listener import Severity, Spawned
-from tpu_tui.ui.state.monitor import Polling
-from tpu_tui.ui.state.workers import WorkerFeeds
-from tpu_tui.ui.terminal import lend
+from tpu_tui.ui.state.polling import Polling
 from tpu_tui.ui.theme import theme_name
 from tpu_tui.ui.widgets.bars import Bar, Header, Item, text_item
 from tpu_tui.ui.widgets.fleet import FleetTable
@@ -32,6 +32,36 @@ from tpu_tui.ui.widgets.log import LogPane
 
 if TYPE_CHECKING:
     from tpu_tui.ui.screens.dialogs import Dialog
+
+# Lending the terminal to another program.
+
+
+async def lend(app: App[None], argv: Sequence[str]) -> int | None:
+    """The event loop goes on, and draws nothing. Returns the exit code; None if the app cannot step aside."""
+    try:
+        # A frame drawn meanwhile would fill a queue that nothing empties, and block the loop.
+        with app.batch_update(), app.suspend():
+            outcome = await _run(argv)
+    except SuspendNotSupported:
+        return None
+    if isinstance(outcome, OSError):
+        raise outcome
+    return outcome
+
+
+async def _run(argv: Sequence[str]) -> int | OSError:
+    """An error is returned, since Textual does not take the terminal back after one that is raised."""
+    before = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the program alone
+    try:
+        return await in_thread(lambda: subprocess.call(argv))
+    except OSError as error:
+        return error
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+# The main screen: it lays out the panes, turns keys into actions, and is their `Host`.
+
 
 T = TypeVar("T")
 _HOLD_SECONDS = 2  # the longest that keys wait for a dialog to open

@@ -10,8 +10,7 @@ from textual.types import IgnoreReturnCallbackType
 
 from tpu_tui.ui.actions import ACTIONS
 from tpu_tui.ui.boundary import GuardedDialog
-from tpu_tui.ui.flows.action import Action, perform
-from tpu_tui.ui.flows.host import ActionScreen
+from tpu_tui.ui.flows.action import Action, ActionScreen, perform
 
 
 class ActionProvider(Provider):

@@ -1,14 +1,23 @@
-"""Colours. Text names a tone, and the theme decides what that looks like."""
+"""Colours, and drawing with them."""
 
+from collections.abc import Sequence
 from functools import cache
+from itertools import zip_longest
 
 from rich.console import Console
+from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 from textual.constants import COLOR_SYSTEM
+from textual.strip import Strip
 from textual.theme import Theme
+from textual.widget import Widget
 
-from tpu_tui.ui.spans import Span
+from tpu_tui.text import printable
+from tpu_tui.ui.spans import Paragraph, Span
+
+# Colours. Text names a tone, and the theme decides what that looks like.
+
 
 _COLOURS = {
     "dark": {
@@ -112,3 +121,27 @@ def style_of(dark: bool, tone: str, on: str = "") -> Style:
 def painted(dark: bool, *spans: Span | str) -> Text:
     parts = (span if isinstance(span, Span) else Span(span) for span in spans)
     return Text.assemble(*((part.text, style_of(dark, part.tone)) for part in parts))
+
+
+# Lines for widgets that draw themselves.
+
+
+def padded(widget: Widget, strip: Strip) -> Strip:
+    """The strip on the widget's background, at its full width."""
+    base = widget.visual_style.rich_style  # cached, unlike `widget.rich_style`
+    return strip.apply_style(base).crop_extend(0, widget.size.width, base)
+
+
+def centred(widget: Widget, paragraphs: Sequence[Paragraph]) -> list[Strip]:
+    """A message in the middle of a widget that has nothing else to show."""
+    console, (width, height) = widget.app.console, widget.size
+    spans = ([each] if isinstance(each, Span) else each for each in paragraphs)
+    dark = widget.app.current_theme.dark
+    texts = (painted(dark, *(Span(printable(text), tone) for text, tone in each)) for each in spans)
+    lines = [line for text in texts for line in text.wrap(console, max(10, min(width - 4, 110)))]
+    strips = [Strip([Segment(" " * ((width - line.cell_len) // 2)), *line.render(console)]) for line in lines]
+    return [Strip([])] * ((height - len(lines)) // 2) + strips
+
+
+def changed_lines(old: Sequence[Strip], new: Sequence[Strip]) -> list[int]:
+    return [y for y, (one, other) in enumerate(zip_longest(old, new)) if one is not other and one != other]

@@ -12,11 +12,10 @@ from urllib.parse import quote
 from tpu_tui.clock import Clock
 from tpu_tui.cloud import failures
 from tpu_tui.cloud.compute import replies
-from tpu_tui.cloud.compute.links import last, local, scope_of
+from tpu_tui.cloud.compute.vms import last, local, scope_of
 from tpu_tui.cloud.http import Http
 from tpu_tui.cloud.shapes import Shape, map_of, parse
-from tpu_tui.cloud.source import Operation
-from tpu_tui.cloud.waits import Waits
+from tpu_tui.cloud.source import Operation, Waits
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.model import Json
 from tpu_tui.settings import Settings

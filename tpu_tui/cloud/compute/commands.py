@@ -4,10 +4,9 @@ import copy
 import re
 from collections.abc import Iterator, Mapping
 
-from tpu_tui.cloud.change import Change
+from tpu_tui.cloud.changes import Change, Gcloud, field_paths, list_flag, value_flag
 from tpu_tui.cloud.compute import inserts, vms
-from tpu_tui.cloud.compute.links import group_path, instance_path, last, scope_of
-from tpu_tui.cloud.gcloud_flags import Gcloud, field_paths, list_flag, value_flag
+from tpu_tui.cloud.compute.vms import group_path, instance_path, last, scope_of
 from tpu_tui.model import Json, Ref
 
 _GROUPS = {

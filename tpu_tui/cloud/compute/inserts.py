@@ -6,7 +6,7 @@ import json
 from typing import NamedTuple
 
 from tpu_tui.cloud.compute import machines
-from tpu_tui.cloud.compute.links import MADE_BY_US, group_path, instance_path, last, parts_of
+from tpu_tui.cloud.compute.vms import MADE_BY_US, group_path, instance_path, last, parts_of
 from tpu_tui.model import Json, Ref
 
 

@@ -1,15 +1,20 @@
-"""Finding the TPUs among a project's VMs and groups."""
+"""Finding TPUs among VMs and groups, and the specs that rebuild them."""
 
 from collections.abc import Callable
 from functools import cache
 
-from tpu_tui.cloud.compute import replies, rows
+from tpu_tui.cloud.compute import machines, replies, specs, vms
 from tpu_tui.cloud.compute.client import Client, side_by_side
-from tpu_tui.cloud.compute.links import group_path, instance_path, last, local, scope_of, with_project
-from tpu_tui.cloud.failures import unless_refused
-from tpu_tui.cloud.reading import Reading
-from tpu_tui.cloud.shapes import Shape
-from tpu_tui.model import Json, Ref, Tpu
+from tpu_tui.cloud.compute.specs import UNKNOWN_IMAGE, ComputeSpec
+from tpu_tui.cloud.compute.vms import group_path, instance_path, last, local, scope_of, with_project
+from tpu_tui.cloud.failures import failure, unless_refused
+from tpu_tui.cloud.shapes import Reading, Shape
+from tpu_tui.errors import CloudError, Failure
+from tpu_tui.model import FLEX_START, Json, Ref, Tpu, split_type
+from tpu_tui.settings import region_of
+
+# Finding the TPUs among a project's VMs and groups.
+
 
 PREEMPTION = "compute.instances.preempted"
 EXPIRY = "compute.instances.deferredDelete"
@@ -30,25 +35,25 @@ class Reader:
         groups = {local(group["selfLink"]): group for group in self._whole(listed, replies.GROUP)}
         made_by: dict[str, list[Json]] = {path: [] for path in groups}
         for instance in self._tpus_among(instances):
-            made_by.setdefault(rows.group_of(instance), []).append(instance)
+            made_by.setdefault(replies.group_of(instance), []).append(instance)
         preempted = self._evidence()
 
         def rows_of(path: str) -> list[Tpu]:
             made = made_by[path]
             if path and last(scope_of(path)) in unknown:
-                unknown.update(map(rows.zone_of, made))
+                unknown.update(map(replies.zone_of, made))
                 return []
             # The two lists are not of one moment, so a group that is missing is asked for.
             group = groups.get(path) or (self._client.get(path, replies.GROUP) if path else None)
             members = self._members(group, made) if group else []
             hosts = [
-                rows.from_instance(vm, self._client.project, preempted) for vm in made if vm not in members
+                replies.from_instance(vm, self._client.project, preempted) for vm in made if vm not in members
             ]
             if group and self._is_slice(group):
                 return [*hosts, *filter(None, [self._slice(group, members, preempted)])]
             return [
                 *hosts,
-                *(rows.from_instance(vm, self._client.project, preempted, group) for vm in members),
+                *(replies.from_instance(vm, self._client.project, preempted, group) for vm in members),
             ]
 
         return [tpu for found in side_by_side(rows_of, made_by) for tpu in found], unknown
@@ -58,13 +63,13 @@ class Reader:
         raw = self._client.get(instance_path(ref), replies.INSTANCE)
         if raw is None or not self._tpus_among([raw]):
             return None
-        path = rows.group_of(raw)
+        path = replies.group_of(raw)
         group = self._client.surely(path, replies.GROUP) if path else None
         if group and local(raw["selfLink"]) not in self.managed(group):
             group = None
         if group and self._is_slice(group):
             return None
-        return Reading(rows.from_instance(raw, self._client.project, self._evidence(), group), raw)
+        return Reading(replies.from_instance(raw, self._client.project, self._evidence(), group), raw)
 
     def slice(self, ref: Ref) -> Reading | None:
         """Its JSON is the group's, with its `template`, its `policy` and its `members` in worker order."""
@@ -106,19 +111,21 @@ class Reader:
 
     def _is_slice(self, group: Json) -> bool:
         """Its status may not say so yet."""
-        return rows.applied_topology(group) is not None or bool(self._topology(group))
+        return replies.applied_topology(group) is not None or bool(self._topology(group))
 
     def _topology(self, group: Json) -> str:
-        applied = (rows.applied_topology(group) or {}).get("acceleratorTopology")
+        applied = (replies.applied_topology(group) or {}).get("acceleratorTopology")
         return str(applied or self._policy(group).get("workloadPolicy", {}).get("acceleratorTopology", ""))
 
-    def _slice(self, group: Json, members: list[Json], preempted: rows.WasPreempted) -> Tpu | None:
+    def _slice(self, group: Json, members: list[Json], preempted: replies.WasPreempted) -> Tpu | None:
         model = members[0] if members else self._template(group).get("properties", {})
-        if not rows.is_tpu(model):  # GPUs have topologies too
+        if not replies.is_tpu(model):  # GPUs have topologies too
             return None
-        tpu = rows.from_group(group, members, model, self._topology(group), self._client.project, preempted)
+        tpu = replies.from_group(
+            group, members, model, self._topology(group), self._client.project, preempted
+        )
         if tpu.state == "FAILED" and tpu.ends and self._is_expiring(group, tpu):
-            return rows.spent(tpu)
+            return replies.spent(tpu)
         return tpu
 
     def _is_expiring(self, group: Json, tpu: Tpu) -> bool:
@@ -126,7 +133,7 @@ class Reader:
         prefix = f"{group.get('baseInstanceName', tpu.name)}-"
         return any(
             last(operation.get("targetLink", "")).startswith(prefix)
-            and (rows.seconds(operation.get("insertTime")) or 0) >= (tpu.created or 0)
+            and (replies.seconds(operation.get("insertTime")) or 0) >= (tpu.created or 0)
             for operation in self._on_record(tpu.zone, EXPIRY)
         )
 
@@ -141,16 +148,16 @@ class Reader:
         zonal = path.startswith("zones/")
         zones = {scope_of(path)} if zonal else {scope_of(each) for each in self.managed(group) if each}
         listed = [vm for zone in sorted(zones) for vm in self._client.items(f"{zone}/instances")]
-        return [vm for vm in self._tpus_among(listed) if rows.group_of(vm) == path]
+        return [vm for vm in self._tpus_among(listed) if replies.group_of(vm) == path]
 
     def _members(self, group: Json, made: list[Json]) -> list[Json]:
         """A VM still names the group that it has left, so a surplus, or one that is older, is checked."""
-        born = rows.seconds(group.get("creationTimestamp")) or 0
-        older = any((rows.seconds(vm.get("creationTimestamp")) or born) < born for vm in made)
+        born = replies.seconds(group.get("creationTimestamp")) or 0
+        older = any((replies.seconds(vm.get("creationTimestamp")) or born) < born for vm in made)
         if older or len(made) > int(group.get("targetSize", 0)):
             managed = self.managed(group)
             made = [vm for vm in made if local(vm["selfLink"]) in managed]
-        return rows.in_worker_order(made)
+        return replies.in_worker_order(made)
 
     def _template(self, group: Json) -> Json:
         return self._part(group, group.get("instanceTemplate", ""), replies.TEMPLATE)
@@ -175,7 +182,7 @@ class Reader:
 
         def preempted(vm: Json) -> bool:
             if str(vm["id"]) not in self._preempted:
-                ask(rows.zone_of(vm))
+                ask(replies.zone_of(vm))
             return str(vm["id"]) in self._preempted
 
         return preempted
@@ -183,7 +190,7 @@ class Reader:
     def _tpus_among(self, instances: list[Json]) -> list[Json]:
         if not all(isinstance(vm.get("machineType"), str) for vm in instances):
             raise self._client.unreadable("an instance has no machine type")
-        return self._whole(list(filter(rows.is_tpu, instances)), replies.INSTANCE)
+        return self._whole(list(filter(replies.is_tpu, instances)), replies.INSTANCE)
 
     def _whole(self, resources: list[Json], shape: Shape) -> list[Json]:
         for resource in resources:
@@ -193,3 +200,134 @@ class Reader:
             if not all(item.get("key") for item in resource.get("metadata", {}).get("items", ())):
                 raise self._client.unreadable("a metadata entry has no key")
         return list({resource["selfLink"]: resource for resource in resources}.values())
+
+
+# From a TPU as read to the spec that rebuilds it. An instance as read is no create request.
+
+
+# These are for the group's own machinery, which a slice of ours does not use.
+_GROUP_EXTRAS = ("autoHealingPolicies", "statefulPolicy", "allInstancesConfig", "namedPorts", "targetPools")
+
+
+def spec_of_instance(
+    client: Client, reading: Reading, asked: ComputeSpec | None, *, sure: bool
+) -> ComputeSpec:
+    tpu, raw = reading
+    vm = vms.as_asked(raw, _static_addresses(client, tpu))
+    boot = _boot_disk_of(vm)
+    if asked:  # one that waits has no disk to read yet
+        boot["initializeParams"] = dict(vms.boot_disk(asked.vm)["initializeParams"])
+    unsupported = _read_boot_disk(client, tpu, raw, boot, sure)
+    if not boot.get("autoDelete"):  # the old disk stays, and holds its name
+        boot["initializeParams"]["diskName"] = f"{tpu.name[:54]}-{tpu.id[-8:]}"
+    if tpu.scheduling == FLEX_START:  # the wait is never shown again
+        vm["params"] = (asked and asked.vm.get("params")) or specs.wait_of(specs.LONGEST_WAIT)
+    return ComputeSpec("instance", tpu.zone, tpu.name, {"vm": vm}, tuple(unsupported))
+
+
+def spec_of_slice(client: Client, reading: Reading, *, sure: bool) -> ComputeSpec:
+    """Its template, with what has since been changed on all of its VMs alike."""
+    tpu, group = reading
+    members = [vm for vm in group["members"] if vm.get("status") != "PENDING"]
+    vm = vms.as_asked(group["template"].get("properties") or group["members"][0])
+    unsupported = _read_boot_disk(client, tpu, members[0] if members else {}, _boot_disk_of(vm), sure)
+    if members:
+        unsupported += _take_edits(vm, [vms.as_asked(member) for member in members])
+    if any("source" not in disk for disk in vms.data_disks(vm)):
+        unsupported.append("each VM's own data disk, which is kept but not attached again")
+    unsupported += [f"its group's {key}" for key in _GROUP_EXTRAS if group.get(key)]
+    policy = group["policy"].get("workloadPolicy", {})
+    wanted: Json = {
+        "topology": policy.get("acceleratorTopology")
+        or (replies.applied_topology(group) or {}).get("acceleratorTopology"),
+        "regional": scope_of(group["selfLink"]).startswith("regions/"),
+        "description": group.get("description"),
+        "baseInstanceName": group.get("baseInstanceName") != tpu.name and group.get("baseInstanceName"),
+    }
+    if not machines.chips_in(wanted["topology"] or ""):
+        raise client.unreadable(f"{tpu.name} has no topology")
+    body = {"vm": vm, "slice": {key: value for key, value in wanted.items() if value}}
+    return ComputeSpec("slice", tpu.zone, tpu.name, body, tuple(unsupported))
+
+
+def _boot_disk_of(vm: Json) -> Json:
+    if not vms.boot_disk(vm):
+        vm["disks"] = [{"boot": True, "autoDelete": True, "type": "PERSISTENT"}, *vm.get("disks", ())]
+    return vms.boot_disk(vm)
+
+
+def _read_boot_disk(client: Client, tpu: Tpu, instance: Json, boot: Json, sure: bool) -> list[str]:
+    """Make `boot` ask for a disk like this instance's. Returns what could not be learnt."""
+    boot.pop("source", None)
+    made, trouble = boot.setdefault("initializeParams", {}), "Google no longer names it"
+    try:
+        disk = _disk_of(client, instance)
+    except CloudError as error:
+        if sure or error.transient:
+            raise
+        disk, trouble = {}, error.message
+    found = {
+        "sourceImage": with_project(disk.get("sourceImage", "")),
+        "diskSizeGb": str(disk.get("sizeGb") or vms.boot_disk(instance).get("diskSizeGb", "")),
+        "diskType": last(disk.get("type", "")),
+        "provisionedIops": disk.get("provisionedIops"),
+        "provisionedThroughput": disk.get("provisionedThroughput"),
+    }
+    made.update({key: value for key, value in found.items() if value})
+    keys = disk.get("diskEncryptionKey") or boot.get("diskEncryptionKey") or {}
+    if key := keys.get("kmsKeyName"):  # it is read back with the version that was used
+        boot["diskEncryptionKey"] = {"kmsKeyName": key.partition("/cryptoKeyVersions/")[0]}
+    if "sourceImage" in made:
+        return []
+    if sure:  # or this would replace a spec that does name it
+        raise failure(Failure.NOT_FOUND, f"the image of {tpu.name}'s boot disk", client.project)
+    family = machines.FAMILIES.get(split_type(tpu.accelerator_type)[0], machines.FAMILIES["v6e"])
+    made["sourceImage"] = machines.image_path(family.image)
+    made.setdefault("diskType", family.disk_type)
+    return [f"{UNKNOWN_IMAGE} ({trouble})"]
+
+
+def _disk_of(client: Client, instance: Json) -> Json:
+    """Empty if it has none yet."""
+    if not (source := vms.boot_disk(instance).get("source")):
+        return {}
+    disk = client.surely(with_project(source), replies.DISK)
+    if disk is None and instance.get("status") != "PENDING":
+        # The VM has gone since it was read, and its disk with it. That says nothing of its image.
+        raise failure(Failure.NOT_FOUND, f"the disk {last(source)}", client.project)
+    return disk or {}
+
+
+def _take_edits(vm: Json, members: list[Json]) -> list[str]:
+    """Returns what differs between the VMs, which one template cannot say."""
+    unsupported = []
+    for key in ("labels", "tags"):
+        if any(member.get(key) != members[0].get(key) for member in members):
+            unsupported.append(f"{key}, which differ between its VMs")
+        elif key in members[0]:
+            vm[key] = members[0][key]
+        else:
+            vm.pop(key, None)
+    # Google may give each VM keys of its own, so one that differs is left as the template has it.
+    original, metadata = vms.own_metadata(vm), [vms.own_metadata(member) for member in members]
+    kept = {key: value for key, value in original.items() if any(key in each for each in metadata)}
+    kept |= {
+        key: value for key, value in metadata[0].items() if all(each.get(key) == value for each in metadata)
+    }
+    vm.pop("metadata", None)
+    vm.update({"metadata": vms.as_items(kept)} if kept else {})
+    attached = [vms.data_disks(member) for member in members]
+    own_disks = any("source" not in disk for disk in vms.data_disks(vm))
+    if all(disks == attached[0] for disks in attached) and not own_disks:
+        vm["disks"] = [vms.boot_disk(vm), *attached[0]]
+    elif not own_disks:
+        unsupported.append("data disks, which differ between its VMs; they are kept but not attached again")
+    return unsupported
+
+
+def _static_addresses(client: Client, tpu: Tpu) -> frozenset[str]:
+    """An instance does not say which of its addresses are reserved, and only those can be asked for."""
+    found = []
+    with unless_refused():
+        found = client.items(f"regions/{region_of(tpu.zone)}/addresses")
+    return frozenset(client.checked(each, replies.ADDRESS, may_be_empty=True).address for each in found)

@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 
 from tpu_tui.clock import Clock
-from tpu_tui.cloud.change import Change
-from tpu_tui.cloud.compute import capture, edits, machines, parts, replies, rows, vms
+from tpu_tui.cloud.changes import Change, Editable
+from tpu_tui.cloud.compute import machines, reader, replies, vms, writer
 from tpu_tui.cloud.compute.client import Client
-from tpu_tui.cloud.compute.links import last, scope_of
 from tpu_tui.cloud.compute.reader import EXPIRY, PREEMPTION, Reader
 from tpu_tui.cloud.compute.specs import ComputeSpec
-from tpu_tui.cloud.compute.ssh_access import SshAccess
-from tpu_tui.cloud.compute.writer import Writer
-from tpu_tui.cloud.edit import Editable
+from tpu_tui.cloud.compute.vms import last, scope_of
+from tpu_tui.cloud.compute.writer import SshAccess, Writer
 from tpu_tui.cloud.failures import SUMMARY_CODE, failure
 from tpu_tui.cloud.http import Http
-from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.shapes import Reading
 from tpu_tui.cloud.source import Access, Operation, Source, Spec
 from tpu_tui.errors import CloudError, Failure, Refused
 from tpu_tui.model import Kind, Phase, Ref, Tpu, split_type
@@ -71,12 +69,12 @@ class Compute(Source):
         self, resource: Reading, members: Sequence[Reading], asked: Spec | None, *, sure: bool
     ) -> Spec:
         if resource.tpu.kind == "slice":
-            return capture.spec_of_slice(self._client, resource, sure=sure)
+            return reader.spec_of_slice(self._client, resource, sure=sure)
         own = asked if isinstance(asked, ComputeSpec) else None
-        return capture.spec_of_instance(self._client, resource, own, sure=sure)
+        return reader.spec_of_instance(self._client, resource, own, sure=sure)
 
     def editable(self, resource: Reading) -> list[Editable]:
-        held = parts.members_of(resource.raw) or [resource.raw["template"].get("properties", {})]
+        held = vms.members_of(resource.raw) or [resource.raw["template"].get("properties", {})]
         return [Editable(vm.get("labels", {}), vms.metadata_of(vm)) for vm in held]
 
     def begin(self, change: Change) -> str:
@@ -91,7 +89,7 @@ class Compute(Source):
         if found is None or change.target_id not in ("", found.tpu.id):
             raise failure(Failure.NOT_FOUND, str(change.ref), self.project)
         if change.verb == "update":
-            return edits.apply_edit(self._client, found.tpu, change.edit)
+            return writer.apply_edit(self._client, found.tpu, change.edit)
         return self._writer.delete(found, change.token)
 
     def poll(self, operation: str, *, creating: bool) -> Operation:
@@ -103,13 +101,13 @@ class Compute(Source):
     def why_dead(self, resource: Reading) -> CloudError:
         tpu = resource.tpu
         detail = f"{tpu.name} was {tpu.state} as soon as it was created. {tpu.detail}"
-        known = self._client.recognised(rows.errors_of(resource.raw)) if tpu.kind == "slice" else None
+        known = self._client.recognised(replies.errors_of(resource.raw)) if tpu.kind == "slice" else None
         return known or failure(Failure.STOCKOUT, detail, self.project)
 
     def obstacle(self, resource: Reading) -> CloudError | None:
         if resource.tpu.kind != "slice" or resource.tpu.phase is not Phase.QUEUED:
             return None
-        errors = rows.errors_of(resource.raw)
+        errors = replies.errors_of(resource.raw)
         if all(error.get("code") == SUMMARY_CODE for error in errors):  # a lack of quota is only logged
             errors += self._reader.latest_errors(resource.raw)
         return self._client.recognised(errors)  # for an error that we do not know, it keeps its place

@@ -1,11 +1,63 @@
-"""A VM's settings, which an instance and a template's `properties` spell alike."""
+"""A VM's links and settings, and the parts of a slice."""
 
 import copy
+import hashlib
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from tpu_tui.cloud.compute.links import last, local, with_project
-from tpu_tui.model import FLEX_START, Json
+from tpu_tui.model import FLEX_START, Json, Ref
+from tpu_tui.settings import region_of
+
+# Compute Engine's links. They name a host that we never call, and a project by its id or its number.
+
+
+MADE_BY_US = "Made by tpu-tui"  # how the description of our templates and policies begins
+
+
+def last(link: str) -> str:
+    return link.rpartition("/")[2]
+
+
+def with_project(link: str) -> str:
+    """`projects/P/...`, or the text as it is if it names no project."""
+    return link[max(0, link.find("projects/")) :]
+
+
+def local(link: str) -> str:
+    """What follows the project, such as `zones/Z/instances/N`."""
+    return re.sub(r"^projects/[^/]+/", "", with_project(link))
+
+
+def scope_of(link: str) -> str:
+    """`zones/Z`, `regions/R` or `global`."""
+    return local(link).rsplit("/", 2)[0]
+
+
+def instance_path(ref: Ref) -> str:
+    return f"zones/{ref.zone}/instances/{ref.name}"
+
+
+def group_path(ref: Ref, *, regional: bool) -> str:
+    scope = f"regions/{region_of(ref.zone)}" if regional else f"zones/{ref.zone}"
+    return f"{scope}/instanceGroupManagers/{ref.name}"
+
+
+class Parts(NamedTuple):
+    """The paths of what a slice needs beside its group, in the order in which they are removed."""
+
+    template: str
+    policy: str
+
+
+def parts_of(ref: Ref) -> Parts:
+    """Ours are named after the slice alone, so they can be found again when it has gone."""
+    name = f"{ref.name[:46]}-tpu-tui-{hashlib.sha256(str(ref).encode()).hexdigest()[:8]}"
+    return Parts(f"global/instanceTemplates/{name}", f"regions/{region_of(ref.zone)}/resourcePolicies/{name}")
+
+
+# A VM's settings, which an instance and a template's `properties` spell alike.
+
 
 # Google puts these on each VM. They describe that VM alone, so a new one must not inherit them.
 _GOOGLES_METADATA = {
@@ -162,3 +214,23 @@ def _without(value: Any, defaults: Json) -> Any:
         if inner not in (default, [], {}):
             kept[key] = inner
     return kept
+
+
+# What a single host or a slice consists of, from its JSON.
+
+
+def members_of(raw: Json) -> list[Json]:
+    """Its VMs, in worker order."""
+    return list(raw.get("members", [raw]))
+
+
+def is_ours(template_or_policy: Json) -> bool:
+    return str(template_or_policy.get("description", "")).startswith(MADE_BY_US)
+
+
+def paths_of_delete(ref: Ref, raw: Json) -> tuple[str, ...]:
+    """What a delete touches, in order: each data disk to keep, as VM#DEVICE; the resource; our parts."""
+    kept = [f"{local(vm['selfLink'])}#{disk}" for vm in members_of(raw) for disk in doomed_disks(vm)]
+    parts = [raw.get(key, {}) for key in ("template", "policy")]
+    paths = [local(part["selfLink"]) for part in parts if is_ours(part)]
+    return (*kept, local(raw["selfLink"]), *(path for path in paths if path in parts_of(ref)))

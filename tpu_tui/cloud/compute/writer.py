@@ -1,18 +1,23 @@
-"""Making and removing TPUs. Each part of a slice is looked for first, so a repeat doubles nothing."""
+"""Making, editing and removing TPUs, and letting a key in."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
-from tpu_tui.cloud.change import Change
+from tpu_tui.cloud.changes import Change, Edit
 from tpu_tui.cloud.compute import inserts, replies, vms
 from tpu_tui.cloud.compute.client import Client, side_by_side
 from tpu_tui.cloud.compute.inserts import Insert
-from tpu_tui.cloud.compute.links import last, local, parts_of
-from tpu_tui.cloud.compute.parts import is_ours, members_of
 from tpu_tui.cloud.compute.reader import Reader
-from tpu_tui.cloud.failures import failure
-from tpu_tui.cloud.reading import Reading
-from tpu_tui.errors import CloudError, Failure
-from tpu_tui.model import Json, Ref
+from tpu_tui.cloud.compute.vms import instance_path, is_ours, last, local, members_of, parts_of
+from tpu_tui.cloud.failures import failure, unless_refused
+from tpu_tui.cloud.shapes import Reading
+from tpu_tui.cloud.ssh_keys import KeyAccess, with_key
+from tpu_tui.errors import CloudError, Failure, Gone
+from tpu_tui.model import Json, Ref, Tpu, Worker, WorkerIdentity
+from tpu_tui.text import printable
+
+# Making and removing TPUs. Each part of a slice is looked for first, so a repeat doubles nothing.
+
 
 _TRIES = 4
 
@@ -98,3 +103,97 @@ class Writer:
 
             params = {"autoDelete": "false", "deviceName": device}
             self._client.finish(self._client.send("POST", f"{path}/setDiskAutoDelete", params=params), kept)
+
+
+# Changing a VM's labels or metadata. Each write replaces the whole set, and carries its fingerprint.
+
+
+Rewrite = Callable[[dict[str, str]], dict[str, str]]
+
+
+def read_vm(client: Client, tpu: Tpu, worker: Worker) -> Json:
+    """This very VM, and not a later one with its name."""
+    for _look in range(2):  # one read is not the truth
+        vm = client.surely(instance_path(Ref(tpu.zone, worker.name)), replies.INSTANCE)
+        if vm and str(vm.get("id")) == worker.id:
+            return vm
+    raise Gone(tpu.ref)
+
+
+def apply_edit(client: Client, tpu: Tpu, edit: Edit) -> str:
+    """Edit every VM, and return the last operation; nothing if all were as asked."""
+
+    def edit_vm(worker: Worker) -> str:
+        labelled = edit_labels(client, tpu, worker, edit.labels_after)
+        return edit_metadata(client, tpu, worker, edit.metadata_after) or labelled
+
+    return next(filter(None, reversed(side_by_side(edit_vm, tpu.workers))), "")
+
+
+def edit_metadata(client: Client, tpu: Tpu, worker: Worker, edit: Rewrite) -> str:
+    def request(vm: Json) -> Json | None:
+        old = vms.metadata_of(vm)
+        fingerprint = vm.get("metadata", {}).get("fingerprint", "")
+        return None if edit(old) == old else {"fingerprint": fingerprint, **vms.as_items(edit(old))}
+
+    return _write(client, tpu, worker, "setMetadata", request)
+
+
+def edit_labels(client: Client, tpu: Tpu, worker: Worker, edit: Rewrite) -> str:
+    def request(vm: Json) -> Json | None:
+        old = vm.get("labels", {})
+        return (
+            None
+            if edit(old) == old
+            else {"labelFingerprint": vm.get("labelFingerprint", ""), "labels": edit(old)}
+        )
+
+    return _write(client, tpu, worker, "setLabels", request)
+
+
+def _write(
+    client: Client, tpu: Tpu, worker: Worker, method: str, request: Callable[[Json], Json | None]
+) -> str:
+    """The finished operation, if one was needed. `request` gives None for a VM that needs no change."""
+    tpu.require_unmanaged()
+    path = f"{instance_path(Ref(tpu.zone, worker.name))}/{method}"
+
+    def write() -> str:
+        if (body := request(read_vm(client, tpu, worker))) is None:
+            return ""
+        operation = client.send("POST", path, body=body)
+        client.finish(operation, lambda: request(read_vm(client, tpu, worker)) is None)
+        return operation
+
+    return client.waits.until_not_busy(write, client.waits.pause)
+
+
+# Letting an SSH key in: through each VM's own metadata, or OS Login. Never through the project's.
+
+
+class SshAccess(KeyAccess):
+    def __init__(self, client: Client) -> None:
+        super().__init__(client.settings, client.http)
+        self._client = client
+
+    def identities(self, tpu: Tpu) -> list[WorkerIdentity]:
+        return side_by_side(
+            lambda worker: WorkerIdentity(worker.name, self._host_keys(tpu, worker)), tpu.workers
+        )
+
+    def _own_metadata(self, tpu: Tpu) -> dict[str, str]:
+        return vms.metadata_of(read_vm(self._client, tpu, tpu.workers[0]))
+
+    def _add_key(self, tpu: Tpu, user: str, public_key: str) -> None:
+        def add_to(worker: Worker) -> None:
+            edit_metadata(self._client, tpu, worker, lambda metadata: with_key(metadata, user, public_key))
+
+        side_by_side(add_to, tpu.workers)
+
+    def _host_keys(self, tpu: Tpu, worker: Worker) -> tuple[str, ...]:
+        path = f"{instance_path(Ref(tpu.zone, worker.name))}/getGuestAttributes"
+        reply = {}
+        with unless_refused():  # guest attributes are off, or it has yet to publish
+            reply = self._client.call("GET", path, {"queryPath": "hostkeys/"})
+        items = self._client.checked(reply, replies.GUEST_ATTRIBUTES, may_be_empty=True).query_value.items
+        return tuple(printable(f"{item.key} {item.value}") for item in items)

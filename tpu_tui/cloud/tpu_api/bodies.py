@@ -2,9 +2,9 @@
 
 from datetime import UTC, datetime, timedelta
 
-from tpu_tui.cloud.blueprint import Blueprint, Deadline, Queueing
-from tpu_tui.cloud.tpu_api import alpha, patches
-from tpu_tui.cloud.tpu_api.changes import reservation_host_of
+from tpu_tui.cloud.changes import Blueprint, Deadline, Queueing
+from tpu_tui.cloud.tpu_api import alpha, specs
+from tpu_tui.cloud.tpu_api.commands import reservation_host_of
 from tpu_tui.cloud.tpu_api.specs import Spec, pruned
 from tpu_tui.model import FLEX_START, Json, split_type
 
@@ -37,7 +37,7 @@ def blueprint_of(spec: Spec) -> Blueprint:
         metadata={key: value for key, value in node.get("metadata", {}).items() if key != "ssh-keys"},
         service_account=account.get("email", ""),
         scopes=tuple(account.get("scope", ())),
-        data_disks=patches.editable(node).disks,
+        data_disks=specs.editable(node).disks,
         description=node.get("description", ""),
         secure_boot=node.get("shieldedInstanceConfig", {}).get("enableSecureBoot", False),
         boot_disk_key=node.get("bootDiskConfig", {}).get("customerEncryptionKey", {}).get("kmsKeyName", ""),

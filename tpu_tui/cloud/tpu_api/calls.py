@@ -11,13 +11,11 @@ from urllib.parse import quote
 
 from tpu_tui.clock import Clock
 from tpu_tui.cloud import failures
-from tpu_tui.cloud.change import Change
+from tpu_tui.cloud.changes import Change
 from tpu_tui.cloud.http import Http
-from tpu_tui.cloud.reading import Reading
-from tpu_tui.cloud.shapes import WrongShape, parse, snake_case
-from tpu_tui.cloud.source import Operation
-from tpu_tui.cloud.tpu_api import alpha, convert, patches, replies
-from tpu_tui.cloud.waits import Waits
+from tpu_tui.cloud.shapes import Reading, WrongShape, parse, snake_case
+from tpu_tui.cloud.source import Operation, Waits
+from tpu_tui.cloud.tpu_api import alpha, replies, specs
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.loading import bulk_import
 from tpu_tui.model import Json, Kind, Ref, Tpu, WorkerIdentity
@@ -56,7 +54,7 @@ class Calls:
             )
             for entry in entries:
                 self._require_name(entry.name, zone, collection)
-            return [convert.from_message(kind, entry, self.project) for entry in entries], unreachable
+            return [replies.from_message(kind, entry, self.project) for entry in entries], unreachable
 
     def zones(self) -> list[str]:
         return sorted(self._names(f"projects/{self.project}", "locations"))
@@ -72,7 +70,7 @@ class Calls:
         try:
             raw, message = self._get("v2", kind, ref)
             with self.http.translating():
-                return Reading(convert.from_message(kind, message, self.project), raw)
+                return Reading(replies.from_message(kind, message, self.project), raw)
         except CloudError as error:
             if error.kind is Failure.NOT_FOUND:
                 return None
@@ -188,7 +186,7 @@ class Calls:
         node = Calls.read(self, change.kind, change.ref)
         if node is None or node.tpu.id != change.target_id:  # the next look settles what has happened
             raise failures.failure(Failure.BUSY, f"{change.ref.name} has just changed.", self.project)
-        patch = patches.patch_of(node.raw, change.edit)
+        patch = specs.patch_of(node.raw, change.edit)
         mask = ",".join(map(snake_case, patch))
         return self.call("PATCH", self.node_path(change.ref), {"updateMask": mask}, patch)
 

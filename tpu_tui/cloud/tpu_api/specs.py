@@ -1,4 +1,4 @@
-"""A spec is everything needed to create a TPU. A node as read is not one: the server adds to it."""
+"""Everything needed to create or edit a node."""
 
 import copy
 import math
@@ -7,11 +7,9 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from tpu_tui.cloud.change import Change
-from tpu_tui.cloud.edit import Edit
+from tpu_tui.cloud.changes import Change, DataDisk, Edit, Editable, same_disk
 from tpu_tui.cloud.tpu_api.alpha import DEFAULT_BOOT_DISK_GB, FLEX_START_MODEL, v2_part
-from tpu_tui.cloud.tpu_api.changes import gcloud_line
-from tpu_tui.cloud.tpu_api.patches import patch_of
+from tpu_tui.cloud.tpu_api.commands import gcloud_line
 from tpu_tui.model import (
     FLEX_START,
     INTERRUPTIBLE,
@@ -22,6 +20,44 @@ from tpu_tui.model import (
     slice_names,
     type_of_chips,
 )
+
+# An edit as a node's JSON. A patch replaces a whole map or list, so it is built on a fresh read.
+
+
+def editable(node: Json) -> Editable:
+    disks = tuple(
+        DataDisk(disk.get("sourceDisk", ""), disk.get("mode") == "READ_ONLY")
+        for disk in node.get("dataDisks", ())
+    )
+    return Editable(node.get("labels", {}), node.get("metadata", {}), node.get("description", ""), disks)
+
+
+def patch_of(node: Json, edit: Edit) -> Json:
+    """The fields that the edit touches, with their new values."""
+    patch: Json = {}
+    if "labels" in edit.parts:
+        patch["labels"] = edit.labels_after(node.get("labels", {}))
+    if "metadata" in edit.parts:
+        patch["metadata"] = edit.metadata_after(node.get("metadata", {}))
+    if edit.description is not None:
+        patch["description"] = edit.description
+    if "disks" in edit.parts:
+        replaced = (*edit.detach, *(disk.source for disk in edit.attach))
+        kept = [
+            disk
+            for disk in node.get("dataDisks", ())
+            if not any(same_disk(disk.get("sourceDisk", ""), source) for source in replaced)
+        ]
+        attached = [
+            {"sourceDisk": disk.source, "mode": "READ_ONLY" if disk.read_only else "READ_WRITE"}
+            for disk in edit.attach
+        ]
+        patch["dataDisks"] = kept + attached
+    return patch
+
+
+# A spec is everything needed to create a TPU. A node as read is not one: the server adds to it.
+
 
 # The server sets `health` too, and reports a cidrBlock wider than a create may ask for.
 _SET_BY_SERVER = {

@@ -1,14 +1,281 @@
-"""The step that creates a TPU exactly once, through stockouts and restarts: which zone to try, and when."""
+"""Creating a TPU exactly once, through stockouts, lost replies and restarts."""
 
 import random
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
-from tpu_tui.cloud.source import Spec
-from tpu_tui.errors import CloudError, Failure, Refused
-from tpu_tui.ops.execution.attempt import Vanished, attempt, clear_failed_attempt, give_up_attempt
-from tpu_tui.ops.execution.context import Work
-from tpu_tui.ops.execution.delete import tidy
-from tpu_tui.ops.records.steps import Create, Delete
+from tpu_tui.cloud.failures import failure
+from tpu_tui.cloud.shapes import Reading
+from tpu_tui.cloud.source import Operation, Spec
+from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
+from tpu_tui.model import FLEX_START, Kind, Phase, Ref, Tpu, is_request
+from tpu_tui.ops.execution.delete import delete, tidy
+from tpu_tui.ops.execution.work import Work
+from tpu_tui.ops.records.journal import Attempt, Created
+from tpu_tui.ops.records.plan import RUN_LABEL, Create, Delete, Target
+from tpu_tui.ops.records.saved_specs import asked_specs
+
+# One try at creating a TPU in one zone, through lost, late and stale replies.
+#
+# The journal's `attempt` is a request that may have reached Google. While one is open, the job stays in
+# its zone: there, the name being taken makes a second request harmless.
+
+
+_CLOCK_SKEW = 300  # seconds that this machine's clock may differ from Google's
+
+
+class Vanished(CloudError):
+    """A create succeeded, and its TPU is nowhere to be seen. Its attempt stays open."""
+
+
+class DeletedBySomeone(CloudError):
+    """No other zone, and no later try, is what that person wants."""
+
+
+def attempt(work: Work, spec: Spec, *, may_wait: bool = True) -> CloudError | None:
+    """None once the TPU exists; else why not. Without `may_wait`, another zone comes before a wait."""
+    try:
+        error = None if work.progress.created else _get_accepted(work, spec)
+        return error or _settle(work, spec, may_wait)
+    except CloudError as refusal:
+        if refusal.transient or work.progress.attempt or isinstance(refusal, DeletedBySomeone):
+            raise
+        return refusal  # of a read, before anything was sent to this zone
+
+
+def _get_accepted(work: Work, spec: Spec) -> CloudError | None:
+    """Get the resource accepted, and its id recorded; or return why it surely was not."""
+    sent_just_now = False
+    for _ in work.polls(f"Google to accept {spec.name}"):
+        sent, ended = work.progress.attempt, Operation()
+        if sent and sent.operation:
+            ended = work.wait_for(sent.operation, spec.change, _past_creating)
+        if ended.error:
+            return give_up_attempt(work, _unless_preempted(work, spec, ended.error))
+        found = _look(work, spec, ended, sent_just_now)
+        if found and _is_ours(work, spec, found, ended, sent_just_now):
+            _record_created(work, spec, found)
+            return None
+        if found and _was_deleted(work, found):
+            continue  # reads have yet to catch up with our own delete
+        if found:
+            raise _name_taken(spec)
+        if ended.done:
+            return _missing(work, spec, ended.created_id)
+        if refusal := _send(work, spec):
+            return refusal
+        sent_just_now = bool(work.progress.attempt and work.progress.attempt.operation)
+    return None
+
+
+def _unless_preempted(work: Work, spec: Spec, error: CloudError) -> CloudError:
+    """A create that a preemption overtakes may read as called off, which only a person's delete is."""
+    if error.kind is not Failure.ABORTED or not spec.interruptible:
+        return error
+    left, end, sent = work.read(spec.kind, spec.ref), None, work.progress.attempt
+    if left is None and sent:
+        with suppress(CloudError):
+            end = work.session.how_it_ended(spec.kind, spec.ref, sent.first)
+    if (left and left.tpu.dead) or (end and end.cause == "taken"):
+        return failure(
+            Failure.STOCKOUT, f"{spec.name} was preempted while being created.", work.settings.project
+        )
+    return error
+
+
+def _look(work: Work, spec: Spec, ended: Operation, sent_just_now: bool) -> Reading | None:
+    """Once a create is accepted we expect our TPU; before that, ours or none."""
+    accepted = bool(work.progress.attempt and work.progress.attempt.operation)
+
+    def expected(found: Reading | None) -> bool:
+        return _is_ours(work, spec, found, ended, sent_just_now) if found else not accepted
+
+    return work.confirm(spec.kind, spec.ref, expected)
+
+
+def _send(work: Work, spec: Spec) -> CloudError | None:
+    """A refusal that leaves no request open, if there is one."""
+    earlier = work.progress.attempt
+    now = work.clock.now()
+    mine = replace(earlier, last=now, operation="") if earlier else Attempt(spec.zone, now, now)
+    # The journal alone gives the token, so it is the same after a lost reply and after a kill.
+    change = replace(spec.change, token=f"{work.job.id} {mine.first} {mine.id}")
+    try:
+        operation = work.send(change, attempt=mine)
+    except CloudError as error:
+        if error.kind is Failure.OUTAGE:  # it may have arrived, at any time until now
+            work.record(attempt=replace(mine, last=work.clock.now()))
+        else:  # this request did nothing, but an earlier one may have
+            work.record(attempt=earlier)
+        if error.transient:
+            work.back_off(error)
+        elif earlier is None:
+            return error
+        elif error.kind is not Failure.EXISTS and not work.confirm(spec.kind, spec.ref, bool):
+            return give_up_attempt(work, error)
+    else:
+        work.record(attempt=replace(mine, last=work.clock.now(), operation=operation, id=None))
+    return None
+
+
+def wait_for_capacity(
+    work: Work, kind: Kind, ref: Ref, enough: Callable[[Reading], bool] = lambda found: False
+) -> Reading | None:
+    """The resource once it has capacity or has failed for want of it. Time in a queue has no deadline."""
+    created = work.progress.created
+
+    def expected(found: Reading | None) -> bool:
+        return found is not None and (created is None or found.tpu.id == created.id)
+
+    deadline = work.polls(f"{ref.name} to be created")
+    while (found := work.confirm(kind, ref, expected)) and _unsettled(found.tpu):
+        if found.tpu.phase is Phase.QUEUED:
+            if enough(found):
+                break
+            if found.tpu.detail != work.facts.get("last_error", ""):
+                work.record(last_error=found.tpu.detail)
+            work.note("in the queue", since=found.tpu.created)
+            work.pause(work.settings.poll_interval)
+            deadline = work.polls(f"{ref.name} to be created")
+        else:
+            work.note("")
+            next(deadline)
+    return found
+
+
+def _settle(work: Work, spec: Spec, may_wait: bool) -> CloudError | None:
+    source = work.session.source(spec.kind)
+    obstacle: CloudError | None = None
+
+    def is_blocked(waiting: Reading) -> bool:
+        nonlocal obstacle
+        said = work.patiently(lambda: source.obstacle(waiting))
+        worth_waiting = said is None or said.transient or (may_wait and said.kind is Failure.STOCKOUT)
+        obstacle = None if worth_waiting else said
+        return obstacle is not None
+
+    found, created = wait_for_capacity(work, spec.kind, spec.ref, is_blocked), work.progress.created
+    assert created is not None
+    if found is None:
+        return _wait_ran_out(work, spec) or _missing(work, spec, created.id)
+    if found.tpu.id != created.id:
+        raise _name_taken(spec)
+    if found.tpu.state == "DELETING":
+        raise _deleted_by_someone(work, spec)
+    if obstacle:  # left there, it could start billing at any time
+        give_up_attempt(work, obstacle)
+        clear_failed_attempt(work, spec)
+        return _settle(work, spec, may_wait) if work.progress.created else obstacle
+    return give_up_attempt(work, source.why_dead(found)) if found.tpu.dead else None
+
+
+def _wait_ran_out(work: Work, spec: Spec) -> CloudError | None:
+    """A flex-start VM that gets no capacity vanishes, and only its operation says why."""
+    sent = work.progress.attempt
+    if spec.scheduling != FLEX_START or not (sent and sent.operation):
+        return None
+    error = work.wait_for(sent.operation, spec.change, lambda found: True).error
+    return error and give_up_attempt(work, error)
+
+
+def clear_failed_attempt(work: Work, spec: Spec) -> None:
+    """A failed create can leave a dead resource of ours behind, which holds the name and some quota."""
+    if not (work.progress.attempt and work.progress.attempt.failed):
+        return
+    for _ in work.polls(f"what is left of {spec.name} to go"):
+        found = work.confirm(spec.kind, spec.ref, bool, 2)
+        if found and _was_deleted(work, found):  # the delete was written down, but may not have been sent
+            delete(work, Delete(Target(spec.kind, spec.ref, found.tpu.id)))
+            break
+        if found is None or not _is_ours(work, spec, found, Operation()):
+            break
+        if found.tpu.dead or _is_stuck(work, found):
+            delete(work, Delete(Target(spec.kind, spec.ref, found.tpu.id), only_if_dead=found.tpu.dead))
+            break
+        if found.tpu.phase in (Phase.READY, Phase.QUEUED):  # what is there outranks what was said of it
+            work.record(attempt=replace(work.progress.attempt, failed=False))
+            _record_created(work, spec, found)
+            return
+    tidy(work, spec.kind, spec.ref)
+    work.record(attempt=None)
+
+
+def _is_stuck(work: Work, found: Reading) -> bool:
+    return work.patiently(lambda: work.session.source(found.tpu.kind).obstacle(found)) is not None
+
+
+def _record_created(work: Work, spec: Spec, found: Reading) -> None:
+    if is_request(spec.kind) or spec.scheduling == FLEX_START:
+        with suppress(TpuTuiError):  # it only fills gaps in what the API shows later
+            asked_specs(work.settings).save(spec, found.tpu.id)
+    work.record(created=Created(spec.zone, found.tpu.id))
+
+
+def _past_creating(found: Reading | None) -> bool:
+    return found is None or found.tpu.phase is not Phase.COMING
+
+
+def _unsettled(tpu: Tpu) -> bool:
+    """A request that finds no capacity can pass through SUSPENDING before it says so."""
+    return tpu.being_created or tpu.state == "SUSPENDING"
+
+
+def _was_deleted(work: Work, found: Reading) -> bool:
+    return work.progress.deleting is not None and work.progress.deleting.id == found.tpu.id
+
+
+def _is_ours(work: Work, spec: Spec, found: Reading, ended: Operation, sent_just_now: bool = False) -> bool:
+    sent = work.progress.attempt
+    if sent is None or _was_deleted(work, found):
+        return False
+    if known_id := ended.created_id or (sent.id if sent.failed else None):
+        return known_id == found.tpu.id
+    if sent.id == found.tpu.id:
+        return True
+    if (label := spec.labels.get(RUN_LABEL)) and found.tpu.labels.get(RUN_LABEL) != label:
+        return False
+    if sent_just_now:
+        return True
+    latest = sent.last + work.settings.request_timeout + _CLOCK_SKEW
+    return spec.describes(found.raw) and sent.first - _CLOCK_SKEW <= (found.tpu.created or latest) <= latest
+
+
+def give_up_attempt(work: Work, error: CloudError) -> CloudError:
+    sent, created = work.progress.attempt, work.progress.created
+    assert sent is not None
+    failed = replace(sent, operation="", failed=True, id=created.id if created else sent.id)
+    work.record(attempt=failed, created=None)
+    return error
+
+
+def _missing(work: Work, spec: Spec, created_id: str) -> CloudError:
+    """Google takes away only spot nodes and VMs. Anything else that has gone was deleted by someone."""
+    sent = work.progress.attempt
+    assert sent is not None
+    can_be_taken = spec.interruptible and spec.kind in ("node", "instance")
+    if not can_be_taken and not work.confirm(spec.kind, spec.ref, bool):
+        raise _deleted_by_someone(work, spec)
+    work.record(attempt=replace(sent, operation="", id=created_id or None), created=None)
+    error = failure(Failure.STOCKOUT, f"{spec.name} vanished while being created.", work.settings.project)
+    return Vanished(error.kind, error.message, error.hint)
+
+
+def _deleted_by_someone(work: Work, spec: Spec) -> CloudError:
+    tidy(work, spec.kind, spec.ref)
+    work.record(attempt=None, created=None)
+    message = f"{spec.ref} was created, and someone has deleted it since."
+    return DeletedBySomeone(Failure.ABORTED, message, "Create it again.")
+
+
+def _name_taken(spec: Spec) -> Refused:
+    message = f"{spec.ref} exists, and this job did not create it."
+    return Refused(message, "It was not touched. Look at it with: tpu-tui list")
+
+
+# The step that creates a TPU exactly once, through stockouts and restarts: which zone to try, and when.
+
 
 _QUOTA_PATIENCE = 5  # quota is not cured by a quick retry, so wait this many intervals
 _RESENDS = 3  # of a create that failed in a way that may pass, or that has to be confirmed

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from tpu_tui.errors import Refused
 from tpu_tui.model import Tpu
-from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ops.records.plan import CallOff, Plan, Step
 from tpu_tui.ops.records.runs import Run, Runs
-from tpu_tui.ops.records.steps import CallOff, Step
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.deployer import is_deploying
 from tpu_tui.ops.workers.evidence import (

@@ -1,12 +1,20 @@
-"""The steps that start or stop a TPU, and that wait until it is ready."""
+"""The steps that start or stop a TPU, wait until it is ready, and then run the user's command."""
 
-from tpu_tui.cloud.reading import Reading
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from tpu_tui.cloud.shapes import Reading
 from tpu_tui.errors import CloudError, Failure, Gone, Refused, TpuTuiError
-from tpu_tui.model import Kind, Phase, Ref, Tpu, member_kind
-from tpu_tui.ops.execution.attempt import wait_for_capacity
-from tpu_tui.ops.execution.context import Work
-from tpu_tui.ops.records.plan import Task
-from tpu_tui.ops.records.steps import Power, Redeploy, WaitReady, require_same, specs_of
+from tpu_tui.model import Kind, Phase, Ref, Tpu, member_kind, tpu_variables
+from tpu_tui.ops.execution.create import wait_for_capacity
+from tpu_tui.ops.execution.work import Stopped, Work
+from tpu_tui.ops.records.plan import Power, Redeploy, RunCommand, Task, WaitReady, require_same, specs_of
+from tpu_tui.storage import private_dir
+from tpu_tui.text import printable
+
+# The steps that start or stop a TPU, and that wait until it is ready.
 
 
 def power(work: Work, step: Power) -> None:
@@ -74,3 +82,35 @@ def _kind_of(task: Task) -> Kind:
     specified = [member_kind(spec.kind) for step in task.steps for spec in specs_of(step)]
     deployed = [step.kind for step in task.steps if isinstance(step, Redeploy)]
     return next(iter((*waited, *specified, *deployed)), "node")
+
+
+# The step that runs the user's command on this machine, once a TPU is ready.
+
+
+def run_command(work: Work, step: RunCommand) -> None:
+    plan = work.job.plan
+    with work.output_file.open("ab") as output:
+        process = subprocess.Popen(
+            ["sh", "-c", step.command],
+            env=os.environ | tpu_variables(plan.project, Ref(work.progress.place.zone, step.tpu.name)),
+            cwd=_folder(work),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            process_group=0,
+        )
+    try:
+        while process.poll() is None:
+            work.pause(0.05)
+    except Stopped:
+        os.killpg(process.pid, signal.SIGTERM)
+        raise
+    if process.returncode:
+        message = f"The TPU is ready, but this command exited with {process.returncode}: {step.command}"
+        raise TpuTuiError(printable(message), f"Its output is in {work.output_file}")
+
+
+def _folder(work: Work) -> Path:
+    """Where the job was started or, once that has gone, an empty folder in which nothing can be harmed."""
+    started_in = work.job.plan.folder
+    return Path(started_in) if os.path.isdir(started_in) else private_dir(work.job.folder / "empty")

@@ -9,20 +9,17 @@ from functools import partial
 
 from tpu_tui.errors import Refused, TpuTuiError
 from tpu_tui.model import Ref, Tpu
-from tpu_tui.ops.execution.context import TimedOut, Work
 from tpu_tui.ops.execution.readiness import living
-from tpu_tui.ops.records.facts import Started
+from tpu_tui.ops.execution.work import TimedOut, Work
+from tpu_tui.ops.records.journal import Started
+from tpu_tui.ops.records.plan import Redeploy, Target
 from tpu_tui.ops.records.runs import Run, Runs
-from tpu_tui.ops.records.steps import Redeploy, Target
 from tpu_tui.ops.workers.deployer import Part
 from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.remote.deploys.progress import DeployResult
-from tpu_tui.remote.logs.buffer import LogBuffer, prefix
-from tpu_tui.remote.logs.copies import SETUP
-from tpu_tui.remote.logs.copy_writer import CopyWriter
-from tpu_tui.remote.logs.lines import plain
-from tpu_tui.remote.logs.pieces import Piece
-from tpu_tui.remote.logs.view import Line
+from tpu_tui.remote.logs.buffer import Line, LogBuffer, prefix
+from tpu_tui.remote.logs.copies import SETUP, CopyWriter
+from tpu_tui.remote.logs.lines import Piece, plain
 
 _TRIES = 3  # a fresh VM often fails a setup for reasons of its own
 _KEPT_LINES = 10_000  # of each worker's output, for the log of a deploy that fails

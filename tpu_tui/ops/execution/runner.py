@@ -9,17 +9,15 @@ from typing import assert_never
 
 from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
 from tpu_tui.ops.catalog import Catalog
-from tpu_tui.ops.execution.call_off import call_off
-from tpu_tui.ops.execution.context import Stopped, TimedOut, Work
 from tpu_tui.ops.execution.create import create
-from tpu_tui.ops.execution.delete import delete, save
-from tpu_tui.ops.execution.local_command import run_command
-from tpu_tui.ops.execution.readiness import power, wait_ready
+from tpu_tui.ops.execution.delete import call_off, delete, save
+from tpu_tui.ops.execution.readiness import power, run_command, wait_ready
 from tpu_tui.ops.execution.update import update
+from tpu_tui.ops.execution.work import Stopped, TimedOut, Work
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.jobs import held, next_step
 from tpu_tui.ops.records.journal import Job
-from tpu_tui.ops.records.steps import (
+from tpu_tui.ops.records.plan import (
     CallOff,
     Check,
     Create,

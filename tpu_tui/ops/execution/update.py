@@ -3,13 +3,13 @@
 from contextlib import suppress
 from typing import NoReturn
 
-from tpu_tui.cloud.edit import Editable
-from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.changes import Editable
+from tpu_tui.cloud.shapes import Reading
 from tpu_tui.errors import CloudError, Failure, Gone, Refused, TpuTuiError
 from tpu_tui.model import is_request
-from tpu_tui.ops.execution.context import Work
+from tpu_tui.ops.execution.work import Work
+from tpu_tui.ops.records.plan import Update, require_same
 from tpu_tui.ops.records.saved_specs import asked_specs, capture
-from tpu_tui.ops.records.steps import Update, require_same
 
 _MOST_FRUITLESS = 3  # changes that Google calls done, and that change nothing
 

@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Ref, Tpu
-from tpu_tui.ops.monitoring.idleness import IdleMemory
+from tpu_tui.ops.monitoring.use import IdleMemory
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.connections import Connections
 from tpu_tui.remote.deploys.store import latest_recipe
-from tpu_tui.remote.ssh.hostkeys import Pins
 from tpu_tui.remote.ssh.keys import Keyring
-from tpu_tui.remote.telemetry.activity import Activity
-from tpu_tui.remote.telemetry.curves import DEFAULT_NAMES
+from tpu_tui.remote.ssh.login import Pins
+from tpu_tui.remote.telemetry.readings import DEFAULT_NAMES, Activity
 from tpu_tui.remote.telemetry.sampling import take_sample
 from tpu_tui.text import one_line
 

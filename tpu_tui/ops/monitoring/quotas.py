@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tpu_tui.model import FLEX_START, INTERRUPTIBLE, Phase, Tpu, split_type
 from tpu_tui.ops.session import Session
+from tpu_tui.settings import region_of
 from tpu_tui.text import plural
-from tpu_tui.zones import region_of
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.quota import Metric

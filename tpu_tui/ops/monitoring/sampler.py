@@ -12,7 +12,7 @@ from tpu_tui.clock import backoff
 from tpu_tui.loading import bulk_import
 from tpu_tui.model import Phase, Tpu
 from tpu_tui.ops.session import Session
-from tpu_tui.remote.telemetry.activity import Activity
+from tpu_tui.remote.telemetry.readings import Activity
 from tpu_tui.settings import Settings
 
 if TYPE_CHECKING:

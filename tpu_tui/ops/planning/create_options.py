@@ -10,7 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, get_args
 
-from tpu_tui.cloud.blueprint import Blueprint, Queueing
+from tpu_tui.cloud.changes import Blueprint, Queueing
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import blueprint_of, specs_of, usual_api
 from tpu_tui.errors import BadInput
@@ -26,15 +26,17 @@ from tpu_tui.model import (
     type_of_chips,
 )
 from tpu_tui.ops.catalog import usual_runtime
-from tpu_tui.ops.planning.create_fields import FIELDS, CreateOptions
-from tpu_tui.ops.planning.create_queueing import at_most_one, checked_name, queueing_of
-from tpu_tui.ops.planning.create_scheduling import (
+from tpu_tui.ops.planning.create_capacity import (
+    at_most_one,
+    checked_name,
     is_reservation_bound,
+    queueing_of,
     require_schedulable,
     reservation_of,
     run_duration,
     scheduling_of,
 )
+from tpu_tui.ops.planning.create_fields import FIELDS, CreateOptions
 from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption, parse_gigabytes, parse_map
 from tpu_tui.ops.planning.tpu_values import (
     MAX_METADATA_VALUE,
@@ -42,11 +44,10 @@ from tpu_tui.ops.planning.tpu_values import (
     checked_labels,
     parse_disk,
 )
-from tpu_tui.settings import Settings
+from tpu_tui.settings import Settings, full_zones
 from tpu_tui.storage import config_file
 from tpu_tui.text import suggestion
 from tpu_tui.tomlfile import checked_table, one_of
-from tpu_tui.zones import full_zones
 
 _ANY_CASE = ("zone", "accelerator_type", "topology", "version", "scheduling", "api")
 _LARGEST_SIZE = 32768  # well above the largest slice sold, v5p-12288

@@ -1,32 +1,146 @@
-"""Planning a launch: get the TPU, deploy, watch, and finish as told, with the steps that exist."""
+"""Planning a launch, and recording its runs."""
 
-from collections.abc import Iterator
+import asyncio
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from tpu_tui import clock
 from tpu_tui.cloud.source import Spec
-from tpu_tui.errors import BadInput, Refused, Reserved
+from tpu_tui.errors import BadInput, Refused, Reserved, TpuTuiError
 from tpu_tui.fleet.select import split_pattern
-from tpu_tui.model import Phase, Ref, Tpu
+from tpu_tui.model import Phase, Ref, Tpu, slice_names
 from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.new_tpu import plan_create, waiting_for
-from tpu_tui.ops.planning.occupancy import Occupancy, occupancy
-from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
-from tpu_tui.ops.planning.policies import checked_policy, with_watch_checked
-from tpu_tui.ops.planning.subject import Subject
-from tpu_tui.ops.planning.sweeps import COUNT_VARIABLE, sweep_members
+from tpu_tui.ops.planning.planner import Planner, Subject, claims_of, summary_of
+from tpu_tui.ops.planning.watch import checked_policy, with_watch_checked
 from tpu_tui.ops.records.journal import Job
-from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.plan import UNSEEN, Plan, Redeploy, RunPolicy, Target, Task, Watch, with_labels
 from tpu_tui.ops.records.runs import Machine, Runs, RunSpec, Status, new_run_id
-from tpu_tui.ops.records.steps import UNSEEN, Redeploy, RunPolicy, Target, Watch, with_labels
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.workers.evidence import held_words
+from tpu_tui.ops.workers.evidence import anothers_work, held_words, start_words
 from tpu_tui.remote.deploys.preview import recipe_lines
-from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.deploys.secrecy import MASK
+from tpu_tui.remote.deploys.recipes import MASK, Recipe
 from tpu_tui.remote.deploys.store import StoredDeploy
-from tpu_tui.zones import full_zones
+from tpu_tui.remote.status import WorkerRun
+from tpu_tui.settings import full_zones
+
+# The members of a sweep, and what each finds in its environment.
+
+
+MOST_MEMBERS = 256
+INDEX_VARIABLE = "TPU_SWEEP_INDEX"
+COUNT_VARIABLE = "TPU_SWEEP_COUNT"
+_QUOTED = r"""(?<!\w)(?:"(?:[^"\\]|\\.)*+"|'[^']*+')"""  # the apostrophe in it's opens nothing
+
+
+def sweep_members(name: str, each: Sequence[str], count: int | None) -> dict[str, dict[str, str]]:
+    """Each TPU's name and variables. Several `VAR=a,b` give every combination."""
+    if not each and count is None:
+        return {name: {}}
+    axes: dict[str, list[str]] = {}
+    for text in each:
+        variable, values = _axis(text)
+        if variable in axes:
+            raise BadInput(f"--each names {variable} twice.", "Put all of its values in one list.")
+        axes[variable] = values
+    total = math.prod(map(len, axes.values())) if axes else count or 0
+    if not 0 < total <= MOST_MEMBERS:
+        shown = total if total < 10**9 else "so many"
+        raise BadInput(f"A sweep cannot have {shown} TPUs.", f"It has from 1 to {MOST_MEMBERS}.")
+    if count not in (None, total):
+        raise BadInput(f"--each makes {total} TPUs, not {count}.", "Leave --count out.")
+    combinations = itertools.product(*axes.values()) if axes else itertools.repeat((), total)
+    return {
+        member: dict(zip(axes, values, strict=True))
+        | {INDEX_VARIABLE: str(index), COUNT_VARIABLE: str(total)}
+        for index, (member, values) in enumerate(zip(slice_names(name, total), combinations, strict=True))
+    }
+
+
+def _axis(text: str) -> tuple[str, list[str]]:
+    variable, _, listed = text.partition("=")
+    values = [value.strip() for value in _split(listed, ",")]
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable.strip()) or not all(values):
+        raise BadInput("--each needs a variable and its values, none empty.", "Write it like LR=1e-3,3e-4.")
+    return variable.strip(), [value[1:-1] if re.fullmatch(_QUOTED, value) else value for value in values]
+
+
+def axes_in(line: str) -> tuple[str, ...]:
+    """`LR=1, 2 SEED=0,1` has two: a word with `=` in it begins one."""
+    return tuple(filter(None, _split(line.strip(), r"(?<!\s)\s++(?=[^\s=]*=)")))
+
+
+def _split(text: str, separator: str) -> list[str]:
+    """At each match of `separator` outside brackets and quotes."""
+    parts, start, depth = [], 0, 0
+    for token in re.finditer(rf"""{_QUOTED}|(?<!\w)["']|[][(){{}}]|({separator})""", text):
+        if token[0] in ('"', "'"):
+            depth += 1
+            break
+        if token[0] in ("(", "[", "{"):
+            depth += 1
+        elif token[0] in (")", "]", "}"):
+            depth = max(0, depth - 1)
+        elif token[1] and not depth:
+            parts.append(text[start : token.start()])
+            start = token.end()
+    if depth:
+        hint = """Close it, or put that value in quotes: --each 'FACE=":(",":)"'"""
+        raise BadInput(f"--each has a bracket or quote that is never closed, in {text[start:][:80]!r}.", hint)
+    return [*parts, text[start:]]
+
+
+# What is on a TPU's workers, for the plan of a launch that would use them.
+
+
+_PLAN_PATIENCE = 10  # seconds
+
+
+class Occupancy(NamedTuple):
+    """What a plan finds on a TPU's workers."""
+
+    starts: tuple[str, ...] = (UNSEEN,)
+    live: tuple[str, ...] = ()  # the user's own runs
+    anothers: tuple[str, ...] = ()
+    holders: tuple[str, ...] = ()  # of the chips, and of no run
+
+
+def occupancy(session: Session, members: Sequence[Tpu]) -> Occupancy:
+    """It blocks for a limited time, and changes nothing."""
+    from tpu_tui.ops.workers.workbench import Workbench
+
+    async def on(bench: Workbench, tpu: Tpu) -> list[tuple[WorkerRun, str]]:
+        workers = (await bench.status(tpu)).workers
+        if not (read := [worker for worker in workers if worker.state != "unknown"]):
+            return [(worker, "") for worker in workers]
+        opened = await (await bench.pod(tpu, quietly=True)).links[read[0].worker].connect(quietly=True)
+        return [(worker, anothers_work(session, tpu, worker, opened.pin.user)) for worker in workers]
+
+    async def look() -> list[tuple[WorkerRun, str]]:
+        async with Workbench(session) as bench, asyncio.timeout(_PLAN_PATIENCE):
+            return [
+                each for found in await asyncio.gather(*(on(bench, tpu) for tpu in members)) for each in found
+            ]
+
+    try:
+        found = asyncio.run(look())
+    except (TimeoutError, TpuTuiError):
+        return Occupancy()
+    starts = {UNSEEN if worker.state == "unknown" else worker.run for worker, _ in found} - {""}
+    return Occupancy(
+        tuple(sorted(starts)),
+        tuple({start_words(worker): 0 for worker, anothers in found if worker.alive and not anothers}),
+        tuple({anothers: 0 for _, anothers in found if anothers}),
+        tuple(stray.words() for worker, _ in found for stray in worker.strays),
+    )
+
+
+# Planning a launch: get the TPU, deploy, watch, and finish as told, with the steps that exist.
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from tpu_tui.ops.catalog import NotOffered
 from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.create_options import build_specs, create_options_of
 from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
-from tpu_tui.ops.records.plan import Plan, Task
-from tpu_tui.ops.records.steps import Create, Save, Step, WaitReady, unlabelled
+from tpu_tui.ops.records.plan import Create, Plan, Save, Step, Task, WaitReady, unlabelled
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import store_setting
 

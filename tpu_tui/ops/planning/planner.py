@@ -6,34 +6,119 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from tpu_tui.cloud.shapes import Reading
 from tpu_tui.cloud.source import Spec
-from tpu_tui.errors import CloudError, Refused, Reserved, TpuTuiError
-from tpu_tui.fleet.select import select
+from tpu_tui.cloud.sources import paths_of_delete
+from tpu_tui.errors import CloudError, Gone, Refused, Reserved, TpuTuiError
+from tpu_tui.fleet.select import NoSuchTpu, fits, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
-from tpu_tui.model import Api, Ref, Requester, Tpu, api_of, is_request, member_kind
+from tpu_tui.model import Api, Key, Kind, Phase, Ref, Requester, Tpu, api_of, is_request, member_kind
 from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.costs import bill_note
-from tpu_tui.ops.planning.subject import Subject, by_owner, read_subject
-from tpu_tui.ops.records.plan import Plan, Skipped, Task, own_command, restore_command
-from tpu_tui.ops.records.runs import new_run_id
-from tpu_tui.ops.records.saved_specs import Saved
-from tpu_tui.ops.records.steps import (
+from tpu_tui.ops.records.jobs import Awaited, awaited
+from tpu_tui.ops.records.plan import (
+    CallOff,
     Check,
     Create,
     Delete,
+    Plan,
     Power,
     Redeploy,
     RunCommand,
     RunPolicy,
     Save,
+    Skipped,
     Step,
     Target,
+    Task,
     Update,
     WaitReady,
     Watch,
+    own_command,
+    require_same,
+    restore_command,
 )
+from tpu_tui.ops.records.runs import new_run_id
+from tpu_tui.ops.records.saved_specs import Saved, capture, is_dead, live_nodes
 from tpu_tui.ops.session import Session
-from tpu_tui.reservations.processes import current_requester
+from tpu_tui.reservations.reservation import current_requester
+
+# What an action on some rows really applies to: a TPU, or the request that owns them.
+
+
+@dataclass(frozen=True)
+class Subject:
+    resource: Reading
+    nodes: list[Reading]
+    spec: Spec
+
+    @property
+    def target(self) -> Target:
+        tpu = self.resource.tpu
+        return Target(tpu.kind, tpu.ref, tpu.id)
+
+    @property
+    def dead(self) -> bool:
+        return is_dead(self.resource, self.nodes)
+
+    @property
+    def shown(self) -> Tpu:
+        return self.nodes[0].tpu if len(self.nodes) == 1 else self.resource.tpu
+
+    def deletion(self, protected: tuple[Ref, ...] = (), *, final: bool = False) -> Delete:
+        self.resource.tpu.require_deletable()
+        force = self.resource.tpu.is_request and not self.resource.tpu.dead
+        return Delete(self.target, self.dead, protected, final, force, also=paths_of_delete(*self.resource))
+
+    @property
+    def losses(self) -> tuple[str, ...]:
+        if self.dead or not self.nodes or self.resource.tpu.phase is Phase.QUEUED:
+            return () if self.dead else ("Its place in the queue.",)
+        return ("The boot disks, and whatever is running. Attached data disks stay.",)
+
+
+def read_subject(session: Session, rows: list[Tpu], *, whole: bool) -> Subject:
+    """Read afresh what these rows, which share an owner, stand for. `whole` insists on every slice."""
+    first = rows[0]
+    source = session.source(first.kind)
+    owner = _owner(session, first)
+    resource = owner or source.read(first.kind, first.ref)
+    if resource is None:
+        raise Gone(first.ref)
+    resource.tpu.require_unmanaged()
+    nodes = live_nodes(source, resource)
+    current = {(reading.tpu.kind, reading.tpu.name): reading for reading in (resource, *nodes)}
+    for row in rows:
+        if found := current.get((row.kind, row.name)):
+            require_same(Target(row.kind, row.ref, row.id), found)
+        elif not resource.tpu.dead:
+            raise Gone(row.ref)
+    named = {row.name for row in rows}
+    slices = resource.tpu.node_names if resource.tpu.being_created else [node.tpu.name for node in nodes]
+    if whole and owner and (siblings := [name for name in slices if name not in named]):
+        message = f"{first.name} shares the queued resource {owner.tpu.name} with {', '.join(siblings)}."
+        raise Refused(message, f"Slices go together: choose all of them, or name {owner.tpu.name}.")
+    return Subject(resource, nodes, capture(source, resource, nodes))
+
+
+def by_owner(tpus: Sequence[Tpu]) -> list[tuple[Ref, list[Tpu]]]:
+    groups: dict[tuple[Kind, Ref], list[Tpu]] = {}
+    for tpu in tpus:
+        kind = "queued_resource" if tpu.queued_resource else tpu.kind
+        groups.setdefault((kind, Ref(tpu.zone, tpu.queued_resource or tpu.name)), []).append(tpu)
+    return [(rows[0].ref, rows) for rows in groups.values()]
+
+
+def _owner(session: Session, row: Tpu) -> Reading | None:
+    """Its absence is confirmed, or a slice would be planned for as a node that stands alone."""
+    if not row.queued_resource:
+        return None
+    ref = Ref(row.zone, row.queued_resource)
+    return session.read("queued_resource", ref) or session.read("queued_resource", ref)
+
+
+# Building plans for TPUs that exist or once did. Planning reads the cloud, and changes nothing.
+
 
 T = TypeVar("T")
 
@@ -360,3 +445,68 @@ def _working_folder() -> str:
         return os.getcwd()
     except OSError:  # it has been removed
         return ""
+
+
+# Planning a delete, also of TPUs that a job is still bringing up, which would come back billed.
+
+
+def find_for_delete(session: Session, patterns: Sequence[str]) -> list[Tpu]:
+    """As `Session.find`, with a stand-in row for each awaited TPU that does not exist just now."""
+    pending = awaited(session.jobs, patterns)
+    if not pending:
+        return session.find(patterns, certain=True)
+    try:
+        rows = session.find(patterns, certain=True)
+    except NoSuchTpu:
+        rows = [row for row in session.fleet().tpus if any(fits(row, pattern) for pattern in patterns)]
+    present = {session.key_of(row) for row in rows}
+    absent = [
+        next(row for row in each.rows if any(fits(row, pattern) for pattern in patterns))
+        for each in pending
+        if present.isdisjoint(_keys(session, each))
+    ]
+    # Choosing among all of them together keeps a name that fits several an error.
+    chosen = select(
+        Snapshot(tuple({session.key_of(row): row for row in absent}.values()) + tuple(rows)), patterns
+    )
+    names = {split_pattern(pattern)[1] for pattern in patterns}
+    for row in chosen:
+        if row.name not in names and 0 < len(names.intersection(row.node_names)) < len(row.node_names):
+            raise _slices_go_together(row.name)
+    return chosen
+
+
+def plan_delete(planner: Planner, rows: Sequence[Tpu]) -> Plan:
+    session = planner.session
+    pending = awaited(session.jobs, [str(session.key_of(row).ref) for row in rows])
+    called_off: dict[Key, Task] = {}
+    plain = []
+    for row in rows:
+        about = [each for each in pending if session.key_of(row) in _keys(session, each)]
+        # A job that someone started by hand keeps a TPU that is there; a babysitter's gives way.
+        if about and (not row.id or any(each.job.plan.parent for each in about)):
+            if row.queued_resource and not set(about[0].specs[0].node_names) <= {each.name for each in rows}:
+                raise _slices_go_together(row.queued_resource)
+            called_off[min(_keys(session, about[0]))] = _call_off(planner, row, about)
+        else:
+            plain.append(row)
+    plan = planner.delete(plain)
+    return replace(plan, tasks=(*plan.tasks, *called_off.values()))
+
+
+def _call_off(planner: Planner, row: Tpu, about: list[Awaited]) -> Task:
+    specs = tuple({spec.zone: spec for each in about for spec in each.specs}.values())
+    names = [ref for spec in specs for ref in spec.refs]
+    overrides = tuple(filter(None, map(planner.overridden, names)))
+    jobs = ", ".join(f"{each.job.id} ({each.job.plan.action})" for each in about)
+    losses = ("The boot disks, and whatever is running. Attached data disks stay.",) if row.id else ()
+    notes = (f"Ends these jobs' work on it: {jobs}.", *planner.own_locks(names))
+    return Task(row.ref, summary_of(specs[0], row.state), (CallOff(specs),), (), notes, losses, overrides)
+
+
+def _slices_go_together(request: str) -> Refused:
+    return Refused(f"The queued resource {request} has other slices.", f"Slices go together: name {request}.")
+
+
+def _keys(session: Session, each: Awaited) -> set[Key]:
+    return {session.key(spec.kind, spec.ref) for spec in each.specs}

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tpu_tui.errors import BadInput
+from tpu_tui.settings import full_zones
 from tpu_tui.text import parse_duration
-from tpu_tui.zones import full_zones
 
 _MOST_RESTARTS = 10_000
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from tpu_tui.cloud.blueprint import DataDisk
+from tpu_tui.cloud.changes import DataDisk
 from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption, parse_map
 from tpu_tui.tomlfile import one_of
 

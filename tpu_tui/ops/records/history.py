@@ -1,7 +1,9 @@
-"""What happened to a project's TPUs: an append-only file of bounded size, which any process may write to."""
+"""Events: the history that keeps them, and the command that is told of them."""
 
 import json
 import os
+import signal
+import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,10 +12,13 @@ from pathlib import Path
 
 from tpu_tui import codec
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.model import Ref
+from tpu_tui.model import Ref, tpu_variables
 from tpu_tui.settings import Settings
 from tpu_tui.storage import file_key, lock_file, lock_waits, state_dir, unreadable_file
 from tpu_tui.text import one_line
+
+# What happened to a project's TPUs: an append-only file of bounded size, which any process may write to.
+
 
 FORMAT = 1
 MAX_FILE_BYTES = 1_000_000  # a full file becomes the older of two, and the one before it goes
@@ -143,3 +148,48 @@ def _decoded(line: bytes) -> Event | None:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
     return event if 0 <= event.time < 1e11 else None
+
+
+# The user's notify command.
+
+
+PATIENCE = 30.0
+_QUIET_SECONDS = 3600  # for which a failure is not recorded again
+_LONGEST_MESSAGE = 10_000  # the system refuses to start a program with a huge variable
+_SHELL_CODES = {126: " (it cannot be run)", 127: " (command not found)"}
+
+
+def notify(settings: Settings, event: str, tpu: Ref, message: str) -> None:
+    """Never raises: a broken notifier must not stop a recovery."""
+    if settings.notify_command and (failure := run_notifier(settings, event, tpu, message)):
+        text = f"{failure} Notifications are being lost. Test it with: tpu-tui doctor --notify"
+        record_seldom(settings, "notify_failed", tpu, text, _QUIET_SECONDS)
+
+
+def run_notifier(settings: Settings, event: str, tpu: Ref, message: str) -> str:
+    """Why it failed; empty if it did not. Neither it nor its output is quoted: a webhook's URL is a secret.
+
+    The details travel in variables, so no name or error text becomes shell syntax.
+    """
+    details = {"TPU_EVENT": event, "TPU_MESSAGE": message.replace("\0", "")[:_LONGEST_MESSAGE]}
+    try:
+        process = subprocess.Popen(
+            ["sh", "-c", settings.notify_command],
+            env=os.environ | details | tpu_variables(settings.project, tpu),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+    except OSError as error:
+        return f"notify_command could not be started: {error.strerror}."
+    try:
+        code = process.wait(PATIENCE)
+    except subprocess.TimeoutExpired:
+        with suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        return f"notify_command was ended after {PATIENCE:g} seconds."
+    if code < 0:
+        return f"notify_command was ended by signal {-code}."
+    return f"notify_command exited with code {code}{_SHELL_CODES.get(code, '')}." if code else ""

@@ -7,22 +7,28 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from tpu_tui import __version__
 from tpu_tui.clock import Clock
+from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
-from tpu_tui.model import Key, Ref
+from tpu_tui.fleet.select import fits
+from tpu_tui.model import Key, Ref, Tpu
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.journal import Job, Progress
-from tpu_tui.ops.records.plan import Plan, Task, own_command, restore_command
+from tpu_tui.ops.records.plan import Create, Plan, Save, Task, Watch, own_command, restore_command
+from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.records.statuses import UNFINISHED
-from tpu_tui.ops.records.steps import Save
 from tpu_tui.settings import Settings
 from tpu_tui.storage import lock_file, lock_waits, private_dir, state_dir, unreadable_file
+
+# All of a user's jobs: starting them detached, finding, cancelling and pruning them.
+
 
 _KEEP_FINISHED = 200
 _KEEP_SECONDS = 30 * 86400
@@ -230,3 +236,34 @@ def _spawn(job: Job, lock: int) -> None:
         )
     threading.Thread(target=runner.wait, daemon=True).start()  # or it would linger as a zombie
     job.append("runner", pid=runner.pid, version=__version__)
+
+
+# TPUs that are not there, or not for good, but that a job is bringing up.
+
+
+class Awaited(NamedTuple):
+    job: Job
+    progress: Progress
+    specs: tuple[Spec, ...]  # one for each zone that it may come up in
+
+    @property
+    def rows(self) -> list[Tpu]:
+        project = self.job.plan.project
+        return [replace(Saved(spec, "", 0).as_tpu(project), state="ABSENT") for spec in self.specs]
+
+
+def awaited(jobs: Jobs, patterns: Sequence[str]) -> list[Awaited]:
+    """The unfinished tasks that create, or would recover, a TPU which one of these could mean."""
+    going = [(job, progress) for job, progress in jobs.tasks() if progress.unfinished and not progress.stop]
+    found = [Awaited(job, progress, specs) for job, progress in going if (specs := _specs(progress))]
+    return [each for each in found if any(fits(row, name) for row in each.rows for name in patterns)]
+
+
+def _specs(progress: Progress) -> tuple[Spec, ...]:
+    for step in reversed(progress.task.steps):
+        if isinstance(step, Watch):
+            zones = dict.fromkeys((progress.place.zone, step.spec.zone, *step.policy.fallback_zones))
+            return tuple(step.spec.in_zone(zone) for zone in zones)
+        if isinstance(step, Create):
+            return step.specs
+    return ()

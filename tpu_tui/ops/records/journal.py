@@ -7,18 +7,85 @@ import threading
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from tpu_tui import __version__, codec
 from tpu_tui.errors import Refused, TpuTuiError
 from tpu_tui.model import Json, Key, Ref
-from tpu_tui.ops.records.facts import TYPES, Attempt, Created, Deleting, Kept, Started, read_fact
-from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.plan import Check, Delete, Plan, Redeploy, Save, Task, WaitReady, Watch, specs_of
 from tpu_tui.ops.records.statuses import LOGIN_NOTE as LOGIN_NOTE
 from tpu_tui.ops.records.statuses import UNFINISHED as UNFINISHED
-from tpu_tui.ops.records.steps import Check, Delete, Redeploy, Save, WaitReady, Watch, specs_of
 from tpu_tui.storage import damaged, read_record, try_flock, write_record
 from tpu_tui.text import short_duration
+
+# What a task has sent to the cloud, as its journal holds it. A resume trusts these and nothing else.
+
+
+F = TypeVar("F")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A create that may have reached Google."""
+
+    zone: str
+    first: float  # when it was first, and last, on its way
+    last: float
+    operation: str = ""  # once Google is known to have accepted it
+    failed: bool = False  # it surely made no TPU, though a dead resource may be left
+    id: str | None = None  # of what it made, if that has since failed or gone missing
+
+
+@dataclass(frozen=True)
+class Created:
+    zone: str
+    id: str
+
+
+@dataclass(frozen=True)
+class Deleting:
+    """A delete that may have reached Google."""
+
+    id: str
+    operation: str = ""
+    finished: bool = False
+
+
+@dataclass(frozen=True)
+class Started:
+    """A deploy has succeeded on every worker."""
+
+    start: str  # empty if it has no run command
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A watch has ended, and has left this TPU up against its terms."""
+
+    id: str
+    why: str
+    time: float  # by Google's clock
+
+
+Fact = Attempt | Created | Deleting | Started | Kept
+TYPES = {"attempt": Attempt, "created": Created, "deleting": Deleting, "started": Started, "kept": Kept}
+
+
+def read_fact(wanted: type[F], facts: Json, key: str) -> F | None:
+    return codec.decode(wanted, facts[key]) if facts.get(key) else None
+
+
+def stored(facts: Json) -> Json:
+    """Typed facts as plain tables. One that no longer holds is an empty table."""
+    return {key: _table(value) if key in TYPES else value for key, value in facts.items()}
+
+
+def _table(fact: Fact | Json | None) -> Json:
+    return {key: value for key, value in codec.encode(fact or {}).items() if key != "type"}
+
+
+# One job on disk: its plan, and an append-only log of events from which its state is rebuilt.
+
 
 FORMAT = 3  # 2 added launches and Compute Engine, and 3 the runs
 _ENDING = {"time": float, "status": Literal["done", "failed", "cancelled"], "message": str, "hint": str}

@@ -15,7 +15,7 @@ from typing import Literal
 from tpu_tui import clock, codec
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
-from tpu_tui.ops.records.steps import RunPolicy
+from tpu_tui.ops.records.plan import RunPolicy
 from tpu_tui.remote.status import RunStatus, verdict
 from tpu_tui.settings import Settings
 from tpu_tui.storage import file_key, state_dir, write_atomic, write_record

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import get_args
 
 from tpu_tui import codec
-from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.shapes import Reading
 from tpu_tui.cloud.source import Source, Spec
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.fleet.select import NoSuchTpu, fits, select

@@ -7,14 +7,13 @@ from dataclasses import replace
 from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.model import Tpu
-from tpu_tui.ops.execution.context import Work
 from tpu_tui.ops.execution.runner import run_job
+from tpu_tui.ops.execution.work import Work
 from tpu_tui.ops.planning.planner import Options, Planner, summary_of
 from tpu_tui.ops.records.journal import Job, Progress
-from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.plan import CallOff, Create, Delete, Plan, Redeploy, Task, Watch, with_labels
 from tpu_tui.ops.records.runs import Run
 from tpu_tui.ops.records.saved_specs import Saved
-from tpu_tui.ops.records.steps import CallOff, Create, Delete, Redeploy, Watch, with_labels
 from tpu_tui.ops.runs.decision import Stage
 
 FIRST = "bring up"

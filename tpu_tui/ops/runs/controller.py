@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, assert_never
 from tpu_tui import clock
 from tpu_tui.errors import Gone, TpuTuiError
 from tpu_tui.model import Phase, Ref, Tpu, is_request
-from tpu_tui.ops.execution.context import Stopped, Work
 from tpu_tui.ops.execution.runner import run_job
+from tpu_tui.ops.execution.work import Stopped, Work
 from tpu_tui.ops.records.journal import Job, Progress
+from tpu_tui.ops.records.plan import RUN_LABEL, CallOff, Power, Redeploy, Watch
 from tpu_tui.ops.records.runs import Machine, Runs, Status
-from tpu_tui.ops.records.steps import RUN_LABEL, CallOff, Power, Redeploy, Watch
 from tpu_tui.ops.runs.child_jobs import FIRST, RECOVERY, ChildJob, ChildPlans
 from tpu_tui.ops.runs.decision import (
     GONE,

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from tpu_tui.model import DEAD_STATES, QUEUE_STATES
+from tpu_tui.ops.records.plan import RunPolicy
 from tpu_tui.ops.records.runs import Machine, Status
-from tpu_tui.ops.records.steps import RunPolicy
 from tpu_tui.ops.workers.evidence import RunSight, objection
 
 GONE = "GONE"

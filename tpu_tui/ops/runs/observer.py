@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tpu_tui.cloud.audit import End, related_names
-from tpu_tui.cloud.reading import Reading
+from tpu_tui.cloud.shapes import Reading
 from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.model import FLEX_START, Phase, Ref, Tpu
-from tpu_tui.ops.execution.context import Work
+from tpu_tui.ops.execution.work import Work
+from tpu_tui.ops.records.plan import RUN_LABEL, Delete, Watch
 from tpu_tui.ops.records.runs import Machine, Runs
 from tpu_tui.ops.records.saved_specs import Saved, capture
-from tpu_tui.ops.records.steps import RUN_LABEL, Delete, Watch
 from tpu_tui.ops.runs.decision import GONE, TpuSight
 
 _AUDIT_QUESTIONS = 3  # about one TPU: an entry can come late, and the whole project has 60 calls a minute

@@ -7,11 +7,10 @@ from dataclasses import replace
 from tpu_tui.errors import Refused, TpuTuiError
 from tpu_tui.fleet.select import fits
 from tpu_tui.model import Json, Ref, Tpu
-from tpu_tui.ops.execution.context import Work
+from tpu_tui.ops.execution.work import Work
 from tpu_tui.ops.records.journal import Job, Progress
-from tpu_tui.ops.records.plan import Plan
+from tpu_tui.ops.records.plan import UNSEEN, Plan, Watch
 from tpu_tui.ops.records.runs import Machine, Run, Runs, RunSpec, Status
-from tpu_tui.ops.records.steps import UNSEEN, Watch
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.frozen import Code, describing, drop_secrets, freeze, storing_code
 from tpu_tui.remote.deploys.store import DeployStore

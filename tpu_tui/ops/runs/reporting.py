@@ -8,13 +8,11 @@ from dataclasses import dataclass
 
 from tpu_tui.clock import backoff
 from tpu_tui.errors import CloudError, Failure, TpuTuiError
-from tpu_tui.ops.execution.context import READ_ONLY_NOTE, Work
-from tpu_tui.ops.records.facts import Kept
-from tpu_tui.ops.records.journal import Progress
-from tpu_tui.ops.records.plan import own_command
+from tpu_tui.ops.execution.work import READ_ONLY_NOTE, Work
+from tpu_tui.ops.records.journal import Kept, Progress
+from tpu_tui.ops.records.plan import Redeploy, RunPolicy, own_command
 from tpu_tui.ops.records.runs import Run, Status
 from tpu_tui.ops.records.statuses import LOGIN_NOTE
-from tpu_tui.ops.records.steps import Redeploy, RunPolicy
 from tpu_tui.ops.runs.child_jobs import FIRST, RECOVERY, ChildJob
 from tpu_tui.ops.runs.decision import READ_ONLY, Order, World
 from tpu_tui.text import time_left

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Group, Tpu
-from tpu_tui.ops.execution.context import Work
+from tpu_tui.ops.execution.work import Work
 from tpu_tui.ops.records.runs import Run, Status
 from tpu_tui.ops.workers.deployer import is_deploying
 from tpu_tui.ops.workers.groups import each_member

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tpu_tui.cloud import vm
+from tpu_tui.cloud import account
 from tpu_tui.errors import BadInput, CloudError, TpuTuiError
 from tpu_tui.model import Tpu, WorkerIdentity
 from tpu_tui.ops.scripting.waiting import Say, status
@@ -35,10 +35,10 @@ class ThisVm(NamedTuple):
 
 def this_vm() -> ThisVm | None:
     def ask(path: str) -> str:
-        return one_line(vm.vm_metadata(f"instance/{path}") or "")
+        return one_line(account.vm_metadata(f"instance/{path}") or "")
 
     # The VM lives in a project of Google's; only `tpu-env` names the user's.
-    text = vm.vm_metadata("instance/attributes/tpu-env") or ""
+    text = account.vm_metadata("instance/attributes/tpu-env") or ""
     env = {key: one_line(value) for key, value in re.findall(r"^(\w+): *'?([^'\n]*)", text, re.MULTILINE)}
     name = env.get("NODE_ID") or ask("attributes/instance-id")
     if not name and env:  # in Compute Engine, a slice has its group's name and a single host its own

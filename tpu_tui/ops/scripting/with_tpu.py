@@ -13,9 +13,8 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Ref, tpu_variables
 from tpu_tui.ops.scripting.waiting import may_pass
 from tpu_tui.ops.session import Session
-from tpu_tui.reservations.processes import require_process
 from tpu_tui.reservations.registry import NoFreeTpu
-from tpu_tui.reservations.reservation import Reservation
+from tpu_tui.reservations.reservation import Reservation, require_process
 from tpu_tui.text import natural_key, printable, shell_line
 
 _FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}

@@ -1,4 +1,4 @@
-"""From a TPU in the cloud to connections to its workers."""
+"""From a TPU in the cloud to connections to its workers, and to a log that outlasts them."""
 
 import asyncio
 import resource
@@ -10,11 +10,18 @@ from tpu_tui.clock import awake
 from tpu_tui.errors import CloudError, Refused, TpuTuiError
 from tpu_tui.model import Kind, Ref, Tpu, Worker, WorkerIdentity
 from tpu_tui.ops.session import Session
+from tpu_tui.remote.follow import Follower, Until
+from tpu_tui.remote.logs.buffer import LogBuffer
+from tpu_tui.remote.logs.lines import Extent
 from tpu_tui.remote.ssh.keys import AskPassphrase, Keyring
 from tpu_tui.remote.ssh.login import Access, WorkerLogin
 from tpu_tui.remote.ssh.pod import Pod
 from tpu_tui.remote.ssh.routes import handshake_limit
+from tpu_tui.remote.status import RunStatus, parse_workers
 from tpu_tui.text import exact_duration
+
+# From a TPU in the cloud to connections to its workers.
+
 
 FRESH_SECONDS = 900  # a VM this young may still be starting its sshd
 _OPEN_FILES = 10_240  # the most that macOS grants
@@ -137,3 +144,46 @@ def _refuse_hopeless(tpu: Tpu) -> None:
         can_start = tpu.state == "STOPPED" and not tpu.why_not_power
         verb = "recreate" if tpu.dead else "start" if can_start else "describe"
         raise Refused(f"{tpu.name} is {tpu.state}.", f"Run: tpu-tui {verb} {tpu.name}")
+
+
+# Reading a TPU's log from its workers, and going on when the TPU comes back as another.
+
+
+async def read_log(
+    pods: Connections, tpu: Tpu, log: LogBuffer, workers: str, until: Until, extent: Extent
+) -> RunStatus:
+    while True:
+        pod = await pods.of(tpu)
+        follower = Follower(pod, log, until, extent)
+        reading = asyncio.ensure_future(follower.follow(parse_workers(workers, len(pod.links))))
+        try:
+            successor = await _successor(pods, pod, follower, reading, until)
+        finally:
+            reading.cancel()
+            await asyncio.gather(reading, return_exceptions=True)
+        if successor is None:
+            return reading.result()
+        log.note(f"{tpu.name} is back")
+        tpu = successor
+
+
+async def _successor(
+    pods: Connections, pod: Pod, follower: Follower, reading: asyncio.Future[RunStatus], until: Until
+) -> Tpu | None:
+    """While workers are out of reach, watch for the TPU to return as another. None once reading ends."""
+    while True:
+        await asyncio.wait([reading], timeout=pod.settings.poll_interval)
+        now: Tpu | None = pod.tpu
+        if follower.detached and until != "caught_up":
+            with suppress(CloudError):
+                now = await pods.reread(pod.tpu)
+        moved = now is not None and (now.id, now.workers) != (pod.tpu.id, pod.tpu.workers)
+        if until == "forever" and now and moved and now.ready and now.workers:
+            return now
+        if reading.done():
+            return None
+        if until == "ended" and (now is None or now.id != pod.tpu.id or now.hopeless):
+            fate = "gone" if now is None else "a new TPU" if now.id != pod.tpu.id else now.state
+            raise TpuTuiError(
+                f"{pod.tpu.name} is {fate}, so its run is lost.", "Deploy again once it is ready."
+            )

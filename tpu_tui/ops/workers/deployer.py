@@ -1,4 +1,4 @@
-"""Everything around a deploy: waiting, taking turns, the run that it is an attempt of, and remembering."""
+"""Everything around a deploy: what it may end, taking turns, its run, and remembering."""
 
 import asyncio
 import os
@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tpu_tui import clock
-from tpu_tui.errors import Refused, TpuTuiError
+from tpu_tui.errors import Refused, Reserved, TpuTuiError
 from tpu_tui.model import Requester, Tpu
 from tpu_tui.ops.records import history
-from tpu_tui.ops.records.plan import Plan, Task
+from tpu_tui.ops.records.plan import Plan, Redeploy, Task
 from tpu_tui.ops.records.runs import Machine, Run, Runs, RunSpec, Status, new_run_id
-from tpu_tui.ops.records.steps import Redeploy
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.workers.admission import Admission
 from tpu_tui.ops.workers.connections import Connections
+from tpu_tui.ops.workers.evidence import anothers_work, held_words, start_words, whose
+from tpu_tui.ops.workers.finisher import Finisher
 from tpu_tui.ops.workers.frozen import (
     Code,
     describing,
@@ -28,20 +28,65 @@ from tpu_tui.ops.workers.frozen import (
     prune,
     storing_code,
 )
-from tpu_tui.ops.workers.standby import Finisher
 from tpu_tui.remote.deploys.phases import Deploy
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.store import DeployStore, FailedDeploy, Manifest, StoredDeploy
 from tpu_tui.remote.deploys.sync import Sync
-from tpu_tui.remote.deploys.tree import Tree, is_present, select
-from tpu_tui.remote.deploys.tree_notes import notes
+from tpu_tui.remote.deploys.tree import Tree, is_present, notes, select
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.ssh.pod import Pod
+from tpu_tui.remote.runs import worker_run
+from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import RunStatus, Tag, WorkerRun
-from tpu_tui.reservations.processes import host_name, user_name
+from tpu_tui.reservations.reservation import host_name, user_name
 from tpu_tui.settings import Settings
 from tpu_tui.storage import lock_file, lock_waits, try_flock
+
+# Whether a deploy may end what is on a worker, and start its run there.
+
+
+class Admission:
+    """By hand, only another person's work is in the way. With nobody there, all that was not agreed is."""
+
+    def __init__(
+        self, session: Session, run: Run, tpu: Tpu, found: list[WorkerRun], *, watched: bool
+    ) -> None:
+        """What each worker has is added to `found`."""
+        self._session, self._run, self._tpu, self._watched = session, run, tpu, watched
+        self._found = found
+        self.checks_start = watched
+
+    async def before_changes(self, link: Link) -> list[str]:
+        """Notes for the user. Raises Refused."""
+        worker, spec = await self._read(link), self._run.spec
+        if self._watched and not self._found:
+            self._run.mark_reached(self._tpu)
+        self._found.append(worker)
+        anothers = anothers_work(self._session, self._tpu, worker, (await link.connect()).pin.user)
+        if self._watched and whose(self._session, self._run, worker) == "foreign":
+            raise Refused(f"It has {start_words(worker)}.")
+        if anothers and not (spec.force and not self._run.status.starts):
+            hint = "" if self._watched else "Ask them, or add --force to go ahead all the same."
+            raise Reserved(f"It is in use by {anothers}.", hint)
+        known = worker.tag is None or Runs(self._session.settings).has(worker.tag.run)
+        notes = [f"This ends {start_words(worker)}."] if worker.alive and not known else []
+        if worker.strays and not self._watched:
+            notes.append(held_words([stray.words() for stray in worker.strays]))
+        return notes
+
+    async def before_start(self, link: Link) -> None:
+        """It comes after the setup, which may see to a stray itself."""
+        if strays := (await self._read(link)).holders:
+            raise Refused(held_words([stray.words() for stray in strays]))
+
+    async def _read(self, link: Link) -> WorkerRun:
+        return worker_run(
+            link.number, await link.ask("status", devices=self._session.settings.worker_devices)
+        )
+
+
+# Everything around a deploy: waiting, taking turns, the run that it is an attempt of, and remembering.
+
 
 OnProgress = Callable[[DeployResult], None]
 

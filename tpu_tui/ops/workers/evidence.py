@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tpu_tui.model import Ref, Tpu
+from tpu_tui.ops.records.plan import OWNER_LABEL, UNSEEN, owner_label
 from tpu_tui.ops.records.runs import Run, Status
-from tpu_tui.ops.records.steps import OWNER_LABEL, UNSEEN, owner_label
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.status import RunStatus, Verdict, WorkerRun, verdict
 from tpu_tui.text import one_line

@@ -11,9 +11,9 @@ from pathlib import Path
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.records.jobs import Jobs
 from tpu_tui.ops.records.runs import Run, RunSpec, all_runs_folder
-from tpu_tui.remote.deploys.blobs import Blobs
 from tpu_tui.remote.deploys.store import (
     DELETED,
+    Blobs,
     StoredDeploy,
     digests_in,
     read_deploy,

@@ -4,8 +4,7 @@ import shlex
 from dataclasses import replace
 
 from tpu_tui.model import Ref
-from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.deploys.secrecy import masked
+from tpu_tui.remote.deploys.recipes import Recipe, masked
 from tpu_tui.remote.deploys.store import DeployStore
 from tpu_tui.settings import Settings
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from tpu_tui.model import Tpu
 from tpu_tui.ops.workers.transfers import take_from_each
 from tpu_tui.ops.workers.workbench import Workbench
-from tpu_tui.remote.failures import combined
 from tpu_tui.remote.ssh.pod import Link
+from tpu_tui.remote.status import combined
 from tpu_tui.remote.transfer.fetch import ResultsPull
 from tpu_tui.remote.transfer.paths import wanted_paths
 from tpu_tui.remote.transfer.pull import finish_in_thread

@@ -10,23 +10,21 @@ from typing import Self
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.workers.connections import Connections
+from tpu_tui.ops.workers.connections import Connections, read_log
 from tpu_tui.ops.workers.deployer import JointDeploy, OnProgress, Part
-from tpu_tui.ops.workers.log_reading import read_log
+from tpu_tui.ops.workers.finisher import Finisher
 from tpu_tui.ops.workers.preludes import with_prelude
-from tpu_tui.ops.workers.standby import Finisher
 from tpu_tui.remote import runs
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.deploys.store import DeployStore
-from tpu_tui.remote.failures import combined
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.logs.pieces import WHOLE, Extent
+from tpu_tui.remote.logs.lines import WHOLE, Extent
 from tpu_tui.remote.ssh import openssh
 from tpu_tui.remote.ssh.keys import AskPassphrase
 from tpu_tui.remote.ssh.pod import Link, Pod
-from tpu_tui.remote.status import Holder, RunStatus, WorkerRun, parse_workers
-from tpu_tui.remote.telemetry import hosts
+from tpu_tui.remote.status import Holder, RunStatus, WorkerRun, combined, parse_workers
+from tpu_tui.remote.telemetry import sampling
 from tpu_tui.remote.telemetry.readings import Freed, WorkerChips
 from tpu_tui.text import shell_comment
 
@@ -157,12 +155,12 @@ class Workbench:
         return await runs.kill_run(await self._pods.of(tpu))
 
     async def chips(self, tpu: Tpu) -> list[WorkerChips]:
-        return await hosts.inspect(await self._pods.of(tpu))
+        return await sampling.inspect(await self._pods.of(tpu))
 
     async def free(self, tpu: Tpu, holders: Iterable[Holder], *, force: bool = False) -> list[Freed]:
         """End these holders and no others, then remove the lock file wherever no holder is left."""
         await self.guard(tpu, force=force)
-        return await hosts.free(await self._pods.of(tpu), holders)
+        return await sampling.free(await self._pods.of(tpu), holders)
 
     async def shell_argv(self, tpu: Tpu, worker: int) -> list[str]:
         self.require_changeable(tpu)

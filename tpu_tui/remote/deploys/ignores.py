@@ -1,10 +1,8 @@
-"""Patterns in git's syntax: a recipe's, and the ignore rules where git cannot be asked.
-
-The libraries for this backtrack without end on `*a*a*a...b`, and try each of 40,000 plain names in turn.
-"""
+"""What is not sent: ignored files and credentials."""
 
 import os
 import re
+import stat
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +10,11 @@ from pathlib import Path
 from tpu_tui.errors import BadInput
 from tpu_tui.remote.deploys import git
 from tpu_tui.text import printable
+
+# Patterns in git's syntax: a recipe's, and the ignore rules where git cannot be asked.
+#
+# The libraries for this backtrack without end on `*a*a*a...b`, and try each of 40,000 plain names in turn.
+
 
 MOST_WILDCARDS = 2000  # patterns with one, in one list: each is tried on every file
 _LONGEST = 4096
@@ -154,3 +157,28 @@ def _character(token: str) -> str:
         for name, low, high in _IN_BRACKETS.findall(token[1 + negated : -1])
     )
     return f"(?!/)[{'^' * negated}{members}]"
+
+
+# Telling a credential by its name or its format.
+
+
+_PATH = re.compile(
+    r"(^|/)(\.env(\.(?!example$|sample$|template$)[^/]+)?|\.envrc|\.netrc|\.git-credentials|\.pypirc|\.npmrc"
+    r"|\.boto|\.ssh|\.aws|\.kube|\.gnupg|\.config/gcloud|\.docker/config\.json|huggingface/token"
+    r"|\.(bash|zsh|python|psql|mysql)_history|fish_history|\.pgpass|\.config/gh"
+    r"|kaggle\.json|client_secrets?[^/]*\.json|[^/]*\.p12)$"
+)
+_TEXT = re.compile(
+    rb'\A\s*-----BEGIN [A-Z ]*PRIVATE KEY|"type"\s*:\s*"(service_account|authorized_user|external_account)"'
+)
+_SUFFIXES = ("", ".json", ".pem", ".key")
+_MAX_BYTES = 20_000
+
+
+def is_credential(root: Path, path: str, status: os.stat_result) -> bool:
+    if _PATH.search(path):
+        return True
+    small_file = stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_BYTES
+    if not small_file or os.path.splitext(path)[1] not in _SUFFIXES:
+        return False
+    return bool(_TEXT.search((root / path).read_bytes()))

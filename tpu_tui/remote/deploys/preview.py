@@ -8,10 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from tpu_tui.model import Tpu
-from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.deploys.secrecy import MASK, masked
-from tpu_tui.remote.deploys.tree import Tree, select
-from tpu_tui.remote.deploys.tree_notes import every_note
+from tpu_tui.remote.deploys.recipes import MASK, Recipe, masked
+from tpu_tui.remote.deploys.tree import Tree, every_note, select
 from tpu_tui.remote.ssh.routes import configuration_flags
 from tpu_tui.remote.status import parse_workers
 from tpu_tui.remote.worker.files import SETUP_SCRIPT

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from tpu_tui.errors import CloudError, Refused, Reserved, TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.remote.deploys.store import FailedDeploy
-from tpu_tui.remote.failures import ConnectionLost, HostKeyChanged, Unreachable, combined, name_workers
+from tpu_tui.remote.status import ConnectionLost, HostKeyChanged, Unreachable, combined, name_workers
 from tpu_tui.text import plural
 
 # "held" is a worker that did its part, and went no further because another failed.

@@ -1,30 +1,149 @@
-"""What was last deployed to a TPU: the recipe, and a copy of the code as it was then.
+"""What was deployed, its contents, and what has changed since."""
 
-Deploys are sent from this copy, so every worker gets the same code even if the folder is being edited.
-"""
-
+import fcntl
 import json
 import os
+import secrets
 import shutil
 import stat
-from collections.abc import Collection, Iterable, Mapping
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
+
+from isal import isal_zlib
 
 from tpu_tui import clock, codec
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Json, Ref, Tpu
 from tpu_tui.remote.deploys import git
-from tpu_tui.remote.deploys.blobs import Blobs
-from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.deploys.secrecy import masked
-from tpu_tui.remote.deploys.tree import Tree
-from tpu_tui.remote.worker.files import SETUP_SCRIPT, digest
+from tpu_tui.remote.deploys.recipes import Recipe, masked
+from tpu_tui.remote.deploys.tree import Tree, select, unreadable
+from tpu_tui.remote.worker.files import SETUP_SCRIPT, content, digest, digest_of, inflate, read_pieces
 from tpu_tui.settings import Settings
-from tpu_tui.storage import damaged, file_key, read_record, state_dir, write_record
+from tpu_tui.storage import damaged, file_key, lock_file, private_dir, read_record, state_dir, write_record
+
+# The contents of all deployed files, each once: compressed, and named by its digest. Everything blocks.
+
+
+_THREADS = 4
+_FILES_PER_TASK = 32
+
+
+class Blobs:
+    def __init__(self) -> None:
+        self.folder = state_dir() / "code"
+        self.lock_file = state_dir() / "code.lock"
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Nothing is pruned meanwhile, so there is time to write the record that names new blobs."""
+        with lock_file(self.lock_file) as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            yield
+
+    def keep(self, paths: Sequence[str], *, mostly_kept: bool) -> list[tuple[str, int]]:
+        """Copy in the files that are new. Returns the digest and mode of each."""
+        private_dir(self.folder)
+
+        def keep_all(batch: Sequence[str]) -> list[tuple[str, int]]:
+            return [self._keep(path, mostly_kept) for path in batch]
+
+        batches = [paths[start : start + _FILES_PER_TASK] for start in range(0, len(paths), _FILES_PER_TASK)]
+        with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
+            return [entry for entries in threads.map(keep_all, batches) for entry in entries]
+
+    def take(self, folder: Path) -> None:
+        """Those in another folder, with no second copy on a disk that has hard links."""
+        private_dir(self.folder)
+        for name in filter(str.isalnum, os.listdir(folder)):
+            try:
+                os.link(folder / name, self.folder / name)
+            except FileExistsError:
+                continue
+            except OSError:
+                draft = self.folder / f"draft-{secrets.token_hex(6)}"
+                os.replace(shutil.copyfile(folder / name, draft), self.folder / name)
+
+    def pack(self, digests: Iterable[str]) -> "Pack":
+        return Pack([f"{self.folder}/{name}" for name in digests])
+
+    def sizes(self) -> dict[str, int]:
+        return {entry.name: entry.stat().st_size for entry in os.scandir(private_dir(self.folder))}
+
+    def _keep(self, path: str, mostly_kept: bool) -> tuple[str, int]:
+        try:
+            if mostly_kept:  # then reading a few files twice costs less than compressing them all
+                pieces, mode = content(path)
+                if os.path.exists(f"{self.folder}/{(name := digest_of(pieces))}"):
+                    return name, mode
+            pieces, mode = content(path)
+            return self._write(pieces), mode
+        except OSError as error:
+            if error.filename == path:
+                raise unreadable(error) from error
+            raise
+
+    def _write(self, pieces: Iterable[bytes]) -> str:
+        draft, packer = f"{self.folder}/draft-{secrets.token_hex(6)}", isal_zlib.compressobj(1)
+        try:
+            with open(draft, "wb") as file:
+                name = digest_of(pieces, lambda piece: file.write(packer.compress(piece)))
+                file.write(packer.flush())
+            os.replace(draft, f"{self.folder}/{name}")
+        except OSError:
+            Path(draft).unlink(missing_ok=True)
+            raise
+        return name
+
+
+class Pack:
+    """Some blobs end to end, as they are sent. It can be read any number of times."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = paths
+        try:
+            self.sizes = [os.path.getsize(path) for path in paths]
+        except OSError as error:
+            raise _damaged() from error
+        self.size = sum(self.sizes)
+
+    def pieces(self) -> Iterator[bytes]:
+        try:
+            for path in self._paths:
+                yield from read_pieces(path)
+        except OSError as error:
+            raise _damaged() from error
+
+    def verify(self) -> None:
+        """Blobs are not synced one by one, so a power cut can tear them. Torn ones are dropped."""
+        torn = [path for path in self._paths if not _is_whole(path)]
+        for path in torn:
+            with suppress(OSError):
+                os.unlink(path)
+        if torn:
+            raise _damaged()
+
+
+def _is_whole(path: str) -> bool:
+    try:
+        return digest_of(inflate(read_pieces(path))) == os.path.basename(path)
+    except (OSError, zlib.error):
+        return False
+
+
+def _damaged() -> TpuTuiError:
+    return TpuTuiError("The saved copy of the code is damaged.", "Deploy again from the folder.")
+
+
+# What was last deployed to a TPU: the recipe, and a copy of the code as it was then.
+#
+# Deploys are sent from this copy, so every worker gets the same code even if the folder is being edited.
+
 
 FORMAT = 3  # 2 added the prelude and secrets; before 3, each TPU had a folder of blobs of its own
 _SIDE_FORMAT = 1  # of the secrets, and of a failure
@@ -305,3 +424,28 @@ def ever_deployed(settings: Settings, tpus: Iterable[Tpu]) -> list[Tpu]:
 
 def _key(settings: Settings, ref: Ref) -> str:
     return file_key(settings.endpoints.tpu, settings.project, *ref)
+
+
+# Which files differ from those last deployed to a TPU, by the copy that is kept on this machine.
+
+
+class Changes(NamedTuple):
+    edited: list[str]
+    added: list[str]
+    removed: list[str]
+
+
+def changed_files(settings: Settings, refs: Iterable[Ref], recipe: Recipe) -> Changes | None:
+    """What differs on any of these TPUs. None if one has not had this recipe there. It reads every file."""
+    earlier = [DeployStore(settings, ref).last(recipe.name) for ref in refs]
+    listings = [deploy.files for deploy in earlier if deploy and deploy.recipe.folder == recipe.folder]
+    if len(listings) < len(earlier):
+        return None
+    now: Manifest = {}
+    for path in select(recipe, settings).sizes:
+        pieces, mode = content(f"{recipe.source}/{path}")
+        now[path] = (digest_of(pieces), mode)
+    added = {path for listing in listings for path in now.keys() - listing.keys()}
+    removed = {path for listing in listings for path in listing.keys() - now.keys()}
+    edited = {path for listing in listings for path in now.keys() - added if listing[path] != now[path]}
+    return Changes(sorted(edited), sorted(added), sorted(removed))

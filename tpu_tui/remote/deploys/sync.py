@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.remote.deploys.blobs import Pack
 from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.remote.deploys.store import DeployStore, Manifest
-from tpu_tui.remote.failures import ConnectionLost
+from tpu_tui.remote.deploys.store import DeployStore, Manifest, Pack
 from tpu_tui.remote.receipts import Pulled, pulled_among
 from tpu_tui.remote.ssh.pod import Link, Pod
+from tpu_tui.remote.status import ConnectionLost
 from tpu_tui.remote.worker.files import fingerprint
 
 OnSent = Callable[[float], None]  # told how much of an upload has gone, from 0 to 1

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.logs.pieces import Piece, Position, run_id
+from tpu_tui.remote.logs.lines import Piece, Position, run_id
 from tpu_tui.text import one_line
 
 TURN_SECONDS = 0.005  # merging on an event loop gives way this often, so that keys are answered

@@ -11,7 +11,7 @@ from typing import Any
 import asyncssh
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.remote.failures import ConnectionLost
+from tpu_tui.remote.status import ConnectionLost
 from tpu_tui.remote.telemetry.readings import Chip, Usage
 from tpu_tui.text import one_line
 

@@ -1,10 +1,17 @@
-"""What a pod's chips and hosts are doing."""
+"""What a pod's chips, hosts and run are doing."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
-from tpu_tui.remote.status import Holder, RunStatus
+from tpu_tui.remote.logs.lines import plain
+from tpu_tui.remote.status import Holder, RunStatus, Verdict, verdict
+
+# What a pod's chips and hosts are doing.
+
 
 IDLE_DUTY = 1.0  # percent
 STALL_SECONDS = 600.0  # long enough for most compilations
@@ -76,3 +83,93 @@ def diagnose(
     if status and status.counts["running"]:
         return "stalled" if (status.silent or 0) >= stall_seconds else None
     return "idle"
+
+
+# What one TPU was doing when it was last sampled. Whatever is not known is None.
+
+
+FAILED_STATES = ("failed", "lost")
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Its times are by this machine's clock."""
+
+    sampled: float
+    status: RunStatus = field(default_factory=lambda: RunStatus(()))
+    run_id: str = ""
+    command: str = ""
+    started: float | None = None
+    ended: float | None = None  # of a run that has failed anywhere: when it first did
+    lines: tuple[str, ...] = ()  # the last ones of `worker`, safe to show, with their colours
+    last_line: str | None = None  # without colours
+    worker: int = 0  # the one that is to blame, else the first that has printed anything
+    curves: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # oldest first; may hold nan
+    duty: float | None = None  # percent
+    stalled: bool = False  # the run has long been silent, and its chips are idle
+    idle_since: float | None = None  # None unless it is known to be idle
+    error: str = ""  # why something is unknown
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        """Of the workers that have a run, if any has."""
+        known = tuple(worker for worker in self.status.workers if worker.state != "none")
+        return verdict([RunStatus(known) if known else self.status])
+
+    @property
+    def run(self) -> str | None:
+        """The run's state. None if there has been no run, or it is not known."""
+        return None if self.verdict.state in ("none", "unknown") else self.verdict.state
+
+    @property
+    def strays(self) -> list[Holder]:
+        """What holds chips and is not the run."""
+        return [holder for worker in self.status.workers for holder in worker.strays]
+
+    @property
+    def failed(self) -> bool:
+        return self.run in FAILED_STATES
+
+    @property
+    def run_age(self) -> float | None:
+        """Seconds for which the run has been in its state."""
+        since = self.started if self.run == "running" else self.ended
+        return None if since is None or self.run is None else max(0.0, time.time() - since)
+
+    @property
+    def idle_seconds(self) -> float | None:
+        return None if self.idle_since is None else max(0.0, time.time() - self.idle_since)
+
+
+# Numbers that a training run prints, such as its loss.
+
+
+DEFAULT_NAMES = ("loss",)
+_NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)"
+
+
+def value_in(line: str, name: str) -> float | None:
+    """From `loss 2.3`, `loss=2.3`, `"loss": 2.3` or `loss: 2.3e-1`. It can be nan or infinite."""
+    found = _pattern(name).search(plain(line))
+    return float(found[1]) if found else None
+
+
+def curves(lines: Sequence[str], names: Iterable[str]) -> dict[str, tuple[float, ...]]:
+    """Each name's values, oldest first. A name that no line gives is left out."""
+    found = {}
+    for name in names:
+        values = [value_in(line, name) for line in lines]
+        if known := tuple(value for value in values if value is not None):
+            found[name] = known
+    return found
+
+
+def _pattern(name: str) -> re.Pattern[str]:
+    return re.compile(
+        r"(?<![\w/.-])(?<!\bval )(?<!\beval )(?<!\btest )(?<!\bvalid )(?<!\bvalidation )"  # other values
+        rf"(?:train(?:ing)?[_/.-])?{re.escape(name)}"
+        r"""["']?(?:\s*[:=]\s*|\s+)"""
+        r"""(?:["']|[\w.]{1,20}\()?"""  # quoted, or printed as tensor(2.3) or Array(2.3, ...)
+        rf"((?>{_NUMBER}))(?!\w|\.[0-9])",
+        re.IGNORECASE | re.ASCII,
+    )

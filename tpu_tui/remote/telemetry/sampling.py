@@ -1,23 +1,72 @@
-"""One look at all the workers of a TPU. It adds no key, and leaves nothing behind."""
+"""Looking at every worker, and freeing its chips."""
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
 from tpu_tui.errors import CloudError, TpuTuiError
-from tpu_tui.remote.failures import LoginRefused
 from tpu_tui.remote.logs.lines import clean, plain
-from tpu_tui.remote.runs import holders_of, worker_run
+from tpu_tui.remote.runs import GRACE_SECONDS, holders_of, worker_run
 from tpu_tui.remote.ssh.pod import Link, Pod
-from tpu_tui.remote.status import RunStatus, WorkerRun
-from tpu_tui.remote.telemetry.activity import Activity
-from tpu_tui.remote.telemetry.curves import curves
+from tpu_tui.remote.status import Holder, LoginRefused, RunStatus, WorkerRun
 from tpu_tui.remote.telemetry.metrics import read_chips
-from tpu_tui.remote.telemetry.readings import IDLE_DUTY, WorkerChips, diagnose
+from tpu_tui.remote.telemetry.readings import IDLE_DUTY, Activity, Freed, Usage, WorkerChips, curves, diagnose
 from tpu_tui.text import one_line
+
+# Reading each worker's chips and host, and freeing the chips.
+
+
+async def inspect(pod: Pod) -> list[WorkerChips]:
+    async def on(link: Link) -> WorkerChips:
+        await link.connect()
+        host = await link.ask("inspect", devices=pod.settings.worker_devices)
+        found = WorkerChips(
+            link.number,
+            load=host["load"],
+            cpus=host["cpus"],
+            memory=Usage(*host["memory"]) if host["memory"] else None,
+            disk=Usage(*host["disk"]),
+            holders=holders_of(link.number, host["holders"]),
+        )
+        try:
+            connection = (await link.connect()).connection
+            return replace(
+                found, chips=await read_chips(connection, pod.settings.metrics_port, pod.tpu.accelerator_type)
+            )
+        except TpuTuiError as error:
+            return replace(found, error=error.message)
+
+    found, errors = await pod.each(on)
+    found |= {number: WorkerChips(number, error=error.message) for number, error in errors.items()}
+    return [found[number] for number in sorted(found)]
+
+
+async def free(pod: Pod, holders: Iterable[Holder]) -> list[Freed]:
+    confirmed = list(holders)
+
+    async def on(link: Link) -> Freed:
+        await link.connect()
+        reply = await link.ask(
+            "free",
+            devices=pod.settings.worker_devices,
+            holders=[(holder.pid, holder.started) for holder in confirmed if holder.worker == link.number],
+            lockfile=pod.settings.libtpu_lockfile,
+            grace=GRACE_SECONDS,
+        )
+        return Freed(
+            link.number, tuple(reply["ended"]), holders_of(link.number, reply["remaining"]), reply["unlocked"]
+        )
+
+    freed, errors = await pod.each(on)
+    freed |= {number: Freed(number, error=error.message) for number, error in errors.items()}
+    return [freed[number] for number in sorted(freed)]
+
+
+# One look at all the workers of a TPU. It adds no key, and leaves nothing behind.
+
 
 WORKER_SECONDS = 15.0
 KEPT_LINES = 20

@@ -15,8 +15,7 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.receipts import RESULTS_FOLDER, Copy, Fetches, Stamp, stamp
 from tpu_tui.remote.transfer.paths import WORKER_FOLDER, WantedPath
 from tpu_tui.remote.transfer.pull import Pull, WorkerFiles
-from tpu_tui.remote.transfer.receiver import Arrival
-from tpu_tui.remote.transfer.staging import folders_above
+from tpu_tui.remote.transfer.staging import Arrival, folders_above
 from tpu_tui.remote.worker.listing import PARTIAL, Entry, has_wildcard, is_within
 from tpu_tui.storage import lock_file, lock_waits
 

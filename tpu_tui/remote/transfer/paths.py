@@ -1,16 +1,20 @@
-"""From the paths that people type to places on a worker, and names at home."""
+"""A transfer's paths, ports and progress. It loads no SSH."""
 
 import os
 import posixpath
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
-from tpu_tui.errors import BadInput
+from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.remote.worker.listing import has_wildcard
-from tpu_tui.text import one_line
+from tpu_tui.text import one_line, plural
+
+# From the paths that people type to places on a worker, and names at home.
+
 
 WORKER_FOLDER = re.compile(r"worker-\d+")
 _LONGEST_NAME = 255
@@ -126,3 +130,80 @@ def _name(typed: str, place: str) -> str:
     if name in ("", ".."):
         raise BadInput(f"{typed} has no name to arrive under.", "Name a file or a folder inside it.")
     return "home" if name == "." else name
+
+
+# The ports of a forward, as people write them.
+
+
+TENSORBOARD = 6006
+_HIGHEST = 65535
+
+
+class Ports(NamedTuple):
+    remote: int
+    local: int  # 0 is any that is free
+
+
+def parse_ports(text: str) -> Ports:
+    if match := re.fullmatch(r"\s*([0-9]{1,5})\s*(?::\s*([0-9]{1,5})\s*)?", text):
+        ports = Ports(int(match[1]), int(match[2] or match[1]))
+        if ports.remote and max(ports) <= _HIGHEST:
+            return ports
+    raise BadInput(
+        f"{text!r} is not a port from 1 to {_HIGHEST}.",
+        "Write the worker's port, and yours after a colon if it differs: 6006 or 6006:7007.",
+    )
+
+
+# How a push or a pull is going, and what kept files back.
+
+
+_MOST_NAMED = 5
+
+
+@dataclass
+class Transfer:
+    """Updated in place, over all workers."""
+
+    total: int = 0  # bytes, as far as they are known
+    done: int = 0
+    copied: int = 0  # files
+    copied_bytes: int = 0
+    unchanged: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        if one_line(text) not in self.notes:
+            self.notes.append(one_line(text))
+
+    @property
+    def share(self) -> float:
+        return min(self.done / self.total, 1) if self.total else 0
+
+    @property
+    def so_far(self) -> str:
+        return f"{self.share:.0%}, {size_text(min(self.done, self.total))} of {size_text(self.total)}"
+
+    def describe(self, where: str) -> str:
+        copied = f"{plural(self.copied, 'file')} ({size_text(self.copied_bytes)}) {where}"
+        return f"{copied}; {self.unchanged} unchanged." if self.unchanged else f"{copied}."
+
+
+OnProgress = Callable[[Transfer], None]
+
+
+def size_text(size: float) -> str:
+    for unit, least in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= least:
+            return f"{size / least:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def left_behind(problems: Mapping[str, str]) -> TpuTuiError:
+    """`problems` gives the reason for each name."""
+    named = [f"{name}: {reason}" for name, reason in problems.items()][:_MOST_NAMED]
+    if len(problems) > _MOST_NAMED:
+        named.append(f"and {len(problems) - _MOST_NAMED} more")
+    return TpuTuiError(
+        f"{one_line('; '.join(named))}.", "Put that right and try again; what arrived is kept."
+    )

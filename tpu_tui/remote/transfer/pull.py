@@ -9,13 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.remote.failures import ConnectionLost
 from tpu_tui.remote.receipts import Pulled, Receipts
 from tpu_tui.remote.ssh.pod import Link
-from tpu_tui.remote.transfer.paths import WantedPath, nearest_existing, require_writable
-from tpu_tui.remote.transfer.progress import OnProgress, Transfer, left_behind, size_text
-from tpu_tui.remote.transfer.receiver import CHANGING, Arrival, Receiver
-from tpu_tui.remote.transfer.staging import Staging, folders_above
+from tpu_tui.remote.status import ConnectionLost
+from tpu_tui.remote.transfer.paths import (
+    OnProgress,
+    Transfer,
+    WantedPath,
+    left_behind,
+    nearest_existing,
+    require_writable,
+    size_text,
+)
+from tpu_tui.remote.transfer.staging import CHANGING, Arrival, Receiver, Staging, folders_above
 from tpu_tui.remote.worker import wire
 from tpu_tui.remote.worker.landing import parts_of
 from tpu_tui.remote.worker.listing import PARTIAL, Entry

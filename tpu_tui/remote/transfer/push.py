@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tpu_tui.errors import BadInput
-from tpu_tui.remote.failures import ConnectionLost
 from tpu_tui.remote.receipts import own_folders
 from tpu_tui.remote.ssh.pod import Link
-from tpu_tui.remote.transfer.progress import OnProgress, Transfer, left_behind
+from tpu_tui.remote.status import ConnectionLost
+from tpu_tui.remote.transfer.paths import OnProgress, Transfer, left_behind
 from tpu_tui.remote.worker.files import digest_of, read_pieces
 from tpu_tui.remote.worker.listing import Entry, Walk, matches
 from tpu_tui.remote.worker.wire import PIECE

@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager, closing, suppress
 import asyncssh
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.remote.failures import ConnectionLost
 from tpu_tui.remote.ssh.pod import Link
+from tpu_tui.remote.status import ConnectionLost
 
 LOOPBACK = "127.0.0.1"
 MAX_CONNECTIONS = 200  # run on the worker itself, a forward can lead back to its own port

@@ -16,8 +16,8 @@ from . import processes, wire
 _PLAIN = {
     "survey": "files",
     "lacking": "files",
-    "written_since_pull": "written",
-    "written_by": "written",
+    "written_since_pull": "outbox",
+    "written_by": "outbox",
     "start": "runs",
     "stop": "runs",
     "status": "reports",
@@ -27,9 +27,9 @@ _PLAIN = {
     "free": "host",
     "startup": "startup",
 }
-_TAKING_BYTES = {"sync": "files", "place": "files", "take_files": "inbox"}
+_TAKING_BYTES = {"sync": "files", "place": "files", "take_files": "landing"}
 _GIVING_BYTES = {
-    "needed_files": "inbox",
+    "needed_files": "landing",
     "list_files": "outbox",
     "send_files": "outbox",
     "gone_folders": "outbox",

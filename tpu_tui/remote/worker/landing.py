@@ -1,7 +1,4 @@
-"""Putting a transfer's files in place. It runs on the side that receives, which trusts no name.
-
-Every step goes from an open folder to its child and follows no link, so nothing can lead it outside.
-"""
+"""Putting a transfer's files in place."""
 
 from __future__ import annotations
 
@@ -12,11 +9,18 @@ import os
 import posixpath
 import stat
 import threading
-from contextlib import contextmanager, suppress
-from typing import Callable, Iterator
+import time
+from contextlib import closing, contextmanager, suppress
+from typing import Any, Callable, Iterator
 
+from . import state
 from .listing import DRAFT_PREFIX, Entry
-from .wire import PIECE, Problem
+from .wire import PIECE, Payload, Problem
+
+# Putting a transfer's files in place. It runs on the side that receives, which trusts no name.
+#
+# Every step goes from an open folder to its child and follows no link, so nothing can lead it outside.
+
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
@@ -287,3 +291,57 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
 
 def reason(error: OSError | Problem) -> str:
     return str(error.strerror) if isinstance(error, OSError) else str(error)
+
+
+# A worker's side of a push.
+
+
+def needed_files(emit: Callable[[bytes], None], places: list[str], offered: list[Any]) -> list[int]:
+    """The positions of the files that are not here as offered. Each offer is an entry and its digest."""
+    landing, needed, spoke_at = _landing(places), [], time.monotonic()
+
+    def keep_going() -> None:
+        """Silence reads as a lost connection."""
+        nonlocal spoke_at
+        if time.monotonic() - spoke_at > 5:
+            emit(b"")
+            spoke_at = time.monotonic()
+
+    for position, (fields, digest) in enumerate(offered):
+        entry = Entry(*fields)
+        with suppress(OSError, Problem):
+            if landing.digest(entry.name, entry.size, keep_going) == digest:
+                landing.keep(entry.name, entry.mode, entry.mtime_ns)
+                continue
+        needed.append(position)
+    return needed
+
+
+def take_files(payload: Payload, places: list[str], incoming: list[Any], others: list[Any]) -> dict[str, str]:
+    """The payload is the incoming files, end to end. Returns the reason for each name that failed."""
+    landing, problems = _landing(places), {}
+    for fields, digest in incoming:
+        entry = Entry(*fields)
+        pieces = payload.take(entry.size)
+        try:
+            with closing(landing.draft(entry.name)) as draft:
+                for piece in pieces:
+                    draft.write(piece)
+                if draft.digest != digest:
+                    raise Problem("it changed while it was sent")
+                landing.place(draft, entry.name, entry.mode, entry.mtime_ns)
+        except (OSError, Problem) as error:
+            problems[entry.name] = reason(error)
+            if isinstance(error, OSError) and error.errno in DISK_FULL:
+                return problems
+            for _ in pieces:  # the next file starts after them
+                pass
+    return {**problems, **landing.finish([Entry(*fields) for fields in others])}
+
+
+def _landing(places: list[str]) -> Landing:
+    """A second place is for when the first lies in the client's home folder, which we may not have."""
+    first = nearest = state.at_home(places[0])
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    return Landing(first if os.access(nearest, os.W_OK) else state.at_home(places[-1]))

@@ -1,13 +1,129 @@
-"""A worker's side of a pull. Its output is frames, gathered so that small files cost little."""
+"""A worker's side of a pull, and who wrote each file."""
 
 from __future__ import annotations
 
 import os
+import re
 import stat
 import time
+from contextlib import suppress
 from typing import Any, BinaryIO, Callable, Iterator
 
-from . import files, listing, removals, state, wire, written
+from . import files, listing, state, wire
+from .listing import ABSENT, is_within
+
+# Who wrote a file. It goes by change times, which `cp -p` and `tar` cannot set back.
+
+
+# What tools write for themselves, by the end of its path.
+_NO_RESULT = re.compile(
+    r"/(__pycache__|site-packages|dist-packages|node_modules|[^/]*\.egg-info|[^/]*\.pyc|\.[^/]*[_-]history"
+    r"|\.[^/]*cache|\.local/(bin|lib|state|share/(uv|pipx|nano))|\.bash(rc|_logout|_profile)|\.(tpu-tui|git"
+    r"|gitconfig|ssh|gnupg|config|profile|viminfo|lesshst|wget-hsts|sudo_as_admin_successful|Xauthority|netrc"
+    r"|npm|cargo|rustup|conda|mamba|pyenv|docker|gsutil|ipython|jupyter|keras|triton|vscode-server))$"
+)
+_ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
+_OUTLIVES_THE_WORKER = ("fuse", "gcsfuse", "nfs", "lustre", "cifs")
+
+
+class Authors:
+    def __init__(self, run: str) -> None:
+        self._deployed, self._began = files.deployed(), 0
+        if run:
+            with suppress(FileNotFoundError):  # with no mark, all but a deploy's files may be the run's
+                self._began = os.stat(state.path("began", run)).st_mtime_ns
+
+    def of(self, real_path: str, stamp: list[int]) -> str:
+        if self._deployed.get(real_path, [])[:2] == stamp[:2]:
+            return "deploy"
+        return "run" if stamp[2] >= self._began else "other"
+
+
+def written_by(folder: str, run: str, most: int, seconds: float) -> list[str]:
+    """One file or link that the run wrote under each name in `folder`, and then at home."""
+    search, found = _Search(run, seconds), []
+    home = os.path.realpath(state.at_home(""))
+    places = {os.path.realpath(state.at_home(folder)): "", home: "~/"}
+    search.seen.update(places)
+    for place, shown in places.items():
+        names = []
+        with suppress(*ABSENT):
+            names = sorted(os.listdir(place))
+        for name in names:
+            try:
+                if path := search.first_under(f"{place}/{name}"):
+                    found.append(shown + path[len(place) + 1 :] if is_within(path, place) else path)
+            except TimeoutError:  # unknown is not nothing
+                return [*found, f"perhaps {shown}{name} (too large to look through)"]
+            if len(found) == most:
+                return found
+    return found
+
+
+class _Search:
+    def __init__(self, run: str, seconds: float) -> None:
+        self.seen = {"/proc", "/sys", "/dev", *_network_mounts()}
+        self._authors, self._deadline = Authors(run), time.monotonic() + seconds
+
+    def first_under(self, top: str) -> str:
+        pending = [top]
+        while pending:
+            path = pending.pop()
+            if path in self.seen or _NO_RESULT.search(path):
+                continue
+            if time.monotonic() > self._deadline:
+                raise TimeoutError
+            with suppress(*ABSENT):
+                if self._is_written(path, pending):
+                    return path
+        return ""
+
+    def _is_written(self, path: str, pending: list[str]) -> bool:
+        try:
+            status = os.lstat(path)
+            if stat.S_ISDIR(status.st_mode):
+                self.seen.add(path)
+                names = os.listdir(path)
+                if _ENVIRONMENT_MARKS.isdisjoint(names):
+                    pending += [f"{path}/{name}" for name in names]
+                return False
+        except PermissionError:  # such as a container's output, which belongs to root
+            return True
+        if stat.S_ISLNK(status.st_mode):
+            real, home = os.path.realpath(path), os.path.realpath(state.at_home(""))
+            if os.path.exists(real) and not is_within(real, home) and not is_within(home, real):
+                pending.append(real)  # `out` may lead to another disk
+        elif not stat.S_ISREG(status.st_mode):
+            return False
+        return self._authors.of(path, [status.st_size, status.st_mtime_ns, status.st_ctime_ns]) == "run"
+
+
+def _network_mounts() -> list[str]:
+    """A bucket can be too large to look through, and others write to it."""
+    with suppress(OSError), open("/proc/mounts") as mounts:
+        return [row[1] for row in map(str.split, mounts) if row[2].startswith(_OUTLIVES_THE_WORKER)]
+    return []
+
+
+def written_since_pull(dest: str, pulled: dict[str, Any]) -> list[str]:
+    """Which of these files of a deploy would undo something that happened here.
+
+    Each has its digest, and where it came from if that was this worker.
+    """
+    root, deployed, ours = state.at_home(dest), files.manifest(dest), []
+    for path, (digest, source) in pulled.items():
+        here, sent = f"{root}/{path}", deployed.get(path, [])
+        if not os.path.lexists(here):
+            if sent or os.path.realpath(here) == source:  # it was removed, as old checkpoints are
+                ours.append(path)
+        # One that no deploy sent stays the worker's even if it is the same, or a deploy could remove it.
+        elif not sent or files.identify(here)[:1] not in ([digest], sent[:1]):
+            ours.append(path)
+    return ours
+
+
+# A worker's side of a pull. Its output is frames, gathered so that small files cost little.
+
 
 Emit = Callable[[bytes], None]
 _RECENT_SECONDS = 2  # a write this recent may be unfinished, and the file's times would not show it
@@ -42,7 +158,7 @@ def list_files(emit: Emit, wanted: list[Any], run: str) -> list[int]:
     Each file says who wrote it: the `run`, a deploy, or another.
     """
     output, walk, missing = _Output(emit), listing.Walk(), []
-    authors, started, folders = written.Authors(run), time.time_ns(), []
+    authors, started, folders = Authors(run), time.time_ns(), []
     output.add({"now": started})
     for position, (name, paths) in enumerate(wanted):
         try:
@@ -60,7 +176,7 @@ def list_files(emit: Emit, wanted: list[Any], run: str) -> list[int]:
                 if entry.kind == "folder":
                     folders.append(entry)
     for folder in folders:
-        if removals.may_be_going(folder, started):
+        if listing.may_be_going(folder, started):
             output.add({"doubt": folder.name})
         output.keep_going()
     output.flush()
@@ -70,7 +186,7 @@ def list_files(emit: Emit, wanted: list[Any], run: str) -> list[int]:
 def gone_folders(emit: Emit, folders: list[Any]) -> list[str]:
     """The names of those listed folders that turn out to be removed, renamed or replaced."""
     output, entries = _Output(emit), [listing.Entry(*fields) for fields in folders]
-    return [entry.name for entry in entries if removals.goes(entry, output.keep_going)]
+    return [entry.name for entry in entries if listing.goes(entry, output.keep_going)]
 
 
 def _first_matches(name: str, paths: list[str]) -> dict[str, str]:

@@ -5,13 +5,12 @@ import uuid
 from collections.abc import Callable
 
 from tpu_tui.sim.audit import Outcome
-from tpu_tui.sim.compute import bodies, errors, group_calls, instance_calls, queries, reads
+from tpu_tui.sim.compute import bodies, errors, group_calls, instance_calls, reads
 from tpu_tui.sim.compute.engine import Engine
 from tpu_tui.sim.compute.resources import Group, Operation, Resource, last_part, metadata_values, region_of
 from tpu_tui.sim.compute.verbs import GETS, LISTS
-from tpu_tui.sim.errors import ApiError
-from tpu_tui.sim.reads import Reads
-from tpu_tui.sim.records import PROJECT_NUMBER, Json, Request, merged
+from tpu_tui.sim.records import PROJECT_NUMBER, ApiError, Json, Request, merged
+from tpu_tui.sim.tpu.reads import Reads
 
 _LONGEST_WAIT = 2.0  # seconds; the service too may answer a wait before the operation is done
 _CHANGES: dict[str, Callable[[Engine, Request, str], Operation]] = {
@@ -66,8 +65,8 @@ class ComputeApi:
         if fault == "missing" or request.verb == "compute_unknown":
             raise errors.not_found(path)
         try:
-            mask = queries.parse_mask(request.query.get("fields", ""))
-            return dict(queries.masked(self._dispatch(request, path, fault), mask))
+            mask = reads.parse_mask(request.query.get("fields", ""))
+            return dict(reads.masked(self._dispatch(request, path, fault), mask))
         except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
             # Only the fields that matter are modelled, so one of a wrong type shows up here.
             raise errors.ComputeError(400, "invalid", f"Invalid request: {error!r}") from error

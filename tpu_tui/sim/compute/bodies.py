@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tpu_tui.sim.compute.errors import ComputeError, invalid
 from tpu_tui.sim.compute.machines import shape_of_machine
 from tpu_tui.sim.records import Json
-from tpu_tui.sim.specs import LONGEST_FLEX_START, label_objection
+from tpu_tui.sim.tpu.specs import LONGEST_FLEX_START, label_objection
 
 _PROPERTIES = (
     *("machineType", "description", "disks", "networkInterfaces", "scheduling", "serviceAccounts", "labels"),

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from tpu_tui.sim.compute import disks, groups, incidents, machines, seeding
+from tpu_tui.sim.compute import disks, groups, incidents, machines
 from tpu_tui.sim.compute.engine import Engine
 from tpu_tui.sim.compute.resources import Group, Instance, Resource, region_of
 from tpu_tui.sim.records import Json
@@ -24,15 +24,15 @@ class Console(Engine):
         **fields: Any,
     ) -> Json:
         shape = machines.shape_of_type(type)
-        body = seeding.properties(machines.machine_type(shape.family, shape.chips), model, fields)
+        body = incidents.properties(machines.machine_type(shape.family, shape.chips), model, fields)
         with self.clock.lock:
-            return copy.deepcopy(seeding.add_instance(self, name, zone, body, status).data)
+            return copy.deepcopy(incidents.add_instance(self, name, zone, body, status).data)
 
     def add_vm(self, name: str, zone: str = DEFAULT_ZONE, **fields: Any) -> Json:
         """An ordinary one, with no TPU."""
-        body = seeding.properties(machines.ORDINARY, "STANDARD", fields)
+        body = incidents.properties(machines.ORDINARY, "STANDARD", fields)
         with self.clock.lock:
-            return copy.deepcopy(seeding.add_instance(self, name, zone, body, "RUNNING").data)
+            return copy.deepcopy(incidents.add_instance(self, name, zone, body, "RUNNING").data)
 
     def add_slice(
         self,
@@ -46,10 +46,10 @@ class Console(Engine):
     ) -> Json:
         """With NAME-template and NAME-policy. An ACTIVATING one waits for `grant`."""
         shape = machines.shape_of_type(type)
-        template = seeding.properties(machines.machine_type(shape.family), model, fields)
+        template = incidents.properties(machines.machine_type(shape.family), model, fields)
         with self.clock.lock:
-            group = seeding.add_group(self, name, zone, template, shape.chips // 4, shape, regional)
-            seeding.populate(self, group, state)
+            group = incidents.add_group(self, name, zone, template, shape.chips // 4, shape, regional)
+            incidents.populate(self, group, state)
             return copy.deepcopy(group.data)
 
     def add_hosts(
@@ -63,10 +63,10 @@ class Console(Engine):
     ) -> Json:
         """A group of independent single hosts, which heals."""
         shape = machines.shape_of_type(type)
-        template = seeding.properties(machines.machine_type(shape.family, shape.chips), model, fields)
+        template = incidents.properties(machines.machine_type(shape.family, shape.chips), model, fields)
         with self.clock.lock:
-            group = seeding.add_group(self, name, zone, template, count, None, regional=False)
-            seeding.populate(self, group, "ACTIVE")
+            group = incidents.add_group(self, name, zone, template, count, None, regional=False)
+            incidents.populate(self, group, "ACTIVE")
             return copy.deepcopy(group.data)
 
     def add_gke(
@@ -89,7 +89,7 @@ class Console(Engine):
         self, name: str, zone: str = DEFAULT_ZONE, type: str = "hyperdisk-balanced", size_gb: int = 100
     ) -> Json:
         with self.clock.lock:
-            seeding.open_zone(self, zone)
+            incidents.open_zone(self, zone)
             return copy.deepcopy(self.add(disks.new_disk(self, zone, name, type, size_gb)).data)
 
     def add_address(self, name: str, zone: str = DEFAULT_ZONE, type: str = "EXTERNAL") -> Json:

@@ -7,8 +7,7 @@ from typing import TypeVar
 from tpu_tui.sim.cloud import Cloud
 from tpu_tui.sim.compute import errors, machines
 from tpu_tui.sim.compute.resources import Group, Instance, Operation, Resource, local_time, region_of
-from tpu_tui.sim.errors import ApiError
-from tpu_tui.sim.records import Event, Json, Removal, Request, merged
+from tpu_tui.sim.records import ApiError, Event, Json, Removal, Request, merged
 
 R = TypeVar("R", bound=Resource)
 _OFF = ("PENDING", "TERMINATED")  # VMs that use no quota

@@ -2,9 +2,8 @@
 
 import re
 
-from tpu_tui.sim.errors import ApiError
 from tpu_tui.sim.faults import error_for
-from tpu_tui.sim.records import PROJECT_NUMBER, Json
+from tpu_tui.sim.records import PROJECT_NUMBER, ApiError, Json
 
 EXHAUSTED = "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS"
 # A slice's errors begin with this summary, and its cause comes second.

@@ -2,7 +2,7 @@
 
 import re
 
-from tpu_tui.sim.clock import Transition
+from tpu_tui.sim.cloud import Transition
 from tpu_tui.sim.compute import bodies, errors, groups, machines
 from tpu_tui.sim.compute.engine import Engine
 from tpu_tui.sim.compute.instance_calls import change, insert, later, require_offered
@@ -17,8 +17,8 @@ from tpu_tui.sim.compute.resources import (
     metadata_values,
     region_of,
 )
+from tpu_tui.sim.faults import CAPACITY
 from tpu_tui.sim.records import Json, Request
-from tpu_tui.sim.refusals import CAPACITY
 
 _GROUP_FIELDS = (
     *("name", "description", "zone", "region", "baseInstanceName", "instanceTemplate", "targetSize"),

@@ -3,13 +3,12 @@
 import copy
 import secrets
 
-from tpu_tui.sim.clock import Transition
+from tpu_tui.sim.cloud import Transition
 from tpu_tui.sim.compute import errors, instances
 from tpu_tui.sim.compute.bodies import model_of
 from tpu_tui.sim.compute.engine import Engine
 from tpu_tui.sim.compute.resources import Group, Instance, local_time, metadata_block, metadata_values
-from tpu_tui.sim.errors import ApiError
-from tpu_tui.sim.records import PROJECT_NUMBER, Json
+from tpu_tui.sim.records import PROJECT_NUMBER, ApiError, Json
 
 _ACTIONS = {"ACTIVATING": "creating", "DEACTIVATING": "deleting"}
 

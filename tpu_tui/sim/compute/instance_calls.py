@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from tpu_tui.sim.clock import Transition
+from tpu_tui.sim.cloud import Transition
 from tpu_tui.sim.compute import bodies, disks, errors, groups, instances, machines
 from tpu_tui.sim.compute.engine import Engine
 from tpu_tui.sim.compute.resources import (
@@ -15,8 +15,7 @@ from tpu_tui.sim.compute.resources import (
     metadata_block,
     metadata_values,
 )
-from tpu_tui.sim.errors import ApiError
-from tpu_tui.sim.records import Json, Request
+from tpu_tui.sim.records import ApiError, Json, Request
 
 
 def create(engine: Engine, request: Request, path: str) -> Operation:

@@ -9,8 +9,7 @@ from http.client import responses
 
 from tpu_tui.sim.catalog import FAMILIES, Shape
 from tpu_tui.sim.compute.machines import shape_of_machine
-from tpu_tui.sim.errors import ApiError
-from tpu_tui.sim.records import Json, merged
+from tpu_tui.sim.records import ApiError, Json, merged
 
 LINKS = "https://www.googleapis.com/compute/v1/"
 PORT_KEY = "ssh-port"  # an instance has no field for it, so reads show it as metadata

@@ -8,15 +8,12 @@ from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.launch import Launch, plan_launch, start_launch
 from tpu_tui.ops.planning.planner import Options, Planner
-from tpu_tui.ops.planning.policies import plan_babysit
-from tpu_tui.ops.records.plan import Plan
-from tpu_tui.ops.records.steps import RunPolicy, Watch
+from tpu_tui.ops.planning.watch import plan_babysit
+from tpu_tui.ops.records.plan import Plan, RunPolicy, Watch
 from tpu_tui.remote.deploys.store import last_deploy
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.flows.action import absent
-from tpu_tui.ui.flows.plans import PlanFlows
-from tpu_tui.ui.flows.recipes import recipe_choices
-from tpu_tui.ui.flows.targets import names_of
+from tpu_tui.ui.flows.plans import PlanFlows, names_of, recipe_choices
 from tpu_tui.ui.screens.confirm import Confirm
 from tpu_tui.ui.screens.dialogs import Choice, Dialog, Question
 from tpu_tui.ui.screens.launch import BabysitForm, LaunchForm

@@ -2,14 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from tpu_tui.ui.flows.host import ActionScreen
+from tpu_tui.ui.flows.action import ActionScreen
 
 if TYPE_CHECKING:
-    from tpu_tui.ui.flows.files import FileFlows
     from tpu_tui.ui.flows.launches import LaunchFlows
-    from tpu_tui.ui.flows.locks import LockFlows
-    from tpu_tui.ui.flows.tpus import TpuFlows
-    from tpu_tui.ui.flows.workers import WorkerFlows
+    from tpu_tui.ui.flows.tpus import LockFlows, TpuFlows
+    from tpu_tui.ui.flows.workers import FileFlows, WorkerFlows
 
 
 def tpu_flows(host: ActionScreen) -> "TpuFlows":
@@ -25,13 +23,13 @@ def worker_flows(host: ActionScreen) -> "WorkerFlows":
 
 
 def lock_flows(host: ActionScreen) -> "LockFlows":
-    from tpu_tui.ui.flows.locks import LockFlows
+    from tpu_tui.ui.flows.tpus import LockFlows
 
     return LockFlows(host)
 
 
 def file_flows(host: ActionScreen) -> "FileFlows":
-    from tpu_tui.ui.flows.files import FileFlows
+    from tpu_tui.ui.flows.workers import FileFlows
 
     return FileFlows(host)
 

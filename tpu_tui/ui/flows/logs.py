@@ -9,12 +9,12 @@ from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Phase, Tpu
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.logs.copies import RunCopy, run_copies
-from tpu_tui.remote.logs.pieces import WHOLE, Extent
+from tpu_tui.remote.logs.lines import WHOLE, Extent
 from tpu_tui.ui.background import in_thread
-from tpu_tui.ui.flows.host import ActionScreen
+from tpu_tui.ui.flows.action import ActionScreen
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, entry
 from tpu_tui.ui.spans import Span
-from tpu_tui.ui.state.past_logs import MOST_LINES, PastLog, Read, opening
+from tpu_tui.ui.state.feeds import MOST_LINES, PastLog, Read, opening
 
 _MOST_CHOICES = 200
 
@@ -62,7 +62,7 @@ class LogFlows:
 
         async def read(log: LogBuffer, extent: Extent) -> None:
             await self._host.worker_feeds.workbench()  # loads the slow modules off the event loop
-            from tpu_tui.ops.workers.past_logs import read_copy
+            from tpu_tui.ops.workers.log_copies import read_copy
 
             await read_copy(chosen, log, extent=extent)
 
@@ -106,7 +106,7 @@ class LogFlows:
     def _reader(self, tpu: Tpu, *, previous: bool = False) -> Read:
         async def read(log: LogBuffer, extent: Extent) -> None:
             bench = await self._host.worker_feeds.workbench()
-            from tpu_tui.ops.workers.past_logs import RunLogs
+            from tpu_tui.ops.workers.log_copies import RunLogs
 
             runs = RunLogs(self._host.state.session, bench, tpu)
             await (runs.previous(log, extent) if previous else runs.latest(log, extent))

@@ -9,7 +9,7 @@ from tpu_tui.gcloud_config import stored_projects
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import Settings, load_settings
 from tpu_tui.ui.background import in_thread
-from tpu_tui.ui.flows.host import ActionScreen
+from tpu_tui.ui.flows.action import ActionScreen
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, entry
 from tpu_tui.ui.spans import Span
 

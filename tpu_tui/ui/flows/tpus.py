@@ -1,26 +1,36 @@
-"""From a key to a plan to a job: what the app does to TPUs in the cloud."""
+"""Changing and locking TPUs from the app."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
+from tpu_tui.cloud.changes import Edit, Editable, why_not_update
+from tpu_tui.errors import Gone
 from tpu_tui.model import Tpu
-from tpu_tui.ops.planning.deletion import plan_delete
+from tpu_tui.ops import locks
 from tpu_tui.ops.planning.new_tpu import save_preset
-from tpu_tui.ops.planning.planner import Options, Planner, summary_of
+from tpu_tui.ops.planning.planner import Options, Planner, plan_delete, summary_of
+from tpu_tui.ops.planning.update import plan_update
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ops.runs.opening import remaining
+from tpu_tui.reservations.registry import Reservations
+from tpu_tui.reservations.reservation import Reservation
 from tpu_tui.settings import load_settings
+from tpu_tui.text import parse_duration, plural
 from tpu_tui.ui.background import in_thread
+from tpu_tui.ui.flows.action import ActionScreen
 from tpu_tui.ui.flows.launches import LaunchFlows
-from tpu_tui.ui.flows.plans import PlanFlows
-from tpu_tui.ui.flows.targets import names_of, one_target
+from tpu_tui.ui.flows.plans import PlanFlows, names_of, one_target, raise_any, usable_targets
+from tpu_tui.ui.screens.confirm import JobSheet
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, Question, entry
-from tpu_tui.ui.screens.job import JobSheet
 from tpu_tui.ui.screens.sheets import Describe
+from tpu_tui.ui.screens.update import UpdateForm
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT
+
+# From a key to a plan to a job: what the app does to TPUs in the cloud.
+
 
 # The plan names whatever these would override, and `_start` asks about that a second time.
 _OPTIONS = Options(force=True, drop_unsupported=True, retry=60)
@@ -158,3 +168,90 @@ def _as_awaited(tpu: Tpu) -> Tpu:
     if tpu.state == ABSENT and tpu.queued_resource:
         return replace(tpu, name=tpu.queued_resource, queued_resource="")
     return tpu
+
+
+# From a key to the form for an edit, and on to its job.
+
+
+class UpdateFlow(TpuFlows):
+    async def update(self) -> None:
+        tpus = usable_targets(self._host, why_not_update).members
+
+        def make_plan(edit: Edit) -> Plan:
+            # The plan names whatever this would override, and starting it asks about that a second time.
+            return plan_update(Planner(self._session, Options(force=True)), tpus, edit)
+
+        if not tpus:
+            return
+        each = await in_thread(lambda: [set(self._session.source(tpu.kind).editable_parts) for tpu in tpus])
+        parts = set.intersection(*each)
+        form = UpdateForm(f"Update {names_of(tpus)}", tpus, self._read, make_plan, self._standing, parts)
+        if plan := await self._ask(form):
+            await self._start(plan)
+
+    def _read(self, tpu: Tpu) -> Editable:
+        if (found := self._session.read(tpu.kind, tpu.ref)) is None:
+            raise Gone(tpu.ref)
+        return next(iter(self._session.source(tpu.kind).editable(found)), Editable({}, {}))
+
+
+# What the app does to reservations.
+
+
+class LockFlows:
+    def __init__(self, host: ActionScreen) -> None:
+        self._host = host
+
+    @property
+    def _store(self) -> Reservations:
+        return self._host.state.session.reservations
+
+    async def toggle(self) -> None:
+        host = self._host
+        holders = {tpu: host.state.holder(tpu) for tpu in host.targets}
+        free = [tpu for tpu, held in holders.items() if not (held and held.alive)]
+        if not free:
+            await self._release([held for held in holders.values() if held])
+            return
+        fields = {"For": entry("4h", "until you unlock it"), "Note": entry("", "what it is for")}
+        if not (terms := await host.ask(Prompt(f"Lock {names_of(free)}", fields, _lock_terms))):
+            return
+        duration, note = terms
+        outcome = await in_thread(lambda: locks.lock(host.state.session, free, duration=duration, note=note))
+        host.read_local_soon()
+        raise_any(outcome.refusals)
+
+    async def extend(self) -> None:
+        if held := self._host.reservations.current:
+            prompt = Prompt(f"Extend the lock on {held.name}", {"By": entry("1h")}, parse_duration)
+            if (seconds := await self._host.ask(prompt)) is not None:
+                await in_thread(lambda: self._store.extend(held, seconds))
+                self._host.read_local_soon()
+
+    async def release(self) -> None:
+        if held := self._host.reservations.current:
+            await self._release([held])
+
+    async def clean_up(self) -> None:
+        freed = await in_thread(self._store.cleanup)
+        self._host.say(f"Freed {plural(len(freed), 'reservation')}.")
+        self._host.read_local_soon()
+
+    async def _release(self, chosen: list[Reservation]) -> None:
+        """Ours go at once. A running process's, or someone else's, only after a question."""
+        session = self._host.state.session
+        idle = [held for held in chosen if not (held.alive and held.pid)]
+        released = (await in_thread(lambda: locks.unlock(session, idle))).done
+        gone = {held.id for held in released}
+        if left := [held for held in chosen if held.id not in gone]:
+            text = "\n".join(f"{held.name} is held by {held.summary}." for held in left)
+            heading = f"Release {', '.join(held.name for held in left)}?"
+            if await self._host.ask(Question(heading, text, "Release")):
+                released += (await in_thread(lambda: locks.unlock(session, left, force=True))).done
+        if released:
+            self._host.say(f"Released {', '.join(held.name for held in released)}.")
+        self._host.read_local_soon()
+
+
+def _lock_terms(duration: str, note: str) -> tuple[float | None, str]:
+    return (parse_duration(duration) if duration.strip() else None), note

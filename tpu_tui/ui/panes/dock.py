@@ -6,15 +6,13 @@ from textual.app import ComposeResult
 from textual.containers import Vertical
 
 from tpu_tui.model import Tpu
-from tpu_tui.ui.panes.chips import ChipsPane
 from tpu_tui.ui.panes.history import HistoryPane
-from tpu_tui.ui.panes.jobs import JobsPane
 from tpu_tui.ui.panes.logs import LogsPane
 from tpu_tui.ui.panes.overview import OverviewPane
 from tpu_tui.ui.panes.pane import Pane
-from tpu_tui.ui.panes.reservations import ReservationsPane
+from tpu_tui.ui.panes.tables import ChipsPane, JobsPane, ReservationsPane
+from tpu_tui.ui.state.feeds import Feed
 from tpu_tui.ui.state.fleet import FleetState
-from tpu_tui.ui.state.workers import Feed
 from tpu_tui.ui.widgets.bars import set_border
 
 T = TypeVar("T")

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 from tpu_tui.model import Tpu
-from tpu_tui.ops.monitoring.recap import clock_time
+from tpu_tui.ops.monitoring.noticer import clock_time
 from tpu_tui.ops.records.history import Event
-from tpu_tui.ui.flows.action import Action
-from tpu_tui.ui.flows.host import ActionScreen
+from tpu_tui.ui.flows.action import Action, ActionScreen
 from tpu_tui.ui.panes.pane import Pane
 from tpu_tui.ui.spans import Span
+from tpu_tui.ui.state.feeds import Feed
 from tpu_tui.ui.state.fleet import FleetState
-from tpu_tui.ui.state.workers import Feed
 from tpu_tui.ui.widgets.looks import event_span
 from tpu_tui.ui.widgets.table import Column, Table
 

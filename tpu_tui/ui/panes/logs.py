@@ -5,13 +5,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tpu_tui.model import Phase, Ref, Tpu
-from tpu_tui.ui.flows.action import Action
-from tpu_tui.ui.flows.host import ActionScreen
+from tpu_tui.ui.flows.action import Action, ActionScreen
 from tpu_tui.ui.flows.lazy import worker_flows
 from tpu_tui.ui.panes.pane import Pane, not_ready
 from tpu_tui.ui.spans import Paragraph, with_keys
+from tpu_tui.ui.state.feeds import Feed
 from tpu_tui.ui.state.fleet import FleetState
-from tpu_tui.ui.state.workers import Feed
 from tpu_tui.ui.widgets.log import LogPane
 
 if TYPE_CHECKING:

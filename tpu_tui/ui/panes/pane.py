@@ -6,11 +6,10 @@ from typing import ClassVar
 from textual.widget import Widget
 
 from tpu_tui.model import Tpu
-from tpu_tui.ui.flows.action import Action
-from tpu_tui.ui.flows.host import ActionScreen
+from tpu_tui.ui.flows.action import Action, ActionScreen
 from tpu_tui.ui.spans import Span
+from tpu_tui.ui.state.feeds import Feed
 from tpu_tui.ui.state.fleet import FleetState
-from tpu_tui.ui.state.workers import Feed
 
 
 class Pane(ABC):

@@ -16,10 +16,9 @@ from textual.widgets import Button, Checkbox, Input, Label, OptionList, Static
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.text import one_line, printable
+from tpu_tui.ui.background import explained
 from tpu_tui.ui.boundary import GuardedDialog
-from tpu_tui.ui.failures import explained
-from tpu_tui.ui.screens.commands import Code
-from tpu_tui.ui.screens.plan_view import Line
+from tpu_tui.ui.screens.plan_view import Code, Line
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.theme import painted, style_of
 

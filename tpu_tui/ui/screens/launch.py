@@ -14,16 +14,14 @@ from textual.widgets import Collapsible, Input, Select, Static
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption
-from tpu_tui.ops.planning.launch import Launch
-from tpu_tui.ops.planning.policies import checked_policy
-from tpu_tui.ops.planning.sweeps import axes_in
+from tpu_tui.ops.planning.launch import Launch, axes_in
 from tpu_tui.ops.planning.terms import LAUNCH_TERMS, TERMS, Term, is_count
-from tpu_tui.ops.records.plan import Plan
-from tpu_tui.ops.records.steps import RunPolicy
+from tpu_tui.ops.planning.watch import checked_policy
+from tpu_tui.ops.records.plan import Plan, RunPolicy
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.text import one_line, plural
+from tpu_tui.ui.screens.deploy import RecipeFields
 from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, field, page
-from tpu_tui.ui.screens.recipe_fields import RecipeFields
 from tpu_tui.ui.spans import Span
 
 _NEW = -1

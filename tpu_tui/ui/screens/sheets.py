@@ -14,8 +14,8 @@ from tpu_tui.fleet import details
 from tpu_tui.model import Json, Tpu
 from tpu_tui.ops.session import Session
 from tpu_tui.ui.background import in_thread
-from tpu_tui.ui.screens.commands import Code
 from tpu_tui.ui.screens.dialogs import Dialog, page
+from tpu_tui.ui.screens.plan_view import Code
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.theme import style_of
 from tpu_tui.ui.widgets.looks import state_span

@@ -11,17 +11,14 @@ from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.widgets import Input, Static
 
-from tpu_tui.cloud.edit import Edit, Editable
+from tpu_tui.cloud.changes import Edit, Editable
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption
-from tpu_tui.ops.planning.update import differences
-from tpu_tui.ops.planning.update_disks import disk_name, with_exact_disks
-from tpu_tui.ops.planning.update_options import UpdateOptions, edit_of
+from tpu_tui.ops.planning.update import UpdateOptions, differences, disk_name, edit_of, with_exact_disks
 from tpu_tui.ops.records.plan import Plan
 from tpu_tui.text import one_line
-from tpu_tui.ui.background import in_thread
-from tpu_tui.ui.failures import explained
+from tpu_tui.ui.background import explained, in_thread
 from tpu_tui.ui.screens.confirm import Confirm
 from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, field, page
 from tpu_tui.ui.screens.plan_view import StandingOf

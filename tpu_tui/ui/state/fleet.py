@@ -1,30 +1,124 @@
 """Everything that the main screen shows: the fleet, and what this machine knows about each TPU."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.fleet import cache
-from tpu_tui.fleet.query import Use
-from tpu_tui.fleet.select import fits
+from tpu_tui.fleet import snapshot
+from tpu_tui.fleet.select import Use, fits
 from tpu_tui.model import Key, Ref, Scope, Tpu
 from tpu_tui.ops.costs import Price, cost
+from tpu_tui.ops.monitoring.noticer import BAD_EVENTS, Recap, clock_time, summed_up
 from tpu_tui.ops.monitoring.sampler import Sampler, can_sample
 from tpu_tui.ops.monitoring.use import use_of
+from tpu_tui.ops.records import history
+from tpu_tui.ops.records.history import Event
 from tpu_tui.ops.records.statuses import LOGIN_NOTE, UNFINISHED
 from tpu_tui.ops.session import Session
-from tpu_tui.remote.telemetry.activity import Activity
+from tpu_tui.remote.telemetry.readings import Activity
 from tpu_tui.reservations.reservation import Reservation
-from tpu_tui.ui.failures import explained
+from tpu_tui.settings import Settings
+from tpu_tui.ui.background import explained
 from tpu_tui.ui.spans import Span
-from tpu_tui.ui.state.keys import FeedKey, feed_key, row_keys
-from tpu_tui.ui.state.past import Past
 
 if TYPE_CHECKING:  # the first frame needs no job and no API
     from tpu_tui.fleet.poller import Poller
     from tpu_tui.ops.records.journal import Job, Progress
+
+# What a row or a job's task is about. A name alone does not say: a node and a queued resource can
+# share one, and two requests can ask for the same node.
+
+
+class FeedKey(NamedTuple):
+    """A node, with the request that provides it. Its log is the same one before and after it exists."""
+
+    tpu: Key
+    request: str
+
+
+def row_keys(scope: Scope, tpu: Tpu) -> tuple[Key, ...]:
+    """A job is about a row if it is about any of these."""
+    own = Key(scope, tpu.kind, tpu.ref)
+    if not tpu.queued_resource:
+        return (own,)
+    request = Key(scope, "queued_resource", Ref(tpu.zone, tpu.queued_resource))
+    return (request,) if tpu.is_request else (request, own)  # a stand-in bears its node's name
+
+
+def feed_key(scope: Scope, tpu: Tpu) -> FeedKey:
+    if not tpu.is_request:
+        return FeedKey(Key(scope, tpu.kind, tpu.ref), tpu.queued_resource)
+    request = tpu.queued_resource or tpu.name
+    if len(tpu.node_names) == 1:
+        return FeedKey(Key(scope, "node", Ref(tpu.zone, tpu.node_names[0])), request)
+    return FeedKey(Key(scope, tpu.kind, tpu.ref), request)
+
+
+# The project's history as the screen shows it, and the summary of what happened while the app was shut.
+
+
+_NOTE_OPEN_SECONDS = 60
+
+
+class Summary(NamedTuple):
+    since: str  # a clock time
+    text: str
+    troubling: bool
+
+
+class Past:
+    """`read` and `leave` block. They replace whole values, so the screen may look while they run."""
+
+    def __init__(self) -> None:
+        self.events: Sequence[Event] = ()  # newest first
+        self.summary: Summary | None = None
+        self.summary_seen = False
+        self.caught_up: float | None = None  # when the first listing had been compared with the last one
+        self._by_ref: dict[Ref, list[Event]] = {}
+        self._recap: Recap | None = None
+        self._read_from: object = None
+        self._noted_open = time.monotonic()
+
+    def about(self, tpu: Tpu) -> Sequence[Event]:
+        """Newest first. A request's story includes its nodes', and a node's its request's."""
+        refs = {*tpu.refs, Ref(tpu.zone, tpu.queued_resource)}
+        found = [self._by_ref[ref] for ref in refs if ref in self._by_ref]
+        if len(found) == 1:
+            return found[0]
+        return sorted((event for events in found for event in events), key=lambda event: -event.time)
+
+    def read(self, settings: Settings) -> None:
+        if not settings.project:
+            return
+        recap = self._recap = self._recap or Recap(settings)
+        if time.monotonic() - self._noted_open > _NOTE_OPEN_SECONDS:
+            self._noted_open = time.monotonic()
+            self.leave()
+        source = history.revision(settings)
+        if source == self._read_from:
+            return
+        events = history.read(settings)
+        by_ref = defaultdict(list)
+        for event in reversed(events):
+            by_ref[event.ref].append(event)
+        self.events, self._by_ref, self._read_from = events[::-1], dict(by_ref), source
+        # A run's end in the night is recorded when it is first sampled, but bears its own time.
+        missed = [event for event in events if recap.since <= event.time <= (self.caught_up or time.time())]
+        if text := summed_up(missed):
+            troubling = any(event.event in BAD_EVENTS for event in missed)
+            self.summary = Summary(clock_time(recap.since), text, troubling)
+
+    def leave(self) -> None:
+        """An app that never saw the fleet has told the user nothing, so it does not count as a visit."""
+        if self._recap and self.caught_up:
+            self._recap.still_open()
+
+
+# Everything that the main screen shows: the fleet, and what this machine knows about each TPU.
+
 
 ABSENT = "ABSENT"  # the state of a row that stands for a job whose TPU does not exist
 _FAILURE_SHOWN_SECONDS = 86400
@@ -51,7 +145,7 @@ class FleetState:
         self._cached_at = 0.0
         self._listed_from = time.time()  # the listing shows at least what had happened by then
         self.session = open_session()
-        self.snapshot = cache.recall_listing(self.session.settings)
+        self.snapshot = snapshot.recall_listing(self.session.settings)
         self.read_only = self.session.settings.read_only
         self.problem: TpuTuiError | None = None
         self.jobs: list[Job] = []
@@ -97,7 +191,7 @@ class FleetState:
         self.snapshot, self.problem = new, new.problem()
         self._listed_from = began
         if not self.problem and (not unchanged or time.time() - self._cached_at > _RECACHE_SECONDS):
-            cache.remember_listing(settings, new)
+            snapshot.remember_listing(settings, new)
             self._cached_at = time.time()
 
     def read_local(self) -> None:
@@ -253,8 +347,8 @@ class FleetState:
 
     def _stand_ins(self) -> tuple[StandIn, ...]:
         """Between a delete and a create there is no node, but the TPU must not drop out of sight."""
+        from tpu_tui.ops.records.plan import Create, Watch
         from tpu_tui.ops.records.saved_specs import Saved
-        from tpu_tui.ops.records.steps import Create, Watch
 
         rows = {}
         for _, progress in (*self.watches, *self.changes):

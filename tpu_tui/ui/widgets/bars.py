@@ -21,9 +21,8 @@ from tpu_tui.text import one_line, plural, short_duration
 from tpu_tui.ui.boundary import Guarded
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT, FleetState
-from tpu_tui.ui.theme import style_of
+from tpu_tui.ui.theme import padded, style_of
 from tpu_tui.ui.widgets.looks import state_span
-from tpu_tui.ui.widgets.strips import padded
 
 _borders: WeakKeyDictionary[Widget, object] = WeakKeyDictionary()
 

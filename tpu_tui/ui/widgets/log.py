@@ -8,14 +8,12 @@ from rich.text import Text
 from textual.strip import Strip
 from textual.widget import Widget
 
-from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.logs.view import Line, LogView
+from tpu_tui.remote.logs.buffer import Line, LogBuffer, LogView
 from tpu_tui.text import plural
 from tpu_tui.ui.boundary import Guarded
 from tpu_tui.ui.spans import Paragraph, Span, with_keys, worker_tone
-from tpu_tui.ui.state.past_logs import PastLog
-from tpu_tui.ui.theme import painted, style_of
-from tpu_tui.ui.widgets.strips import centred, padded
+from tpu_tui.ui.state.feeds import PastLog
+from tpu_tui.ui.theme import centred, padded, painted, style_of
 
 _FRAME_SECONDS = 0.1
 

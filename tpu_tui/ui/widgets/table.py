@@ -19,8 +19,7 @@ from textual.widget import Widget
 
 from tpu_tui.ui.boundary import Guarded
 from tpu_tui.ui.spans import Paragraph, Span, fitted
-from tpu_tui.ui.theme import style_of
-from tpu_tui.ui.widgets.strips import centred, changed_lines, padded
+from tpu_tui.ui.theme import centred, changed_lines, padded, style_of
 
 T = TypeVar("T")
 Cell = tuple[Span, ...]

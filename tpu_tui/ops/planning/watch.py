@@ -1,0 +1,124 @@
+"""Planning a watch: checking its terms, and saying how it can end."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tpu_tui.errors import BadInput, Refused
+from tpu_tui.model import Ref, Tpu
+from tpu_tui.ops.planning.planner import Planner, claims_of
+from tpu_tui.ops.records.plan import Plan, RunPolicy, Task, Watch
+from tpu_tui.ops.records.saved_specs import Saved
+from tpu_tui.settings import Settings
+from tpu_tui.text import exact_duration, plural
+
+# What a babysitter's plan says that it will do, and every way in which it can end.
+
+
+_AFTERWARDS = {
+    "keep": "leaves the TPU up, and billed",
+    "stop": "stops the TPU, unless it is locked or in use, or the results are not home",
+    "delete": "deletes the TPU, unless it is locked or in use, or the results are not home",
+}
+
+
+def watch_notes(settings: Settings, watch: Watch) -> list[str]:
+    policy, notes = watch.policy, []
+    if others := [zone for zone in policy.fallback_zones if zone != watch.spec.zone]:
+        tie = watch.spec.tied_to_zone
+        zones = ", ".join(others)
+        notes.append(f"It cannot come back in {zones}: {tie} ties it." if tie else f"It may move to {zones}.")
+    endings = []
+    if watch.deploy is not None:
+        endings.append(f"the run has stayed finished for {exact_duration(settings.settle_time)}")
+        after = f" after {plural(policy.restarts, 'restart')}" if policy.restarts else ""
+        endings.append(f"the run fails{after}, or you kill it")
+    if policy.max_time is not None:
+        endings.append(f"it has run, or waited for capacity, for {exact_duration(policy.max_time)}")
+    cap = f"{settings.max_recoveries_per_day} recoveries in a day are not enough"
+    endings += [cap, *(["its flex-start time is over"] if watch.spec.scheduling == "flex-start" else [])]
+    if watch.deploy is None and policy.max_time is None:
+        notes.append(f"Ends when {'; or when '.join(endings)}.")
+    else:
+        results = f" and {', '.join(policy.pull)} (to {policy.to})" if policy.pull else ""
+        notes.append(f"Ends when {'; or when '.join(endings)}.")
+        notes.append(f"Then it brings home the logs{results}, and {_AFTERWARDS[policy.when_done]}.")
+    notes.append(
+        "Stands down if you cancel it, or the TPU is deleted or replaced. Other trouble is tried again."
+    )
+    return notes
+
+
+# Checking what a babysitter is asked to do at a run's end, while someone is still there to be told.
+
+
+def checked_policy(policy: RunPolicy) -> RunPolicy:
+    """With its folder made absolute, since the job outlives the shell. With none, each run gets its own."""
+    if policy.max_time == 0:
+        raise BadInput("--max-time must be above 0.", "Write it like 12h.")
+    if not policy.pull:
+        if policy.to:
+            raise BadInput("--to says where --pull puts the results.", "Add --pull PATH.")
+        return policy
+    from tpu_tui.remote.receipts import RESULTS_FOLDER
+    from tpu_tui.remote.transfer.paths import checked_destination
+
+    folder = checked_destination(policy.pull, policy.to or RESULTS_FOLDER)
+    return replace(policy, to=str(folder) if policy.to else "")
+
+
+def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool, home: str = "") -> Task:
+    """The task with its watch's notes and claims. Raises if the policy could not be honoured.
+
+    Results with no folder go under `home`, or else the working folder.
+    """
+    watch = task.steps[-1]
+    assert isinstance(watch, Watch)
+    session, spec, policy = planner.session, watch.spec, watch.policy
+    as_ready = replace(Saved(spec, "", 0).as_tpu(session.settings.project), state="READY")
+    if policy.when_done == "stop" and (reason := as_ready.why_not_power):
+        raise Refused(f"{spec.name} could not be stopped at the end: {reason}.", "Use --when-done delete.")
+    if policy.may_end_runs:
+        for ref in spec.refs:
+            planner.overridden(ref)
+    for zone in policy.fallback_zones:
+        if zone != spec.zone and not spec.tied_to_zone:
+            planner.require_offered(spec.in_zone(zone))
+            if session.read(spec.kind, Ref(zone, spec.name)):
+                raise Refused(f"{zone} has another {spec.name}.", "Leave that zone out, or delete that one.")
+    if policy.pull and not policy.to:
+        from tpu_tui.remote.receipts import RESULTS_FOLDER
+
+        policy = replace(
+            policy, to=os.path.abspath(Path(home, RESULTS_FOLDER, f"{task.ref.name}-{watch.run}"))
+        )
+    elif own_folder and policy.pull:
+        policy = replace(policy, to=os.path.join(policy.to, task.ref.name))
+    zones = tuple(dict.fromkeys((spec.zone, *policy.fallback_zones)))  # so that it may also come home
+    watch = replace(watch, policy=replace(policy, fallback_zones=zones if len(zones) > 1 else ()))
+    claims, notes = claims_of(map(spec.in_zone, zones)), (*task.notes, *watch_notes(session.settings, watch))
+    task = replace(task, steps=(*task.steps[:-1], watch), claims=claims)
+    notes += tuple(
+        f"Supersedes job {job.id} ({job.plan.action}), which was interrupted. That fetches nothing more."
+        for job, _ in session.jobs.superseded_by(task)
+    )
+    if policy.when_done != "keep":
+        notes += tuple(f"{lock} While it is, the TPU is kept." for lock in planner.own_locks(spec.refs))
+    return replace(task, notes=notes)
+
+
+def plan_babysit(planner: Planner, tpus: Sequence[Tpu], interval: float | None, policy: RunPolicy) -> Plan:
+    """A policy that is about the run follows the last deploy, with or without --deploy."""
+    from tpu_tui.remote.deploys.store import ever_deployed
+
+    policy = checked_policy(policy)
+    about_run = policy.restarts or policy.pull or policy.when_done != "keep"
+    if policy.max_time is not None and not policy.restarts:  # time alone can end a watch
+        about_run = len(ever_deployed(planner.session.settings, tpus)) == len(tpus)
+    if about_run and planner.options.deploy is None:
+        planner = Planner(planner.session, replace(planner.options, deploy=""), planner.requester)
+    plan = planner.babysit(tpus, interval, policy)
+    several = len(plan.tasks) + len(plan.skipped) > 1
+    tasks = tuple(with_watch_checked(planner, task, own_folder=several) for task in plan.tasks)
+    return replace(plan, tasks=tasks)

@@ -1,0 +1,1 @@
+"""The Cloud TPU API, as the simulator serves it."""

@@ -1,0 +1,1 @@
+"""Simulated workers: SSH servers, disks and processes on this computer."""
