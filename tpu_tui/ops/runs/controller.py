@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, assert_never
 
 from tpu_tui import clock
+from tpu_tui.cloud.shapes import Reading
 from tpu_tui.errors import Gone, TpuTuiError
 from tpu_tui.model import Phase, Ref, Tpu, is_request
 from tpu_tui.ops.execution.runner import run_job
@@ -152,6 +153,11 @@ class Controller:
             return None
         world = self._look()
         status, order = decide(self._status, world, self._rules, self._clock.now())
+        gives_up_on_it = world.tpu.state == GONE and order.action in ("stand_down", "dispose")
+        if gives_up_on_it and self._work.confirm(
+            self._step.target.kind, self._observer.ref, self._is_its_tpu
+        ):
+            return None  # the reads that missed it were wrong
         self._work.pause(0)  # a delete through tpu-tui has its own, better, words
         self._remember(status)
         if order == Order("wait") and not (world.stage or status.owed or status.outcome):
@@ -159,6 +165,9 @@ class Controller:
         self._reporter.decided(order, world, self._observer.error)
         is_a_try = order.action not in ("stand_down", "keep", "cancel_job")
         return None if is_a_try and retries.backing_off else self._obey(order, world)
+
+    def _is_its_tpu(self, found: Reading | None) -> bool:
+        return found is not None and found.tpu.id == self._status.machine.id
 
     def _rest(self, seconds: float) -> None:
         until = self._clock.awake() + seconds
