@@ -5,6 +5,8 @@ from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import ZONE, calls, session, start_job
 from tpu_tui.ops.records.runs import Runs
@@ -91,9 +93,10 @@ def same_login(sim):
 @contextmanager
 def stray(sim, name="pod"):
     """A process that is of no run, and holds a chip."""
-    with (sim.worker_home(name, 0) / "dev/accel0").open() as chip:
-        holder = subprocess.Popen(["sleep", "600"], stdin=chip)
+    chip = sim.worker_home(name, 0) / "dev/accel0"
+    holder = subprocess.Popen(["sh", "-c", 'exec sleep 600 <"$0"', chip])
     try:
+        until(lambda: psutil.Process(holder.pid).name() == "sleep")
         yield holder
     finally:
         holder.kill()

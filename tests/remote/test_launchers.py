@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.remote.support import agents, alive, find, pids_in, status_when, write
+from tests.remote.support import agents, alive, find, pids_in, status_when, workbench, write
 from tests.remote.test_worker import IN_A_CONTAINER, result, script
 from tests.support.helpers import eventually, need, until
 from tpu_tui.remote.deploys.recipes import Recipe
@@ -310,8 +310,8 @@ def test_a_stray_is_named_and_is_never_adopted_or_killed(outside, home, whose):
     if whose == "another user's":
         if os.getuid():
             pytest.skip("only root can be someone else")
-        with (home / "chip").open() as chip:
-            stray = outside("/bin/sleep", "600", stdin=chip, user=54321)
+        home.chmod(0o755)
+        stray = outside("/bin/sh", "-c", "exec sleep 600 <chip", cwd=home, user=54321)
     elif whose != "there before":
         typed = {"HOME": str(home), "SSH_CONNECTION": "127.0.0.1 1 127.0.0.1 22"}
         stray = outside(env=typed if whose == "typed later" else {"TPU_TUI_START": "/home/ann/run"})
@@ -472,7 +472,8 @@ def test_times_are_by_our_clock_whatever_the_workers_says():
 
 
 async def test_a_reboot_shows_even_on_a_run_that_had_ended(ssh_sim, pair, bench):
-    await bench.deploy(pair, Recipe(run="HF_TOKEN=hunter2 true"))
+    async with workbench(settle_time=0) as settled_at_once:
+        await settled_at_once.deploy(pair, Recipe(run="HF_TOKEN=hunter2 true"))
     first, second = (await status_when(bench, pair, "finished 2/2")).workers
     assert first.run == second.run != ""
     assert (first.command, first.rebooted) == ("HF_TOKEN=*** true", False)
