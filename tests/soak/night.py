@@ -179,9 +179,7 @@ class Night:
         def candidates():
             names = [name for name in self.training() if name not in self.doomed]
             if misfortune == "their namesakes":
-                return [
-                    name for name in names if (node := self.sim.node(name)) and "queuedResource" not in node
-                ]
+                return [name for name in names if self.jobs[name].plan.tasks[0].creates[0].kind == "node"]
             return names
 
         name = self.rng.choice(until(candidates, timeout=300))
@@ -210,15 +208,23 @@ class Night:
 
     def take_name(self, name):
         """While our recovery waits out a stockout, they get one that is just like ours."""
-        node = self.sim.node(name)
+
+        def refusals():
+            return sum(request.name == name for request in calls(self.sim, "create"))
+
         self.sim.fail("stockout", name=name, times=None)
-        before = sum(request.name == name for request in calls(self.sim, "create"))
-        self.sim.preempt(name, outcome="gone")
-        until(
-            lambda: sum(request.name == name for request in calls(self.sim, "create")) > before, timeout=120
+        before = refusals()
+
+        def is_waiting():
+            with suppress(KeyError, ValueError):  # it has no TPU just now
+                self.sim.preempt(name, outcome="gone")
+            return refusals() > before and self.sim.node(name) is None
+
+        until(is_waiting, timeout=300)
+        spec = self.jobs[name].plan.tasks[0].creates[0]
+        self.theirs.add(
+            self.sim.add_node(name, spec.zone, spec.accelerator_type, schedulingConfig=SPOT)["id"]
         )
-        zone = node["name"].split("/")[3]
-        self.theirs.add(self.sim.add_node(name, zone, node["acceleratorType"], schedulingConfig=SPOT)["id"])
 
     def home_of(self, name):
         return self.project / "tpu-tui-results" / f"{name}-{self.jobs[name].id}"
@@ -266,14 +272,10 @@ class Night:
             self.counts.update(fault for fault, found in faults.items() if found)
             self.counts["kept"] += "kept" in told
             self.counts["succeeded"] += job.succeeded
-            if not job.succeeded or any(faults.values()):
-                print(
-                    name,
-                    self.struck.get(name, ""),
-                    [fault for fault in faults if faults[fault]],
-                    job.status,
-                    job.detail,
-                )
+            if found := [fault for fault in faults if faults[fault]]:
+                print(name, self.struck.get(name, ""), found, job.status, job.detail)
+                for path in (job.folder / "events.jsonl", job.output_file):
+                    print(*path.read_text().splitlines()[-12:], sep="\n")
 
 
 def night(sim, folder, launches, events, seed, *, worker_disks):
