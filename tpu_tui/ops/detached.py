@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,7 +23,6 @@ _NEVER_IMPORTED = ("tpu_tui.cloud.tpu_api.library", "tpu_tui.remote.worker.", __
 def main(folder: str) -> None:
     job = Job(Path(folder))
     plan = job.plan
-    _load_all_that_it_needs(plan)
     try:
         settings = replace(load_settings(plan.configuration), project=plan.project, endpoints=plan.endpoints)
         session = Session(settings)
@@ -34,6 +34,10 @@ def main(folder: str) -> None:
                     "end", number, status="failed", message=error.message, hint=hint, failure="passing"
                 )
         return
+    for _ in session.clock.turns(settings.wait_timeout, settings.poll_interval):
+        with suppress(OSError):  # on a full disk, since the SSH library loads with a temporary file
+            _load_all_that_it_needs(plan)
+            break
     (watch_job if plan.watches else run_job)(session, job)
 
 
