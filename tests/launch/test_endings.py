@@ -27,7 +27,7 @@ from tests.launch.support import (
     stray,
     told,
 )
-from tests.remote.support import agents, listing
+from tests.remote.support import listing
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import ZONE, ended, kill_runner, once_at, session, start_job
 from tpu_tui.storage import state_dir
@@ -64,7 +64,7 @@ def test_chips_that_something_else_holds_keep_the_tpu(ssh_sim):
 
 
 def test_work_that_begins_after_the_last_look_is_seen_at_the_gate(ssh_sim):
-    job = launched(*NEW, counted(), "--when-done=delete")
+    job = seen_running(launched(*NEW, counted().replace("=", f"={HOLD}; ", 1), "--when-done=delete"))
     with ExitStack() as held:
 
         def is_about_to_delete(request, phase):
@@ -72,8 +72,8 @@ def test_work_that_begins_after_the_last_look_is_seen_at_the_gate(ssh_sim):
 
         with once_at(ssh_sim, is_about_to_delete, lambda: held.enter_context(stray(ssh_sim))):
             go()
-            ended(job)
-        assert (ssh_sim.removals, "kept" in events(job)) == ([], True)
+            until(lambda: "chips are held" in str(job.refresh().alerts))
+        assert ssh_sim.removals == []
 
 
 def test_work_that_a_daemon_took_over_is_watched_until_it_lets_go_of_the_chips(ssh_sim):
@@ -155,7 +155,6 @@ def test_a_run_that_finished_before_a_reboot_is_fetched_and_not_run_again(ssh_si
     kill_runner(job := seen_running(launched(*NEW, counted(RESULT), *TO_THE_END)))
     go()
     run_cli("logs", "pod", "--follow")
-    until(lambda: not agents(ssh_sim.worker_home("pod", 0)))
     ssh_sim.reboot("pod")
     run_cli("jobs", "resume", "--yes")
     assert (ended(job).status, starts(), result()) == ("done", 1, "one\n")

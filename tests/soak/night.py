@@ -232,7 +232,7 @@ class Night:
     def judge_request(self, request, phase):
         named = [tpu for tpu in fleet.tpus(self.sim) if tpu.name == request.name]
         alive = [tpu for tpu in named if tpu.state in ("READY", "CREATING")]
-        self.counts["doubled"] += len(alive) > 1
+        self.counts["doubled"] += len(alive) > 1 and self.struck.get(request.name) != "their namesakes"
         living = any((tpu.zone, tpu.state) == (request.zone, "READY") for tpu in named)
         if phase == "before" and request.verb.startswith("delete") and living and request.account == OWNER:
             with suppress(KeyError, ValueError):

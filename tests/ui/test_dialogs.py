@@ -66,7 +66,7 @@ async def test_deleting_a_row_that_a_job_is_bringing_back_calls_the_job_off(sim)
         await user.confirm("n1")
         await user.sees("Press n to create one")
         await user.toasted("Delete n1: done")
-    assert not list(session().jobs.unfinished([Ref(ZONE, "n1")], watching=False))
+    assert not session().jobs.claiming([Ref(ZONE, "n1")], watching=False)
     assert (sim.nodes(), len(calls(sim, "create"))) == ([], 1)
 
 

@@ -58,7 +58,7 @@ def read():
 
 
 def test_the_state_loads_no_terminal_library():
-    program = "import sys, tpu_tui.ui.state.monitor; assert not {'textual', 'asyncssh'} & sys.modules.keys()"
+    program = "import sys, tpu_tui.ui.state.polling; assert not {'textual', 'asyncssh'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

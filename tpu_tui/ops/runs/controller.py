@@ -252,6 +252,7 @@ class Controller:
         self._work.record(created=created)
         new = Machine(created.id, created.zone, created_by_run=True, former_id=machine.id)
         self._remember(on_new_tpu(self._status, new, self._rules, self._clock.now()))
+        self._last_up = created.id
         self._retries.succeeded()
 
     # Acting.
