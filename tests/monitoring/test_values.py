@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tpu_tui.errors import BadInput
 from tpu_tui.fleet.select import Use, depends_on_use, matcher, sorted_by
 from tpu_tui.model import Tpu
-from tpu_tui.ops.monitoring.use import Seen, after
+from tpu_tui.ops.monitoring.idleness import Seen, after
 from tpu_tui.remote.telemetry.readings import Activity, value_in
 from tpu_tui.remote.telemetry.sampling import Sample
 

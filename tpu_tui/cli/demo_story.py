@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from tpu_tui.model import Ref, Tpu
-from tpu_tui.ops.monitoring.use import IdleMemory
+from tpu_tui.ops.monitoring.idleness import IdleMemory
 from tpu_tui.ops.records import history
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.deploys.recipes import choose_recipe

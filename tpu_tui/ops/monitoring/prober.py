@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Ref, Tpu
-from tpu_tui.ops.monitoring.use import IdleMemory
+from tpu_tui.ops.monitoring.idleness import IdleMemory
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.connections import Connections
 from tpu_tui.remote.deploys.store import latest_recipe
