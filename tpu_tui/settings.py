@@ -188,9 +188,16 @@ class Settings:
     quota_project: str = ""
     origins: Mapping[str, str] = field(default_factory=dict)
 
-    # Newer keys go last, since the positions above are released.
     settle_time: float = _key(90.0, "Seconds that a run must stay ended, on a ready TPU, to count as ended")
     stop_grace: float = _key(120.0, "Seconds between TERM and KILL when a limit or a cancel ends a run")
+    mirror_interval: float = _key(
+        300.0,
+        "Seconds between copies of a watched run's --pull paths, on a TPU that can be preempted",
+        least=0.01,
+    )
+    max_mirror_gb: float = _key(
+        20.0, "The most that those copies download for one run in a day; that is billed"
+    )
     max_log_mb: float = _key(200.0, "The most that is kept here of each TPU's logs", least=0.001)
     sample_use: bool = _key(True, "Look at runs and chips over SSH, for the table and `status`")
     free_zones: tuple[str, ...] = _key((), "Zones that a grant covers, where TPUs cost nothing")

@@ -193,10 +193,17 @@ class RunPolicy:
     pull: tuple[str, ...] = ()
     to: str = ""  # the local folder for `pull`
     fallback_zones: tuple[str, ...] = ()
+    race: bool = False  # a recovery asks in all its zones at once
+    checkpoints: tuple[str, ...] = ()  # gs:// folders, one for each region
+    cross_region: bool = False
+    stall_timeout: float | None = None
+    idle_timeout: float | None = None
+    max_cost: float | None = None  # dollars; for a sweep, in all
 
     @property
     def may_end_runs(self) -> bool:
-        return bool(self.restarts) or self.max_time is not None or self.when_done != "keep"
+        limits = (self.max_time, self.stall_timeout, self.max_cost)
+        return bool(self.restarts) or any(each is not None for each in limits) or self.when_done != "keep"
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,11 @@ from tpu_tui.storage import file_key, state_dir, write_atomic, write_record
 
 FORMAT = 1
 State = Literal["waiting", "running", "finished", "failed", "ended", "killed", "replaced", "cancelled"]
-# "given_up": the TPU is not to be had again. "out_of_time": --max-time.
-Outcome = Literal["", "finished", "failed", "ended", "killed", "replaced", "out_of_time", "given_up"]
-Cause = Outcome | Literal["setup", "preempted", "rebooted"]
+# "given_up": the TPU is not to be had again. "out_of_time": --max-time or --max-cost.
+Outcome = Literal[
+    "", "finished", "failed", "ended", "killed", "replaced", "out_of_time", "given_up", "cancelled"
+]
+Cause = Outcome | Literal["setup", "preempted", "rebooted", "stalled", "chips"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class RunSpec:
     replaces: tuple[str, ...] = ()  # the earlier starts that the user agreed to end, or UNSEEN
     force: bool = False  # even if they are another person's
     handed_to: str = ""  # the job that was watching its TPU when it was deployed
+    scheduling: str = ""
+    sweep: str = ""  # its name; the members also share their `job`
+    swept: tuple[str, ...] = ()  # the variables that --each gave it
+    rerun_of: str = ""
     # These two are set once more when a watch takes the run on.
     job: str = ""
     terms: RunPolicy = field(default_factory=RunPolicy)
@@ -59,6 +65,20 @@ class RunAttempt:
     ended: float | None = None
     cause: Cause = ""
     detail: str = ""
+
+
+@dataclass(frozen=True)
+class Tenure:
+    """A time for which a TPU was up for the run, and so billed to it."""
+
+    tpu_id: str
+    name: str
+    zone: str
+    accelerator_type: str
+    scheduling: str
+    began: float
+    ended: float | None = None
+    slices: int = 1
 
 
 @dataclass(frozen=True)
@@ -82,6 +102,8 @@ class Status:
     outcome: Outcome = ""
     why: str = ""
     cancelled: bool = False  # its watch was, and may be resumed
+    tenures: tuple[Tenure, ...] = ()
+    diverged: str = ""  # where its loss turned NaN, in words
     # Counted against the terms.
     clock_from: float = 0.0
     started: bool = True  # False until a launch's command has first begun
@@ -164,6 +186,14 @@ class Run:
         self.spec = replace(self.spec, job=job, terms=terms)
         write_record(self.folder / "spec.json", FORMAT, codec.encode(self.spec))
 
+    def ask_to_cancel(self) -> None:
+        """Its controller, the one writer of its status, does the rest."""
+        write_atomic(self.folder / "cancel", b"")
+
+    @property
+    def asked_to_cancel(self) -> bool:
+        return (self.folder / "cancel").exists()
+
     def mark_reached(self, tpu: Tpu) -> None:
         """Before anything is put on a TPU's workers."""
         write_atomic(self.folder / "reached" / file_key(tpu.id), b"")
@@ -180,23 +210,23 @@ class Runs:
     """One project's."""
 
     def __init__(self, settings: Settings) -> None:
-        self._folder = all_runs_folder() / file_key(*settings.scope)
+        self.folder = all_runs_folder() / file_key(*settings.scope)
 
     def create(self, spec: RunSpec) -> Run:
-        write_record(self._folder / spec.id / "spec.json", FORMAT, codec.encode(spec))
-        return Run(self._folder / spec.id)
+        write_record(self.folder / spec.id / "spec.json", FORMAT, codec.encode(spec))
+        return Run(self.folder / spec.id)
 
     def has(self, run_id: str) -> bool:
         """The id may come from a worker or a label, so it is not trusted as a path."""
         return (
             re.fullmatch(r"\w[\w-]{0,62}", run_id) is not None
-            and (self._folder / run_id / "spec.json").is_file()
+            and (self.folder / run_id / "spec.json").is_file()
         )
 
     def get(self, run_id: str) -> Run:
         if not self.has(run_id):
-            raise TpuTuiError(f"The record of run {run_id} is gone from {self._folder}.", "Launch it again.")
-        return Run(self._folder / run_id)
+            raise TpuTuiError(f"The record of run {run_id} is gone from {self.folder}.", "Launch it again.")
+        return Run(self.folder / run_id)
 
     def note_end(self, found: RunStatus) -> None:
         """Of a run that nothing watches, by the deploy that is ending it. It never raises."""
