@@ -1,10 +1,15 @@
 """Plans, the create form and the project chooser, by keyboard."""
 
+import asyncio
+
 import pytest
+from textual.containers import Vertical
+from textual.widgets import Static
 
 from tests.support.pilot import running_app
 from tests.support.scenes import SPOT, ZONE, calls, configure, session, start_job
 from tpu_tui.model import Ref
+from tpu_tui.ui.screens.dialogs import Dialog
 
 pytestmark = pytest.mark.slow
 
@@ -97,3 +102,39 @@ async def test_a_toast_is_drawn_once_when_a_dialog_opens(sim):
         await user.press("exclamation_mark")
         await user.sees("Run on a", "Some news")
         assert user.screen.count("Some news") == 1
+
+
+@pytest.mark.parametrize("closed_by", ["escape", "the app's exit"])
+async def test_an_answer_that_comes_while_a_dialog_closes_is_dropped(sim, closed_by):
+    answer, outcomes = asyncio.Event(), []
+
+    async def look_up():
+        try:
+            await answer.wait()
+            outcomes.append("drawn")
+        except asyncio.CancelledError:
+            outcomes.append("dropped")
+            raise
+
+    class Line(Static):
+        def on_unmount(self):
+            answer.set()
+
+    class Part(Vertical):
+        def on_mount(self):
+            self.run_worker(look_up())
+
+    class Slow(Dialog):
+        def body(self):
+            yield Part(Line("asking"))
+
+        def on_mount(self):
+            self.run_worker(look_up())
+
+    async with running_app() as user:
+        await user.app.push_screen(Slow("Slow"))
+        await user.sees("asking")
+        if closed_by == "escape":
+            await user.press("escape")
+            await user.until(lambda: len(outcomes) == 2)
+    assert outcomes == ["dropped", "dropped"]

@@ -27,13 +27,20 @@ _REPEAT_SECONDS = 60
 
 
 class Guarded(MessagePump):
-    """Mixed into a widget or screen, so that it outlives a handler that raises."""
+    """Mixed into a widget or screen, so that it outlives a handler that raises, and no work outlives it."""
 
     async def _dispatch_message(self, message: Message) -> None:
         try:
             await super()._dispatch_message(message)
         except Exception as error:
             cast(GuardedApp, self.app).report(error)
+
+    async def _message_loop_exit(self) -> None:
+        """Textual cancels workers only once the children have gone, so a late answer would find none."""
+        for worker in self.app.workers:
+            if self in worker.node.ancestors_with_self:
+                worker.cancel()
+        await super()._message_loop_exit()
 
 
 class GuardedDialog(Guarded):

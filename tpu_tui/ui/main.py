@@ -121,7 +121,6 @@ class MainScreen(Guarded, Screen[None]):
         self.call_after_refresh(self.update)
 
     async def on_unmount(self) -> None:
-        self.workers.cancel_node(self)  # or they would go on using connections that are closing
         await self.worker_feeds.close()
         await self._monitor.close()
 

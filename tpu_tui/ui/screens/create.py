@@ -113,9 +113,9 @@ class Offer(Vertical):
         return [Span(f"{room.phrase}: too few", "warn")]
 
     def _say(self, key: str, *spans: Span) -> None:
-        for line in self.query(f"#{key}").results(Static):  # none, if an answer comes as the form closes
-            line.update(painted(self.app.current_theme.dark, *spans))
-            line.ancestors[0].display = bool(spans)
+        line = self.query_one(f"#{key}", Static)
+        line.update(painted(self.app.current_theme.dark, *spans))
+        line.ancestors[0].display = bool(spans)
 
 
 # The form for a new TPU.

@@ -68,7 +68,6 @@ class Dialog(GuardedDialog, ModalScreen[T | None], Generic[T]):
 
     def finish(self, result: T | None) -> None:
         self.dismiss(result)
-        self.workers.cancel_node(self)  # a late answer would find its widgets gone
 
     def hand_on(self, dialog: "Dialog[T]") -> None:
         """The result of that dialog is this one's. Backing out of it comes back here."""
