@@ -26,6 +26,8 @@ _PLAIN = {
     "sample": "host",
     "free": "host",
     "startup": "startup",
+    "stacks": "stacks",
+    "install_py_spy": "stacks",
 }
 _TAKING_BYTES = {"sync": "files", "place": "files", "take_files": "landing"}
 _GIVING_BYTES = {
