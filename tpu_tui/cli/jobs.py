@@ -178,6 +178,9 @@ def jobs(session: Session, format: str) -> None:
     """List cloud changes, under way and past."""
     if click.get_current_context().invoked_subcommand is None:
         found = session.jobs.all()
+        ids = {job.id for job in found}
+        if format == "text":  # a watch's own jobs are listed by its `jobs show`
+            found = [job for job in found if job.plan.parent not in ids]
         records = [_record(job) if format == "json" else _row(job) for job in found]
         emit(format, records, ["id", "job", "status", "age", "detail"])
         _name_unreadable(session)
@@ -200,6 +203,9 @@ def show(session: Session, job_id: str, format: str) -> None:
             lines.append(f"  {_SYMBOLS.get(step['status'], '✗')} {step['title']}{took}")
             lines += [f"      {step['command']}"] if step["command"] else []
         lines += [f"  {line}" for text in (task["message"], task["hint"]) for line in text.splitlines()]
+    if own := [each for each in session.jobs.all() if each.plan.parent == job.id]:
+        lines += ["", "Its own jobs:"]
+        lines += [f"  {each.id}  {each.plan.title}: {each.status}" for each in reversed(own)]
     click.echo(printable("\n".join(lines)))
 
 

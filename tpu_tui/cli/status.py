@@ -32,6 +32,7 @@ from tpu_tui.ops.monitoring.quotas import Quotas, Room, look_up
 from tpu_tui.ops.monitoring.sampler import can_sample, needs_tunnel, sample_once
 from tpu_tui.ops.monitoring.use import status_record, use_of
 from tpu_tui.ops.records import history
+from tpu_tui.ops.records.last_words import event_words
 from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.evidence import held_words
@@ -124,6 +125,10 @@ def history_(session: Session, tpus: tuple[str, ...], since: float | None, forma
         {"time": shown_time(e.time), "zone": e.zone, "name": e.name, "event": e.event, "message": e.message}
         for e in events
     ]
+    if format == "text":
+        for record in records:
+            if record["event"] == "stood_down":
+                record["event"] = event_words("stood_down", str(record["message"]))
     emit(format, records, ["time", "zone", "name", "event", "message"])
 
 

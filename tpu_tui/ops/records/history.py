@@ -13,6 +13,7 @@ from pathlib import Path
 from tpu_tui import codec
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Ref, tpu_variables
+from tpu_tui.ops.records.last_words import reworded
 from tpu_tui.settings import Settings
 from tpu_tui.storage import file_key, lock_file, lock_waits, state_dir, unreadable_file
 from tpu_tui.text import one_line
@@ -144,7 +145,7 @@ def _decoded(line: bytes) -> Event | None:
         fields = json.loads(line)
         if fields.pop("format") > FORMAT:
             return None
-        event = codec.decode(Event, fields)
+        event = codec.decode(Event, fields | {"message": reworded(fields["message"])})
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
     return event if 0 <= event.time < 1e11 else None
