@@ -1,10 +1,13 @@
 """What TPUs cost: an estimate from a dated table, which the user's own prices and grants override."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tpu_tui.model import FLEX_START, INTERRUPTIBLE, Phase, Tpu, chip_count, split_type
 from tpu_tui.settings import Settings, region_of
+
+if TYPE_CHECKING:
+    from tpu_tui.ops.records.runs import Run
 
 PRICES_DATE = "October 2026"
 CAVEAT = f"Costs are estimates from list prices of {PRICES_DATE}; set yours with `prices` and `free_zones`."
@@ -111,8 +114,8 @@ def cost(settings: Settings, tpu: Tpu) -> Price | None:
 def burn_rate(settings: Settings, tpus: Iterable[Tpu]) -> BurnRate:
     costs = [cost(settings, tpu) for tpu in tpus]
     known = [each for each in costs if each is not None]
-    total = round(sum(each.per_hour for each in known), 4)
-    return BurnRate(total, any(each.at_most for each in known), len(costs) - len(known))
+    per_hour = round(sum(each.per_hour for each in known), 4)
+    return BurnRate(per_hour, any(each.at_most for each in known), len(costs) - len(known))
 
 
 def bill_note(settings: Settings, accelerator_type: str, scheduling: str, zones: str, count: int = 1) -> str:
@@ -131,11 +134,11 @@ def bill_note(settings: Settings, accelerator_type: str, scheduling: str, zones:
     )
     if zone in settings.free_zones:
         return f"Cost: none for {what}, since {zone} is in your free_zones.{others}"
-    total = one._replace(per_hour=one.per_hour * count)
+    whole = one._replace(per_hour=one.per_hour * count)
     basis = "from your prices" if one.own else f"an estimate from list prices of {PRICES_DATE}"
     if one.at_most:
         basis += f"; the {scheduling} price is not known"
-    return f"Cost: {total.phrase} for {what} while ready ({basis}).{others}"
+    return f"Cost: {whole.phrase} for {what} while ready ({basis}).{others}"
 
 
 def _chip_price(settings: Settings, accelerator_type: str, scheduling: str, region: str) -> Price | None:
@@ -154,3 +157,82 @@ def _chip_price(settings: Settings, accelerator_type: str, scheduling: str, regi
         return Price(own["on-demand"], at_most=discounted, own=True)
     listed = _ON_DEMAND.get(accelerator_type) or _ON_DEMAND.get(family, {})
     return Price(listed[region], at_most=discounted) if region in listed else None
+
+
+# What has been spent.
+
+
+Period = tuple[float, float]
+
+
+class Spend(NamedTuple):
+    dollars: float = 0.0
+    at_most: bool = False
+    unpriced: int = 0  # in a sum: the parts that have no known cost, and so are not in it
+
+    @property
+    def short(self) -> str:
+        """`$3.20`, `≤$3.20` or `$3.20 + 2 unpriced`."""
+        amount = f"{'≤' if self.at_most else ''}{dollars(self.dollars)}"
+        if not self.unpriced:
+            return amount
+        return f"{amount} + {self.unpriced} unpriced" if self.dollars else "?"
+
+
+class Billed(NamedTuple):
+    """A time for which one TPU was up."""
+
+    tpu_id: str
+    name: str
+    zone: str
+    accelerator_type: str
+    scheduling: str
+    count: float  # how many TPUs of that type it amounts to
+    began: float
+    ended: float
+
+    def spend(self, settings: Settings) -> Spend | None:
+        rate = price(settings, self.accelerator_type, self.scheduling, self.zone)
+        return rate and Spend(rate.per_hour * self.count * (self.ended - self.began) / 3600, rate.at_most)
+
+
+def total(parts: Iterable[Spend | None]) -> Spend:
+    known = [each or Spend(unpriced=1) for each in parts]
+    amount, unpriced = sum(each.dollars for each in known), sum(each.unpriced for each in known)
+    return Spend(amount, any(each.at_most for each in known), unpriced)
+
+
+def run_cost(settings: Settings, run: "Run", now: float) -> Spend | None:
+    """So far, with whatever is open running until `now`. None if any of its TPUs has no known price."""
+    whole = total(each.spend(settings) for each in billed_for(run, now))
+    return None if whole.unpriced else whole
+
+
+def billed_for(run: "Run", now: float) -> list[Billed]:
+    """Its tenures, and whatever of its attempts lies outside them, as it does when nothing watches."""
+    spec, billed = run.spec, []
+    for held in run.status.tenures:
+        what = (held.tpu_id, held.name, held.zone, held.accelerator_type, held.scheduling, held.slices)
+        billed.append(Billed(*what, held.began, max(held.began, now) if held.ended is None else held.ended))
+    tenures = list(billed)
+    for attempt in run.status.attempts:
+        usual = Billed(
+            attempt.tpu_id, spec.name, attempt.zone, spec.accelerator_type, spec.scheduling, 1, 0, 0
+        )
+        tpu = next((each for each in tenures if each.tpu_id == attempt.tpu_id), usual)
+        period = (attempt.began, now if attempt.ended is None else attempt.ended)
+        rest = outside(period, [(each.began, each.ended) for each in tenures])
+        billed += [tpu._replace(began=began, ended=ended) for began, ended in rest]
+    return billed
+
+
+def outside(period: Period, taken: Iterable[Period]) -> list[Period]:
+    """The parts of `period` that none of `taken` covers."""
+    (start, end), parts = period, []
+    for began, ended in sorted(taken):
+        if began >= end:
+            break
+        if ended > began:
+            parts += [(start, began)] if began > start else []
+            start = max(start, ended)
+    return [*parts, (start, end)] if start < end else parts
