@@ -80,11 +80,12 @@ def _spawn(
 ) -> "subprocess.Popen[bytes]":
     interactive = ["--norc"] if SHELL.endswith("bash") else []  # keeps this computer's own prompt out
     user = channel.get_extra_info("username")
+    ends = (*channel.get_extra_info("peername")[:2], *channel.get_extra_info("sockname")[:2])
     try:
         return subprocess.Popen(
             [*prefix, SHELL, *(interactive if channel.command is None else ["-c", channel.command])],
             cwd=machine.home_of(user),
-            env=machine.environment(user) | env,
+            env=machine.environment(user) | env | {"SSH_CONNECTION": " ".join(map(str, ends))},
             stdin=stdio[0],
             stdout=stdio[1],
             stderr=stdio[2],
