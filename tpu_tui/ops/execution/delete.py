@@ -141,7 +141,7 @@ def _end_other_jobs(work: Work, step: Delete) -> None:
         DeployStore(work.settings, ref).mark_deleted()
     for job, progress in jobs.about(work.session.key(target.kind, target.ref)):
         if job.id != work.job.id and progress.unfinished and not progress.stop:
-            jobs.cancel(job, progress, because=f"Stood down: you deleted {target.ref.name}.")
+            jobs.cancel(job, progress, because=f"Ended: you deleted {target.ref.name}.")
 
 
 # The step that deletes a TPU which is not there yet: it ends the jobs that are trying to create it.
@@ -179,7 +179,7 @@ def _end_jobs(work: Work, step: CallOff) -> list[Progress]:
         going = [(job, progress) for job, progress in others if progress.unfinished]
         for job, progress in sorted(going, key=lambda pair: not pair[0].plan.watches):
             if not progress.stop:
-                jobs.cancel(job, progress, because=f"Stood down: you deleted {step.specs[0].name}.")
+                jobs.cancel(job, progress, because=f"Ended: you deleted {step.specs[0].name}.")
         if not going:
             break
     return [progress for _, progress in about_it()]

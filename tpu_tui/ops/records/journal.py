@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 from tpu_tui import __version__, codec
 from tpu_tui.errors import Refused, TpuTuiError
 from tpu_tui.model import Json, Key, Ref
+from tpu_tui.ops.records.last_words import reworded
 from tpu_tui.ops.records.plan import Check, Delete, Plan, Redeploy, Save, Task, WaitReady, Watch, specs_of
 from tpu_tui.ops.records.statuses import LOGIN_NOTE as LOGIN_NOTE
 from tpu_tui.ops.records.statuses import UNFINISHED as UNFINISHED
@@ -239,7 +240,8 @@ class Progress:
                 self.step = range(len(self.task.steps)).index(event["step"])
                 self.times[self.step] = [event["time"]]
             else:
-                self.status, self.message, self.hint = event["status"], event["message"], event["hint"]
+                self.status, self.hint = event["status"], event["hint"]
+                self.message = reworded(event["message"])
                 self.failure = event.get("failure", "")
 
 
@@ -387,7 +389,7 @@ class Job:
         for key, wanted in _EVENT_FIELDS.get(event["event"], {}).items():
             codec.check(wanted, event.get(key))
         if event["event"] == "alert":
-            self.alerts.append(event)
+            self.alerts.append(event | {"text": reworded(event["text"])})
         elif event["event"] == "runner":
             self.pid, self.interruption_told = event["pid"], False
             self._version = str(event.get("version"))
