@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -34,15 +34,18 @@ from tpu_tui.settings import Settings
 _DROPS = 3  # lost connections in a row, with nothing copied between them, that end a last copy
 
 
-async def copy_logs(bench: Workbench, tpu: Tpu, *, follow: bool) -> None:
+async def copy_logs(
+    bench: Workbench, tpu: Tpu, *, follow: bool, on_news: Callable[[], None] = lambda: None
+) -> None:
     """Copy what the workers hold, from where the copies end.
 
     With `follow` it goes on until it is cancelled, and tries again after any failure. Without, it returns
     once everything is on this machine's disk, and raises TpuTuiError if something is not.
+    `on_news` hears at once of a connection that drops, and of a run that ends.
     """
     while follow:
         with suppress(TpuTuiError):
-            await _Copier(await bench.pod(tpu)).follow()
+            await _Copier(await bench.pod(tpu)).follow(on_news)
         await asyncio.sleep(LONGEST_PAUSE)
     await _Copier(await bench.pod(tpu)).finish()
 
@@ -78,9 +81,9 @@ class _Copier:
         self._backlogs: dict[int, int] = {}
         self._all_listed = asyncio.Event()
 
-    async def follow(self) -> None:
+    async def follow(self, on_news: Callable[[], None]) -> None:
         await asyncio.to_thread(self._writer.forget_old_tpus)
-        await self._pod.each(self._follow)
+        await self._pod.each(lambda link: self._follow(link, on_news))
 
     async def finish(self) -> None:
         await asyncio.to_thread(self._writer.forget_old_tpus)
@@ -96,17 +99,25 @@ class _Copier:
             lambda error: isinstance(error, ConnectionLost) and stream.failures < _DROPS,
         )
 
-    async def _follow(self, link: Link) -> None:
+    async def _follow(self, link: Link, on_news: Callable[[], None]) -> None:
+        def goes_on(error: TpuTuiError) -> bool:
+            if stream.failures == 1:
+                on_news()
+            return True
+
         stream = LogStream(link)
         while True:
-            await stream.persist(lambda: self._keep_up(stream), lambda error: True)
+            await stream.persist(lambda: self._keep_up(stream, on_news), goes_on)
 
-    async def _keep_up(self, stream: LogStream) -> None:
+    async def _keep_up(self, stream: LogStream, on_news: Callable[[], None]) -> None:
         """Returns once it has fallen so far behind that some of the log may have to be skipped."""
         position, wait = await self._catch_up(stream), 0
-        stream.failures = 0
+        stream.failures, ended = 0, ""
         while True:
             piece = await stream.read(position, wait)
+            if piece.state != "running" and piece.run != ended:
+                ended = piece.run
+                on_news()
             await self._add(stream, piece)
             if piece.size - piece.end > self._even_share:
                 return
