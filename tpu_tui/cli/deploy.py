@@ -113,6 +113,7 @@ _PHASE_WORDS = {
     "stop": "ending any previous run",
     "setup": "setting up",
     "files": "placing the extra files",
+    "restore": "putting the run's files back",
     "start": "starting the run",
 }
 
