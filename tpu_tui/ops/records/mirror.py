@@ -1,0 +1,65 @@
+"""How a run's mirror stands: the copy of its --pull paths that is kept here in case its TPU is preempted."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tpu_tui import codec
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.ops.records.runs import Run
+from tpu_tui.storage import write_record
+from tpu_tui.text import time_left
+
+FORMAT = 1
+_HOUR = 3600
+
+
+@dataclass(frozen=True)
+class Mirror:
+    taken: float | None = None  # when the workers were as the copy has them
+    size: int = 0  # bytes on this disk
+    paused: str = ""  # why no newer copy is made, in a few words
+    delivered: float | None = None  # the `taken` of a copy that has been made the run's results
+    told: tuple[str, ...] = ()  # the reasons that the user has been given
+    downloads: Mapping[str, int] = field(default_factory=dict)  # bytes, by the hour since 1970
+
+    def downloaded_today(self, now: float) -> int:
+        return sum(self._recent(now).values())
+
+    def charged(self, size: int, now: float) -> "Mirror":
+        recent, hour = self._recent(now), str(int(now // _HOUR))
+        return replace(self, downloads=recent | {hour: recent.get(hour, 0) + size})
+
+    def _recent(self, now: float) -> dict[str, int]:
+        return {hour: size for hour, size in self.downloads.items() if int(hour) >= now // _HOUR - 24}
+
+
+def mirror_folder(run: Run) -> Path:
+    return run.folder / "mirror"
+
+
+def read_mirror(run: Run) -> Mirror:
+    """It never raises. The copy itself does not depend on this record."""
+    with suppress(OSError, TpuTuiError):
+        return codec.read(Mirror, run.folder / "mirror.json", FORMAT)
+    return Mirror()
+
+
+def write_mirror(run: Run, mirror: Mirror) -> None:
+    write_record(run.folder / "mirror.json", FORMAT, codec.encode(mirror))
+
+
+def preemption_cost(run: Run) -> str:
+    """A sentence on the work that is lost, if the latest start is the first on a new TPU."""
+    started = [attempt for attempt in run.status.attempts if attempt.start]
+    if len(started) < 2 or (lost := started[-2]).tpu_id == started[-1].tpu_id or lost.ended is None:
+        return ""
+    terms, taken = run.spec.terms, read_mirror(run).taken
+    if taken is not None:
+        age, paths = time_left(lost.ended - max(taken, lost.began)), ", ".join(terms.pull)
+        return f"Put back {paths} from the copy here, which lacks the last {age} of work."
+    if terms.checkpoints:
+        return "The work since its last save to the bucket is lost."
+    why = "There was no copy yet" if terms.pull else "With no --pull there is no copy"
+    return f"{why}, so {time_left(lost.ended - lost.began)} of work is lost, unless the run saves elsewhere."
