@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tpu_tui.errors import BadInput
 from tpu_tui.fleet.snapshot import Snapshot
@@ -92,6 +92,7 @@ class Use(NamedTuple):
     cost_per_hour: float | None = None
 
 
+T = TypeVar("T")
 UseOf = Callable[[Tpu], Use]
 
 _FIELDS: dict[str, Callable[[Tpu], str]] = {
@@ -117,10 +118,10 @@ _AMOUNTS: dict[str, Callable[[Use], float | None]] = {
     "idle": lambda use: use.idle_seconds,
     "cost": lambda use: use.cost_per_hour,
 }
-_COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _RUN_ORDER = ("failed", "lost", "ended", "running", "killed", "replaced", "finished")
 # gcloud's operators and globs. No name or label can hold them, so they would find nothing, or with ! all.
-_FOREIGN = re.compile(r"""[<>~()*?"'\[]|!=|^-[\w.]+[:=]|^is:|^(OR|NOT)$""")
+FOREIGN = re.compile(r"""[<>~()*?"'\[]|!=|^-[\w.]+[:=]|^is:|^(OR|NOT)$""")
 SORT_KEYS = (*_FIELDS, "age", "run", *_AMOUNTS)
 
 
@@ -129,16 +130,21 @@ def matcher(query: str, use_of: UseOf | None = None) -> Callable[[Tpu], bool]:
 
     With `use_of`, words such as `idle` and `run:failed` also find TPUs by their use.
     """
-    words = [word.lower() for word in query.split() if word.lstrip("!") and word != "AND"]
-    tests = [(word.startswith("!"), _either_test(word.lstrip("!"), use_of)) for word in words]
+    tests = [(negated, _either_test(word, use_of)) for negated, word in query_words(query)]
     return lambda tpu: all(test(tpu) != negated for negated, test in tests)
+
+
+def query_words(query: str) -> list[tuple[bool, str]]:
+    """Whether each word is negated, and the word in lower case."""
+    words = [word.lower() for word in query.split() if word.lstrip("!") and word != "AND"]
+    return [(word.startswith("!"), word.lstrip("!")) for word in words]
 
 
 def require_answerable(query: str, *, knows_use: bool) -> None:
     """For a command, whose empty answer a script would believe."""
     for word in (word.lstrip("!") for word in query.split()):
         if not _use_test(word.lower()):
-            if _FOREIGN.search(word):
+            if FOREIGN.search(word):
                 hint = "Every word must hold. Write them like: state:ready,creating zone:eu !team=ml"
                 raise BadInput(f"A filter cannot have {word[:80]!r}.", hint)
         elif not knows_use:
@@ -164,18 +170,22 @@ def sorted_by(order: str, tpus: Iterable[Tpu], use_of: UseOf) -> list[Tpu]:
     """By one of SORT_KEYS, reversed by a leading `-` or `~`. Unknown values come last either way."""
     key, backwards = sort_order(order)
     by_name = sorted(tpus, key=lambda tpu: (natural_key(tpu.name), tpu.zone))
-    values = [(_sort_value(key, tpu, use_of), tpu) for tpu in by_name]
+    return ordered(by_name, lambda tpu: _sort_value(key, tpu, use_of), backwards)
+
+
+def ordered(rows: Iterable[T], value_of: Callable[[T], Any], backwards: bool) -> list[T]:
+    values = [(value_of(row), row) for row in rows]
     known = sorted((pair for pair in values if pair[0] is not None), key=lambda p: p[0], reverse=backwards)
-    return [tpu for _, tpu in known] + [tpu for value, tpu in values if value is None]
+    return [row for _, row in known] + [row for value, row in values if value is None]
 
 
-def sort_order(order: str) -> tuple[str, bool]:
+def sort_order(order: str, keys: Sequence[str] = SORT_KEYS) -> tuple[str, bool]:
     """The key, and whether it is reversed."""
     spelled = order.strip().lower()
     key = spelled.lstrip("-~")
     key = {"cost_per_hour": "cost", "idle_seconds": "idle", "accelerator_type": "type"}.get(key, key)
-    if key not in SORT_KEYS:
-        hint = f"{suggestion(key, SORT_KEYS)}The keys are: {', '.join(SORT_KEYS)}."
+    if key not in keys:
+        hint = f"{suggestion(key, keys)}The keys are: {', '.join(keys)}."
         raise BadInput(f"Cannot sort by {order!r}.", hint)
     return key, spelled.startswith(("-", "~"))
 
@@ -206,7 +216,7 @@ def _use_test(word: str) -> Callable[[Use], bool] | None:
         choices = tuple(filter(None, word.removeprefix("run:").split(","))) or ("",)
         return lambda use: any(state.startswith(choices) for state in _run_words(use))
     if found := re.fullmatch(r"(duty|idle|cost)([<>]=?)\$?([0-9][0-9.dhms]*)%?", word):
-        amount, holds = _AMOUNTS[found[1]], _COMPARISONS[found[2]]
+        amount, holds = _AMOUNTS[found[1]], COMPARISONS[found[2]]
         try:
             limit = parse_duration(found[3]) if found[1] == "idle" else float(found[3])
         except (BadInput, ValueError):

@@ -1,0 +1,246 @@
+"""A run as people and scripts see it: one row, which says no more than is known. Everything blocks."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.model import Json, Ref
+from tpu_tui.ops.costs import Spend, run_cost
+from tpu_tui.ops.records.curves import Latest
+from tpu_tui.ops.records.jobs import JobTask
+from tpu_tui.ops.records.journal import Job
+from tpu_tui.ops.records.runs import Run, State
+from tpu_tui.ops.records.sightings import last_sighting
+from tpu_tui.remote.deploys.recipes import MASK
+from tpu_tui.remote.deploys.store import DeployStore
+from tpu_tui.settings import Settings
+from tpu_tui.storage import state_dir, try_flock
+from tpu_tui.text import iso_time
+
+RowState = State | Literal["unknown"]  # "unknown": nothing watches it, and it has not been seen of late
+GOING = ("waiting", "running", "unknown")
+FAILED = ("failed", "ended")
+FRESH_SECONDS = 600.0  # for which a run that nothing watches is taken to be as it was last seen
+_JOB_FOLLOWS_WITHIN = 60.0  # a launch records its runs, and then their job
+_SAID_BY_STATE = re.compile(r"^its run has (ended|failed|finished)(, but may not have succeeded)?(: |$)")
+
+
+class RunRow(NamedTuple):
+    """Of plain values, since the index stores it."""
+
+    id: str
+    name: str
+    state: RowState
+    reason: str
+    created: float
+    started: float | None = None
+    ended: float | None = None
+    last_known: float | None = None  # how far its time and cost go, if it is unwatched or nobody saw it end
+    attempts: int = 0
+    cost: float | None = None  # dollars
+    cost_at_most: bool = False
+    metrics: Mapping[str, float] = {}  # can be nan or infinite
+    diverged: str = ""
+    sweep: str = ""
+    job: str = ""  # which a sweep's members share
+    swept: Mapping[str, str] = {}  # the variables that differ within its sweep
+    rerun_of: str = ""
+    watched: bool = False  # a controller is at work on it
+    tpu: str = ""
+    zone: str = ""
+    tpu_id: str = ""
+    accelerator_type: str = ""
+    owner: str = ""
+    command: str = ""
+    env: Mapping[str, str] = {}
+    commit: str = ""
+    dirty: bool = False
+    results: str = ""  # the folder here, once something has come home
+    checkpoints: str = ""
+
+    @property
+    def over(self) -> bool:
+        return self.state not in GOING
+
+    @property
+    def spend(self) -> Spend | None:
+        return None if self.cost is None else Spend(self.cost, self.cost_at_most)
+
+    @property
+    def loss(self) -> float | None:
+        """The latest; or, if it plots no loss, of the first name that it does plot."""
+        return self.metrics.get("loss", next(iter(self.metrics.values()), None))
+
+    @property
+    def variables(self) -> str:
+        return " ".join([f"{name}={value}" for name, value in self.swept.items()])
+
+    def seconds(self, now: float) -> float | None:
+        """From its first start to its end, with the waits between attempts."""
+        if self.started is None:
+            return None
+        return max(0.0, (self.ended or self.last_known or now) - self.started)
+
+    def record(self) -> Json:
+        """Scripts depend on these keys."""
+        return {
+            "id": self.id,
+            "name": self.name,
+            "tpu": self.tpu or None,
+            "zone": self.zone or None,
+            "accelerator_type": self.accelerator_type or None,
+            "owner": self.owner or None,
+            "state": None if self.state == "unknown" else self.state,
+            "reason": self.reason or None,
+            "command": self.command,
+            "env": self.env,
+            "commit": self.commit or None,
+            "dirty": self.dirty if self.commit else None,
+            "attempts": self.attempts,
+            "start_time": iso_time(self.started),
+            "end_time": None if self.last_known else iso_time(self.ended),
+            "cost": self.cost,
+            "metrics": {name: value if value - value == 0 else None for name, value in self.metrics.items()},
+            "results": self.results or None,
+            "checkpoints": self.checkpoints or None,
+            "cost_at_most": None if self.cost is None else self.cost_at_most,
+            "diverged": self.diverged or None,
+            "sweep": self.sweep or None,
+            "job": self.job or None,
+            "rerun_of": self.rerun_of or None,
+            "watched": self.watched,
+        }
+
+
+class Standing(NamedTuple):
+    """Where a run stands, by its record, its job, and what was last seen of it."""
+
+    state: RowState
+    reason: str
+    known_until: float  # what is open in its record is not counted beyond this
+    watched: bool = False
+    settled: bool = False  # only a change in its folder can change its row
+    end_seen: bool = True
+
+
+class Watches:
+    """Finds the task that watches a run, reading only the jobs that it is asked about."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[str, Job] = {}
+
+    def of(self, run: Run) -> JobTask | None:
+        if not (job_id := run.spec.job).isalnum():
+            return None
+        try:
+            job = self._jobs[job_id] = self._jobs.get(job_id) or Job(state_dir() / "jobs" / job_id)
+        except (OSError, TpuTuiError):
+            return None
+        return next((JobTask(job, each) for each in job.refresh().tasks if run.id in each.run_ids), None)
+
+    def forget_finished(self) -> None:
+        self._jobs = {key: job for key, job in self._jobs.items() if any(p.unfinished for p in job.tasks)}
+
+
+def standing_of(settings: Settings, run: Run, watch: JobTask | None, now: float) -> Standing:
+    status = run.status
+    watched = watch is not None and watch.progress.status == "running"
+    if status.outcome:
+        settled = all(tenure.ended is not None for tenure in status.tenures) and not watched
+        until = now if watched else _last_look(run, watch)
+        return Standing(status.state, _SAID_BY_STATE.sub("", status.why), until, watched, settled)
+    if watch and watched:
+        if status.open_attempt:
+            return Standing("running", watch.progress.note, now, watched)
+        its_turn = watch.progress.facts.get("run_id", run.id) == run.id
+        return Standing("waiting", watch.progress.activity if its_turn else "queued", now, watched)
+    return _unwatched(settings, run, watch, now)
+
+
+def _unwatched(settings: Settings, run: Run, watch: JobTask | None, now: float) -> Standing:
+    spec, status, seen = run.spec, run.status, last_sighting(run)
+    interrupted = watch is not None and watch.progress.status == "interrupted"
+    resume = f"its job was interrupted. To go on: tpu-tui jobs resume {spec.job}" if interrupted else ""
+    last = _last_look(run, watch)
+    if seen and seen.state != "running":
+        until = seen.time if seen.end_seen else max(last, seen.time)
+        reason = "; ".join(filter(None, (seen.why, resume)))
+        return Standing(seen.state, reason, until, settled=not interrupted, end_seen=seen.end_seen)
+    if seen or status.open_attempt:
+        last = max(last, seen.time if seen else 0)
+        why = (
+            resume or (seen and seen.why) or ("its watch was cancelled" if spec.job else "nothing watches it")
+        )
+        return Standing("running" if now - last < FRESH_SECONDS else "unknown", why, last)
+    if interrupted:
+        return Standing("waiting", resume, last)
+    if status.cancelled or watch:
+        return Standing(
+            "cancelled", "before it could start" + " again" * bool(status.attempts), last, settled=True
+        )
+    if now - spec.created < _JOB_FOLLOWS_WITHIN or (not spec.job and _is_deploying(settings, run)):
+        return Standing("waiting", "starting" if spec.job else "deploying", last)
+    return Standing("unknown", "its job is gone" if spec.job else "its deploy was interrupted", last)
+
+
+def _last_look(run: Run, watch: JobTask | None) -> float:
+    """The last time at which its record is known to have been true."""
+    status, times = run.status, [run.spec.created]
+    times += [each.ended or each.began for each in status.attempts]
+    times += [each.ended or each.began for each in status.tenures]
+    if watch:
+        number = next(n for n, each in enumerate(watch.job.tasks) if each is watch.progress)
+        with suppress(OSError):
+            times.append((watch.job.folder / f"watched-{number}").stat().st_mtime)
+    return max(times)
+
+
+def _is_deploying(settings: Settings, run: Run) -> bool:
+    lock = DeployStore(settings, Ref(run.status.machine.zone, run.spec.name)).lock_file
+    if not lock.exists():
+        return False
+    if (descriptor := try_flock(lock, shared=True)) is not None:
+        os.close(descriptor)
+    return descriptor is None
+
+
+def row_of(settings: Settings, run: Run, latest: Latest, standing: Standing) -> RunRow:
+    spec, status = run.spec, run.status
+    attempts, held = status.attempts, status.tenures[-1] if status.tenures else None
+    spend = run_cost(settings, run, standing.known_until)
+    ended = None
+    if standing.state not in GOING:
+        ended = (status.outcome and attempts and attempts[-1].ended) or standing.known_until
+    return RunRow(
+        run.id,
+        spec.name,
+        standing.state,
+        standing.reason,
+        spec.created,
+        started=attempts[0].began if attempts else None,
+        ended=ended,
+        last_known=None if standing.watched or (ended and standing.end_seen) else standing.known_until,
+        attempts=len(attempts),
+        cost=round(spend.dollars, 4) if spend else None,
+        cost_at_most=bool(spend and spend.at_most),
+        metrics=latest.metrics,
+        diverged=status.diverged or latest.diverged,
+        sweep=spec.sweep,
+        job=spec.job,
+        swept={name: spec.env.get(name, MASK) for name in spec.swept},
+        rerun_of=spec.rerun_of,
+        watched=standing.watched,
+        tpu=held.name if held else spec.name,
+        zone=status.machine.zone or (attempts[-1].zone if attempts else next(iter(spec.zones), "")),
+        tpu_id=status.machine.id,
+        accelerator_type=held.accelerator_type if held else spec.accelerator_type,
+        owner=spec.owner,
+        command=spec.command,
+        env=spec.env,
+        commit=spec.commit,
+        dirty=spec.dirty,
+        results=spec.terms.to if status.brought else "",
+    )
