@@ -195,6 +195,7 @@ class RunPolicy:
     fallback_zones: tuple[str, ...] = ()
     race: bool = False  # a recovery asks in all its zones at once
     checkpoints: tuple[str, ...] = ()  # gs:// folders, one for each region
+    checkpoint_locations: tuple[str, ...] = ()  # where the plan found each one's bucket
     cross_region: bool = False
     stall_timeout: float | None = None
     idle_timeout: float | None = None
