@@ -197,9 +197,10 @@ class Progress:
 
     @property
     def run_ids(self) -> set[str]:
-        """The run that it watches or deploys, if it is about one."""
+        """The run that it watches or deploys, if it is about one, and all those of its queue."""
         planned = {step.run for step in self.task.steps if isinstance(step, Watch | Redeploy) and step.run}
-        return {self.facts["run_id"]} if "run_id" in self.facts else planned
+        queued = {run for step in self.task.steps if isinstance(step, Watch) for run in step.queue}
+        return queued | ({self.facts["run_id"]} if "run_id" in self.facts else planned)
 
     @property
     def recoveries(self) -> int:

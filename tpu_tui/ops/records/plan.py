@@ -218,6 +218,7 @@ class Watch:
     run: str = ""  # the id of the run that it begins with; plans of formats 1 and 2 have none
     replaces: tuple[str, ...] = ()  # the starts that the plan found on the workers, or UNSEEN
     force: bool = False  # some are another person's, and the user has overridden that
+    queue: tuple[str, ...] = ()  # the runs that take turns on this TPU and its like; `run` is then a stand-in
     activity = "watching"
 
     @property
@@ -294,6 +295,21 @@ class Task:
     undo: str = ""
 
     @property
+    def watch(self) -> Watch:
+        """Of a launch or a babysitter."""
+        assert isinstance(last := self.steps[-1], Watch)
+        return last
+
+    @property
+    def lines(self) -> list[str]:
+        return [
+            *(f"{number}. {step.title}" for number, step in enumerate(self.steps, 1)),
+            *(f"Note: {note}" for note in self.notes),
+            *(f"Lost: {loss}" for loss in self.losses),
+            *(f"Overridden: {override}" for override in self.overrides),
+        ]
+
+    @property
     def creates(self) -> tuple[Spec, ...]:
         """What it creates: one spec for each zone that it may try."""
         return next((step.specs for step in self.steps if isinstance(step, Create)), ())
@@ -340,6 +356,13 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class SweepRow:
+    name: str
+    variables: tuple[tuple[str, str], ...]  # as people may see them
+    tpu: str  # empty if it takes the first that is free
+
+
+@dataclass(frozen=True)
 class Plan:
     action: str
     project: str
@@ -351,6 +374,8 @@ class Plan:
     folder: str = "/"  # where commands run
     parent: str = ""  # the watching job that this one works for, with nobody there to confirm it
     run: str = ""  # the run that it then works for
+    sweep: tuple[SweepRow, ...] = ()
+    totals: tuple[str, ...] = ()  # notes on a sweep as a whole
 
     @property
     def scope(self) -> Scope:
@@ -382,7 +407,8 @@ class Plan:
     @property
     def title(self) -> str:
         what = self.tasks[0].ref.name if len(self.tasks) == 1 else plural(len(self.tasks), "TPU")
-        return f"{self.action.capitalize()} {what}"
+        runs = f"{len(self.sweep)} runs on " if len(self.sweep) > len(self.tasks) else ""
+        return f"{self.action.capitalize()} {runs}{what}"
 
     @property
     def typed_confirmation(self) -> str:
@@ -394,14 +420,36 @@ class Plan:
 
     def describe(self) -> str:
         lines = [f"{self.title} in project {self.project}"]
-        for task in self.tasks:
-            lines += ["", f"{task.ref}  {task.summary}"]
-            lines += [f"  {number}. {step.title}" for number, step in enumerate(task.steps, 1)]
-            lines += [f"  Note: {note}" for note in task.notes]
-            lines += [f"  Lost: {loss}" for loss in task.losses]
-            lines += [f"  Overridden: {override}" for override in task.overrides]
+        if self.sweep:
+            lines += ["", *self._sweep_table(), "", *self._said_once(), "", *self.totals]
+        for task in () if self.sweep else self.tasks:
+            lines += ["", f"{task.ref}  {task.summary}", *(f"  {line}" for line in task.lines)]
         lines += [f"\nSkipped {skip.ref}: {skip.message} {skip.hint}".rstrip() for skip in self.skipped]
         return "\n".join(lines)
+
+    def _sweep_table(self) -> list[str]:
+        variables = list(dict.fromkeys(name for row in self.sweep for name, _ in row.variables))
+        places = {task.ref.name: f"{task.ref}  {task.summary}" for task in self.tasks}
+        rows = [["RUN", *variables, "TPU"]] + [
+            [row.name, *(dict(row.variables).get(name, "") for name in variables), places.get(row.tpu, "any")]
+            for row in self.sweep
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        shared = [places[name] for name in places if all(row.tpu != name for row in self.sweep)]
+        return [*table, *(["", *shared] if shared else [])]
+
+    def _said_once(self) -> list[str]:
+        """What the tasks share, and then whose the rest is."""
+        whose: dict[str, list[str]] = {}
+        for task in self.tasks:
+            for line in task.lines:
+                general = re.sub(rf"(?<![\w-]){re.escape(task.ref.name)}(?!\w)", "NAME", line)
+                whose.setdefault(general.replace(task.watch.run, "ID"), []).append(task.ref.name)
+        return ["For each TPU:"] + [
+            f"  {line}" if len(names) >= len(self.tasks) else f"  {line} ({', '.join(names)})"
+            for line, names in whose.items()
+        ]
 
     def commands(self) -> str:
         """The same changes for a shell. If gcloud cannot make one of them, none can be pasted by mistake."""
