@@ -266,6 +266,13 @@ class Tpu:
         return chip_count(self.accelerator_type)
 
     @property
+    def billed_share(self) -> float:
+        """Nothing is billed unless it is READY, or has running VMs."""
+        if self.running_chips and self.chips:
+            return self.running_chips / self.chips
+        return float(bool(self.running_chips) or (self.phase is Phase.READY and not self.is_request))
+
+    @property
     def worker_count(self) -> int:
         """The VMs that the API lists or, before there are any, those that the type implies."""
         if self.workers or self.kind == "instance":

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -170,15 +171,27 @@ def command(name: str, **settings: Any) -> Callable[[Callback], click.Command]:
     return decorate
 
 
-def emit(format: str, records: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
+def emit(
+    format: str, records: Sequence[Mapping[str, Any]], columns: Sequence[str], *, fit: bool = False
+) -> None:
     """Print every key of the records as JSON, or those in `columns` as a table."""
     if format == "json":
         click.echo(json.dumps(list(records), indent=2))
         return
-    rows = [[column.replace("_", " ").upper() for column in columns]]
-    rows += [[_cell(record.get(column)) for column in columns] for record in records]
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    values = ([record.get(column) for column in columns] for record in records)
+    print_table(columns, [["" if value is None else str(value) for value in row] for row in values], fit=fit)
+
+
+def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]], *, fit: bool = False) -> None:
+    """With `fit`, the last column is cut to fit a terminal."""
+    heads = [title.replace("_", " ").upper() for title in titles]
+    *columns, last = map(_cleaned, zip(heads, *rows, strict=True))
+    widths = [max(map(len, column)) for column in columns]
+    if fit and sys.stdout.isatty():
+        room = max(len(heads[-1]), shutil.get_terminal_size().columns - sum(widths) - 2 * len(widths))
+        last = [cell if len(cell) <= room else f"{cell[: room - 1]}…" for cell in last]
+    padded = [[cell.ljust(size) for cell in column] for column, size in zip(columns, widths, strict=True)]
+    click.echo("\n".join(map("  ".join, zip(*padded, last, strict=True))))
 
 
 def say(text: str) -> None:
@@ -203,8 +216,10 @@ def confirm(question: str, yes: bool, *, typed: str = "") -> None:
         raise Refused("Cancelled. Nothing was changed.")
 
 
-def _cell(value: Any) -> str:
-    return "-" if value is None or value == "" else one_line(str(value))
+def _cleaned(column: Sequence[str]) -> list[str]:
+    """Cells repeat, so each is cleaned once."""
+    cleaned = {cell: one_line(cell) if cell else "-" for cell in set(column)}
+    return [cleaned[cell] for cell in column]
 
 
 def _complete_tpu(context: click.Context, incomplete: str) -> list[Any]:
@@ -225,7 +240,15 @@ def _complete_tpu(context: click.Context, incomplete: str) -> list[Any]:
 # `--on HOST`: this machine's end.
 
 
-SHOWING = ("top", "jobs", "logs", "status", "history")  # with --on, they run there as they were typed
+SHOWING = (
+    "top",
+    "jobs",
+    "logs",
+    "status",
+    "history",
+    "runs",
+    "cost",
+)  # with --on, they run there as they were typed
 
 
 def chosen_host(context: click.Context) -> str | None:
@@ -238,7 +261,8 @@ def refuse_elsewhere(context: click.Context) -> None:
     name, host = context.invoked_subcommand, chosen_host(context)
     if host is not None and name not in (None, "launch", *SHOWING):
         raise BadInput(
-            f"{name} does not take --on.", "It works with launch, jobs, logs, status, history and the app."
+            f"{name} does not take --on.",
+            "It works with launch, jobs, logs, status, history, runs, cost and the app.",
         )
 
 

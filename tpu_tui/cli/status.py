@@ -1,8 +1,6 @@
 """The morning's questions: status, history and quota."""
 
 import asyncio
-import shutil
-import sys
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -34,10 +32,12 @@ from tpu_tui.ops.monitoring.use import status_record, use_of
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.last_words import event_words
 from tpu_tui.ops.records.statuses import UNFINISHED
+from tpu_tui.ops.runs.index import RunIndex
+from tpu_tui.ops.runs.unwatched import note_seen
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.evidence import held_words
 from tpu_tui.remote.telemetry.readings import FAILED_STATES, Activity
-from tpu_tui.text import iso_time, one_line, plural, shell_word, short_duration, suggestion
+from tpu_tui.text import iso_time, plural, shell_word, short_duration, suggestion
 
 # The morning's questions: status and history.
 
@@ -84,6 +84,7 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
     if not problem:
         _require_matches(tpus, rows, state.snapshot.tpus)
     activities = _sample(session, list(filter(matcher(without_use(query)), rows)), asked=bool(tpus))
+    note_seen(session, RunIndex(session), state.snapshot, activities.get)
     rows = sorted_by(sort, filter(matcher(query, use), rows), use)
     records = [
         status_record(session.settings, tpu, activities.get(tpu), watched(tpu))
@@ -153,9 +154,7 @@ def _sample(session: Session, tpus: Sequence[Tpu], *, asked: bool) -> Mapping[Tp
 
 def _print_table(session: Session, tpus: Sequence[Tpu], records: Sequence[Json]) -> None:
     rows = [_text_row(session, tpu, record) for tpu, record in zip(tpus, records, strict=True)]
-    if sys.stdout.isatty():
-        _fit_last_lines(rows, shutil.get_terminal_size().columns)
-    emit("text", rows, _COLUMNS)
+    emit("text", rows, _COLUMNS, fit=True)
     failed = sum(record["run"] in FAILED_STATES for record in records)
     idle = sum(record["idle_seconds"] is not None for record in records)
     rate = costs.burn_rate(session.settings, tpus).short
@@ -195,14 +194,6 @@ def _run_text(record: Json) -> str:
     mixed = "," in record["run_summary"]
     text = "stalled" if record["stalled"] else record["run_summary"] if mixed else record["run"]
     return text if record["run_seconds"] is None else f"{text} ({short_duration(record['run_seconds'])})"
-
-
-def _fit_last_lines(rows: list[Json], width: int) -> None:
-    widths = [max(len(str(row[name] or "")) for row in [{name: name}, *rows]) for name in _COLUMNS[:-1]]
-    room = max(len("last line"), width - sum(widths) - 2 * len(widths))
-    for row in rows:
-        line = one_line(row["last_line"] or "")
-        row["last_line"] = line if len(line) <= room else f"{line[: room - 1]}…"
 
 
 # The quota command.

@@ -52,6 +52,10 @@ class Snapshot:
             not self.live or (tpu.kind, tpu.zone) in self.failures or (tpu.kind, ALL_ZONES) in self.failures
         )
 
+    def has_all_of(self, zone: str) -> bool:
+        """Whether nothing failed there, if it was asked at all."""
+        return self.live and not any(failed in (zone, ALL_ZONES) for _, failed in self.failures)
+
     def problem(self) -> CloudError | None:
         """One error that sums up everything unknown."""
         errors = self.errors

@@ -100,10 +100,9 @@ def price(settings: Settings, accelerator_type: str, scheduling: str, zone: str)
 
 
 def cost(settings: Settings, tpu: Tpu) -> Price | None:
-    """What it is billed now: nothing unless it is READY, or has running VMs. None if unknown."""
-    if tpu.running_chips or (tpu.phase is Phase.READY and not tpu.is_request):
+    """What it is billed now. None if unknown."""
+    if share := tpu.billed_share:
         whole = price(settings, tpu.accelerator_type, tpu.scheduling, tpu.zone)
-        share = tpu.running_chips / tpu.chips if tpu.running_chips and tpu.chips else 1
         return whole and whole._replace(per_hour=round(whole.per_hour * share, 4))
     exists = tpu.id and not tpu.is_request  # a row can also stand for a TPU that a job has yet to make
     if exists and tpu.phase is Phase.UNKNOWN and tpu.zone not in settings.free_zones:
@@ -216,9 +215,8 @@ def billed_for(run: "Run", now: float) -> list[Billed]:
         billed.append(Billed(*what, held.began, max(held.began, now) if held.ended is None else held.ended))
     tenures = list(billed)
     for attempt in run.status.attempts:
-        usual = Billed(
-            attempt.tpu_id, spec.name, attempt.zone, spec.accelerator_type, spec.scheduling, 1, 0, 0
-        )
+        what = (attempt.tpu_id, spec.name, attempt.zone, spec.accelerator_type, spec.scheduling, spec.slices)
+        usual = Billed(*what, 0, 0)
         tpu = next((each for each in tenures if each.tpu_id == attempt.tpu_id), usual)
         period = (attempt.began, now if attempt.ended is None else attempt.ended)
         rest = outside(period, [(each.began, each.ended) for each in tenures])

@@ -22,7 +22,7 @@ class Sighting:
     why: str
     time: float  # when it was seen running, or when it ended; if nobody saw that, when it last ran
     attempts: int  # how many the run had then. With more, a controller has moved it on since
-    end_seen: bool = True
+    over_by: float | None = None  # for an end that nobody saw: when it was found to be over
 
 
 def last_sighting(run: Run) -> Sighting | None:

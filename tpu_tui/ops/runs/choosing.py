@@ -216,10 +216,10 @@ def sorted_by(order: str, rows: Iterable[RunRow]) -> list[RunRow]:
         return sorted(rows, key=lambda row: -row.created)
     own = {name.lower() for row in rows for name in (*row.metrics, *row.swept)}
     key, backwards = sort_order(order, (*SORT_KEYS, *sorted(own.difference(SORT_KEYS))))
-    return ordered(rows, lambda row: _sort_value(key, row), backwards)
+    return ordered(rows, lambda row: sort_value(key, row), backwards)
 
 
-def _sort_value(key: str, row: RunRow) -> Any:
+def sort_value(key: str, row: RunRow) -> Any:
     if key == "state":
         return STATES.index(row.state)
     if key in _FIELDS:

@@ -43,7 +43,7 @@ class RunIndex:
         self.problems: dict[str, TpuTuiError] = {}  # by id: the records that could not be read
         self._file = cache_dir() / "runs" / f"{file_key(*session.settings.scope)}.json"
         self._rows: dict[str, RunRow] = {}
-        self._settled: dict[str, int] = {}  # their stamps; one with no row is a deploy that starts nothing
+        self._settled: dict[str, int] = {}  # their stamps; one with no command has no row
         self._going: dict[str, _Going] = {}
         self._watches = Watches()
         self._sorted: list[RunRow] | None = None
@@ -52,7 +52,7 @@ class RunIndex:
         self._lock = threading.Lock()
 
     def rows(self, since: float | None = None) -> list[RunRow]:
-        """Newest first; with `since`, those not over by then. A row that has not changed is the same object."""
+        """Newest first; with `since`, those not over by then. An unchanged row is the same object."""
         with self._lock:
             self._refresh()
             if self._sorted is None:
@@ -65,8 +65,19 @@ class RunIndex:
         """Those whose end only a look at their TPUs can tell."""
         with self._lock:
             self._refresh()
-            going = [(each.run, self._rows[name]) for name, each in self._going.items()]
+            going = [(each.run, self._rows[name]) for name, each in self._going.items() if name in self._rows]
         return [(run, row) for run, row in going if row.tpu_id and not (row.watched or row.over)]
+
+    def records(self, since: float) -> list[Run]:
+        """All that can have had a TPU since then, those with no command too."""
+        with self._lock:
+            self._refresh()
+            runs = [each.run for each in self._going.values()]
+            changed = [name for name, stamp in self._settled.items() if stamp >= since * 1e9]
+        for name in changed:
+            with suppress(OSError, TpuTuiError):
+                runs.append(Run(self.folder / name))
+        return runs
 
     def standing(self, run: Run) -> Standing:
         return standing_of(self._settings, run, self._watches.of(run), self._session.clock.now())
@@ -79,6 +90,7 @@ class RunIndex:
     def _refresh(self) -> None:
         if self._full_look is None:
             self._load()
+        self._watches.look_again()
         looked, stamp = self._full_look or (0.0, 0)
         now = _stamp(self.folder)
         if now and now == stamp and time.monotonic() - looked < _FULL_LOOK_SECONDS:
@@ -86,10 +98,9 @@ class RunIndex:
         else:
             self._full_look = (time.monotonic(), now)
             stamps = self._stamps()
-            for name in (self._rows.keys() | self._settled.keys() | self.problems.keys()) - stamps.keys():
+            for name in (self._settled.keys() | self._going.keys() | self.problems.keys()) - stamps.keys():
                 self._forget(name)
             self._take_in(stamps.items())
-            self._watches.forget_finished()
         if self._unsaved:
             self._save()
 
@@ -123,21 +134,29 @@ class RunIndex:
     def _read(self, name: str, stamp: int) -> None:
         known = self._going.get(name)
         if not (known and stamp and known.stamp == stamp):
-            run = Run(self.folder / name)
-            known = _Going(stamp, run, read_latest(run.folder))
+            known = self._record(name, stamp)
+        if (
+            (watch := self._watches.of(known.run))
+            and watch.progress.status != "running"
+            and not known.run.status.outcome
+        ):
+            known = self._record(name, stamp)  # its job may have ended it just now
+        self._going[name], standing = known, self.standing(known.run)
         self.problems.pop(name, None)
-        settled = True
         if known.run.spec.command:
-            standing = self.standing(known.run)
             row, settled = row_of(self._settings, known.run, known.latest, standing), standing.settled
             if row != self._rows.get(name):
                 self._rows[name], self._sorted = row, None
-            self._going[name] = known
+        else:
+            settled = all(tenure.ended is not None for tenure in known.run.status.tenures)
         if settled and stamp:
             self._settled[name], self._unsaved = stamp, True
             self._going.pop(name, None)
         else:
             self._settled.pop(name, None)
+
+    def _record(self, name: str, stamp: int) -> _Going:
+        return _Going(stamp, Run(self.folder / name), read_latest(self.folder / name))
 
     def _forget(self, name: str) -> None:
         self._unsaved |= self._settled.pop(name, None) is not None

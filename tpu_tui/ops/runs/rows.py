@@ -131,32 +131,52 @@ class Watches:
 
     def __init__(self) -> None:
         self._jobs: dict[str, Job] = {}
+        self._tasks: dict[str, dict[str, JobTask]] = {}  # by job, then by run
 
     def of(self, run: Run) -> JobTask | None:
-        if not (job_id := run.spec.job).isalnum():
-            return None
-        try:
-            job = self._jobs[job_id] = self._jobs.get(job_id) or Job(state_dir() / "jobs" / job_id)
-        except (OSError, TpuTuiError):
-            return None
-        return next((JobTask(job, each) for each in job.refresh().tasks if run.id in each.run_ids), None)
+        if run.spec.job not in self._tasks:
+            self._tasks[run.spec.job] = self._read(run.spec.job)
+        return self._tasks[run.spec.job].get(run.id)
 
-    def forget_finished(self) -> None:
-        self._jobs = {key: job for key, job in self._jobs.items() if any(p.unfinished for p in job.tasks)}
+    def look_again(self) -> None:
+        self._jobs = {key: job for key, job in self._jobs.items() if key in self._tasks}
+        self._tasks = {}
+
+    def _read(self, job_id: str) -> dict[str, JobTask]:
+        if not job_id.isalnum():
+            return {}
+        try:
+            job = self._jobs[job_id] = (
+                self._jobs.get(job_id) or Job(state_dir() / "jobs" / job_id)
+            ).refresh()
+        except (OSError, TpuTuiError):
+            return {}
+        # Every task of a queue has all of its runs. The one that has taken a run counts, else a live one.
+        tasks = [JobTask(job, each) for each in job.tasks]
+        tasks.sort(key=lambda each: (each.progress.status == "running", each.progress.unfinished))
+        taken = {run: each for each in tasks if (run := each.progress.facts.get("run_id"))}
+        return {run: each for each in tasks for run in each.progress.run_ids} | taken
+
+
+def has_its_turn(run: Run, watch: JobTask) -> bool:
+    """A task that serves a queue is about one run at a time."""
+    return bool(watch.progress.facts.get("run_id", watch.progress.task.watch.run) == run.id)
 
 
 def standing_of(settings: Settings, run: Run, watch: JobTask | None, now: float) -> Standing:
     status = run.status
     watched = watch is not None and watch.progress.status == "running"
     if status.outcome:
+        watched = watch is not None and watched and has_its_turn(run, watch)
         settled = all(tenure.ended is not None for tenure in status.tenures) and not watched
         until = now if watched else _last_look(run, watch)
-        return Standing(status.state, _SAID_BY_STATE.sub("", status.why), until, watched, settled)
+        return Standing(status.state, without_outcome(status.why), until, watched, settled)
     if watch and watched:
         if status.open_attempt:
             return Standing("running", watch.progress.note, now, watched)
-        its_turn = watch.progress.facts.get("run_id", run.id) == run.id
-        return Standing("waiting", watch.progress.activity if its_turn else "queued", now, watched)
+        return Standing(
+            "waiting", watch.progress.activity if has_its_turn(run, watch) else "queued", now, watched
+        )
     return _unwatched(settings, run, watch, now)
 
 
@@ -166,9 +186,9 @@ def _unwatched(settings: Settings, run: Run, watch: JobTask | None, now: float) 
     resume = f"its job was interrupted. To go on: tpu-tui jobs resume {spec.job}" if interrupted else ""
     last = _last_look(run, watch)
     if seen and seen.state != "running":
-        until = seen.time if seen.end_seen else max(last, seen.time)
+        until = max(last, seen.time) if seen.over_by else seen.time
         reason = "; ".join(filter(None, (seen.why, resume)))
-        return Standing(seen.state, reason, until, settled=not interrupted, end_seen=seen.end_seen)
+        return Standing(seen.state, reason, until, settled=not interrupted, end_seen=not seen.over_by)
     if seen or status.open_attempt:
         last = max(last, seen.time if seen else 0)
         why = (
@@ -177,6 +197,8 @@ def _unwatched(settings: Settings, run: Run, watch: JobTask | None, now: float) 
         return Standing("running" if now - last < FRESH_SECONDS else "unknown", why, last)
     if interrupted:
         return Standing("waiting", resume, last)
+    if watch and watch.progress.status == "failed":
+        return Standing("failed", watch.progress.message.rstrip("."), last, settled=True)
     if status.cancelled or watch:
         return Standing(
             "cancelled", "before it could start" + " again" * bool(status.attempts), last, settled=True
@@ -186,12 +208,17 @@ def _unwatched(settings: Settings, run: Run, watch: JobTask | None, now: float) 
     return Standing("unknown", "its job is gone" if spec.job else "its deploy was interrupted", last)
 
 
+def without_outcome(why: str) -> str:
+    """The cause alone, for a place that has the state beside it."""
+    return _SAID_BY_STATE.sub("", why)
+
+
 def _last_look(run: Run, watch: JobTask | None) -> float:
     """The last time at which its record is known to have been true."""
     status, times = run.status, [run.spec.created]
     times += [each.ended or each.began for each in status.attempts]
     times += [each.ended or each.began for each in status.tenures]
-    if watch:
+    if watch and has_its_turn(run, watch):
         number = next(n for n, each in enumerate(watch.job.tasks) if each is watch.progress)
         with suppress(OSError):
             times.append((watch.job.folder / f"watched-{number}").stat().st_mtime)
@@ -233,7 +260,7 @@ def row_of(settings: Settings, run: Run, latest: Latest, standing: Standing) -> 
         swept={name: spec.env.get(name, MASK) for name in spec.swept},
         rerun_of=spec.rerun_of,
         watched=standing.watched,
-        tpu=held.name if held else spec.name,
+        tpu=status.machine.name or (held.name if held else "" if spec.parallel else spec.name),
         zone=status.machine.zone or (attempts[-1].zone if attempts else next(iter(spec.zones), "")),
         tpu_id=status.machine.id,
         accelerator_type=held.accelerator_type if held else spec.accelerator_type,

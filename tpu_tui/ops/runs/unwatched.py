@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from tpu_tui import clock
 from tpu_tui.errors import TpuTuiError
-from tpu_tui.fleet.snapshot import ALL_ZONES, Snapshot
+from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Tpu
+from tpu_tui.ops.records import uptime
 from tpu_tui.ops.records.runs import Run, State
 from tpu_tui.ops.records.sightings import Sighting, last_sighting, note_sighting
 from tpu_tui.ops.runs.index import RunIndex
@@ -29,16 +31,22 @@ _ENDS: dict[str, State] = {
 
 def note_seen(session: Session, index: RunIndex, fleet: Snapshot, activity_of: ActivityOf) -> None:
     """For whoever has a listing, and samples. It never raises, and may list a zone again to be sure."""
+    skew = clock.now() - time.time()  # samples go by this machine's clock
+    samples = {tpu: each for tpu in fleet.nodes if (each := activity_of(tpu))}
+    idle = {
+        tpu: (each.idle_since + skew, each.sampled + skew) for tpu, each in samples.items() if each.idle_since
+    }
+    uptime.note_idle(session.settings, idle)
     with suppress(OSError, TpuTuiError):
         again: dict[str, Snapshot] = {}
         for run, row in index.unwatched() if fleet.live else ():
             if not (fate := _fate(fleet, row)):
                 if seen := _on_workers(session, run, row, tpus_of(fleet, row), activity_of):
                     note_sighting(run, seen)
-            elif row.state != "waiting" and _is_listed(session, fleet, row.zone):
+            elif row.state != "waiting" and uptime.covers(session.settings, fleet, row.zone):
                 if row.zone not in again:
                     again[row.zone] = session.fleet([row.zone])
-                if _fate(again[row.zone], row) and _is_listed(session, again[row.zone], row.zone):
+                if _fate(again[row.zone], row) and uptime.covers(session.settings, again[row.zone], row.zone):
                     note_sighting(run, _unseen_end(run, f"its TPU is {fate}"))
 
 
@@ -50,11 +58,6 @@ def tpus_of(fleet: Snapshot, row: RunRow) -> list[Tpu]:
         if tpu.zone == row.zone and row.tpu in (tpu.name, tpu.queued_resource)
     ]
     return [tpu for tpu in found if not tpu.is_request] if any(tpu.id == row.tpu_id for tpu in found) else []
-
-
-def _is_listed(session: Session, fleet: Snapshot, zone: str) -> bool:
-    zones = session.settings.zones
-    return (not zones or zone in zones) and fleet.errors.keys().isdisjoint((zone, ALL_ZONES))
 
 
 def _fate(fleet: Snapshot, row: RunRow) -> str:
@@ -99,5 +102,5 @@ def _on_workers(
 def _unseen_end(run: Run, why: str) -> Sighting:
     last = before.time if (before := last_sighting(run)) else 0.0
     return Sighting(
-        "ended", f"{why}, and nothing saw how it ended", last, len(run.status.attempts), end_seen=False
+        "ended", f"{why}, and nothing saw how it ended", last, len(run.status.attempts), over_by=clock.now()
     )

@@ -72,6 +72,9 @@ class Blobs:
     def pack(self, digests: Iterable[str]) -> "Pack":
         return Pack([f"{self.folder}/{name}" for name in digests])
 
+    def read(self, digest: str) -> bytes:
+        return isal_zlib.decompress((self.folder / digest).read_bytes())
+
     def sizes(self) -> dict[str, int]:
         return {entry.name: entry.stat().st_size for entry in os.scandir(private_dir(self.folder))}
 
@@ -211,6 +214,7 @@ class _Record:
     after_setup: Manifest
     plot: tuple[str, ...] = ()
     has_secrets: bool = False
+    secret_names: tuple[str, ...] = ()
     commit: str = ""
     dirty: bool = False
     run: str = ""
@@ -350,7 +354,8 @@ def write_deploy(path: Path, deploy: StoredDeploy) -> None:
     secrets = _Secrets(deploy.recipe.secret_env, deploy.variables)
     if deploy.secret_names:
         write_record(secrets_file(path), _SIDE_FORMAT, asdict(secrets))
-    facts = {"plot": recipe.pop("plot", ()), "has_secrets": bool(deploy.secret_names)}
+    names = deploy.secret_names
+    facts = {"plot": recipe.pop("plot", ()), "has_secrets": bool(names), "secret_names": names}
     origin = {"commit": deploy.commit, "dirty": deploy.dirty, "run": deploy.run}
     write_record(path, FORMAT, {"at": clock.now(), "recipe": recipe, **deploy.listings, **facts, **origin})
     if not deploy.secret_names:
@@ -370,12 +375,17 @@ def digests_in(path: Path) -> set[str]:
     }
 
 
-def read_deploy(path: Path) -> tuple[float, StoredDeploy | TpuTuiError]:
+def secret_names_in(path: Path) -> tuple[str, ...]:
+    """They outlast their values."""
+    return codec.read(_Record, path, FORMAT).secret_names
+
+
+def read_deploy(path: Path, *, with_secrets: bool = True) -> tuple[float, StoredDeploy | TpuTuiError]:
     """When a deploy was saved, and the deploy or why it cannot be read."""
     try:
         record = codec.decode(_Record, read_record(path, FORMAT))
         recipe = Recipe.from_json(record.recipe)
-        secrets = _read_secrets(path) if record.has_secrets else _Secrets({}, {})
+        secrets = _read_secrets(path) if record.has_secrets and with_secrets else _Secrets({}, {})
     except codec.Misshapen:
         message = f"{path} is damaged, or was written by a newer tpu-tui."
         return path.lstat().st_mtime, TpuTuiError(message, "Upgrade tpu-tui, or move the file away.")
