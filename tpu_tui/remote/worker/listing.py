@@ -17,7 +17,8 @@ from typing import Callable, Collection, Iterator, NamedTuple
 DRAFT_PREFIX = ".tpu-tui-part-"
 PARTIAL = ".tpu-tui-partial"  # starts the name of a folder in which a pull's files wait
 ABSENT = (FileNotFoundError, NotADirectoryError)
-_SPECIAL = "not a file or a folder"
+PRIVATE = "tpu-tui's own state or settings"
+SPECIAL = "not a file or a folder"
 
 
 class Entry(NamedTuple):
@@ -135,7 +136,7 @@ class Walk:
     def _entry(self, name: str, path: str, pending: list[tuple[str, str]]) -> Entry | None:
         try:
             if any(is_within(path, folder) for folder in self._private):
-                return Entry("skipped", name, "tpu-tui's own state or settings")
+                return Entry("skipped", name, PRIVATE)
             status = os.lstat(path)
             mode = stat.S_IMODE(status.st_mode)
             facts = (mode, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
@@ -144,7 +145,7 @@ class Walk:
             if stat.S_ISREG(status.st_mode):
                 return Entry("file", name, path, *facts)
             if not stat.S_ISDIR(status.st_mode):
-                return Entry("skipped", name, _SPECIAL)
+                return Entry("skipped", name, SPECIAL)
             for child in sorted(os.listdir(path), reverse=True):
                 if not child.startswith((DRAFT_PREFIX, PARTIAL)):
                     pending.append((f"{name}/{child}", os.path.join(path, child)))
@@ -158,7 +159,7 @@ class Walk:
         if not _exists(path):
             return Entry("skipped", name, "a link to nothing")
         if not os.path.isfile(path) and not os.path.isdir(path):
-            return Entry("skipped", name, _SPECIAL)
+            return Entry("skipped", name, SPECIAL)
         real = os.path.realpath(path)
         for sent, sent_name in self._names.items():
             if is_within(real, sent):

@@ -62,7 +62,7 @@ def written_by(folder: str, run: str, most: int, seconds: float) -> list[str]:
 
 class _Search:
     def __init__(self, run: str, seconds: float) -> None:
-        self.seen = {"/proc", "/sys", "/dev", *_network_mounts()}
+        self.seen = {"/proc", "/sys", "/dev", *network_mounts()}
         self._authors, self._deadline = Authors(run), time.monotonic() + seconds
 
     def first_under(self, top: str) -> str:
@@ -98,7 +98,7 @@ class _Search:
         return self._authors.of(path, [status.st_size, status.st_mtime_ns, status.st_ctime_ns]) == "run"
 
 
-def _network_mounts() -> list[str]:
+def network_mounts() -> list[str]:
     """A bucket can be too large to look through, and others write to it."""
     with suppress(OSError), open("/proc/mounts") as mounts:
         return [row[1] for row in map(str.split, mounts) if row[2].startswith(_OUTLIVES_THE_WORKER)]
@@ -162,7 +162,7 @@ def list_files(emit: Emit, wanted: list[Any], run: str) -> list[int]:
     output.add({"now": started})
     for position, (name, paths) in enumerate(wanted):
         try:
-            found = _first_matches(name, paths)
+            found = first_matches(name, paths)
         except OSError as error:
             output.add({"entry": listing.Entry("problem", name, str(error.strerror))})
             continue
@@ -189,7 +189,7 @@ def gone_folders(emit: Emit, folders: list[Any]) -> list[str]:
     return [entry.name for entry in entries if listing.goes(entry, output.keep_going)]
 
 
-def _first_matches(name: str, paths: list[str]) -> dict[str, str]:
+def first_matches(name: str, paths: list[str]) -> dict[str, str]:
     refusal = None
     for path in paths:
         try:
