@@ -36,6 +36,7 @@ from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers import groups
 from tpu_tui.ops.workers.groups import FreePlan, Outcomes, each_member, unanswered
 from tpu_tui.ops.workers.preludes import shown_with_prelude
+from tpu_tui.ops.workers.stacks import read_dump
 from tpu_tui.remote.deploys.preview import gcloud_ssh
 from tpu_tui.remote.logs.buffer import prefix
 from tpu_tui.remote.logs.lines import Extent
@@ -354,6 +355,26 @@ def chips(session: Session, tpu: str, format: str) -> None:
     for problem in problems:
         report(problem)
     finish(outcomes, failed=bool(problems))
+
+
+@command("stacks")
+@click.argument("tpu")
+@format_option
+def stacks(session: Session, tpu: str, format: str) -> None:
+    """Show where the run's Python processes are, with the odd worker first.
+
+    Equal stacks are shown once, innermost frame first. No process is paused.
+    """
+    group = find_group(session, tpu)
+    installing = functools.cache(lambda: say("Installing py-spy under ~/.tpu-tui on the workers."))
+    dump = with_workbench(session, lambda bench: read_dump(bench, group, installing))
+    if format == "json":
+        emit(format, dump.records, ())
+    else:
+        click.echo(dump.text)
+    for problem in dump.problems:
+        report(problem)
+    sys.exit(bool(dump.problems))
 
 
 @command("free")

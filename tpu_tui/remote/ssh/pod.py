@@ -200,7 +200,19 @@ class Agent:
 
 MAX_CHANNELS = 8  # sshd allows ten sessions on a connection
 # The calls that change a worker. Read-only mode may be turned on while a deploy waits or sets up.
-_CHANGES = ("sync", "place", "needed_files", "take_files", "execute", "start", "stop", "free")
+_CHANGES = (
+    "sync",
+    "place",
+    "needed_files",
+    "take_files",
+    "execute",
+    "start",
+    "stop",
+    "free",
+    "make_way",
+    "clear_after",
+    "install_py_spy",
+)
 T = TypeVar("T")
 
 
@@ -285,12 +297,18 @@ class Link:
                     agent.close()
 
     async def download(self, name: str, on_output: OnOutput, **arguments: Any) -> Any:
-        """A call with much output. It gets an agent of its own, whose wide window no other call needs."""
+        """A call with much output."""
+        async with self.own_agent() as agent:
+            return await agent.call(name, arguments, on_output=on_output)
+
+    @asynccontextmanager
+    async def own_agent(self, idle_seconds: int = IDLE_SECONDS) -> AsyncIterator[Agent]:
+        """For calls that build on each other. It has a wide window, which no other agent needs."""
         async with self._channels, self.in_use() as connection:
             if len(self._idle) > 1:  # idle agents count against sshd's limit too
                 self._idle.pop(0).close()
-            with closing(await Agent.start(connection, window=WIDE_WINDOW)) as agent:
-                return await agent.call(name, arguments, on_output=on_output)
+            with closing(await Agent.start(connection, idle_seconds, WIDE_WINDOW)) as agent:
+                yield agent
 
     @asynccontextmanager
     async def in_use(self) -> AsyncIterator[asyncssh.SSHClientConnection]:

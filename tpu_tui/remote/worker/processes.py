@@ -197,16 +197,31 @@ def described(holders: dict[int, str], secrets: Sequence[str] = ()) -> list[dict
     """`secrets` names the variables whose values a command line must not show."""
     if not holders:
         return []
-    found = []
+    found, mask = [], masking(secrets)
     listing = output("ps", "-ww", "-o", "pid=,uid=,args=", "-p", ",".join(map(str, holders)))
     details = {line.split()[0]: line.split(None, 2)[1:] for line in listing.split("\n") if line.strip()}
     for pid, started in sorted(holders.items()):
         user, command = details.get(str(pid), ("?", "?"))
         with suppress(KeyError, ValueError):
             user = pwd.getpwuid(int(user)).pw_name
-        command = Masker(secrets, environment(pid)).whole(command) if secrets else command
-        found.append({"pid": pid, "started": started, "user": user, "command": command[:300]})
+        found.append({"pid": pid, "started": started, "user": user, "command": mask(command)[:300]})
     return found
+
+
+def masking(secrets: Sequence[str]) -> Callable[[str], str]:
+    """Hides the values that any process has for these names: under sudo or `env -i`, one has none itself."""
+    found = map(environment, table() if secrets else ())
+    values = {(name, env[name]) for env in found for name in secrets if env.get(name)}
+    maskers = [
+        Masker([name], {name: value}) for name, value in sorted(values, key=lambda pair: -len(pair[1]))
+    ]
+
+    def mask(text: str) -> str:
+        for masker in maskers:
+            text = masker.whole(text)
+        return text
+
+    return mask
 
 
 def _devices(patterns: Sequence[str]) -> list[str]:

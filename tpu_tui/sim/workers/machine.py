@@ -24,7 +24,7 @@ from tpu_tui.sim.workers.processes import end_marked, holds, marked
 SHELL = shutil.which("bash", path=os.defpath) or "/bin/sh"
 _MARKER = "TPU_SIM_WORKER"
 _LOGIN = "TPU_SIM_LOGIN"
-_PASSED_ON = ("PYTHONPATH", "LOOPBACK_VIOLATIONS")
+_PASSED_ON = ("PYTHONPATH", "LOOPBACK_VIOLATIONS", "PIP_NO_INDEX", "UV_OFFLINE")
 # A worker borrows this computer's Python until it first runs pip, which makes ~/.local an environment of
 # its own. PIP_PYTHON points there too, for a program that calls pip through sys.executable.
 _PYTHON = """\
@@ -200,6 +200,10 @@ def install_python(programs: Path) -> None:
     for name, body in (bodies | {"journalctl": _JOURNALCTL, "systemctl": _SYSTEMCTL, "ps": _PS}).items():
         (programs / name).write_text(f'#!/bin/sh\n{variables} own="$HOME/.local/bin/python3"\n{body}')
         (programs / name).chmod(0o755)
+    # Lent as Python is, so that reading stacks needs no package index.
+    if py_spy := shutil.which("py-spy", path=f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}"):
+        (programs / "py-spy").unlink(missing_ok=True)
+        (programs / "py-spy").symlink_to(py_spy)
 
 
 # A worker's disk as a small file system of its own, so that it can really be full. Linux only.
