@@ -139,6 +139,7 @@ class Endpoints:
     compute: str = "https://compute.googleapis.com/compute/v1/"
     oslogin: str = "https://oslogin.googleapis.com/"
     logging: str = "https://logging.googleapis.com/"
+    storage: str = "https://storage.googleapis.com/storage/v1/"
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ class Settings:
     theme: str = _key("dark", "The app's colours", choices=("dark", "light"))
     notify_command: str = _key("", "A shell command run on each preemption, recovery, failure and kept TPU")
     babysit_interval: float = _key(30.0, "Seconds between a babysitter's looks", least=0.01)
-    max_recoveries_per_day: int = _key(12, "Babysit stands down after this many in 24 hours", least=1)
+    max_recoveries_per_day: int = _key(12, "Babysit gives up after this many in 24 hours", least=1)
     recreate_unhealthy_after: float = _key(0.0, "Babysit recreates a TPU unhealthy for this long; 0 never")
     request_timeout: float = _key(30.0, "Seconds to wait for one API reply", least=0.01)
     poll_interval: float = _key(3.0, "Seconds between a job's looks at the cloud", least=0.001)

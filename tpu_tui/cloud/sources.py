@@ -12,6 +12,7 @@ from tpu_tui.cloud.compute import specs as compute_bodies
 from tpu_tui.cloud.compute.specs import ComputeSpec
 from tpu_tui.cloud.shapes import Particulars
 from tpu_tui.cloud.source import Source, Spec
+from tpu_tui.cloud.storage import Storage
 from tpu_tui.cloud.tpu_api import bodies, replies
 from tpu_tui.cloud.tpu_api.commands import gcloud_line
 from tpu_tui.errors import CloudError, Failure
@@ -44,9 +45,7 @@ class Sources:
 
     @property
     def compute_is_on(self) -> bool:
-        """Beside a TPU endpoint on this machine, Google's own Compute Engine is never what is meant."""
-        endpoints = self._settings.endpoints
-        return endpoints.compute != Endpoints().compute or not is_loopback(endpoints.tpu)
+        return self._is_on("compute")
 
     @property
     def kinds(self) -> list[Kind]:
@@ -61,9 +60,7 @@ class Sources:
 
     @cached_property
     def compute(self) -> "Compute":
-        if not self.compute_is_on:
-            message = "Compute Engine is off, since the TPU endpoint is on this machine and its own is not."
-            raise CloudError(Failure.API_DISABLED, message, "Set CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE.")
+        self._require_on("compute", "Compute Engine")
         http = self.tpu_api.http
         from tpu_tui.cloud.compute.source import Compute
 
@@ -71,11 +68,24 @@ class Sources:
 
     @cached_property
     def audit(self) -> AuditLog:
-        endpoints = self._settings.endpoints
-        if endpoints.logging == Endpoints().logging and is_loopback(endpoints.tpu):
-            message = "The audit log is off, since the TPU endpoint is on this machine and its own is not."
-            raise CloudError(Failure.API_DISABLED, message, "Set CLOUDSDK_API_ENDPOINT_OVERRIDES_LOGGING.")
+        self._require_on("logging", "The audit log")
         return AuditLog(self._settings, self.tpu_api.http)
+
+    @cached_property
+    def storage(self) -> Storage:
+        self._require_on("storage", "Cloud Storage")
+        return Storage(self._settings, self.tpu_api.http)
+
+    def _is_on(self, service: str) -> bool:
+        """Beside a TPU endpoint on this machine, Google's own service is never what is meant."""
+        endpoints = self._settings.endpoints
+        return getattr(endpoints, service) != getattr(Endpoints(), service) or not is_loopback(endpoints.tpu)
+
+    def _require_on(self, service: str, title: str) -> None:
+        if not self._is_on(service):
+            message = f"{title} is off, since the TPU endpoint is on this machine and its own is not."
+            hint = f"Set CLOUDSDK_API_ENDPOINT_OVERRIDES_{service.upper()}."
+            raise CloudError(Failure.API_DISABLED, message, hint)
 
 
 def specs_of(blueprint: Blueprint, project: str) -> list[Spec]:

@@ -34,7 +34,7 @@ _PROXY_SCHEMES = {  # by gcloud's type: without and with name look-ups at the pr
 }
 _OVERRIDES = (
     "auth/token_host",
-    *(f"api_endpoint_overrides/{api}" for api in ("compute", "oslogin", "iamcredentials")),
+    *(f"api_endpoint_overrides/{api}" for api in ("compute", "oslogin", "iamcredentials", "storage")),
 )
 _CLOSED_PORT = "http://127.0.0.1:9"
 

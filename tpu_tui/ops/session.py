@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tpu_tui.cloud.compute.source import Compute
     from tpu_tui.cloud.source import Source
     from tpu_tui.cloud.sources import Sources
+    from tpu_tui.cloud.storage import Storage
     from tpu_tui.cloud.tpu_api.source import TpuApi
     from tpu_tui.ops.records.jobs import Jobs
     from tpu_tui.ops.records.saved_specs import SavedSpecs
@@ -92,6 +93,10 @@ class Session:
     def audit(self) -> "AuditLog":
         return self._sources.audit
 
+    @property
+    def storage(self) -> "Storage":
+        return self._sources.storage
+
     def how_it_ended(
         self, kind: Kind, ref: Ref, created: float | None, related: Sequence[str] = ()
     ) -> "End | None":
@@ -135,6 +140,10 @@ class Session:
             raise problem
         if not zones and not snapshot.failures:
             remember_listing(self.settings, snapshot)
+        if not zones:
+            from tpu_tui.ops.records.uptime import note_listing
+
+            note_listing(self.settings, snapshot)
         return snapshot
 
     def find(self, patterns: Sequence[str], *, certain: bool = False) -> list[Tpu]:
