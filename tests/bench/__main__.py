@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.bench import fleet, log_tail, ssh, status, transfer
+from tests.bench import fleet, log_tail, runs, ssh, status, transfer
 from tpu_tui.text import plural
 
 
@@ -42,6 +42,9 @@ BENCHMARKS = {
         status.status,
         log_tail.newest_line,
         fleet.log_pane,
+        runs.recovery,
+        runs.between_runs,
+        runs.large_sweep,
     )
 }
 

@@ -1,5 +1,6 @@
 """The controller's decision, held to its promises over whole histories."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import pytest
@@ -34,6 +35,9 @@ TERMS = st.builds(
     when_done=st.sampled_from(["keep", "stop", "delete", "delete"]),
     max_time=st.sampled_from([None, None, 500.0]),
     pull=st.sampled_from([(), ("out",)]),
+    stall_timeout=st.sampled_from([None, None, 100.0]),
+    idle_timeout=st.sampled_from([None, None, 200.0]),
+    max_cost=st.sampled_from([None, None, 700.0]),
 )
 
 
@@ -53,6 +57,9 @@ class Stretch:
     unstoppable: bool = False  # the run's work is with a daemon, which outlives our stop
     chipless: bool = False  # the run is at work without them
     some_up: bool = False  # of a dead TPU: one slice lives
+    logged_in: bool = False
+    cancel_asked: bool = False
+    no_chips: bool = False
 
 
 STRETCHES = st.lists(
@@ -61,7 +68,7 @@ STRETCHES = st.lists(
         st.sampled_from(TPU_STATES),
         st.sampled_from(RUN_STATES),
         st.sampled_from([1, 2, 3, 5, 8, 30]),
-        *[RARELY] * 9,
+        *[RARELY] * 12,
     ),
     max_size=12,
 )
@@ -77,13 +84,15 @@ class Night:
     """Obeys each order as the controller would. It keeps its own record, which the decision never sees."""
 
     rules: Rules
-    status: Status = field(default_factory=lambda: Status(Machine("tpu-0"), adopts=True))
+    status: Status = field(default_factory=lambda: Status(Machine("tpu-0", created_by_run=True), adopts=True))
     now: int = 0
     tpus: int = 0
     starts: int = 0
     failures: int = 0
     stopped: bool = False  # we have ended the run on the workers
     home: bool = False  # its results were fetched after it was last seen at work
+    used: int = 0  # when the TPU was last not seen to be idle
+    changes: int = 0  # of machine
 
     def play(self, stretches):
         for stretch in stretches:
@@ -107,7 +116,13 @@ class Night:
             self.sight(stretch) if stretch.tpu == "READY" and tpu_id == self.status.machine.id else RunSight()
         )
         locks = ("ada",) if stretch.locked else ()
-        return World(tpu, run, read_only=stretch.read_only, locks=locks, out_of_tries=self.failures >= 8)
+        seen = run.verdict
+        if not seen.complete or seen.alive or seen.held_by or seen.logged_in or locks:
+            self.used = self.now
+        world = World(tpu, run, read_only=stretch.read_only, locks=locks, out_of_tries=self.failures >= 8)
+        return replace(
+            world, cancel_asked=stretch.cancel_asked, spent=self.now, idle_for=self.now - self.used
+        )
 
     def sight(self, stretch):
         if stretch.run in ("deploying", "unknown"):
@@ -119,11 +134,16 @@ class Night:
         start = "" if state == "none" else "theirs" if stretch.foreign else f"start-{self.starts}"
         holders = ("a process",) * ((at_work and not stretch.chipless) or stretch.stray)
         seen = Verdict(state, start, alive=at_work, complete=True, held_by=holders, used_chips=True)
+        silent = 1e6 * (stretch.run == "stalled")
+        seen = replace(seen, logged_in=stretch.logged_in, no_chips=stretch.no_chips, silent=silent)
+        seen = replace(seen, strays=("a process",) * stretch.stray)
         whose = "" if not start else "foreign" if stretch.foreign else "ours"
         return RunSight(seen, whose, (start,) * (whose == "ours"), "theirs", stalled=stretch.run == "stalled")
 
     def obey(self, order, stretch):
-        if order.action == "recover":
+        if order.action == "change_machine":
+            self.status, self.changes = replace(self.status, changed_machine=True), self.changes + 1
+        if order.action in ("recover", "change_machine"):
             self.status, self.tpus, self.home = with_recovery(self.status, self.now), self.tpus + 1, False
         elif order.action in ("deploy", "start"):
             self.starts, self.stopped, self.home = self.starts + 1, False, False
@@ -148,7 +168,11 @@ def test_a_tpu_is_ended_only_if_it_is_ours_and_idle_with_its_results_home(terms,
             continue
         assert world.tpu.id == f"tpu-{night.tpus}"
         assert not (stretch.locked or stretch.read_only)
-        assert night.status.outcome not in ("killed", "replaced")
+        assert night.status.outcome != "replaced"
+        assert night.status.outcome != "killed" or (terms.idle_timeout and night.status.idled)
+        is_pressed = night.status.outcome == "cancelled" or stretch.cancel_asked or night.now >= 700
+        if terms.idle_timeout and stretch.tpu == "READY" and not is_pressed:
+            assert night.now - night.used >= terms.idle_timeout
         if stretch.tpu != "PREEMPTED" or stretch.some_up:  # else it has no disks, and no processes
             assert night.home
         if stretch.tpu not in ("PREEMPTED", "STOPPED"):
@@ -170,7 +194,13 @@ def test_no_history_breaks_another_promise(terms, stretches):
         if order.action in ("deploy", "start"):
             assert (world.tpu.state, world.tpu.id) == ("READY", night.status.machine.id)
             assert not (world.run.deploying or world.run.whose == "foreign")
-        if order.event in ("run_finished", "run_failed") and not world.out_of_tries:
+        if order.action == "change_machine":
+            assert night.changes == 0
+            assert not (world.run.verdict.strays or world.locks or world.read_only)
+            assert night.status.machine.created_by_run
+        if order.event in ("run_finished", "run_failed") and not (
+            world.out_of_tries or "silent" in order.reason
+        ):
             window = [
                 seen for when, seen in past if when >= night.now - SETTLE and seen.tpu.id == world.tpu.id
             ]
@@ -183,12 +213,12 @@ def test_no_history_breaks_another_promise(terms, stretches):
         assert len(night.status.recoveries) <= 3
         assert all(attempt.ended for attempt in night.status.attempts[:-1])
         if night.status.outcome == "out_of_time":
-            assert night.now >= terms.max_time
+            assert night.now >= min(terms.max_time or math.inf, terms.max_cost or math.inf)
 
 
 @given(TERMS, STRETCHES)
 def test_whatever_came_before_a_finished_run_on_a_calm_tpu_is_wound_up(terms, stretches):
-    calm = [Stretch("READY", "running", 3), Stretch("READY", "finished", 20)]
+    calm = [Stretch("READY", "running", 3), Stretch("READY", "finished", 30)]
     night = Night(rules_for(terms, cap=1000))
     *_, (_, _, order) = night.play(stretches + calm)
     assert order.action in ("dispose", "keep", "stand_down")

@@ -1,5 +1,9 @@
 import pytest
 
+from tests.launch.in_process import SkippingClock
+from tpu_tui.ops.session import Session
+from tpu_tui.settings import load_settings
+
 
 @pytest.fixture(autouse=True)
 def brisk(ssh_sim, monkeypatch, tmp_path):
@@ -9,3 +13,11 @@ def brisk(ssh_sim, monkeypatch, tmp_path):
     (project := tmp_path / "project").mkdir()
     (project / "code.txt").write_text("one\n")
     monkeypatch.chdir(project)
+
+
+@pytest.fixture
+def here(monkeypatch):
+    """A session with default settings, whose waits can be skipped."""
+    for name in ("BABYSIT_INTERVAL", "SETTLE_TIME", "POLL_INTERVAL"):
+        monkeypatch.delenv(f"TPU_TUI_{name}")
+    return Session(load_settings(), SkippingClock())

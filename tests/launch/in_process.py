@@ -2,9 +2,16 @@
 
 import threading
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
+from tests.support.scenes import ZONE
 from tpu_tui.clock import Clock
+from tpu_tui.ops.planning.create_fields import CreateOptions
+from tpu_tui.ops.planning.launch import Confirmed, Launch, plan_launch, recorded_runs
+from tpu_tui.ops.planning.planner import Planner
+from tpu_tui.ops.records.plan import RunPolicy
 from tpu_tui.ops.runs.controller import watch_job
+from tpu_tui.remote.deploys.recipes import Recipe
 
 
 class SkippingClock(Clock):
@@ -63,3 +70,29 @@ def watching(session, plan, job_id=""):
         finally:
             session.jobs.cancel(job)
             runner.join()
+
+
+HOUR = 3600
+
+
+@contextmanager
+def launch(here, run, setup="", each=(), parallel=None, **terms):
+    wanted = CreateOptions(zone=ZONE, accelerator_type="v4-8", scheduling="spot")
+    recipe = Recipe(source=Path.cwd(), setup=setup, run=run)
+    asked = Launch("pod", recipe, wanted, RunPolicy(**terms), each=each, parallel=parallel)
+    plan = plan_launch(Planner(here), asked)
+    with ExitStack() as stack:
+        with recorded_runs(here, [Confirmed(plan, asked)]) as job_id:
+            job = stack.enter_context(watching(here, plan, job_id))
+        yield job
+
+
+def hours_until(here, condition, most):
+    began = here.clock.now()
+    here.clock.let_pass(most * HOUR, condition)
+    assert condition()
+    return (here.clock.now() - began) / HOUR
+
+
+def is_over(job):
+    return lambda: job.refresh().status != "running"

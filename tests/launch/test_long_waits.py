@@ -1,52 +1,11 @@
 """What takes hours under the default settings, in moments."""
 
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-
-import pytest
-
-from tests.launch.in_process import SkippingClock, watching
+from tests.launch.in_process import HOUR, hours_until, is_over, launch, watching
 from tests.launch.support import RESULT, events, result, run_of
 from tests.support.scenes import SPOT, ZONE, calls
-from tpu_tui.ops.planning.create_fields import CreateOptions
-from tpu_tui.ops.planning.launch import Launch, plan_launch, recorded_runs
 from tpu_tui.ops.planning.planner import Planner
 from tpu_tui.ops.planning.watch import plan_babysit
 from tpu_tui.ops.records.plan import RunPolicy
-from tpu_tui.ops.session import Session
-from tpu_tui.remote.deploys.recipes import Recipe
-from tpu_tui.settings import load_settings
-
-HOUR = 3600
-
-
-@pytest.fixture
-def here(monkeypatch):
-    for name in ("BABYSIT_INTERVAL", "SETTLE_TIME", "POLL_INTERVAL"):
-        monkeypatch.delenv(f"TPU_TUI_{name}")
-    return Session(load_settings(), SkippingClock())
-
-
-@contextmanager
-def launch(here, run, setup="", **terms):
-    wanted = CreateOptions(zone=ZONE, accelerator_type="v4-8", scheduling="spot")
-    asked = Launch("pod", Recipe(source=Path.cwd(), setup=setup, run=run), wanted, RunPolicy(**terms))
-    plan = plan_launch(Planner(here), asked)
-    with ExitStack() as stack:
-        with recorded_runs(here, plan, asked) as job_id:
-            job = stack.enter_context(watching(here, plan, job_id))
-        yield job
-
-
-def hours_until(here, condition, most):
-    began = here.clock.now()
-    here.clock.let_pass(most * HOUR, condition)
-    assert condition()
-    return (here.clock.now() - began) / HOUR
-
-
-def is_over(job):
-    return lambda: job.refresh().status != "running"
 
 
 def test_a_launch_outlasts_a_night_of_stockout_and_says_once_that_it_waits(ssh_sim, here):
@@ -89,9 +48,14 @@ def test_the_cap_on_recoveries_is_for_a_day(ssh_sim, here):
     ssh_sim.add_node("pod", schedulingConfig=SPOT)
     plan = plan_babysit(Planner(here), here.find(["pod"]), HOUR / 4, RunPolicy())
 
+    def is_back():
+        ready = (ssh_sim.node("pod") or {}).get("state") == "READY"
+        return ready and not job.refresh().tasks[0].facts.get("recovery")
+
     def preempt_until_it_gives_up(every, most):
         for count in range(most):
             ssh_sim.preempt("pod")
+            hours_until(here, lambda: is_over(job)() or is_back(), most=1)
             here.clock.let_pass(every * HOUR, is_over(job))
             if is_over(job)():
                 return count
@@ -99,5 +63,5 @@ def test_the_cap_on_recoveries_is_for_a_day(ssh_sim, here):
 
     with watching(here, plan) as job:
         assert preempt_until_it_gives_up(every=3, most=14) is None
-        assert 4 <= preempt_until_it_gives_up(every=0.5, most=12) <= 6
+        assert 4 <= preempt_until_it_gives_up(every=0.25, most=12) <= 6
     assert "12 times in a day" in job.detail

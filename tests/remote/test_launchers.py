@@ -21,7 +21,9 @@ from tests.support.helpers import eventually, need, until
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.runs import worker_run
 from tpu_tui.remote.status import RunStatus, verdict
+from tpu_tui.remote.worker.members import _HANDOVER_SECONDS
 from tpu_tui.remote.worker.state import boot_id
+from tpu_tui.remote.worker.supervisor import LOOK_SECONDS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands a process its orphans")
 
@@ -153,6 +155,13 @@ def at_work():
         ("crash || true", "ended", None, RAISED),
         ("touch told; bash -c 'train segfaults; true'", "ended", None, "Segmentation fault"),
         ("bash -c 'trian; true'", "ended", None, "trian: command not found"),
+        ("python3 bin/crash >log 2>&1; echo done", "ended", None, ""),
+        ("A=1 timeout 5m python3 -c 'exit(3)'; echo done", "ended", None, "exited with code 3"),
+        ("set -uC; (python3 -c 'exit(3)'); sh -c 'exit 4'; true", "ended", None, "exited with code 4"),
+        ("python3 -c 'exit(3)'; test $? = 3", "ended", None, "exited with code 3"),
+        ("grep python /dev/null; cp *.py out; echo done", "finished", 0, ""),
+        ("python3 -c 'import absent' 2>/dev/null || echo installing", "finished", 0, ""),
+        ("timeout 0.1 python3 -c 'while 1: pass'; echo done", "finished", 0, ""),
         ("yes | head -1", "finished", 0, ""),
         ("yes | read answer && echo next", "finished", 0, ""),
         ("python3 -c 'while 1: print(1)' | head -1", "finished", 0, ""),
@@ -203,6 +212,23 @@ def test_the_end_of_what_used_the_chips_is_the_runs_end(command, state, left):
     assert (run.state, run.alive, run.used_chips, alive(trainer)) == (state, left, True, False)
     assert kill() == left
     assert (look().state, look().alive, look().cut) == (state, False, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "state", "cause"),
+    [
+        ("train raises >log 2>&1; echo done", "ended", RAISED),
+        ("sh -c 'train raises 2>>$HOME/errors || true'", "ended", RAISED),
+        ("train raises >log 2>&1", "failed", RAISED),
+        ("python3 bin/crash >first 2>&1; sleep 0.1; train >second 2>&1; echo done", "finished", ""),
+    ],
+)
+def test_a_crash_counts_wherever_the_output_went(command, state, cause):
+    start(command, env={"SHAPE": "bad shape"}, secrets=["SHAPE"])
+    at_work()
+    tell()
+    assert (end().state, look().cause) == (state, cause.replace("bad shape", "***"))
 
 
 @pytest.mark.slow
@@ -297,6 +323,29 @@ def test_kill_ends_what_was_handed_to_a_daemon(outside):
     at_work()
     assert kill()
     assert (container.wait(), look().state) == (-signal.SIGTERM, "killed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_container_that_began_after_the_command_had_ended_is_never_killed(outside, home, ours):
+    apart = ["unshare", "--pid", "--fork", "--kill-child", "--setuid=54321"]
+    if os.getuid() or subprocess.run([*apart, "true"]).returncode:
+        pytest.skip("only root can start a container as someone else")
+    home.chmod(0o755)
+    start("docker run -d image; until [ -e started ]; do sleep 0.02; done")
+    if not ours:
+        tell("started")
+        wait_until_the_command_has_exited()
+        time.sleep(_HANDOVER_SECONDS + 2 * LOOK_SECONDS)
+    waits = "until [ -e take ]; do sleep 0.02; done; exec 9<chip; exec tail -f /dev/null"
+    container = outside(*apart, "sh", "-c", f"sh -c '{waits}'; true", cwd=home, env={"PATH": os.defpath})
+    tell("started")
+    wait_until_the_command_has_exited()
+    tell("take")
+    when(lambda run: run.used_chips)
+    kill()
+    assert bool(look().holders) != ours
+    container.kill()
 
 
 @pytest.mark.slow

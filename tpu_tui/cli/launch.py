@@ -62,8 +62,9 @@ _GROUPS: FlagGroups = {
 @click.argument("name")
 @create_flags
 @deploy_flags
-@click.option("--each", multiple=True, metavar="VAR=A,B", help="A sweep: one TPU for each value; repeatable.")
-@click.option("--count", type=click.IntRange(1), metavar="N", help="A sweep of this many TPUs.")
+@click.option("--each", multiple=True, metavar="VAR=A,B", help="A sweep: one run for each value; repeatable.")
+@click.option("--count", type=click.IntRange(1), metavar="N", help="A sweep of this many runs.")
+@click.option("--parallel", type=click.IntRange(1), metavar="N", help="A sweep's runs take turns on N TPUs.")
 @click.option(
     "--replace", "--follow", "-f", is_flag=True, hidden=True, expose_value=False
 )  # it does both anyway
@@ -77,6 +78,7 @@ def launch(
     name: str,
     each: tuple[str, ...],
     count: int | None,
+    parallel: int | None,
     policy: RunPolicy,
     interval: float | None,
     yes: bool,
@@ -86,7 +88,8 @@ def launch(
 ) -> None:
     """Get a TPU, run the code on it through preemptions, and bring the results home."""
     planner, recipe = planner_for(session, flags), recipe_from(flags)
-    asked = Launch(name, recipe, create_options_from(session.settings, flags), policy, interval, each, count)
+    wanted = create_options_from(session.settings, flags)
+    asked = Launch(name, recipe, wanted, policy, interval, each, count, parallel=parallel)
     if (host := chosen_host(click.get_current_context())) is not None:
         _launch_on(host, planner, asked, yes=yes, dry_run=dry_run, detach=detach)
         return

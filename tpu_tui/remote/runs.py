@@ -114,6 +114,8 @@ def worker_run(worker: int, report: dict[str, Any]) -> WorkerRun:
         used_chips=report.get("used_chips", False),
         helper=report.get("helper", False),
         went_wrong=report.get("went_wrong"),
+        no_chips=report.get("no_chips", False),
+        logins=report.get("logins", 0),
     )
 
 

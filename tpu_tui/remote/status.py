@@ -121,6 +121,8 @@ class WorkerRun:
     used_chips: bool = False  # something of this start was seen to hold them
     helper: bool = False  # all that is left here has long been idle, and holds no chips
     went_wrong: float | None = None  # when it raised or else failed, by the workers' clock
+    no_chips: bool = False  # it failed because they could not be opened
+    logins: int = field(default=0, compare=False)  # people's SSH sessions
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,9 @@ class Verdict:
     cut: bool = False
     disk_full: bool = False
     used_chips: bool = False  # if not, a finished run may yet turn out to have launched its work elsewhere
+    no_chips: bool = False
+    logged_in: bool = False
+    silent: float = field(default=0, compare=False)  # seconds since any worker wrote, if all have answered
     worker: int | None = None  # the one that `detail` is about
 
 
@@ -208,6 +213,9 @@ def verdict(statuses: Sequence[RunStatus], names: Sequence[str] = ()) -> Verdict
         cut=any(run.cut for run in runs),
         disk_full=any(run.disk_full for run in runs),
         used_chips=any(run.used_chips for run in runs),
+        no_chips=any(run.no_chips and run.run == newest.run for run in runs) if newest else False,
+        logged_in=any(run.logins for run in runs),
+        silent=min((run.silent or 0 for run in runs), default=0),
         worker=blamed.run.worker if blamed else None,
     )
 

@@ -16,7 +16,6 @@ from tpu_tui.ops.planning.create_options import read_files
 from tpu_tui.ops.planning.launch import Launch, plan_launch, start_launch
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.records.journal import Job
-from tpu_tui.ops.records.plan import Plan, Watch
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.frozen import storing_code
 from tpu_tui.remote.deploys.preview import recipe_lines
@@ -87,9 +86,9 @@ class ReceivedLaunch:
         if policy.to:
             policy = replace(policy, to=str(Path.home() / policy.to))
         self._launch = replace(request.launch, policy=policy, home=str(Path.home()))
-        plan = plan_launch(Planner(self.session, request.options), self._launch)
-        self.plan = _with_notes(plan, recipe_lines(settings, self._launch.recipe), request.about_code)
-        folders = [step.policy.to for task in plan.tasks for step in task.steps if isinstance(step, Watch)]
+        self.plan = plan_launch(Planner(self.session, request.options), self._launch, request.about_code)
+        folders = [task.watch.policy.to for task in self.plan.tasks]
+        folders += [os.path.dirname(folders[0])] if self._launch.lanes else []
         self.results = os.path.commonpath(folders) if policy.pull else ""
 
     def start(self) -> Job:
@@ -108,11 +107,3 @@ class ReceivedLaunch:
             with (folder / digest).open("wb") as blob:
                 for start in range(0, size, PIECE):
                     blob.write(self._channel.read(min(PIECE, size - start)))
-
-
-def _with_notes(plan: Plan, instead_of: list[str], notes: tuple[str, ...]) -> Plan:
-    tasks = [
-        replace(task, notes=(*notes, *(note for note in task.notes if note not in instead_of)))
-        for task in plan.tasks
-    ]
-    return replace(plan, tasks=tuple(tasks))

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -17,17 +17,30 @@ from tpu_tui.model import Phase, Ref, Tpu, slice_names
 from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.new_tpu import plan_create, waiting_for
 from tpu_tui.ops.planning.planner import Planner, Subject, claims_of, summary_of
-from tpu_tui.ops.planning.watch import checked_policy, with_watch_checked
+from tpu_tui.ops.planning.totals import quota_notes, total_cost
+from tpu_tui.ops.planning.watch import checked_policy, results_folder, with_watch_checked
 from tpu_tui.ops.records.journal import Job
-from tpu_tui.ops.records.plan import UNSEEN, Plan, Redeploy, RunPolicy, Target, Task, Watch, with_labels
+from tpu_tui.ops.records.plan import (
+    UNSEEN,
+    Plan,
+    Redeploy,
+    RunPolicy,
+    SweepRow,
+    Target,
+    Task,
+    Watch,
+    with_labels,
+)
 from tpu_tui.ops.records.runs import Machine, Runs, RunSpec, Status, new_run_id
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.evidence import anothers_work, held_words, start_words
 from tpu_tui.remote.deploys.preview import recipe_lines
 from tpu_tui.remote.deploys.recipes import MASK, Recipe
-from tpu_tui.remote.deploys.store import StoredDeploy
+from tpu_tui.remote.deploys.store import Blobs, DeployStore, StoredDeploy
 from tpu_tui.remote.status import WorkerRun
+from tpu_tui.remote.worker.files import SETUP_SCRIPT
 from tpu_tui.settings import full_zones
+from tpu_tui.text import one_line
 
 # The members of a sweep, and what each finds in its environment.
 
@@ -51,9 +64,9 @@ def sweep_members(name: str, each: Sequence[str], count: int | None) -> dict[str
     total = math.prod(map(len, axes.values())) if axes else count or 0
     if not 0 < total <= MOST_MEMBERS:
         shown = total if total < 10**9 else "so many"
-        raise BadInput(f"A sweep cannot have {shown} TPUs.", f"It has from 1 to {MOST_MEMBERS}.")
+        raise BadInput(f"A sweep cannot have {shown} runs.", f"It has from 1 to {MOST_MEMBERS}.")
     if count not in (None, total):
-        raise BadInput(f"--each makes {total} TPUs, not {count}.", "Leave --count out.")
+        raise BadInput(f"--each makes {total} runs, not {count}.", "Leave --count out.")
     combinations = itertools.product(*axes.values()) if axes else itertools.repeat((), total)
     return {
         member: dict(zip(axes, values, strict=True))
@@ -143,6 +156,15 @@ def occupancy(session: Session, members: Sequence[Tpu]) -> Occupancy:
 # Planning a launch: get the TPU, deploy, watch, and finish as told, with the steps that exist.
 
 
+class Again(NamedTuple):
+    """A run that repeats an earlier one."""
+
+    name: str
+    variables: Mapping[str, str]
+    rerun_of: str
+    swept: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Launch:
     name: str  # or ZONE/NAME
@@ -153,25 +175,49 @@ class Launch:
     each: tuple[str, ...] = ()
     count: int | None = None
     home: str = ""  # where the results' own folder is, if not in the working folder
+    parallel: int | None = None
+    again: tuple[Again, ...] = ()  # in place of `each` and `count`
 
     @property
     def members(self) -> dict[str, dict[str, str]]:
+        if self.again:
+            return {each.name: dict(each.variables) for each in self.again}
         return sweep_members(split_pattern(self.name)[1], self.each, self.count)
 
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.each or self.count or any(each.swept for each in self.again)) or any(
+            COUNT_VARIABLE in each.variables for each in self.again
+        )
 
-def plan_launch(planner: Planner, launch: Launch) -> Plan:
-    """It changes nothing. `start_launch` freezes the code and starts the job."""
+    @property
+    def lanes(self) -> tuple[str, ...]:
+        """The names of the TPUs on which its runs take turns. Empty if each has its own."""
+        if self.parallel is None or (self.parallel >= len(self.members) and not self.again):
+            return ()
+        count = min(self.parallel, len(self.members))
+        return tuple(f"{split_pattern(self.name)[1]}-{number}" for number in range(count))
+
+
+def plan_launch(planner: Planner, launch: Launch, about_code: Sequence[str] | None = None) -> Plan:
+    """It changes nothing. `start_launch` freezes the code and starts the job.
+
+    `about_code` describes code that is frozen already.
+    """
     session, members = planner.session, launch.members
     if not launch.recipe.run:
         raise BadInput("There is no run to launch.", "Add --run CMD, or a recipe that has one.")
     if len(members) > 1 and (launch.tpu.node_id or launch.tpu.node_prefix):
         raise BadInput("A sweep names its own TPUs.", "Leave out --node-id and --node-prefix.")
+    if launch.parallel is not None and not (launch.is_sweep or launch.again):
+        raise BadInput("--parallel is for a sweep.", "Add --each VAR=A,B or --count N.")
     interval = launch.interval or session.settings.babysit_interval
     zone = split_pattern(launch.name)[0]
     wanted = replace(launch.tpu, zone=zone or launch.tpu.zone)
     launch = replace(launch, tpu=wanted, policy=checked_policy(launch.policy), interval=interval)
-    about_code = recipe_lines(session.settings, launch.recipe)
-    options = replace(planner.options, deploy="", retry=planner.options.retry or interval)
+    notes = recipe_lines(session.settings, launch.recipe) if about_code is None else about_code
+    queue = tuple(new_run_id() for _ in members) if launch.lanes else ()
+    options = replace(planner.options, deploy=None if queue else "", retry=planner.options.retry or interval)
     planner = Planner(session, options, planner.requester)
     fleet = session.fleet(full_zones(wanted.zone))
     if problem := fleet.problem():
@@ -182,57 +228,132 @@ def plan_launch(planner: Planner, launch: Launch) -> Plan:
     def task(name: str) -> Task:
         rows = [tpu for tpu in fleet.tpus if name in (tpu.name, tpu.queued_resource)]
         begun = _on_existing(planner, launch, rows) if rows else _on_new(planner, launch, name)
-        plain = launch.recipe.override(env=members[name]).plain_env
-        values = [f"{variable}={plain.get(variable, MASK)}" for variable in members[name]]
-        own = [f"Its environment has {', '.join(values)}."] if COUNT_VARIABLE in members[name] else []
-        return with_watch_checked(
-            planner,
-            replace(begun, notes=(*begun.notes, *about_code, *own)),
-            own_folder=bool(own),
-            home=launch.home,
-        )
+        steps = (*begun.steps[:-1], replace(begun.watch, queue=queue))
+        begun = replace(begun, steps=steps, notes=(*begun.notes, *notes))
+        return with_watch_checked(planner, begun, own_folder=launch.is_sweep, home=launch.home)
 
-    return planner.plan("launch", [(Ref(zone, name), name) for name in members], task)
+    plan = planner.plan("launch", [(Ref(zone, name), name) for name in launch.lanes or members], task)
+    return _with_sweep_table(session, plan, launch, fleet.tpus) if launch.is_sweep else plan
 
 
-def start_launch(session: Session, plan: Plan, launch: Launch, code: "StoredDeploy | None" = None) -> Job:
-    """`code` is for a folder that is not on this machine."""
-    with recorded_runs(session, plan, launch, code) as job_id:
-        return session.jobs.start(plan, job_id)
+def _with_sweep_table(session: Session, plan: Plan, launch: Launch, fleet: Sequence[Tpu]) -> Plan:
+    rows, planned = [], {task.watch.spec.name: task.ref.name for task in plan.tasks}
+    planned |= {task.ref.name: task.ref.name for task in plan.tasks}
+    for name, variables in launch.members.items():
+        plain = launch.recipe.override(env=variables).plain_env
+        shown = tuple((each, one_line(plain.get(each, MASK))) for each in _swept(launch, name))
+        if launch.lanes or name in planned:
+            rows.append(SweepRow(name, shown, "" if launch.lanes else planned[name]))
+    totals = [f"Each run also gets {INDEX_VARIABLE} and {COUNT_VARIABLE}."]
+    if launch.lanes:
+        totals.append("Each TPU is set up once, and takes the next run when the last one's results are home.")
+    totals += [total_cost(session, plan.tasks), *quota_notes(session, plan.tasks, fleet)]
+    return replace(plan, sweep=tuple(rows), totals=tuple(totals))
+
+
+# Recording a launch's runs.
+
+
+class Confirmed(NamedTuple):
+    plan: Plan
+    launch: Launch
+    code: StoredDeploy | None = None  # for a folder that is not on this machine, or a rerun
+
+
+def start_launch(session: Session, plan: Plan, launch: Launch, code: StoredDeploy | None = None) -> Job:
+    return start_launches(session, [Confirmed(plan, launch, code)])
+
+
+def start_launches(session: Session, launches: Sequence[Confirmed]) -> Job:
+    """As one job."""
+    with recorded_runs(session, launches) as job_id:
+        return session.jobs.start(joined([each.plan for each in launches]), job_id)
+
+
+def joined(plans: Sequence[Plan]) -> Plan:
+    all_sweeps = all(plan.sweep for plan in plans)
+    return replace(
+        plans[0],
+        tasks=tuple(task for plan in plans for task in plan.tasks),
+        skipped=tuple(skip for plan in plans for skip in plan.skipped),
+        sweep=tuple(row for plan in plans for row in plan.sweep if all_sweeps),
+        totals=tuple(dict.fromkeys(note for plan in plans for note in plan.totals if all_sweeps)),
+    )
 
 
 @contextmanager
-def recorded_runs(
-    session: Session, plan: Plan, launch: Launch, code: "StoredDeploy | None" = None
-) -> Iterator[str]:
+def recorded_runs(session: Session, launches: Sequence[Confirmed]) -> Iterator[str]:
     """The code is frozen now, so that a TPU which arrives hours later gets what was meant.
 
     It yields the id for their job. Until that exists, only this block keeps the code from being pruned.
     """
-    from tpu_tui.ops.workers.frozen import describing, freeze, storing_code
-    from tpu_tui.remote.deploys.store import DeployStore
-    from tpu_tui.remote.deploys.tree import select
+    from tpu_tui.ops.workers.frozen import storing_code
     from tpu_tui.remote.ssh.keys import require_unattended_key
 
     session.require_writable()
     require_unattended_key(session.settings)
-    watches = [step for task in plan.tasks for step in task.steps if isinstance(step, Watch)]
-    job_id = watches[0].run if len(watches) == 1 else new_run_id()
+    first, *others = [task.watch for each in launches for task in each.plan.tasks]
+    job_id = new_run_id() if others or first.queue else first.run
     with storing_code():
-        store = DeployStore(session.settings, plan.tasks[0].ref)
-        snapshot = code or store.capture(launch.recipe, select(launch.recipe, session.settings))
-        for task, watch in zip(plan.tasks, watches, strict=True):
-            variables = launch.members.get(watch.spec.name) or launch.members.get(task.ref.name, {})
-            own = replace(snapshot, recipe=snapshot.recipe.override(env=variables))
-            slices = dict.fromkeys(watch.spec.node_names, own)
-            run = Runs(session.settings).create(describing(_run_spec(session, task, watch, job_id), slices))
-            freeze(run, slices)
-            machine = Machine(watch.target.id, watch.spec.zone)
-            run.update(Status(machine, clock_from=run.spec.created, started=False, owed="deploy"))
+        for each in launches:
+            _record(session, *each, job_id=job_id)
         yield job_id
 
 
-def _run_spec(session: Session, task: Task, watch: Watch, job_id: str) -> RunSpec:
+def _record(session: Session, plan: Plan, launch: Launch, code: StoredDeploy | None, job_id: str) -> None:
+    from tpu_tui.ops.workers.frozen import describing, freeze
+    from tpu_tui.remote.deploys.tree import select
+
+    runs, members = Runs(session.settings), launch.members
+    store = DeployStore(session.settings, plan.tasks[0].ref)
+    snapshot = code or store.capture(launch.recipe, select(launch.recipe, session.settings))
+    setup = _setup_text(snapshot)
+
+    def record(spec: RunSpec, task: Task, member: str, machine: Machine, names: Sequence[str]) -> None:
+        own = replace(snapshot, recipe=snapshot.recipe.override(env=members.get(member, {})))
+        slices, swept = dict.fromkeys(names, own), _swept(launch, member)
+        spec = replace(
+            describing(spec, slices),
+            sweep=split_pattern(launch.name)[1] if launch.is_sweep else "",
+            swept=swept,
+            own_setup=any(re.search(rf"\b{name}\b", setup) for name in (*swept, INDEX_VARIABLE)),
+            rerun_of=next((each.rerun_of for each in launch.again if each.name == member), ""),
+        )
+        run = runs.create(spec)
+        freeze(run, slices)
+        run.keep_tpu_specs(task.creates or (task.watch.spec,))
+        run.update(Status(machine, clock_from=spec.created, started=False, owed="deploy"))
+
+    for task in plan.tasks:
+        watch = task.watch
+        spec, machine = _run_spec(session, watch, job_id), Machine(watch.target.id, watch.spec.zone)
+        if watch.queue:
+            terms = replace(watch.policy, pull=(), to="", idle_timeout=None)
+            stand_in = runs.create(replace(spec, origin="stand-in", terms=terms))
+            stand_in.update(Status(machine, clock_from=spec.created, started=False))
+        else:
+            name = watch.spec.name if watch.spec.name in members else task.ref.name
+            record(spec, task, name, machine, watch.spec.node_names)
+    watch = plan.tasks[0].watch
+    for run_id, name in zip(watch.queue, members, strict=False):
+        to = results_folder(checked_policy(launch.policy), name, run_id, own_folder=True, home=launch.home)
+        spec = replace(_run_spec(session, watch, job_id), id=run_id, name=name, replaces=(), force=False)
+        spec = replace(spec, parallel=len(launch.lanes), terms=replace(watch.policy, to=to))
+        record(spec, plan.tasks[0], name, Machine(), [name])
+
+
+def _swept(launch: Launch, member: str) -> tuple[str, ...]:
+    if again := [each for each in launch.again if each.name == member]:
+        return again[0].swept
+    return tuple(text.partition("=")[0].strip() for text in launch.each)
+
+
+def _setup_text(code: StoredDeploy) -> str:
+    script = code.before_setup.get(SETUP_SCRIPT)
+    return Blobs().read(script[0]).decode(errors="replace") if script else code.recipe.setup
+
+
+def _run_spec(session: Session, watch: Watch, job_id: str) -> RunSpec:
     return RunSpec(
         watch.run,
         watch.spec.name,
@@ -243,6 +364,8 @@ def _run_spec(session: Session, task: Task, watch: Watch, job_id: str) -> RunSpe
         watch.spec.accelerator_type,
         replaces=watch.replaces,
         force=watch.force,
+        scheduling=watch.spec.scheduling,
+        slices=len(watch.spec.node_names),
         job=job_id,
         terms=watch.policy,
     )
@@ -272,7 +395,7 @@ def _on_existing(planner: Planner, launch: Launch, rows: list[Tpu]) -> Task:
         planner.session, replace(planner.options, fallback_zones=policy.fallback_zones), planner.requester
     )
     nodes = tuple(Ref(spec.zone, name) for name in spec.node_names)
-    deploys = tuple(Redeploy(node) for node in nodes)
+    deploys = tuple(Redeploy(node) for node in nodes if planner.options.deploy is not None)
     task = Task(shown_tpu.ref, summary_of(spec, shown_tpu.state), (), claims_of(planner.with_fallbacks(spec)))
     if subject.dead:
         steps = planner.recreate(rows).tasks[0].steps

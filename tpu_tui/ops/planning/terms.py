@@ -1,5 +1,6 @@
 """Every term of a run, once. The flags and form fields of `launch` and `babysit` follow from these rows."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -35,6 +36,13 @@ def _restarts(text: str) -> int:
     if not is_count(text) or int(text) > _MOST_RESTARTS:
         raise BadInput(f"{text!r} is not a number of restarts.", f"Give 0 to {_MOST_RESTARTS}.")
     return int(text)
+
+
+def _dollars(text: str) -> float:
+    amount = re.fullmatch(r"\$?([0-9]{1,9}|[0-9]{1,3}(,[0-9]{3}){1,2}|(?=\.))(\.[0-9]{1,9})?", text.strip())
+    if not amount or not (dollars := float(amount[0].lstrip("$").replace(",", "") or 0)):
+        raise BadInput(f"{text!r} is not an amount above 0.", "Write it in dollars, like 250 or 12.50.")
+    return dollars
 
 
 TERMS = (
@@ -79,6 +87,30 @@ TERMS = (
         "Max time",
         "12h",
         "12h; by default no limit",
+        parse_duration,
+    ),
+    Term(
+        "max_cost",
+        "End the run, or the whole sweep, at this estimated cost.",
+        "Max cost",
+        "DOLLARS",
+        "dollars, for a sweep in all; by default no limit",
+        _dollars,
+    ),
+    Term(
+        "stall_timeout",
+        "A log that is silent this long is a failed attempt.",
+        "Stall timeout",
+        "30m",
+        "30m; a log that is silent this long has failed",
+        parse_duration,
+    ),
+    Term(
+        "idle_timeout",
+        "Apply --when-done only after this long idle.",
+        "Idle timeout",
+        "2h",
+        "2h; stop or delete only after this long idle",
         parse_duration,
     ),
     Term(

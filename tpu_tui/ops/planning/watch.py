@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import BadInput, Refused
-from tpu_tui.model import Ref, Tpu
+from tpu_tui.model import Ref, Tpu, split_type
+from tpu_tui.ops.costs import dollars, price
 from tpu_tui.ops.planning.planner import Planner, claims_of
+from tpu_tui.ops.planning.terms import TERMS
 from tpu_tui.ops.records.plan import Plan, RunPolicy, Task, Watch
 from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.settings import Settings
-from tpu_tui.text import exact_duration, plural
+from tpu_tui.text import exact_duration, parse_duration, plural
 
 # What a babysitter's plan says that it will do, and every way in which it can end.
 
@@ -34,18 +37,26 @@ def watch_notes(settings: Settings, watch: Watch) -> list[str]:
         endings.append(f"the run has stayed finished for {exact_duration(settings.settle_time)}")
         after = f" after {plural(policy.restarts, 'restart')}" if policy.restarts else ""
         endings.append(f"the run fails{after}, or you kill it")
+    if policy.stall_timeout is not None:
+        notes.append(f"A log that is silent for {exact_duration(policy.stall_timeout)} is a failed attempt.")
+    if policy.max_cost is not None:
+        endings.append(f"about {dollars(policy.max_cost)} is spent in all")
+    if policy.idle_timeout is not None:
+        idle = f"it has been idle, with nobody logged in, for {exact_duration(policy.idle_timeout)}"
+        endings += [idle] if watch.deploy is None else []
+        notes += [] if watch.deploy is None else [f"After the run, the TPU stays until {idle}."]
     if policy.max_time is not None:
         endings.append(f"it has run, or waited for capacity, for {exact_duration(policy.max_time)}")
     cap = f"{settings.max_recoveries_per_day} recoveries in a day are not enough"
     endings += [cap, *(["its flex-start time is over"] if watch.spec.scheduling == "flex-start" else [])]
-    if watch.deploy is None and policy.max_time is None:
+    if watch.deploy is None and not policy.may_end_runs:
         notes.append(f"Ends when {'; or when '.join(endings)}.")
     else:
         results = f" and {', '.join(policy.pull)} (to {policy.to})" if policy.pull else ""
         notes.append(f"Ends when {'; or when '.join(endings)}.")
         notes.append(f"Then it brings home the logs{results}, and {_AFTERWARDS[policy.when_done]}.")
     notes.append(
-        "Stands down if you cancel it, or the TPU is deleted or replaced. Other trouble is tried again."
+        "It also ends if you cancel it, or the TPU is deleted or replaced. Other trouble is tried again."
     )
     return notes
 
@@ -55,8 +66,11 @@ def watch_notes(settings: Settings, watch: Watch) -> list[str]:
 
 def checked_policy(policy: RunPolicy) -> RunPolicy:
     """With its folder made absolute, since the job outlives the shell. With none, each run gets its own."""
-    if policy.max_time == 0:
-        raise BadInput("--max-time must be above 0.", "Write it like 12h.")
+    for term in TERMS:
+        if term.parse is parse_duration and getattr(policy, term.key) == 0:
+            raise BadInput(f"{term.flag} must be above 0.", f"Write it like {term.shape}.")
+    if policy.idle_timeout is not None and policy.when_done == "keep":
+        raise BadInput("--idle-timeout says when --when-done applies.", "Add --when-done stop or delete.")
     if not policy.pull:
         if policy.to:
             raise BadInput("--to says where --pull puts the results.", "Add --pull PATH.")
@@ -79,6 +93,9 @@ def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool, home: 
     as_ready = replace(Saved(spec, "", 0).as_tpu(session.settings.project), state="READY")
     if policy.when_done == "stop" and (reason := as_ready.why_not_power):
         raise Refused(f"{spec.name} could not be stopped at the end: {reason}.", "Use --when-done delete.")
+    if policy.max_cost is not None:
+        elsewhere = [spec.in_zone(zone) for zone in policy.fallback_zones]
+        _require_prices(session.settings, [*task.creates, spec, *elsewhere])
     if policy.may_end_runs:
         for ref in spec.refs:
             planner.overridden(ref)
@@ -87,14 +104,8 @@ def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool, home: 
             planner.require_offered(spec.in_zone(zone))
             if session.read(spec.kind, Ref(zone, spec.name)):
                 raise Refused(f"{zone} has another {spec.name}.", "Leave that zone out, or delete that one.")
-    if policy.pull and not policy.to:
-        from tpu_tui.remote.receipts import RESULTS_FOLDER
-
-        policy = replace(
-            policy, to=os.path.abspath(Path(home, RESULTS_FOLDER, f"{task.ref.name}-{watch.run}"))
-        )
-    elif own_folder and policy.pull:
-        policy = replace(policy, to=os.path.join(policy.to, task.ref.name))
+    to = results_folder(policy, task.ref.name, watch.run, own_folder=own_folder, home=home)
+    policy = replace(policy, to=to)
     zones = tuple(dict.fromkeys((spec.zone, *policy.fallback_zones)))  # so that it may also come home
     watch = replace(watch, policy=replace(policy, fallback_zones=zones if len(zones) > 1 else ()))
     claims, notes = claims_of(map(spec.in_zone, zones)), (*task.notes, *watch_notes(session.settings, watch))
@@ -108,13 +119,33 @@ def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool, home: 
     return replace(task, notes=notes)
 
 
+def results_folder(policy: RunPolicy, name: str, run_id: str, *, own_folder: bool, home: str) -> str:
+    if policy.pull and not policy.to:
+        from tpu_tui.remote.receipts import RESULTS_FOLDER
+
+        return os.path.abspath(Path(home, RESULTS_FOLDER, f"{name}-{run_id}"))
+    return os.path.join(policy.to, name) if own_folder and policy.pull else policy.to
+
+
+def _require_prices(settings: Settings, specs: Sequence[Spec]) -> None:
+    for spec in specs:
+        if price(settings, spec.accelerator_type, spec.scheduling, spec.zone) is None:
+            family = split_type(spec.accelerator_type)[0]
+            raise Refused(
+                f"--max-cost needs a price, and none is known for {spec.accelerator_type} in {spec.zone}.",
+                f"Give yours for a chip-hour: tpu-tui config set prices {family}=DOLLARS",
+            )
+
+
 def plan_babysit(planner: Planner, tpus: Sequence[Tpu], interval: float | None, policy: RunPolicy) -> Plan:
     """A policy that is about the run follows the last deploy, with or without --deploy."""
     from tpu_tui.remote.deploys.store import ever_deployed
 
     policy = checked_policy(policy)
-    about_run = policy.restarts or policy.pull or policy.when_done != "keep"
-    if policy.max_time is not None and not policy.restarts:  # time alone can end a watch
+    needs_run = policy.restarts or policy.stall_timeout is not None
+    about_run = needs_run or policy.pull or policy.when_done != "keep"
+    limits = (policy.max_time, policy.max_cost, policy.idle_timeout)
+    if any(limit is not None for limit in limits) and not needs_run:  # a limit alone can end a watch
         about_run = len(ever_deployed(planner.session.settings, tpus)) == len(tpus)
     if about_run and planner.options.deploy is None:
         planner = Planner(planner.session, replace(planner.options, deploy=""), planner.requester)

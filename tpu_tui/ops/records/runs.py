@@ -6,11 +6,11 @@ A run has attempts. Each is one start on the workers, or a setup that failed bef
 import re
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tpu_tui import clock, codec
 from tpu_tui.errors import TpuTuiError
@@ -19,6 +19,9 @@ from tpu_tui.ops.records.plan import RunPolicy
 from tpu_tui.remote.status import RunStatus, verdict
 from tpu_tui.settings import Settings
 from tpu_tui.storage import file_key, state_dir, write_atomic, write_record
+
+if TYPE_CHECKING:
+    from tpu_tui.cloud.source import Spec
 
 FORMAT = 1
 State = Literal["waiting", "running", "finished", "failed", "ended", "killed", "replaced", "cancelled"]
@@ -33,7 +36,7 @@ Cause = Outcome | Literal["setup", "preempted", "rebooted", "stalled", "chips"]
 class RunSpec:
     id: str
     name: str  # of the TPU, or of the request for its slices
-    origin: Literal["launch", "deploy", "babysit"]
+    origin: Literal["launch", "deploy", "babysit", "stand-in"]  # that holds a sweep's TPU between runs
     owner: str
     created: float
     zones: tuple[str, ...]  # those that would do, the first choice first
@@ -50,8 +53,11 @@ class RunSpec:
     scheduling: str = ""
     sweep: str = ""  # its name; the members also share their `job`
     swept: tuple[str, ...] = ()  # the variables that --each gave it
+    parallel: int = 0  # the most TPUs that its sweep may use, if it waits in a queue for them
+    own_setup: bool = False  # its setup reads one of those variables, so another run's will not do
+    slices: int = 1
     rerun_of: str = ""
-    # These two are set once more when a watch takes the run on.
+    # These two are set once more when a watch takes the run on, as are `replaces` and `force` in a queue.
     job: str = ""
     terms: RunPolicy = field(default_factory=RunPolicy)
 
@@ -93,6 +99,9 @@ class Machine:
     was_dead: bool = False
     doubt: str = ""  # something seen once, which a second look must confirm
     unhealthy_since: float | None = None
+    name: str = ""  # for a run of a queue, whose own name it does not have
+    uncleared: str = ""  # the run that had it before, until its files are out of the way
+    leftovers: str = ""  # what says that the results of an earlier run of its sweep are still on it
 
 
 @dataclass(frozen=True)
@@ -108,6 +117,7 @@ class Status:
     clock_from: float = 0.0
     started: bool = True  # False until a launch's command has first begun
     restarts: int = 0
+    changed_machine: bool = False  # once, for chips that could not be opened
     recoveries: tuple[float, ...] = ()
     # What is on the workers.
     owed: Literal["", "deploy", "start"] = ""
@@ -123,6 +133,7 @@ class Status:
     brought: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     empty: tuple[str, ...] = ()
+    idled: bool = False  # --idle-timeout has passed, and they are fetched once more
     keep_because: str = ""  # what says that results are still on the TPU
     remarks: tuple[str, ...] = ()
 
@@ -163,6 +174,14 @@ class Status:
         going = replace(self.attempts[-1], ended=None, cause="", detail="")
         return replace(self, attempts=(*self.attempts[:-1], going))
 
+    def with_tenure(self, up: Tenure | None, now: float) -> "Status":
+        """`up` is what is being billed to it, as if that began now."""
+        going = self.tenures[-1] if self.tenures and self.tenures[-1].ended is None else None
+        if (going and going.tpu_id) == (up and up.tpu_id):
+            return self
+        past = (*self.tenures[:-1], replace(going, ended=max(now, going.began))) if going else self.tenures
+        return replace(self, tenures=(*past, up) if up else past)
+
     def over(self, outcome: Outcome, why: str, when: float) -> "Status":
         ended = self.with_attempt_ended(outcome, why, when)
         return replace(ended, outcome=outcome, why=why)
@@ -183,8 +202,22 @@ class Run:
             self.status = status
 
     def watch_by(self, job: str, terms: RunPolicy) -> None:
-        self.spec = replace(self.spec, job=job, terms=terms)
+        self._respecify(replace(self.spec, job=job, terms=terms))
+
+    def come_after(self, starts: tuple[str, ...], *, force: bool) -> None:
+        self._respecify(replace(self.spec, replaces=starts, force=force))
+
+    def _respecify(self, spec: RunSpec) -> None:
+        self.spec = spec
         write_record(self.folder / "spec.json", FORMAT, codec.encode(self.spec))
+
+    def keep_tpu_specs(self, specs: Sequence["Spec"]) -> None:
+        """What it asked for, since a rerun may come long after its TPU and its job have gone."""
+        write_record(self.folder / "tpu.json", 1, {"specs": codec.encode(specs)})
+
+    def stacks_file(self, attempt: int) -> Path:
+        """Where a stalled attempt's dump is kept."""
+        return self.folder / f"stacks-{attempt}.txt"
 
     def ask_to_cancel(self) -> None:
         """Its controller, the one writer of its status, does the rest."""
@@ -198,9 +231,19 @@ class Run:
         """Before anything is put on a TPU's workers."""
         write_atomic(self.folder / "reached" / file_key(tpu.id), b"")
 
+    @property
+    def follows_another(self) -> bool:
+        return bool(self.spec.parallel and self.spec.replaces)
+
     def has_touched(self, tpus: Iterable[Tpu]) -> bool:
         """False only for a TPU that it created and has never logged in to, which holds nothing."""
-        if not self.status.machine.created_by_run or self.status.starts or not self.spec.command:
+        only_watches = not self.spec.command and self.spec.origin != "stand-in"
+        if (
+            not self.status.machine.created_by_run
+            or self.status.starts
+            or only_watches
+            or self.follows_another
+        ):
             return True
         used = {attempt.tpu_id for attempt in self.status.attempts if attempt.start}
         return any(tpu.id in used or (self.folder / "reached" / file_key(tpu.id)).exists() for tpu in tpus)

@@ -140,12 +140,14 @@ class ChildPlans:
         task = self._work.progress.task
         return self._alone(replace(task, steps=task.steps[:-1], notes=(), undo=""))
 
-    def recovery(self, run: Run, seen: Tpu | None, saved: Saved) -> Plan:
+    def recovery(self, run: Run, seen: Tpu | None, saved: Saved, *, however_healthy: bool = False) -> Plan:
         planner = self._planner(saved.spec)
         plan = planner.recover(seen, saved)
         if self._work.job.plan.action != "launch" and not self._step.policy.may_end_runs:
             return plan  # it never ends the TPU, so that comes back exactly as it was
         steps = tuple(with_labels(step, run.id, run.spec.owner) for step in plan.tasks[0].steps)
+        if however_healthy:
+            steps = tuple(replace(s, only_if_unhealthy=False) if isinstance(s, Delete) else s for s in steps)
         return replace(plan, tasks=(replace(plan.tasks[0], steps=steps),))
 
     def deploy(self, members: list[Tpu], saved: Saved, *, start_only: bool) -> Plan:
@@ -173,7 +175,7 @@ class ChildPlans:
         options = Options(
             retry=step.interval,
             commands=step.commands,
-            deploy=step.deploy,
+            deploy=None if step.queue else step.deploy,  # which run is next is not known yet
             fallback_zones=tuple(zone for zone in others if not self._name_is_taken(spec.in_zone(zone))),
         )
         return Planner(session, options, self._work.job.plan.requester)
@@ -184,4 +186,4 @@ class ChildPlans:
         return False
 
     def _alone(self, task: Task) -> Plan:
-        return replace(self._work.job.plan, tasks=(task,), skipped=())
+        return replace(self._work.job.plan, tasks=(task,), skipped=(), sweep=(), totals=())

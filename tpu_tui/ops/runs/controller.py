@@ -8,14 +8,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, assert_never
 
 from tpu_tui import clock
+from tpu_tui.clock import backoff
 from tpu_tui.cloud.shapes import Reading
 from tpu_tui.errors import Gone, TpuTuiError
-from tpu_tui.model import Phase, Ref, Tpu, is_request
+from tpu_tui.model import DEAD_STATES, QUEUE_STATES, Phase, Ref, Tpu, is_request
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.execution.work import Stopped, Work
 from tpu_tui.ops.records.journal import Job, Progress
-from tpu_tui.ops.records.plan import RUN_LABEL, CallOff, Power, Redeploy, Watch
-from tpu_tui.ops.records.runs import Machine, Runs, Status
+from tpu_tui.ops.records.plan import RUN_LABEL, CallOff, Power, Redeploy, RunPolicy, Watch
+from tpu_tui.ops.records.runs import Machine, Run, Runs, Status, Tenure
 from tpu_tui.ops.runs.child_jobs import FIRST, RECOVERY, ChildJob, ChildPlans
 from tpu_tui.ops.runs.decision import (
     GONE,
@@ -24,15 +25,19 @@ from tpu_tui.ops.runs.decision import (
     TpuSight,
     World,
     decide,
+    is_hung,
+    is_spent,
+    judge_tpu,
     must_stop_run,
     on_new_tpu,
     on_started,
     reopened,
     with_recovery,
 )
-from tpu_tui.ops.runs.observer import Observer
+from tpu_tui.ops.runs.observer import IdleTimer, Observer
 from tpu_tui.ops.runs.opening import is_handed_over, latest_run, open_run
 from tpu_tui.ops.runs.reporting import Ending, Reporter, Retries, lacking_words
+from tpu_tui.ops.runs.sweep import Lane, Sweep, current_run_id
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.evidence import RunSight, locks_on, sight_of
 from tpu_tui.ops.workers.frozen import drop_secrets, prune
@@ -44,26 +49,31 @@ if TYPE_CHECKING:
     from tpu_tui.ops.runs.workers import Workers
 
 _NOUNS = {RECOVERY: "recovery", FIRST: "launch"}
+_SHORT_RESTS = 5  # each twice the last, up to the interval
 
 
 def watch_job(session: Session, job: Job) -> None:
     """Run a launch or a babysitter. The caller holds the job's lock."""
-    run_job(session, job, lambda work, step: Controller(work).see_through())
-    runs = Runs(session.settings)
-    for progress in job.refresh().tasks:  # some were cancelled, or failed before they had a controller
-        for run_id in progress.run_ids:
-            with suppress(OSError, TpuTuiError):
-                if (run := runs.get(run_id)).spec.job != job.id or run.status.outcome or progress.unfinished:
-                    continue
-                given_up = run.status.over("given_up", progress.message.rstrip("."), session.clock.now())
-                run.update(given_up if progress.status == "failed" else replace(run.status, cancelled=True))
+    sweep, runs = Sweep(session, job.refresh()), Runs(session.settings)
+    run_job(session, job, lambda work, step: Controller(work, sweep).see_through())
+    sweep.abandon(resumable=any(progress.status == "cancelled" for progress in job.refresh().tasks))
+    for progress in job.tasks:  # some were cancelled, or failed before they had a controller
+        with suppress(OSError, TpuTuiError):
+            run, now = runs.get(current_run_id(progress)), session.clock.now()
+            if run.spec.job != job.id or progress.unfinished:
+                continue
+            status = run.status.with_tenure(None, now)
+            if not status.outcome:
+                given_up = status.over("given_up", progress.message.rstrip("."), now)
+                status = given_up if progress.status == "failed" else replace(status, cancelled=True)
+            run.update(status)
     prune(session.jobs, at_once=True)
 
 
 class Controller:
     """It does the whole task: a launch's steps before the watch are its first job."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Work, sweep: Sweep) -> None:
         step = work.progress.task.steps[-1]
         assert isinstance(step, Watch)
         self._work, self._step, self._name = work, step, work.progress.task.ref.name
@@ -72,6 +82,10 @@ class Controller:
         self._run = open_run(work, step)
         self._observer = Observer(work, step, self._status.machine)
         self._child, self._plans = ChildJob(work), ChildPlans(work, step)
+        self._sweep, self._lane = sweep, Lane(work, step, sweep) if step.queue else None
+        self._idle_timer = IdleTimer(step.interval)
+        self._calm_looks = _SHORT_RESTS  # since the workers last had news
+        self._dumped = ("", False)  # the start whose stacks were last saved, and whether it had timed out
         self._last_up = ""  # the id of the TPU, if the last read showed it ready
         self._retries = Retries(work, step.interval)
         self._reporter = Reporter(work, self._child, self._retries)
@@ -84,11 +98,19 @@ class Controller:
                 self._child.cancel()
             if "_workers" in vars(self):
                 self._workers.close()
-        return ending.announce(self._work, self._run)
+        return ending.announce(self._work, self._run, self._lane.runs_ended() if self._lane else None)
 
     @property
     def _status(self) -> Status:
         return self._run.status
+
+    @property
+    def _terms(self) -> RunPolicy:
+        return self._run.spec.terms
+
+    @property
+    def _follows_run(self) -> bool:
+        return self._step.deploy is not None and self._run.spec.origin != "stand-in"
 
     @cached_property
     def _workers(self) -> "Workers":
@@ -98,12 +120,12 @@ class Controller:
 
     @property
     def _rules(self) -> Rules:
-        spec, settings, terms = self._observer.saved.spec, self._work.settings, self._step.policy
+        spec, settings, terms = self._observer.saved.spec, self._work.settings, self._terms
         return Rules(
             terms,
             spec.interruptible,
             queued=is_request(spec.kind),
-            follows_run=self._step.deploy is not None,
+            follows_run=self._follows_run,
             may_kill=self._is_launch or terms.may_end_runs,
             max_recoveries_per_day=settings.max_recoveries_per_day,
             unhealthy_after=settings.recreate_unhealthy_after,
@@ -116,6 +138,8 @@ class Controller:
         """The journal gets what a job's screens show of it."""
         if status.outcome != self._status.outcome:
             self._retries.succeeded()  # the end has tries of its own
+            if self._lane:
+                self._lane.note_end(self._run, status)
         self._run.update(status)
         shown = {key: getattr(status, key) for key in ("started", "seen", "restarts", "outcome")}
         if shown != self._work.facts.get("run"):
@@ -125,7 +149,7 @@ class Controller:
 
     def _watch(self) -> Ending:
         while True:
-            before = self._status
+            before = self._milestones
             try:
                 if ending := self._turn():
                     return ending
@@ -138,8 +162,14 @@ class Controller:
             except Exception as error:
                 traceback.print_exc()
                 self._retries.failed(f"{self._name}: tpu-tui has a bug: {error!r}. Trying again.")
-            moved_on = _milestones(before) != _milestones(self._status)
-            self._rest(0 if moved_on else self._step.interval)
+            self._rest(at_once=before != self._milestones)
+
+    @property
+    def _milestones(self) -> tuple[object, ...]:
+        """When one of these changes, the next look comes at once."""
+        status = self._status
+        hurried = status.seen if self._lane else ""
+        return self._run.id, status.machine.id, status.outcome, status.collected, hurried
 
     def _turn(self) -> Ending | None:
         child, retries = self._child, self._retries
@@ -152,6 +182,8 @@ class Controller:
             self._reporter.waiting()
             return None
         world = self._look()
+        if self._changes_run(world):
+            return None
         status, order = decide(self._status, world, self._rules, self._clock.now())
         gives_up_on_it = world.tpu.state == GONE and order.action in ("stand_down", "dispose")
         if gives_up_on_it and self._work.confirm(
@@ -162,20 +194,47 @@ class Controller:
         self._remember(status)
         if order == Order("wait") and not (world.stage or status.owed or status.outcome):
             retries.succeeded()  # all is well, whoever made it so
-        self._reporter.decided(order, world, self._observer.error)
+        self._reporter.decided(self._run, order, world, self._observer.error)
         is_a_try = order.action not in ("stand_down", "keep", "cancel_job")
         return None if is_a_try and retries.backing_off else self._obey(order, world)
 
     def _is_its_tpu(self, found: Reading | None) -> bool:
         return found is not None and found.tpu.id == self._status.machine.id
 
-    def _rest(self, seconds: float) -> None:
-        until = self._clock.awake() + seconds
+    def _changes_run(self, world: World) -> bool:
+        if self._lane is None or world.read_only:
+            return False
+        about_tpu = judge_tpu(self._status.machine, world.tpu, self._rules, self._clock.now())[1]
+        return self._turn_to(self._lane.next_run(self._run, world, is_lost=about_tpu.action == "recover"))
+
+    def _turn_to(self, run: Run) -> bool:
+        if changed := run is not self._run:
+            self._run = run
+            self._retries.succeeded()
+            self._remember(self._status)
+        return changed
+
+    def _rest(self, *, at_once: bool) -> None:
+        """After news from the workers, rests begin short. But a read that lags gets time to pass."""
+        machine, interval, began = self._status.machine, self._step.interval, self._clock.awake()
+        in_doubt = bool(machine.doubt and not machine.was_dead)
+        shortest = interval / 2**_SHORT_RESTS
+        self._calm_looks += 1
+        seconds = 0 if at_once else interval if in_doubt else backoff(shortest, self._calm_looks, interval)
+        stage, cancel_asked = self._child.stage, self._run.asked_to_cancel
+
+        def should_look() -> bool:
+            has_news = "_workers" in vars(self) and self._workers.news.is_set() and not in_doubt
+            if has_news and self._clock.awake() - began >= shortest:
+                self._calm_looks = 0
+                return True
+            return self._child.just_ended or self._run.asked_to_cancel != cancel_asked
+
         while True:
             self._reporter.show_progress()
-            left = max(0, until - self._clock.awake())
-            self._work.pause(left, or_until=self._child.has_news)
-            if self._clock.awake() >= until or self._child.just_ended:
+            left = max(0, began + seconds - self._clock.awake())
+            self._work.pause(left, or_until=lambda: self._child.has_news() or should_look())
+            if self._clock.awake() >= began + seconds or should_look() or self._child.stage != stage:
                 return
 
     # Looking.
@@ -184,30 +243,56 @@ class Controller:
         observer, session, stage = self._observer, self._work.session, self._child.stage
         world = World(TpuSight(None), stage=stage, held_up=self._child.held_up, read_only=session.read_only)
         if stage in ("clearing", "creating"):  # that job is reading the cloud, and knows what it has sent
-            return replace(world, clock_checked=clock.is_checked())
+            if stage == "creating":
+                self._remember(self._status.with_tenure(None, self._clock.now()))
+            return self._with_own_facts(world)
+        if "_workers" in vars(self):
+            self._workers.news.clear()
         self._adopt_new_tpu()
         tpu = observer.look(self._status.machine)
         if tpu.state is not None:
             if tpu.state == "READY" and tpu.id != self._last_up:
                 self._retries.succeeded()  # what it took to get the TPU does not count against the run
             self._last_up = tpu.id if tpu.state == "READY" else ""
-        run = self._look_at_run(tpu) if tpu.state is not None else RunSight()
-        ending = bool(self._status.outcome) and self._step.policy.when_done != "keep"
+            self._remember(self._status.with_tenure(self._tenure(tpu), self._clock.now()))
+        run, terms = self._look_at_run(tpu) if tpu.state is not None else RunSight(), self._terms
+        may_end_it = bool(self._status.outcome) and (terms.when_done != "keep" or self._lane)
+        locks_matter = may_end_it or terms.idle_timeout is not None or run.verdict.no_chips
+        locks = tuple(locks_on(session, observer.saved.spec.refs)) if locks_matter else ()
         return replace(
-            world,
+            self._with_own_facts(world),
             tpu=tpu,
             run=run,
-            locks=tuple(locks_on(session, observer.saved.spec.refs)) if ending else (),
+            locks=locks,
             untouched=not self._run.has_touched(observer.members),
             trouble=self._retries.last_failure,
             out_of_tries=self._retries.out_of_tries,
-            clock_checked=clock.is_checked(),
+            idle_for=self._idle_timer.after(run, locks, self._clock.now()),
         )
 
+    def _with_own_facts(self, world: World) -> World:
+        spent = self._sweep.spent(self._run) if self._terms.max_cost is not None else 0
+        world = replace(
+            world, clock_checked=clock.is_checked(), cancel_asked=self._run.asked_to_cancel, spent=spent
+        )
+        if self._lane is None:
+            return world
+        others_wait = self._lane.others_wait(out_of_money=is_spent(world, self._terms))
+        return replace(world, others_wait=others_wait, unsettled=bool(self._lane.unsettled))
+
+    def _tenure(self, tpu: TpuSight) -> Tenure | None:
+        spec, machine = self._observer.saved.spec, self._status.machine
+        ended = tpu.state in (GONE, "STOPPED", *DEAD_STATES, *QUEUE_STATES, "CREATING", "DELETING")
+        if tpu.id != machine.id or (ended and not tpu.some_up):
+            return None
+        what = (spec.name, spec.zone, spec.accelerator_type, spec.scheduling)
+        return Tenure(tpu.id, *what, self._clock.now(), slices=len(spec.node_names))
+
     def _look_at_run(self, tpu: TpuSight) -> RunSight:
-        """A watch that follows no run looks only at its end."""
-        follows, ending = self._step.deploy is not None, bool(self._status.outcome)
-        if not (follows or (ending and self._step.policy.may_end_runs)):
+        """A watch that follows no run looks only at its end, or for idleness."""
+        follows = self._follows_run
+        ending = bool(self._status.outcome) or self._terms.idle_timeout is not None
+        if not (follows or (ending and self._terms.may_end_runs)):
             return RunSight()
         is_ours, members = tpu.id == self._status.machine.id, self._members_up
         self._workers.copy_logs_of(members if follows and is_ours and tpu.state == "READY" else [])
@@ -217,9 +302,15 @@ class Controller:
             return RunSight(deploying=True)
         self._take_in_deploys([worker for status in statuses for worker in status.workers])
         sight = sight_of(self._work.session, self._run, members, statuses)
-        return replace(
-            sight, stalled=sight.verdict.state == "running" and self._workers.is_stalled(members, statuses)
-        )
+        if not (follows and sight.verdict.state == "running" and sight.whose == "ours"):
+            return sight
+        stalled = self._workers.is_stalled(members, statuses)
+        hung = is_hung(self._status, sight.verdict, self._terms, self._clock.now())
+        dump = (sight.verdict.start if stalled or hung else "", hung)
+        if dump[0] and dump != self._dumped and not self._status.outcome:
+            self._workers.save_stacks(self._run, members)
+        self._dumped = dump
+        return replace(sight, stalled=stalled)
 
     @property
     def _members_up(self) -> list[Tpu]:
@@ -233,7 +324,7 @@ class Controller:
             if worker.tag and worker.run not in self._status.starts
         }
         handed = [start for start, run in unknown.items() if is_handed_over(self._work, self._run, run)]
-        if handed and self._step.deploy is not None:
+        if handed and self._follows_run:
             self._catch_up_with_deploys()
             self._remember(on_started(reopened(self._status), handed, self._clock.now()))
 
@@ -250,8 +341,8 @@ class Controller:
                 next(spec for spec in progress.task.creates if spec.zone == created.zone), created.id
             )
         self._work.record(created=created)
-        new = Machine(created.id, created.zone, created_by_run=True, former_id=machine.id)
-        self._remember(on_new_tpu(self._status, new, self._rules, self._clock.now()))
+        new = Machine(created.id, created.zone, created_by_run=True, former_id=machine.id, name=machine.name)
+        self._remember(on_new_tpu(self._status, new, self._follows_run, self._clock.now()))
         self._last_up = created.id
         self._retries.succeeded()
 
@@ -264,12 +355,19 @@ class Controller:
                 pass
             case "recover":
                 self._recover(order.reason)
+            case "change_machine":
+                self._remember(replace(self._status, changed_machine=True))
+                self._recover(order.reason, however_healthy=True)
+            case "hand_on":
+                assert self._lane is not None
+                leave = self._lane.hand_on if world.tpu.state == "READY" else self._lane.give_up_tpu
+                self._turn_to(leave(self._run))
             case "deploy" | "start":
                 if self._catch_up_with_deploys():
                     return None
-                plan = self._plans.deploy(
-                    observer.members, observer.saved, start_only=order.action == "start"
-                )
+                self._clear_the_way()
+                start_only = self._status.owed == "start"
+                plan = self._plans.deploy(observer.members, observer.saved, start_only=start_only)
                 child.begin(plan, "restart", self._run)
             case "cancel_job":
                 child.drop()
@@ -296,19 +394,25 @@ class Controller:
                 assert_never(order.action)
         return None
 
+    def _clear_the_way(self) -> None:
+        if last := (status := self._status).machine.uncleared:
+            intact = self._workers.clear_after(Runs(self._work.settings).get(last), self._members_up)
+            machine = replace(status.machine, uncleared="")
+            self._remember(replace(status, machine=machine, owed=status.owed if intact else "deploy"))
+
     def _catch_up_with_deploys(self) -> bool:
         """Whether one has replaced the run since the last look."""
         before = self._run
-        if self._step.deploy is not None:
+        if self._follows_run:
             self._run = latest_run(self._work, self._step, before)
         return self._run is not before
 
-    def _recover(self, reason: str) -> None:
+    def _recover(self, reason: str, *, however_healthy: bool = False) -> None:
         if self._child.job:  # its TPU has died already
             self._child.drop()
         self._catch_up_with_deploys()
         saved = self._observer.latest_spec(self._status.machine.id)
-        plan = self._plans.recovery(self._run, self._observer.seen, saved)
+        plan = self._plans.recovery(self._run, self._observer.seen, saved, however_healthy=however_healthy)
         now = self._clock.now()
         self._remember(with_recovery(self._status.with_attempt_ended("preempted", reason, now), now))
         self._child.begin(plan, RECOVERY, self._run)
@@ -337,15 +441,14 @@ class Controller:
             self._retries.succeeded()
 
     def _bring_home(self, world: World) -> Status:
-        terms, members, sight = self._step.policy, self._members_up, world.run
-        follows = self._step.deploy is not None
+        terms, members, sight, follows = self._terms, self._members_up, world.run, self._follows_run
         if world.untouched or not (follows or terms.may_end_runs):
             return self._status
         never_ran_here = bool(self._status.owed) and not (self._status.starts or sight.starts)
         if never_ran_here and (sight.verdict.complete or terms.when_done == "keep"):
             return self._status
         starts = list(dict.fromkeys((*sight.starts, *self._status.starts[-1:])))
-        if stopping := must_stop_run(self._status, sight, self._rules):
+        if stopping := must_stop_run(self._status, world, self._rules):
             self._work.note("stopping the run")
             self._workers.stop(members, starts)
         try:
@@ -369,7 +472,7 @@ class Controller:
         """A path that is lacking may be a slip of the pen, with the results elsewhere."""
         if not (lacking := lacking_words(status)):
             return ""
-        if status.outcome != "finished" and self._step.policy.when_done == "keep":
+        if status.outcome != "finished" and self._terms.when_done == "keep":
             return ""
         if wrote := self._workers.written_elsewhere(self._run, status.brought, self._members_up):
             return f"{lacking} The run wrote {wrote}."
@@ -377,7 +480,7 @@ class Controller:
 
     def _dispose(self) -> Ending | None:
         """An ending, unless a job has begun to stop or delete the TPU."""
-        seen, how, why = self._observer.seen, self._step.policy.when_done, self._status.why
+        seen, how, why = self._observer.seen, self._terms.when_done, self._status.why
         if seen is None:
             self._close(deleted=False)
             return Ending(why, fate="gone")
@@ -397,7 +500,7 @@ class Controller:
             store = DeployStore(self._work.settings, ref)
             store.mark_deleted()
             if self._is_launch:
-                store.forget({self._run.id, self._step.run})
+                store.forget({self._run.id, self._step.run, *self._step.queue})
 
     # Our own jobs: each is done, or needless, or tried again from where it got to.
 
@@ -445,7 +548,8 @@ class Controller:
             fate = "no longer asked for" if never_came else "deleted" if action == "delete" else "stopped"
             return Ending(self._status.why, fate=fate)
         start = result.started.start if result.started else ""
-        if child.job and child.job.plan.run:  # one of format 1 or 2 deploys as a new run, which a look finds
+        # One of format 1 or 2 deploys as a new run, which a look finds.
+        if child.job and child.job.plan.run and (result.started or not self._lane):
             self._remember(on_started(self._status, [start] if start else [], self._clock.now()))
         child.drop()
         self._retries.succeeded()
@@ -492,8 +596,3 @@ class Controller:
             f"The {_NOUNS.get(action, action)} of {self._name} did not finish. {result.message}"
         )
         return None
-
-
-def _milestones(status: Status) -> tuple[object, ...]:
-    """When one of these changes, the next look comes at once."""
-    return status.machine.id, status.outcome, status.collected

@@ -8,13 +8,19 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from tpu_tui.model import DEAD_STATES, QUEUE_STATES
+from tpu_tui.ops.costs import dollars
 from tpu_tui.ops.records.plan import RunPolicy
 from tpu_tui.ops.records.runs import Machine, Status
 from tpu_tui.ops.workers.evidence import RunSight, objection
+from tpu_tui.remote.status import Verdict
+from tpu_tui.text import exact_duration
 
 GONE = "GONE"
 READ_ONLY = "read-only mode is on"
+CANCELLED = "you cancelled it"
+AWAITS_IDLE = "its run is over; waiting until it has been idle for"
 _DAY = 86400
+_IMPOSED = ("out_of_time", "cancelled")  # outcomes that hold whatever the run is doing
 # In settle times. Bad health can be the first sign of a preemption, and a command that succeeds with no
 # chips and no results may only have launched a container.
 _UNHEALTHY_PATIENCE = 5
@@ -23,7 +29,7 @@ _LAUNCHER_PATIENCE = 3
 # How far our own job has come: the old TPU is untouched, there is no TPU, or the new one exists.
 Stage = Literal["", "clearing", "creating", "finishing"]
 Action = Literal[
-    "wait", "recover", "deploy", "start", "cancel_job", "call_off",
+    "wait", "recover", "change_machine", "hand_on", "deploy", "start", "cancel_job", "call_off",
     "fetch", "collect", "try_again", "dispose", "keep", "stand_down",
 ]  # fmt: skip
 
@@ -54,6 +60,11 @@ class World:
     trouble: str = ""  # why our last try failed
     out_of_tries: bool = False
     clock_checked: bool = True
+    cancel_asked: bool = False
+    spent: float = 0  # dollars, by the run or its whole sweep
+    idle_for: float = 0  # seconds in which we have seen no use of the TPU, and nobody logged in
+    others_wait: bool = False  # runs of its sweep, for this TPU
+    unsettled: bool = False  # a preemption could yet put the end of one of them in doubt
 
 
 @dataclass(frozen=True)
@@ -86,14 +97,16 @@ _MAKING_SURE = Order("wait", "its run has ended; making sure")
 
 
 def decide(status: Status, world: World, rules: Rules, now: float) -> Decision:
-    if not status.outcome and _out_of_time(status, world, rules, now):
-        status = status.over("out_of_time", "its time is up", now)
+    if not status.outcome:
+        status = _within_limits(status, world, rules, now)
     if world.stage in ("clearing", "creating"):
         ending = Order("call_off" if world.stage == "creating" else "cancel_job")
         return Decision(status, ending if status.outcome else _WAIT)
     machine, about_tpu = judge_tpu(status.machine, world.tpu, rules, now)
     if machine.id != status.machine.id:
-        return Decision(on_new_tpu(status, machine, rules, now), _WAIT)  # its workers have yet to be read
+        return Decision(
+            on_new_tpu(status, machine, rules.follows_run, now), _WAIT
+        )  # its workers have yet to be read
     decision = _decide(replace(status, machine=machine), about_tpu, world, rules, now)
     if world.read_only and _changes_something(decision, world, rules):
         return decision._replace(order=Order("wait", READ_ONLY, decision.order.event))
@@ -103,8 +116,7 @@ def decide(status: Status, world: World, rules: Rules, now: float) -> Decision:
 def _decide(status: Status, about_tpu: Order, world: World, rules: Rules, now: float) -> Decision:
     tpu = world.tpu
     if about_tpu.action == "stand_down" and not (status.collected and tpu.state in (GONE, "DELETING")):
-        results_lost = status.outcome == "finished" and rules.terms.pull and not status.fetched
-        if results_lost or not status.outcome:
+        if results_are_lost(status, rules.terms) or not status.outcome:
             status = status.over("given_up", about_tpu.reason, now)
         return Decision(status, about_tpu)
     if status.outcome:
@@ -124,14 +136,31 @@ def _decide(status: Status, about_tpu: Order, world: World, rules: Rules, now: f
     return _mind_run(status, world, rules, now)
 
 
-def _out_of_time(status: Status, world: World, rules: Rules, now: float) -> bool:
-    limit = rules.terms.max_time
-    may_have_finished = world.tpu.state is None or (world.run.verdict.state == "finished" and not status.owed)
-    if limit is None or not world.clock_checked or (may_have_finished and not world.stage):
-        return False
+def _within_limits(status: Status, world: World, rules: Rules, now: float) -> Status:
+    terms, seen = rules.terms, world.run.verdict
+    has_finished = seen.state == "finished" and not status.owed and rules.follows_run
+    if (world.tpu.state is None or has_finished) and not world.stage:
+        return status
+    if world.cancel_asked:
+        return status.over("cancelled", CANCELLED, now)
+    if is_spent(world, terms):
+        return status.over("out_of_time", out_of_money_words(terms), now)
+    has_no_run = not (rules.follows_run and (status.starts or status.owed))
+    if terms.idle_timeout is not None and has_no_run and world.idle_for >= terms.idle_timeout:
+        return status.over("finished", f"it has been idle for {exact_duration(terms.idle_timeout)}", now)
+    if (limit := terms.max_time) is None or not world.clock_checked:
+        return status
     if not status.started and world.stage and not world.held_up:  # a short limit does not cut a set-up off
         limit = max(limit, rules.wait_timeout)
-    return now - status.clock_from >= limit
+    return status.over("out_of_time", "its time is up", now) if now - status.clock_from >= limit else status
+
+
+def out_of_money_words(terms: RunPolicy) -> str:
+    return f"its limit of {dollars(terms.max_cost or 0)} is spent"
+
+
+def is_spent(world: World, terms: RunPolicy) -> bool:
+    return terms.max_cost is not None and world.clock_checked and world.spent >= terms.max_cost
 
 
 # The TPU.
@@ -145,7 +174,7 @@ def judge_tpu(machine: Machine, sight: TpuSight, rules: Rules, now: float) -> tu
         return machine, Order("wait", "reads still show the old TPU")
     if sight.state != GONE and sight.id != machine.id:
         if sight.ours:
-            machine = Machine(sight.id, machine.zone, former_id=machine.id)
+            machine = Machine(sight.id, machine.zone, former_id=machine.id, name=machine.name)
         elif machine.doubt == sight.id:
             return machine, Order("stand_down", "someone replaced it with another TPU")
         else:
@@ -199,21 +228,24 @@ def _why_no_recovery(status: Status, world: World, rules: Rules, now: float) -> 
     return f"it was recovered {today} times in a day, the most allowed" if capped else ""
 
 
-def on_new_tpu(status: Status, machine: Machine, rules: Rules, now: float) -> Status:
+def on_new_tpu(status: Status, machine: Machine, follows_run: bool, now: float) -> Status:
     """Its disk is empty, so it needs the code, and a result that was not yet home has to be made again."""
-    out_of_time = status.outcome == "out_of_time"
+    imposed = status.outcome in _IMPOSED
     return Status(
         machine,
         status.with_attempt_ended("preempted", "its TPU was recreated", now).attempts,
-        outcome="out_of_time" if out_of_time else "",
-        why=status.why if out_of_time else "",
+        outcome=status.outcome if imposed else "",
+        why=status.why if imposed else "",
+        tenures=status.tenures,
+        diverged=status.diverged,
         # The wait for capacity does not come out of the first deploy's time.
         clock_from=status.clock_from if status.started else now,
         started=status.started,
         restarts=status.restarts,
+        changed_machine=status.changed_machine,
         recoveries=status.recoveries,
-        owed="deploy" if rules.follows_run else "",
-        adopts=not rules.follows_run,
+        owed="deploy" if follows_run else "",
+        adopts=not follows_run,
     )
 
 
@@ -268,6 +300,9 @@ def _mind_run(status: Status, world: World, rules: Rules, now: float) -> Decisio
 
 def _judge_run(status: Status, world: World, rules: Rules, now: float) -> Decision:
     seen = world.run.verdict
+    if is_hung(status, seen, rules.terms, now):
+        silence = f"its log was silent for {exact_duration(rules.terms.stall_timeout or 0)}"
+        return _failed(status.with_attempt_ended("stalled", silence, now), silence, world, rules, now)
     state = "stalled" if world.run.stalled else seen.state
     if state in ("running", "stalled"):
         going = replace(_noted(status.with_attempt_reopened(), state, now).status, fetched=False)
@@ -290,6 +325,9 @@ def _judge_run(status: Status, world: World, rules: Rules, now: float) -> Decisi
         elif state == "replaced":
             order = Order("wait", "a deploy stopped the run, and started nothing")
         return Decision(status, order)
+    if state in ("failed", "ended") and _is_the_machines_fault(status, world, rules, now):
+        ended = replace(status.with_attempt_ended("chips", seen.detail, status.since), seen="")
+        return Decision(ended, Order("change_machine", "unable to open its chips"))
     match state:
         case "none" | "lost":
             return _again(status, "deploy" if state == "none" else "start", world, rules, now)
@@ -297,7 +335,7 @@ def _judge_run(status: Status, world: World, rules: Rules, now: float) -> Decisi
             return _failed(status, seen.detail, world, rules, now)
         case "finished":
             order = Order("wait", "its run has finished", "run_finished")
-            return Decision(status.over("finished", "its run has ended", status.since), order)
+            return Decision(status.over("finished", "", status.since), order)
         case "ended":
             why = f"its run has ended, but may not have succeeded: {seen.detail}"
             return Decision(status.over("ended", why, status.since), Order("wait", why, "run_failed"))
@@ -307,6 +345,27 @@ def _judge_run(status: Status, world: World, rules: Rules, now: float) -> Decisi
             return Decision(
                 status.over("replaced", "a deploy stopped its run, and started nothing", now), _WAIT
             )
+
+
+def is_hung(status: Status, seen: Verdict, terms: RunPolicy, now: float) -> bool:
+    """By both clocks, since a worker's may be set."""
+    if terms.stall_timeout is None or seen.state != "running" or not status.open_attempt:
+        return False
+    return min(seen.silent, now - status.open_attempt.began) >= terms.stall_timeout
+
+
+def _is_the_machines_fault(status: Status, world: World, rules: Rules, now: float) -> bool:
+    """And the run may have another. An earlier start on this one may have left what only --pull can save."""
+    seen = world.run.verdict
+    may_change = status.machine.created_by_run and not (status.changed_machine or status.machine.leftovers)
+    loses_nothing = len(status.starts) == 1 or bool(rules.terms.pull)
+    in_use = seen.strays or seen.logged_in or world.locks or not seen.complete
+    return (
+        seen.no_chips
+        and may_change
+        and loses_nothing
+        and not (in_use or _why_no_recovery(status, world, rules, now))
+    )
 
 
 def _patience(status: Status, world: World, rules: Rules) -> float:
@@ -319,9 +378,11 @@ def _patience(status: Status, world: World, rules: Rules) -> float:
     if world.tpu.unhealthy:
         return rules.settle_time * _UNHEALTHY_PATIENCE
     no_sign_of_work = seen.state == "finished" and not (seen.used_chips or status.brought)
-    return rules.settle_time * (
-        _LAUNCHER_PATIENCE if no_sign_of_work and rules.terms.when_done != "keep" else 1
-    )
+    if no_sign_of_work and (rules.terms.when_done != "keep" or world.others_wait):
+        return rules.settle_time * _LAUNCHER_PATIENCE
+    is_last = seen.state in ("finished", "ended") or status.restarts >= rules.terms.restarts
+    hurries = world.others_wait and is_last and seen.state != "none" and not seen.no_chips
+    return 0 if hurries and not status.setup_error else rules.settle_time  # the queue keeps the doubt
 
 
 def _has_lasted(status: Status, state: str, seconds: float, now: float) -> bool:
@@ -356,7 +417,7 @@ def _failed(status: Status, detail: str, world: World, rules: Rules, now: float)
     event = "" if seen.start and status.told_of == seen.start else "run_failed"
     if seen.alive and not (rules.may_kill or status.owed):  # the other workers may yet do something useful
         return Decision(replace(status, told_of=seen.start), Order("wait", why, event))
-    return Decision(status.over("failed", why, now), Order("wait", why, event))
+    return Decision(status.over("failed", detail.rstrip("."), now), Order("wait", why, event))
 
 
 # The end.
@@ -371,10 +432,7 @@ def _wind_up(status: Status, about_tpu: Order, world: World, rules: Rules, now: 
     if tpu.state == "READY":
         return _wind_up_ready(status, world, rules)
     if about_tpu.action != "wait" and tpu.state not in ("UNKNOWN", "STOPPED"):  # dead, or gone
-        results_lost = (
-            status.outcome == "finished" and rules.terms.pull and not (status.fetched or status.collected)
-        )
-        if results_lost:
+        if results_are_lost(status, rules.terms):
             return _recover(reopened(status), about_tpu._replace(action="recover"), world, rules, now)
         return _finish(status, world, rules) if tpu.some_up else _let_go(status, None, world, rules)
     if tpu.state in QUEUE_STATES:
@@ -386,14 +444,20 @@ def _wind_up(status: Status, about_tpu: Order, world: World, rules: Rules, now: 
     return Decision(status, Order("wait", about_tpu.reason))
 
 
+def results_are_lost(status: Status, terms: RunPolicy) -> bool:
+    """If its TPU is."""
+    return status.outcome == "finished" and bool(terms.pull) and not (status.fetched or status.collected)
+
+
 def _wind_up_ready(status: Status, world: World, rules: Rules) -> Decision:
     sight, state = world.run, world.run.verdict.state
     if sight.deploying:
         return Decision(status, Order("wait", "a deploy is under way"))
-    if sight.whose == "ours" and status.outcome == "out_of_time":
+    was_hung = bool(status.attempts) and status.attempts[-1].cause == "stalled"
+    if sight.whose == "ours" and status.outcome in _IMPOSED:
         if state == "finished" and not (status.collected or status.owed) and rules.follows_run:
             return Decision(reopened(status), _MAKING_SURE)
-    elif sight.whose == "ours" and state == "running" and status.outcome != "given_up":
+    elif sight.whose == "ours" and state == "running" and status.outcome != "given_up" and not was_hung:
         return Decision(reopened(status), Order("wait", "its run is at work after all"))
     return _finish(status, world, rules)
 
@@ -406,10 +470,23 @@ def _finish(status: Status, world: World, rules: Rules) -> Decision:
 
 
 def _let_go(status: Status, sight: RunSight | None, world: World, rules: Rules) -> Decision:
-    if world.tpu.state == GONE or (rules.terms.when_done == "keep" and not status.keep_because):
-        return Decision(status, Order("dispose"))
+    terms = rules.terms
     if sight is None and world.tpu.state != "STOPPED":  # whatever was on its disks has gone
-        status = replace(status, keep_because="")
+        status = replace(status, keep_because="", machine=replace(status.machine, leftovers=""))
+    if world.others_wait and world.tpu.state != "STOPPED" and _is_free_for_another(status, sight, world):
+        return Decision(status, Order("hand_on"))
+    if world.unsettled and sight and not is_spent(world, terms):
+        return Decision(status, _MAKING_SURE)
+    if world.tpu.state == GONE or (
+        terms.when_done == "keep" and not (status.keep_because or status.machine.leftovers)
+    ):
+        return Decision(status, Order("dispose"))
+    if terms.idle_timeout is not None and sight and _may_linger(status, world, terms):
+        if world.idle_for < terms.idle_timeout:
+            waits = f"{AWAITS_IDLE} {exact_duration(terms.idle_timeout)}"
+            return Decision(replace(status, idled=False), Order("wait", waits))
+        if not status.idled:  # whoever was on it may have added to the results
+            return Decision(replace(status, idled=True, collected=False), Order("collect"))
     if (against := objection(status, sight, world.locks, world.untouched)) is None:
         return Decision(status, Order("keep", world.trouble) if world.out_of_tries else Order("dispose"))
     if against.transient and not world.out_of_tries:
@@ -417,23 +494,42 @@ def _let_go(status: Status, sight: RunSight | None, world: World, rules: Rules) 
     return Decision(status, Order("keep", against.why))
 
 
+def _is_free_for_another(status: Status, sight: RunSight | None, world: World) -> bool:
+    """What the run has left behind is set aside for it, and so is no objection."""
+    cleared = replace(status, keep_because="", machine=replace(status.machine, leftovers=""))
+    return objection(cleared, sight, world.locks, world.untouched) is None
+
+
+def _may_linger(status: Status, world: World, terms: RunPolicy) -> bool:
+    will_be_kept = status.keep_because or status.outcome == "replaced" or world.run.whose == "foreign"
+    return not (will_be_kept or status.outcome == "cancelled" or world.cancel_asked or is_spent(world, terms))
+
+
 def reopened(status: Status) -> Status:
     going = status.with_attempt_reopened()
     return replace(
-        going, outcome="", why="", seen="", fetched=False, collected=False, keep_because="", setup_error=""
+        going,
+        outcome="",
+        why="",
+        seen="",
+        idled=False,
+        fetched=False,
+        collected=False,
+        keep_because="",
+        setup_error="",
     )
 
 
 def _changes_something(decision: Decision, world: World, rules: Rules) -> bool:
     action = decision.order.action
     if action == "collect":
-        return must_stop_run(decision.status, world.run, rules)
+        return must_stop_run(decision.status, world, rules)
     if action == "dispose":
         return rules.terms.when_done != "keep"
-    return action in ("recover", "deploy", "start")
+    return action in ("recover", "change_machine", "hand_on", "deploy", "start")
 
 
-def must_stop_run(status: Status, sight: RunSight, rules: Rules) -> bool:
+def must_stop_run(status: Status, world: World, rules: Rules) -> bool:
     """What a finished run has left idle, such as a TensorBoard, may stay on a TPU that stays."""
-    may_stay = status.outcome == "finished" and rules.terms.when_done == "keep"
-    return rules.may_kill and not may_stay and (sight.verdict.alive or not sight.verdict.complete)
+    may_stay = status.outcome == "finished" and rules.terms.when_done == "keep" and not world.others_wait
+    return rules.may_kill and not may_stay and (world.run.verdict.alive or not world.run.verdict.complete)

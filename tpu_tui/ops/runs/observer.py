@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,8 +16,10 @@ from tpu_tui.ops.records.plan import RUN_LABEL, Delete, Watch
 from tpu_tui.ops.records.runs import Machine, Runs
 from tpu_tui.ops.records.saved_specs import Saved, capture
 from tpu_tui.ops.runs.decision import GONE, TpuSight
+from tpu_tui.ops.workers.evidence import RunSight
 
 _AUDIT_QUESTIONS = 3  # about one TPU: an entry can come late, and the whole project has 60 calls a minute
+_LONGEST_IDLE_GAP = 600
 _KEEPS_THE_WATCH = ("recreate", "reimage")
 
 
@@ -156,6 +159,23 @@ class Observer:
         with suppress(TpuTuiError):  # on a full disk it is kept in memory, and saved at a later look
             self._session.saved.save(spec, found.tpu.id)
             self._saved_from = readings
+
+
+class IdleTimer:
+    """For how long every look has shown the TPU unused. After a long gap in them it starts again."""
+
+    def __init__(self, interval: float) -> None:
+        self._longest_gap = max(_LONGEST_IDLE_GAP, 3 * interval)
+        self._since = self._last = -math.inf
+
+    def after(self, sight: RunSight, locks: Sequence[str], now: float) -> float:
+        seen = sight.verdict
+        if seen.alive or seen.held_by or seen.logged_in or sight.deploying or locks:
+            self._last = -math.inf
+        elif seen.complete:
+            self._since, self._last = self._since if now - self._last <= self._longest_gap else now, now
+            return now - self._since
+        return 0
 
 
 def _sight(tpu: Tpu, members: list[Tpu]) -> TpuSight:

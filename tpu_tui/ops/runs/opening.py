@@ -39,7 +39,7 @@ def open_run(work: Work, step: Watch) -> Run:
 
 def _resumed(status: Status) -> Status:
     """Whatever stood in the way may have been put right, and more may have been written since the fetch."""
-    status = replace(status, cancelled=False, collected=False, keep_because="")
+    status = replace(status, cancelled=False, idled=False, collected=False, keep_because="")
     return replace(status, outcome="", why="") if status.outcome == "given_up" else status
 
 
@@ -62,6 +62,7 @@ def _from_last_deploy(work: Work, step: Watch) -> Run:
     status = Status(
         Machine(step.target.id, place.zone), run.status.attempts, clock_from=work.clock.now(), adopts=True
     )
+    status = replace(status, tenures=run.status.tenures, diverged=run.status.diverged)
     run.update(status if step.run else _migrated(work, status))
     return run
 
@@ -133,6 +134,7 @@ def latest_run(work: Work, step: Watch, run: Run) -> Run:
     later.update(replace(status, owed="" if on_this_tpu else "deploy"))
     work.record(run_id=later.id)
     drop_secrets(run.folder)
+    run.update(old := old.with_tenure(None, now))
     if not old.outcome:
         run.update(old.over("replaced", f"run {later.id} was deployed in its place", now))
     return later
@@ -144,7 +146,7 @@ def _supersede(work: Work) -> None:
     for job, progress in jobs.superseded_by(work.progress.task):
         if job.created < work.job.created:
             why = f"job {work.job.id} has taken over its TPU"
-            jobs.cancel(job, progress, because=f"Stood down: {why}.")
+            jobs.cancel(job, progress, because=f"Ended: {why}.")
             with suppress(OSError, TpuTuiError):
                 if not (run := runs.get(progress.facts.get("run_id", ""))).status.outcome:
                     run.update(run.status.over("replaced", why, work.clock.now()))

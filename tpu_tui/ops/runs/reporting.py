@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -14,13 +14,14 @@ from tpu_tui.ops.records.plan import Redeploy, RunPolicy, own_command
 from tpu_tui.ops.records.runs import Run, Status
 from tpu_tui.ops.records.statuses import LOGIN_NOTE
 from tpu_tui.ops.runs.child_jobs import FIRST, RECOVERY, ChildJob
-from tpu_tui.ops.runs.decision import READ_ONLY, Order, World
-from tpu_tui.text import time_left
+from tpu_tui.ops.runs.decision import AWAITS_IDLE, READ_ONLY, Order, World
+from tpu_tui.text import plural, time_left
 
 _LONGEST_BACKOFF = 20  # intervals
 _SHORTEST_GAP = 3.0  # seconds
 _MOST_TRIES = 8
 _FEWEST_TRIES = 3  # however long they have taken
+_OUTCOME_WORDS = {"finished": "finished", "failed": "failed", "given_up": "failed", "cancelled": "cancelled"}
 
 
 class Retries:
@@ -98,7 +99,7 @@ class Reporter:
         self._reason = ""  # what the last turn was waiting for
         self._error: CloudError | None = None
 
-    def decided(self, order: Order, world: World, error: CloudError | None) -> None:
+    def decided(self, run: Run, order: Order, world: World, error: CloudError | None) -> None:
         """`error` is why the TPU could not be read."""
         self._reason, self._error = order.reason, error
         if world.stage in ("", "finishing") and error:
@@ -107,8 +108,14 @@ class Reporter:
             self._reason = order.reason or "it is unhealthy"
         if order.event:
             again = "; starting it again" if order.event == "run_restarted" else ""
-            self._work.alert(order.event, f"{self._name}: {order.reason}{again}.")
-        self.waiting(told_already=world.run.stalled or world.run.verdict.state == "failed")
+            name = f"{run.spec.name}, on {self._name}" if run.spec.parallel else self._name
+            has_dump = world.run.stalled or (
+                run.status.attempts and run.status.attempts[-1].cause == "stalled"
+            )
+            dump = f" Its stacks are in {run.stacks_file(len(run.status.attempts))}" if has_dump else ""
+            self._work.alert(order.event, f"{name}: {order.reason}{again}.{dump}")
+        is_known = world.run.stalled or world.run.verdict.state == "failed"
+        self.waiting(told_already=is_known or order.reason.startswith(AWAITS_IDLE))
 
     def waiting(self, *, told_already: bool = False) -> None:
         retries, reason = self._retries, self._child_words() or self._reason
@@ -165,10 +172,24 @@ class Ending:
     failed: bool = False  # whatever became of the run
     hint: str = ""
 
-    def announce(self, work: Work, run: Run) -> str:
-        """The task's last words. They are raised unless the user got what they asked for."""
+    def announce(self, work: Work, run: Run, in_turn: Sequence[Run] | None = None) -> str:
+        """The task's last words. They are raised unless the user got what they asked for.
+
+        `in_turn` has the runs that a TPU of a --parallel sweep answers for.
+        """
         place, status, terms = work.progress.place, run.status, run.spec.terms
-        text = " ".join(self._sentences(status, terms))
+        is_launch = work.job.plan.action == "launch"
+        only_watched = not is_launch and terms == RunPolicy()
+        answers_for_run = is_launch or not (only_watched or status.outcome == "given_up")
+        word = _OUTCOME_WORDS.get(status.outcome, "ended") if answers_for_run else "ended"
+        word, cause = "failed" if self.failed and word != "finished" else word, self.reason
+        finished = status.outcome == "finished"
+        if in_turn is not None:
+            lacking = [each.spec.name for each in in_turn if each.status.outcome != "finished"]
+            finished = not (lacking or self.failed or status.outcome in ("given_up", "out_of_time"))
+            word = ("finished" if in_turn else "ended") if finished else "failed"
+            cause = _in_turn_words(len(in_turn), lacking, "" if status.starts and not self.failed else cause)
+        text = " ".join([f"{word}: {cause}." if cause else f"{word}.", *self._sentences(status, terms)])
         logs = f"See: {own_command('logs', place, work.settings.project)}"
         hint = self.hint or (logs if status.attempts else "")
         if self.kept_because:
@@ -176,19 +197,15 @@ class Ending:
             work.alert("kept", f"Kept {place.name}, which is still billed. {self.kept_because}")
             delete = own_command("delete", place, work.settings.project)
             hint = f"{hint}\nTo try the end again: tpu-tui jobs resume {work.job.id}. Or: {delete}".strip()
-        work.alert("stood_down", f"Stopped watching {place.name}: {text}")
+        work.alert("stood_down", f"{place.name} {text}")
         work.has_said_why = True
-        succeeded = status.outcome == "finished" and not (self.kept_because or self.failed)
-        is_launch = work.job.plan.action == "launch"
-        only_watched = not is_launch and terms == RunPolicy()
-        answers_for_run = is_launch or not (only_watched or status.outcome == "given_up")
+        succeeded, text = finished and not (self.kept_because or self.failed), text[0].upper() + text[1:]
         if self.failed or (answers_for_run and not succeeded):
-            raise TpuTuiError(f"Stood down: {text}", hint)
+            raise TpuTuiError(text, hint)
         work.record(succeeded=succeeded)
-        return f"Stood down: {text}" if only_watched or not succeeded else f"Done: {text}"
+        return text
 
     def _sentences(self, status: Status, terms: RunPolicy) -> Iterator[str]:
-        yield f"{self.reason}."
         if status.brought:
             yield f"Fetched {', '.join(status.brought)} to {terms.to}."
         if (lacking := lacking_words(status)) not in self.kept_because:
@@ -198,6 +215,11 @@ class Ending:
             yield f"{self.kept_because.rstrip('.')}. The TPU was kept, and is still billed."
         elif self.fate:
             yield f"The TPU is {self.fate}."
+
+
+def _in_turn_words(count: int, lacking: Sequence[str], reason: str) -> str:
+    runs = f"{len(lacking)} of {plural(count, 'run')} did not finish ({', '.join(lacking)})"
+    return "; ".join(filter(None, [runs if lacking else plural(count, "run") if count else "", reason]))
 
 
 def lacking_words(status: Status) -> str:

@@ -18,10 +18,13 @@ from tpu_tui.ops.workers.deployer import is_deploying
 from tpu_tui.ops.workers.groups import each_member
 from tpu_tui.ops.workers.log_copies import copy_logs
 from tpu_tui.ops.workers.results import fetch_results, written_by
+from tpu_tui.ops.workers.stacks import dump_text
 from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.remote.runs import kill_run
-from tpu_tui.remote.status import RunStatus
+from tpu_tui.remote.status import RunStatus, combined
 from tpu_tui.remote.telemetry.readings import STALL_SECONDS, diagnose
+from tpu_tui.remote.transfer.paths import wanted_paths
+from tpu_tui.storage import write_atomic
 
 T = TypeVar("T")
 _MOST_NAMED = 3  # of the files that a run wrote
@@ -35,6 +38,7 @@ class Workers:
         self._thread.start()
         self._bench = Workbench(work.session)
         self._was_stalled = False
+        self.news = threading.Event()  # a connection has dropped, or a run has ended
         self._copying: dict[Tpu, Future[None]] = {}
 
     def close(self) -> None:
@@ -67,7 +71,7 @@ class Workers:
             if tpu not in members or copying.done():
                 self._copying.pop(tpu).cancel()
         for tpu in set(members) - self._copying.keys():
-            work = copy_logs(self._bench, tpu, follow=True)
+            work = copy_logs(self._bench, tpu, follow=True, on_news=self.news.set)
             self._copying[tpu] = asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def stop(self, members: Sequence[Tpu], starts: Sequence[str]) -> None:
@@ -126,6 +130,32 @@ class Workers:
         paths = [path for each in found for path in each if path.partition("/")[0] not in home]
         distinct = list(dict.fromkeys(paths))
         return ", ".join(distinct[:_MOST_NAMED]) + (" and more" if len(distinct) > _MOST_NAMED else "")
+
+    def save_stacks(self, run: Run, members: Sequence[Tpu]) -> None:
+        """With the run's latest attempt. Where there are none to be had, the file says why."""
+        try:
+            text = self._wait(dump_text(self._bench, members))
+        except TpuTuiError as error:
+            text = f"{error.message}\n{error.hint}\n"
+        with suppress(OSError):
+            write_atomic(run.stacks_file(len(run.status.attempts)), text.encode())
+
+    def clear_after(self, last: Run, members: Sequence[Tpu]) -> bool:
+        """Take what it wrote out of the next run's way. Whether its code and setup are left as they were."""
+        terms, all_is_home = last.spec.terms, not last.status.keep_because
+        wanted = [(path.name, path.places) for path in wanted_paths(terms.pull, last.spec.folder)]
+        what = {"run": last.id, "folder": last.spec.folder, "wanted": wanted}
+        may_go = {"pulled_may_go": all_is_home, "rest_may_go": all_is_home and terms.when_done == "delete"}
+
+        async def clear(tpu: Tpu) -> bool:
+            pod = await self._bench.pod(tpu)
+            intact, errors = await pod.each(lambda link: link.ask("clear_after", **what, **may_go))
+            if errors:
+                raise combined(f"Cannot clear away what run {last.id} wrote on {tpu.name}", errors)
+            return all(intact.values())
+
+        intact = [self._wait(clear(tpu)) for tpu in members]
+        return all(intact)
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         """Cancelling the job ends the work at once."""

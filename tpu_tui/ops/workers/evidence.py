@@ -34,12 +34,14 @@ def objection(
     status: Status, sight: RunSight | None, locks: Sequence[str], untouched: bool
 ) -> Objection | None:
     """Why the run's TPU may not be stopped or deleted. There is no `sight` if no worker is up."""
-    if status.outcome == "killed":
+    if status.outcome == "killed" and not status.idled:
         return Objection("Whoever killed the run may still need it.")
     if status.outcome == "replaced":
         return Objection("Whoever replaced the run may still need it.")
     if status.keep_because:
         return Objection(status.keep_because)
+    if status.machine.leftovers:
+        return Objection(status.machine.leftovers)
     if locks:
         return Objection(f"It is reserved by {locks[0]}.")
     if sight is None:
@@ -53,6 +55,8 @@ def objection(
         return Objection(held_words(seen.held_by))
     if seen.alive:
         return Objection("A run is still at work on it.")
+    if seen.logged_in and status.idled:
+        return Objection("Someone is logged in to it.", transient=True)
     if not (seen.complete or untouched):
         return Objection(
             f"Cannot make sure that nothing runs on it: {seen.detail or 'a worker does not answer'}", True

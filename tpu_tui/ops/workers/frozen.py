@@ -51,7 +51,8 @@ def freeze(run: Run, code: Code) -> None:
 
 
 def frozen_code(run: Run, name: str) -> StoredDeploy:
-    path = run.folder / "code" / f"{name}.json"
+    """A run that waits in a queue has one copy, under its own name, for whichever TPU it gets."""
+    path = run.folder / "code" / f"{run.spec.name if run.spec.parallel else name}.json"
     if not path.exists():
         raise TpuTuiError(f"The code of run {run.id} is no longer kept.", "Deploy again from the folder.")
     if isinstance(snapshot := read_deploy(path)[1], TpuTuiError):

@@ -87,6 +87,7 @@ class _Forwarder(asyncio.Protocol):
 
 
 CONNECT_SECONDS = 20
+_SHARED_SLOTS: dict[int, threading.Semaphore] = {}
 KEEPALIVE_SECONDS = 5.0
 KEEPALIVE_MISSES = 3
 _FIRST_USE_ALGORITHMS = "ssh-ed25519,ecdsa-sha2-nistp256,rsa-sha2-512,rsa-sha2-256"
@@ -106,12 +107,33 @@ class _Client(asyncssh.SSHClient):
             self.proxy.close()
 
 
+class HandshakeLimit:
+    """A limit on handshakes that holds for the whole process: a job has an event loop for each TPU."""
+
+    def __init__(self, own: asyncio.Semaphore, limit: int) -> None:
+        self._own = own  # this loop's, so that only other loops are ever polled for
+        self._shared = _SHARED_SLOTS.setdefault(limit, threading.Semaphore(limit))
+
+    async def acquire(self) -> None:
+        await self._own.acquire()
+        try:
+            while not self._shared.acquire(blocking=False):
+                await asyncio.sleep(0.02)
+        except BaseException:
+            self._own.release()
+            raise
+
+    def release(self) -> None:
+        self._shared.release()
+        self._own.release()
+
+
 async def handshake(
     route: Route,
     user: str,
     pairs: Sequence[asyncssh.SSHKeyPair],
     host_keys: Sequence[asyncssh.SSHKey],
-    slots: asyncio.Semaphore,
+    slots: HandshakeLimit,
 ) -> asyncssh.SSHClientConnection:
     """With no `host_keys` any key is accepted, and the caller must pin it."""
     client, proxy = _Client(first_use=not host_keys), None

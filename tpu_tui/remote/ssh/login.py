@@ -16,9 +16,9 @@ from tpu_tui import codec
 from tpu_tui.errors import BadInput, CloudError, TpuTuiError
 from tpu_tui.model import Tpu, Worker, WorkerIdentity
 from tpu_tui.read_only import ReadOnlyMode
-from tpu_tui.remote.ssh.handshake import handshake
+from tpu_tui.remote.ssh.handshake import HandshakeLimit, handshake
 from tpu_tui.remote.ssh.keys import Keyring
-from tpu_tui.remote.ssh.routes import Route, route_to
+from tpu_tui.remote.ssh.routes import Route, handshake_limit, route_to
 from tpu_tui.remote.status import HostKeyChanged, LoginRefused
 from tpu_tui.settings import Settings
 from tpu_tui.storage import damaged, file_key, state_dir, write_atomic, write_record
@@ -115,7 +115,7 @@ class WorkerLogin:
     ) -> None:
         self.settings, self.tpu, self.keyring = settings, tpu, keyring
         self.pins, self.read_only = Pins(settings, tpu), ReadOnlyMode(settings)
-        self._access, self._handshakes = access, handshakes
+        self._access, self._handshakes = access, HandshakeLimit(handshakes, handshake_limit(settings))
         self._reread, self._workers, self._located_at = reread, tpu.workers, -float("inf")
         self._user = ""
         self._identities: list[WorkerIdentity] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -28,6 +29,10 @@ _NOISE = re.compile(
     r"\s|$|\*\*\*|---|\++ |PC: |wandb: |For simplicity, JAX|Extension modules|(Current t|T)hread 0x"
     r"|.*\.(cc|h):\d+\]|.*resource_tracker"
 )
+_NO_CHIPS = re.compile(
+    r"Couldn't open iommu group|open\(/dev/vfio|Failed to initialize TPU system|TPU initialization failed"
+    r"|No accelerator found"
+)
 _FULL = re.compile(r"No space left on device|Disk quota exceeded")
 
 
@@ -42,9 +47,13 @@ class Trouble(NamedTuple):
         return self.last and "BrokenPipeError" not in self.cause
 
 
-def trouble(folder: str) -> Trouble:
+def trouble(folder: str, path: str = "") -> Trouble:
     """The exception or crash near the log's end. Failing that, `cause` is just the last line."""
-    ends, lines, written = _tail(folder)
+    ends, lines, written = _tail(path or os.path.join(folder, "log"))
+
+    def when(index: int) -> float:
+        return written if path else _when(folder, ends[index], written)
+
     found, ordinary = Trouble(), 0
     for index in reversed(range(len(lines))):
         line = lines[index]
@@ -53,14 +62,32 @@ def trouble(folder: str) -> Trouble:
             if ordinary - own_lines > max(leeway, 30):
                 break
             last = found.last or ordinary - own_lines <= leeway
-            return Trouble(cause[:300], _when(folder, ends[index], written), last)
+            return Trouble(cause[:300], when(index), last)
         if _FATAL.search(line) and ordinary <= 30:
-            found = Trouble(line[:300], _when(folder, ends[index], written), found.last or ordinary <= 3)
+            found = Trouble(line[:300], when(index), found.last or ordinary <= 3)
         elif not _NOISE.match(line):
             ordinary += 1
     if found.cause:
         return found
     return Trouble(next((line[:300] for line in reversed(lines) if not _NOISE.match(line)), ""))
+
+
+def crash_in(paths: Iterable[str], since: float) -> Trouble:
+    """In the files that a run has sent its output to, in place of its log."""
+    crashes = (trouble("", path) for path in paths if written_since(path, since))
+    return next((each for each in crashes if each.crashed), Trouble())
+
+
+def written_since(path: str, moment: float) -> bool:
+    with suppress(OSError):
+        return os.path.isfile(path) and os.stat(path).st_mtime >= moment
+    return False
+
+
+def could_not_open_chips(paths: Iterable[str]) -> bool:
+    """By the last 200 lines of each file. One that names a holder blames that, and not the machine."""
+    text = "\n".join(line for path in paths for line in _tail(path)[1][-200:])
+    return bool(_NO_CHIPS.search(text)) and "already in use" not in text
 
 
 def disk_full(folder: str, cause: str = "") -> bool:
@@ -85,10 +112,10 @@ def _exception(lines: list[str]) -> tuple[str, int, int]:
     return _TRACEBACK, own_lines, 0
 
 
-def _tail(folder: str) -> tuple[list[int], list[str], float]:
+def _tail(path: str) -> tuple[list[int], list[str], float]:
     """Where each of the last lines ends, its text, and when the log was last written."""
     ends, lines = [], []
-    with suppress(OSError), open(os.path.join(folder, "log"), "rb") as log:
+    with suppress(OSError), open(path, "rb") as log:
         status = os.fstat(log.fileno())
         offset = log.seek(max(0, status.st_size - _TAIL_BYTES))
         for line in log.read(_TAIL_BYTES).split(b"\n"):

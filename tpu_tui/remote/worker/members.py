@@ -10,6 +10,7 @@ from . import processes
 
 MARKER = "TPU_TUI_START"  # its value is the run's folder
 _NO_LOGIN = "4294967295"
+_HANDOVER_SECONDS = 2
 
 
 class Members:
@@ -21,6 +22,7 @@ class Members:
         self._facts = facts
         self._table: dict[int, tuple[int, str]] = {}
         self._refused: set[tuple[int, str]] = set()
+        self._last_alive = processes.ticks()
 
     def scan(self, leader: int | None = None, spared: Collection[int] = ()) -> set[int]:
         """With the session and descendants of `leader`, but for the sessions in `spared`."""
@@ -34,6 +36,8 @@ class Members:
         }
         found = processes.with_descendants(found, everyone) - {os.getpid()}
         found = {pid for pid in found if processes.session(pid) not in spared}
+        if found or known:
+            self._last_alive = processes.ticks()
         self._facts["known"] = [[pid, everyone[pid][1]] for pid in sorted(found)]
         return found
 
@@ -45,6 +49,14 @@ class Members:
             yield pid
             pid = self._table[pid][0]
 
+    def outputs(self, pids: Collection[int]) -> set[str]:
+        """The files, other than the run's log, that these print to."""
+        found = set()
+        for link in (f"{processes.PROC}/{pid}/fd/{number}" for pid in pids for number in (1, 2)):
+            with suppress(OSError):
+                found.add(os.readlink(link))
+        return {path for path in found if not path.startswith(self._real_folder) and os.path.isfile(path)}
+
     def adopt(self, holder: int, handed_over: bool) -> bool:
         """Take a process that has opened the chips for the run's, unless it is shown to be someone's own.
 
@@ -52,6 +64,7 @@ class Members:
         """
         if holder not in self._table or (known := (holder, self._table[holder][1])) in self._refused:
             return False
+        handed_over = handed_over and any(map(self._began_during_the_run, self.lineage(holder)))
         owners = {each["pid"]: each["user"] for each in processes.described({holder: "", os.getpid(): ""})}
         same_user = owners[holder] == owners[os.getpid()]
         logins = {_login(holder), _login(os.getpid()), _NO_LOGIN}
@@ -76,6 +89,11 @@ class Members:
     def _is_old(self, pid: int) -> bool:
         started = self._table[pid][1]
         return started.isdigit() and int(started) < self._since
+
+    def _began_during_the_run(self, pid: int) -> bool:
+        """A container is started before the command that asks for it returns, so a later one is another's."""
+        started, slack = self._table[pid][1], _HANDOVER_SECONDS * os.sysconf("SC_CLK_TCK")
+        return not started.isdigit() or self._since <= int(started) <= self._last_alive + slack
 
     def _carries_id(self, pid: int) -> bool:
         """tmux gives a pane its server's variables, but the caller's PATH. `env -i` still leaves the log."""

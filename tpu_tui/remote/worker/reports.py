@@ -11,6 +11,7 @@ from typing import Any, Callable, Sequence
 from . import evidence, members, processes, state
 
 NO_RUN: dict[str, Any] = {"run": "", "state": "none", "size": 0}
+_LOGIN_SECONDS = 2
 
 
 def status(devices: Sequence[str] = ()) -> dict[str, Any]:
@@ -35,8 +36,29 @@ def status(devices: Sequence[str] = ()) -> dict[str, Any]:
     return {
         **report,
         "holders": [{**holder, "ours": holder["pid"] in ours} for holder in holders],
+        "logins": _logins(),
         "disk_full": report.get("disk_full") or evidence.disk_full(state.at_home("")),
     }
+
+
+def _logins() -> int:
+    """How many SSH sessions have lasted a few seconds. An agent that has no command to run is none."""
+    everyone, server = processes.table(), processes.name(os.getppid())
+    early = processes.ticks() - _LOGIN_SECONDS * os.sysconf("SC_CLK_TCK")
+    lasting = {pid: parent for pid, (parent, at) in everyone.items() if at.isdigit() and int(at) <= early}
+    servers = {parent for parent in set(lasting.values()) if processes.name(parent) == server}
+
+    def address(pid: int) -> list[str]:
+        return processes.environment(pid).get("SSH_CONNECTION", "").split()[2:]
+
+    def is_session(pid: int) -> bool:
+        if (name := processes.name(pid)) == "tpu-tui" and pid not in lasting.values():
+            return False
+        if server.startswith("sshd"):  # another user's variables cannot be read
+            return not name.startswith("sshd")
+        return address(lasting[pid]) != address(pid) == address(os.getpid()) != []
+
+    return sum(is_session(pid) for pid, parent in lasting.items() if parent in servers)
 
 
 def processes_of(name: str, stoppable: bool = False) -> Callable[[], set[int]]:

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any, Sequence
 
-from . import login, processes, reports, state, supervisor, wrapping
+from . import clearing, login, processes, reports, state, supervisor, wrapping
 from .masking import Masker
 from .reports import describe, names, order
 from .wire import Problem
@@ -46,6 +46,8 @@ def start(
     try:
         with state.locked("runs") as lock:
             if folder := _make_folder(run_id, terms, env["PATH"]):
+                if tag and "TPU_SWEEP_INDEX" in env:
+                    clearing.note_contents(tag["run"], launch["folder"])
                 draft = state.path("runs", ".draft")
                 orders = os.open(f"{draft}/orders", os.O_RDWR)
                 try:

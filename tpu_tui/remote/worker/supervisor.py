@@ -27,6 +27,8 @@ LAUNCHER_SECONDS = 60  # a command that ends this soon has only launched what it
 LATE_CHIPS_SECONDS = 300  # what a command leaves behind, or hands over, may take this long to open the chips
 HELPER_SECONDS = 30  # what has been idle for this long is not the work; `settle` stands in if it is shorter
 LOOK_SECONDS = 2
+_TIMED_OUT = 124  # by `timeout`, which the user has put there
+_MOST_OUTPUTS = 20
 _CARRIERS = ("tee", "tmux: server")  # without them, work that is saving dies of a broken pipe or a hangup
 
 
@@ -102,6 +104,7 @@ class _Run:
         self._effort = processes.Effort()
         self._recorder = times.Recorder(folder)
         self._pump = _Pump(folder, secrets) if secrets else None
+        self._masker = Masker(list(secrets), secrets)
         self._patience = min(
             HELPER_SECONDS, max(self._terms["settle"], 1) if self._terms["settle"] else math.inf
         )
@@ -165,7 +168,7 @@ class _Run:
         return bool(self._alive or not self._end or (self._expects_chips() and self._chips.devices))
 
     def _look(self) -> None:
-        now, held = time.monotonic(), self._chips.holders()
+        now, date, held = time.monotonic(), time.time(), self._chips.holders()
         for last_try in (False, False, True):
             self._reap()
             before, self._alive = self._alive, self._scan()
@@ -177,6 +180,7 @@ class _Run:
             self._alive |= {pid for pid in held - self._alive if self._members.adopt(pid, handed_over)}
         if (held := held & self._alive) and not self._holders:
             self._failure = 0  # what failed while nothing held the chips was not the work
+        self._note_outputs(held, date)
         self._holders = held
         if held:
             line = {pid for holder in held for pid in self._members.lineage(holder)} & self._alive
@@ -192,6 +196,28 @@ class _Run:
         needed = self._patience * (10 if self._code is None else 1)  # a command may only be pausing
         if not self._end:
             self._facts["helper"] = bool(self._alive) and self._idle() >= needed
+
+    def _note_outputs(self, held: set[int], date: float) -> None:
+        """Where the work prints. What went wrong before the chips were last opened has been got over."""
+        outputs = set(self._facts.get("outputs", ()))
+        if held and not held & self._holders:
+            self._facts["opened"], outputs = date, set()
+        outputs |= self._members.outputs(held if held or self._facts.get("used_chips") else self._alive)
+        self._facts["outputs"] = sorted(outputs)[:_MOST_OUTPUTS]
+
+    def _trouble(self) -> evidence.Trouble:
+        """From the log; else from a file that the output went to; else an exit code that was covered up."""
+        if (logged := evidence.trouble(self._folder)).crashed:
+            return logged
+        since = self._facts.get("opened", 0)
+        if (filed := evidence.crash_in(self._facts.get("outputs", ()), since)).crashed:
+            return filed._replace(cause=self._masker.whole(filed.cause))
+        if self._code == 0 and evidence.written_since(f"{self._folder}/covered", since):
+            for code in set(wrapping.codes(self._folder, "covered")) - {*DISMISSED_CODES, _TIMED_OUT}:
+                return evidence.Trouble(
+                    f"a program in its command exited with code {code}", time.time(), True
+                )
+        return logged
 
     def _scan(self) -> set[int]:
         leader = os.getpid() if self._standby else None
@@ -245,7 +271,7 @@ class _Run:
         if self._pump:
             self._pump.drain(last=not self._alive)
         self._recorder.look()
-        trouble = evidence.trouble(self._folder)
+        trouble = self._trouble()
         if outcome == "finished" and trouble.crashed:
             outcome, code = "ended", None
         more: dict[str, Any] = {"used_chips": self._facts.get("used_chips", False)}
@@ -256,6 +282,8 @@ class _Run:
         elif outcome == "ended":
             more["helper"] = bool(self._alive)
         more["disk_full"] = outcome != "finished" and evidence.disk_full(self._folder, trouble.cause)
+        if outcome in ("failed", "ended"):
+            more["no_chips"] = evidence.could_not_open_chips([f"{self._folder}/log", *self._facts["outputs"]])
         self._save()
         self._end = {"state": outcome}
         if self._terms["settle"] and outcome in ("finished", "failed", "ended"):

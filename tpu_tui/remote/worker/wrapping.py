@@ -22,6 +22,14 @@ _LAST_PIPE = (
     '\n\n{ set -- $? "${PIPESTATUS[@]}"; set +x; } 2>/dev/null\n'
     'echo "$@" 1<>"${TPU_TUI_START-}/pipe"; exit $1'
 )
+# A trainer's failure that later commands cover up, as in `python3 train.py; echo done`. Any other program may
+# fail harmlessly, as `pkill` does.
+_RUNNERS = r"[[:alnum:]_]+=[^ ]*|sudo|env|time|nohup|timeout|stdbuf|uv|poetry|conda|run|-[^ ]+|[0-9.]+[smhd]?"
+_TRAINER = rf"^[( ]*(({_RUNNERS}) +)*([^ ]*/)?(python[0-9.]*|torchrun|accelerate|bash|sh|[^ ]+[.](py|sh)) "
+_ON_FAILURE = (
+    f'{{ _tpu_code=$?; grep -qE "{_TRAINER}" <<<"$BASH_COMMAND " && '
+    'echo $_tpu_code >|"$TPU_TUI_START/covered"; } 2>/dev/null'
+)
 _STANDBY = 'read over || while "$TPU_TUI_PROGRAM" -EsSBm worker.supervisor "$0"; [ $? -gt 128 ]; do :; done'
 _DOCKER = r"(docker|podman)(-compose)? (.* )?"
 # Commands whose exit code is not the work's: it goes on in a session that has the run's id, or in a service.
@@ -40,6 +48,8 @@ def launch(run: str, output: int, command: str, env: dict[str, str], **rest: Any
     """Start the command of the run whose folder is `run`."""
     if login.bash() and not command.rstrip().endswith(("&", "\\", "|")):
         command += _LAST_PIPE
+    if login.bash():
+        command = f"trap {shlex.quote(_ON_FAILURE)} ERR; {command}"
     env = {**env, members.MARKER: run, "TPU_TUI_COMMAND": command}
     if os.path.isdir(f"{run}/bin"):
         env["PATH"] = f"{run}/bin:{login.environment(rest['defaults'], env)['PATH']}"
@@ -66,7 +76,7 @@ def handovers(run: str) -> set[str]:
 
 
 def codes(run: str, file: str) -> list[int]:
-    """Those that the keeper has left in `exit`, or the shell in `pipe`."""
+    """Those that the keeper has left in `exit`, or the shell in `pipe` and `covered`."""
     with suppress(OSError, ValueError), open(f"{run}/{file}") as stream:
         line = stream.readline()
         return list(map(int, line.split())) if line.endswith("\n") else []

@@ -1,0 +1,210 @@
+"""What the controllers of one job share: the money that they spend, and the runs that wait for a TPU.
+
+With --parallel, each task is a lane: one TPU's name, which has one run after another. While that TPU is
+not up, a stand-in with no command holds it, so that no run waits behind a TPU that may never come.
+"""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from tpu_tui.errors import TpuTuiError
+from tpu_tui.ops.costs import billed_for, total
+from tpu_tui.ops.execution.work import Work
+from tpu_tui.ops.records.journal import Job, Progress
+from tpu_tui.ops.records.plan import Watch
+from tpu_tui.ops.records.runs import Machine, Run, Runs, Status
+from tpu_tui.ops.runs.decision import (
+    CANCELLED,
+    World,
+    on_new_tpu,
+    out_of_money_words,
+    reopened,
+    results_are_lost,
+)
+from tpu_tui.ops.session import Session
+
+_SET_ASIDE = "tpu-tui-set-aside"  # on the workers
+_NOTHING_WAITS = "no run is left for it"
+
+
+class Sweep:
+    """A waiting run's status is written here, and a taken one's by its controller alone."""
+
+    def __init__(self, session: Session, job: Job) -> None:
+        self._session, self._job, self._lock = session, job, threading.RLock()
+        self._runs: dict[str, Run] = {}
+        for run_id in dict.fromkeys(each for progress in job.tasks for each in _planned(progress)):
+            with suppress(OSError, TpuTuiError):  # its controller says so, or it never had a record
+                self._runs[run_id] = Runs(session.settings).get(run_id)
+        queued = {run_id for progress in job.tasks for run_id in progress.task.watch.queue}
+        taken = {progress.facts.get("run_id") for progress in job.tasks if progress.status == "running"}
+        self._waiting = [
+            run for run in self._runs.values() if run.id in queued - taken and _is_still_to_run(run.status)
+        ]
+        for run in self._waiting:
+            with suppress(OSError):
+                run.update(replace(run.status, outcome="", why="", cancelled=False))
+
+    def spent(self, own: Run) -> float:
+        """Since the job began. `own` is the caller's run, as it stands."""
+        settings, now = self._session.settings, self._session.clock.now()
+        with self._lock:
+            self._runs[own.id] = own
+            bills = [each for run in self._runs.values() for each in billed_for(run, now)]
+        since = 0 if self._job.plan.action == "launch" else self._job.created  # a deploy came before that
+        bills = [each._replace(began=max(each.began, since)) for each in bills if each.ended > since]
+        return total(each.spend(settings) for each in bills).dollars
+
+    def waiting(self, queue: Sequence[str], *, out_of_money: bool = False) -> list[Run]:
+        """Those of this queue that are still wanted, the next one first."""
+        now, ours = self._session.clock.now(), set(queue)
+        with self._lock:
+            for run in self._waiting:
+                if run.asked_to_cancel:
+                    run.update(run.status.over("cancelled", CANCELLED, now))
+                elif out_of_money and run.id in ours:
+                    run.update(run.status.over("out_of_time", out_of_money_words(run.spec.terms), now))
+            self._waiting = [run for run in self._waiting if not run.status.outcome]
+            return [run for run in self._waiting if run.id in ours]
+
+    def take(self, queue: Sequence[str]) -> Run | None:
+        with self._lock:
+            if run := next(iter(self.waiting(queue)), None):
+                self._waiting.remove(run)
+            return run
+
+    def put_back(self, run: Run) -> None:
+        """It has waited longest, and has work to go on from."""
+        with self._lock:
+            self._runs[run.id] = run
+            self._waiting = [run, *(each for each in self._waiting if each.id != run.id)]
+
+    def abandon(self, *, resumable: bool) -> None:
+        """Once no controller is left."""
+        for run in self._waiting:
+            given_up = run.status.over("given_up", "its sweep has no TPU left", self._session.clock.now())
+            with suppress(OSError):
+                run.update(replace(run.status, cancelled=True) if resumable else given_up)
+
+
+def current_run_id(progress: Progress) -> str:
+    return str(progress.facts.get("run_id") or progress.task.watch.run)
+
+
+def _planned(progress: Progress) -> tuple[str, ...]:
+    return (*progress.task.watch.queue, progress.task.watch.run, current_run_id(progress))
+
+
+def _is_still_to_run(status: Status) -> bool:
+    return status.outcome in ("", "given_up")
+
+
+class Lane:
+    """Moves runs on and off one TPU. The journal's `run_id` says which has it, and is written last."""
+
+    def __init__(self, work: Work, step: Watch, sweep: Sweep) -> None:
+        self._work, self._step, self._sweep = work, step, sweep
+        self._runs = Runs(work.settings)
+
+    def others_wait(self, *, out_of_money: bool) -> bool:
+        return bool(self._sweep.waiting(self._step.queue, out_of_money=out_of_money))
+
+    @property
+    def unsettled(self) -> dict[str, tuple[str, float]]:
+        """The runs whose ends were not waited out: the id of each one's TPU, and when it will settle."""
+        return dict(self._work.facts.get("unsettled") or {})
+
+    def note_end(self, run: Run, status: Status) -> None:
+        """Before that status is written."""
+        settles = status.since + self._work.settings.settle_time
+        by_itself = status.outcome in ("finished", "failed", "ended") and status.seen == status.outcome
+        if by_itself and status.starts and run.id in self._step.queue and self._work.clock.now() < settles:
+            self._work.record(unsettled={**self.unsettled, run.id: (status.machine.id, settles)})
+
+    def next_run(self, run: Run, world: World, *, is_lost: bool) -> Run:
+        """The run that is to have the TPU now. It `is_lost` if it has to be brought back."""
+        self._settle(run, world, is_lost)
+        status, tpu = run.status, world.tpu
+        if run.id != self._step.run:
+            has_results_there = tpu.state == "READY" or (tpu.some_up and status.outcome)
+            leaves = (is_lost and not has_results_there) or world.stage == "creating"
+            return self.give_up_tpu(run) if leaves else run
+        if status.outcome:
+            return run
+        if not self._sweep.waiting(self._step.queue):
+            run.update(status.over("cancelled", _NOTHING_WAITS, self._work.clock.now()))
+        elif (tpu.state, tpu.id) == ("READY", status.machine.id) and not (world.stage or tpu.busy or is_lost):
+            return self.hand_on(run)
+        return run
+
+    def hand_on(self, last: Run) -> Run:
+        """To the next that waits, if one still does."""
+        if (run := self._sweep.take(self._step.queue)) is None:
+            return last
+        try:
+            machine, now = last.status.machine, self._work.clock.now()
+            uncleared = last.id if last.status.starts else machine.uncleared
+            machine = replace(machine, name=self._step.spec.name, uncleared=uncleared)
+            if last.status.keep_because:
+                left = f"Run {last.id} left results in ~/{_SET_ASIDE}. {last.status.keep_because}"
+                machine = replace(machine, leftovers=machine.leftovers or left)
+            earlier = last.status.starts or last.spec.replaces
+            run.come_after(earlier, force=last.spec.force and not last.status.starts)
+            status = on_new_tpu(run.status, machine, True, now)
+            set_up = last.id in self._step.queue and last.status.owed != "deploy" and not run.spec.own_setup
+            run.update(replace(status, owed="start" if set_up else "deploy"))
+            self._leave(last, run)
+        except BaseException:
+            self._sweep.put_back(run)
+            raise
+        return run
+
+    def give_up_tpu(self, run: Run) -> Run:
+        """The stand-in gets it, to bring it back or let it go."""
+        stand_in, status, now = self._runs.get(self._step.run), run.status, self._work.clock.now()
+        machine, past = replace(status.machine, leftovers="", uncleared=""), stand_in.status
+        stand_in.update(
+            Status(machine, tenures=past.tenures, recoveries=past.recoveries, clock_from=now, started=False)
+        )
+        if results_are_lost(status, run.spec.terms):
+            run.update(reopened(status))
+        self._leave(run, stand_in)
+        if not run.status.outcome and run.id in self._step.queue:
+            self._queue_again(run, "its TPU was lost")
+        elif not run.status.outcome:  # a deploy by hand, which has no place in the queue
+            run.update(run.status.over("given_up", "its TPU was lost", now))
+        return stand_in
+
+    def _leave(self, last: Run, run: Run) -> None:
+        last.update(last.status.with_tenure(None, self._work.clock.now()))
+        self._work.record(run_id=run.id)
+
+    def _settle(self, current: Run, world: World, is_lost: bool) -> None:
+        """A run whose end has come into doubt waits again."""
+        tpu, seen, now = world.tpu, world.run.verdict, self._work.clock.now()
+        left = {}
+        for run_id, (tpu_id, settles) in self.unsettled.items():
+            went_down = is_lost or world.stage == "creating" or seen.state == "lost"
+            if went_down or tpu_id != current.status.machine.id:
+                run = current if run_id == current.id else self._runs.get(run_id)
+                if run.status.outcome and run.status.machine.id == tpu_id:
+                    run.update(reopened(run.status))
+                    if run is not current:
+                        self._queue_again(run, "its TPU went down just after its end")
+            elif now < settles or tpu.state != "READY" or tpu.unhealthy:
+                left[run_id] = (tpu_id, settles)
+        if left.keys() != self.unsettled.keys():
+            self._work.record(unsettled=left)
+
+    def _queue_again(self, run: Run, why: str) -> None:
+        now = self._work.clock.now()
+        run.update(on_new_tpu(run.status.with_attempt_ended("preempted", why, now), Machine(), True, now))
+        self._sweep.put_back(run)
+
+    def runs_ended(self) -> list[Run]:
+        """On this TPU. The job's first task also answers for those that ended in the queue."""
+        own = (self._step.spec.name,) if self._work.number else (self._step.spec.name, "")
+        runs = map(self._runs.get, filter(self._runs.has, self._step.queue))
+        return [run for run in runs if run.status.outcome and run.status.machine.name in own]
