@@ -65,7 +65,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "Workers": {
         "deploy": ("deploy",),
-        "workers": ("run", "logs", "kill", "ssh", "ssh-config", "chips", "free"),
+        "workers": ("run", "logs", "kill", "ssh", "ssh-config", "chips", "stacks", "free"),
         "files": ("push", "pull", "forward"),
     },
     "Scripts": {"sidecar": ("wait", "workers", "monitor")},
