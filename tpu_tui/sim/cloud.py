@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
 from tpu_tui.sim.audit import AuditLog
-from tpu_tui.sim.catalog import DEFAULT_ZONES, FAMILIES
+from tpu_tui.sim.catalog import DEFAULT_ZONES, FAMILIES, shape_of
 from tpu_tui.sim.compute.resources import Resource as ComputeResource
 from tpu_tui.sim.faults import Faults, error_for
 from tpu_tui.sim.records import PROJECT_NUMBER, ApiError, Event, Json, Removal, Request, not_found, timestamp
-from tpu_tui.sim.tpu.quotas import Quotas, Use, use_of_node, use_of_request
+from tpu_tui.sim.tpu.quotas import ADDRESSES, Quotas, Use, use_of_node, use_of_request
 from tpu_tui.sim.tpu.resources import Host, Node, Operation, Queued, Resource
 from tpu_tui.sim.tpu.specs import node_specs_by_name, scheduling_of, with_server_defaults
 
@@ -33,7 +33,7 @@ class Clock:
 
     def __init__(self, pace: float) -> None:
         self.lock = threading.Condition()
-        self.holds: list[str] = []
+        self.holds: list[str] = []  # a verb, and then its zone if it is held in only one
         self._pace = pace
         self._due: list[tuple[float, int, Transition]] = []
         self._order = itertools.count()
@@ -55,11 +55,14 @@ class Clock:
             heapq.heappush(self._due, (time.monotonic() + seconds, next(self._order), transition))
             self.lock.notify()
 
-    def wait(self, seconds: float, *verbs: str) -> Transition:
+    def wait(self, seconds: float, *verbs: str, zone: str = "") -> Transition:
         """Wait for `seconds` at full pace, and then for as long as one of the verbs is held."""
         yield _TICK + seconds * self._pace
-        while any(verb in self.holds for verb in verbs):
+        while any(self.is_held(verb, zone) for verb in verbs):
             yield _TICK
+
+    def is_held(self, verb: str, zone: str) -> bool:
+        return verb in self.holds or f"{verb} {zone}" in self.holds
 
     def _run(self) -> None:
         with self.lock:
@@ -226,6 +229,20 @@ class Cloud:
         uses = [(node.zone, use_of_node(node.data)) for node in nodes]
         uses += [(each.zone, use_of_request(each.data, each.name)) for each in self.queued.values()]
         self.quotas.require(zone, wanted, uses)
+
+    def address_shortage(self, zone: str, wanted: Iterable[Json]) -> ApiError | None:
+        """Each host of these nodes takes an external address, from its region's limit."""
+
+        def addresses(node: Json) -> int:
+            shape = shape_of(node)
+            return shape.workers if shape and node.get("networkConfig", {}).get("enableExternalIps") else 0
+
+        region = zone.rpartition("-")[0]
+        there = (node for node in self.nodes.values() if node.zone.startswith(f"{region}-"))
+        used = sum(addresses(node.data) for node in there if node.state not in _OFF)
+        if self.quotas.allows(ADDRESSES, region, used + sum(map(addresses, wanted))):
+            return None
+        return error_for("addresses", self.project, zone)
 
     def chips_held(self, hosts: Iterable[Host]) -> bool:
         return self.workers is not None and self.workers.chips_held(hosts)

@@ -93,7 +93,9 @@ def fill(engine: Engine, group: Group, obstacle: ApiError | None) -> Transition:
                 if str(now) != str(group.obstacle):
                     lasting = now
                     _obstruct(group, now)
-            if group.round == this_round and not (group.obstacle or "queue" in engine.clock.holds):
+            if group.round == this_round and not (
+                group.obstacle or engine.clock.is_held("queue", group.zone)
+            ):
                 add_missing_members(engine, group, "PROVISIONING")
                 yield from _boot(engine, group)
                 return
@@ -154,7 +156,7 @@ def _boot(engine: Engine, group: Group) -> Transition:
         engine.cloud.audit.group_call("insert", member.path, member.id)
         engine.set_status(member, "STAGING")
     show(group, "ACTIVATING")
-    yield from engine.clock.wait(6, "create", "create_group", "resize_group")
+    yield from engine.clock.wait(6, "create", "create_group", "resize_group", zone=group.zone)
     if group.round == this_round:
         for member in group.members:
             instances.run(engine, member)

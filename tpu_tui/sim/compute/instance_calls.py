@@ -39,7 +39,9 @@ def create(engine: Engine, request: Request, path: str) -> Operation:
         error = error or engine.shortage(instance)
 
     def must_wait() -> bool:
-        return instance.lacks_capacity or "queue" in engine.clock.holds or bool(engine.shortage(instance))
+        return (
+            instance.lacks_capacity or engine.clock.is_held("queue", zone) or bool(engine.shortage(instance))
+        )
 
     def arrive(error: ApiError | None) -> Transition:
         give_up = time.monotonic() + patience
@@ -51,7 +53,7 @@ def create(engine: Engine, request: Request, path: str) -> Operation:
             yield from engine.clock.wait(1)
         if instance.creation and not error:
             engine.set_status(instance, "STAGING")
-        yield from engine.clock.wait(5, "create", "create_instance")
+        yield from engine.clock.wait(5, "create", "create_instance", zone=zone)
         if instance.creation is None:
             return
         instance.creation = None

@@ -26,10 +26,13 @@ def create(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
     if (zone, name) in cloud.nodes:
         raise already_exists(cloud.nodes[zone, name].path)
     cloud.require_quota(zone, use_of_node(spec))
+    no_addresses = cloud.address_shortage(zone, [spec])
     node = cloud.add_node(zone, name, spec)
     node.creator = request.account
     cloud.record("created", node)
     fault, error = cloud.ordered_failure(request, node.shape.type)
+    if no_addresses and not fault:
+        fault, error = "addresses", no_addresses
 
     def finish() -> None:
         if fault == "preempted_during_create":
@@ -145,7 +148,7 @@ def _change(
     operation = node.operation = cloud.begin(node, verb)
 
     def transition() -> Transition:
-        yield from cloud.clock.wait(_SECONDS[verb], verb)
+        yield from cloud.clock.wait(_SECONDS[verb], verb, zone=node.zone)
         if node.operation is not operation:
             return
         node.operation = None

@@ -7,7 +7,7 @@ from tpu_tui.sim.cloud import Cloud, Transition
 from tpu_tui.sim.faults import CAPACITY
 from tpu_tui.sim.records import ApiError, Request, already_exists
 from tpu_tui.sim.tpu import schema, specs
-from tpu_tui.sim.tpu.quotas import use_of_request
+from tpu_tui.sim.tpu.quotas import REQUESTS, use_of_request
 from tpu_tui.sim.tpu.resources import Operation, Queued
 
 _DELETABLE = ("ACCEPTED", "WAITING_FOR_RESOURCES", "SUSPENDED", "FAILED")
@@ -25,6 +25,11 @@ def create(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
         raise already_exists(cloud.queued[zone, name].path)
     if taken := _name_clash(cloud, zone, list(specs.node_specs_by_name(spec, name))):
         raise taken
+    if not cloud.quotas.allows(REQUESTS, zone, 1 + sum(each.zone == zone for each in cloud.queued.values())):
+        limit = f"Limit: {cloud.quotas.most(REQUESTS, zone)} in zone {zone}."
+        raise ApiError(
+            "RESOURCE_EXHAUSTED", f"Quota limit 'QueuedResourcePerProjectPerZone' has been exceeded. {limit}"
+        )
     cloud.require_quota(zone, use_of_request(spec, name))
     queued = cloud.add_queued(zone, name, spec)
     queued.creator = request.account
@@ -71,7 +76,7 @@ def delete(cloud: Cloud, request: Request, zone: str, name: str) -> Operation:
         cloud.record_removal("delete", request, queued)
         queued.set_state("DELETING")
         _begin_deleting_nodes(cloud, queued)
-        yield from cloud.clock.wait(3, "delete_queued")
+        yield from cloud.clock.wait(3, "delete_queued", zone=zone)
         cloud.remove_queued(queued)
         operation.succeed()
 
@@ -100,7 +105,9 @@ def _grant(cloud: Cloud, queued: Queued, after: float, until: float, provision: 
         if time.time() > until:
             expired = ApiError("DEADLINE_EXCEEDED", "The request expired before capacity became available.")
             queued.set_state("FAILED", error=expired)
-        elif "queue" in cloud.clock.holds or time.time() < after or _lacks_capacity(cloud, queued):
+        elif (
+            cloud.clock.is_held("queue", queued.zone) or time.time() < after or _lacks_capacity(cloud, queued)
+        ):
             yield from cloud.clock.wait(1)
         else:
             yield from provision
@@ -112,10 +119,12 @@ def _lacks_capacity(cloud: Cloud, queued: Queued) -> bool:
 
 
 def _provision(cloud: Cloud, queued: Queued, error: ApiError | None, suspends: bool) -> Transition:
-    error = error or _name_clash(cloud, queued.zone, list(specs.node_specs_by_name(queued.data, queued.name)))
+    wanted = specs.node_specs_by_name(queued.data, queued.name)
+    error = error or _name_clash(cloud, queued.zone, list(wanted))
+    error = error or cloud.address_shortage(queued.zone, wanted.values())
     queued.set_state("PROVISIONING")
     nodes = [] if error else cloud.add_nodes_of(queued)
-    yield from cloud.clock.wait(6, "create", "create_queued")
+    yield from cloud.clock.wait(6, "create", "create_queued", zone=queued.zone)
     if queued.state == "PROVISIONING" and suspends:
         queued.set_state("SUSPENDING", "SERVICE")
         yield _SUSPENDING_AT_LEAST

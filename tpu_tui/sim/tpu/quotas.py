@@ -11,6 +11,9 @@ _SERVICE = "tpu.googleapis.com"
 _PAGE_SIZE = 5
 _UNLIMITED = -1
 _AMPLE = 100_000  # a zone's limit until one is set; Google's own defaults are far lower
+# Limits on counts, which Service Usage does not list here. Google's default for requests is not known.
+REQUESTS, ADDRESSES = "queued-resources", "external-addresses"
+_COUNTS = {REQUESTS: 20, ADDRESSES: _UNLIMITED}
 _SERVING = "tpu-v5s-litepod-serving"
 # By metric: the family that it counts, and how its quota's id begins. v2's and v3's are not known.
 _METRICS = {
@@ -57,12 +60,21 @@ def use_of_request(request: Json, name: str) -> Use | None:
 class Quotas:
     def __init__(self) -> None:
         self._limits: dict[str, dict[str | None, int]] = {}  # by metric and place; None is the zones' default
+        self._counts: dict[str, dict[str | None, int]] = {
+            name: {None: most} for name, most in _COUNTS.items()
+        }
         for metric in _METRICS:
             self._limits[metric] = {None: _AMPLE}
             self._limits[f"{metric}-preemptible"] = {None: _AMPLE}
 
     def set(self, metric: str, limit: int, place: str | None) -> None:
-        self._limits.setdefault(metric, {None: 0})[place] = limit
+        (self._counts.get(metric) or self._limits.setdefault(metric, {None: 0}))[place] = limit
+
+    def allows(self, counted: str, place: str, count: int) -> bool:
+        return not 0 <= self.most(counted, place) < count
+
+    def most(self, counted: str, place: str) -> int:
+        return self._counts[counted].get(place, self._counts[counted][None])
 
     def require(self, zone: str, wanted: Use | None, uses: list[tuple[str, Use | None]]) -> None:
         """Both the zone's limit and its region's apply. `uses` is what each zone's TPUs have already."""
