@@ -207,6 +207,7 @@ def test_what_cannot_be_done_is_refused_with_a_next_step(flags, words):
 
 def test_no_flag_with_one_value_drops_another_in_silence():
     single = [field.flag for field in FIELDS.values() if field.help and field.type in (int, str)]
+    single.remove("--accelerator-type")  # it takes several
     for flag in (*single, "--preset", "--runtime-version", "--machine-type", "--image", "--subnet"):
         with pytest.raises(BadInput, match=f"{flag} takes one value, and was given 1 and 2"):
             spec_of(f"{flag} 1 {flag}=2")

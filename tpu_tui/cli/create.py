@@ -97,7 +97,7 @@ _IGNORED_SWITCHES = (
 )
 # For --help. A flag that comes earlier there is not listed again.
 TPU_FLAGS = (
-    "--preset", "--size", "--version", "--on-demand", "--reserved", "--reservation", "--flex-start",
+    "--race", "--preset", "--size", "--version", "--on-demand", "--reserved", "--reservation", "--flex-start",
     "--max-run-duration", "--node-count", "--valid-until-duration", "--labels", "--data-disk",
     "--service-account", "--internal-ips", "--api", "--retry", "--retry-randomness",
 )  # fmt: skip
@@ -212,6 +212,8 @@ def _argument(field: CreateField) -> str:
 
 
 def _value(field: CreateField, given: Any) -> Any:
+    if field.key == "accelerator_type":
+        return ",".join(given)
     if field.repeated or not isinstance(given, tuple):
         return given
     if len(given) > 1:
@@ -251,7 +253,8 @@ def _option(field: CreateField) -> _Decorator:
         return click.option(
             f"{field.flag}/--no-{field.flag[2:]}", _argument(field), default=None, help=field.help
         )
-    option = _single if field.type in (int, str) else partial(click.option, multiple=True)
+    once = field.type in (int, str) and field.key != "accelerator_type"
+    option = _single if once else partial(click.option, multiple=True)
     kind = click.IntRange(1) if field.type is int else str
     return option(field.flag, _argument(field), type=kind, metavar=field.shape, help=field.help)
 
@@ -296,7 +299,7 @@ _GROUPS: FlagGroups = {
 @plan_options
 @planning
 def create(planner: Planner, name: str | None, replace: bool, **flags: Any) -> Plan:
-    """Create a TPU. Several zones are tried in turn."""
+    """Create a TPU. Several zones are tried in turn or, with --race, at once."""
     session = planner.session
     options = create_options_from(session.settings, flags)
     name = name or unused_name(session, _unnarrowed(session).fleet().tpus)

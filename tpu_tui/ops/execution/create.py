@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from tpu_tui.cloud.failures import failure
+from tpu_tui.cloud.failures import failure, unless_refused
 from tpu_tui.cloud.shapes import Reading
 from tpu_tui.cloud.source import Operation, Spec
 from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
@@ -14,7 +14,7 @@ from tpu_tui.model import FLEX_START, Kind, Phase, Ref, Tpu, is_request
 from tpu_tui.ops.execution.delete import delete, tidy
 from tpu_tui.ops.execution.work import Work
 from tpu_tui.ops.records.journal import Attempt, Created
-from tpu_tui.ops.records.plan import RUN_LABEL, Create, Delete, Target
+from tpu_tui.ops.records.plan import RUN_LABEL, Create, Delete, Target, which
 from tpu_tui.ops.records.saved_specs import asked_specs
 
 # One try at creating a TPU in one zone, through lost, late and stale replies.
@@ -100,6 +100,7 @@ def _send(work: Work, spec: Spec) -> CloudError | None:
     earlier = work.progress.attempt
     now = work.clock.now()
     mine = replace(earlier, last=now, operation="") if earlier else Attempt(spec.zone, now, now)
+    mine = replace(mine, accelerator_type=spec.accelerator_type)
     # The journal alone gives the token, so it is the same after a lost reply and after a kill.
     change = replace(spec.change, token=f"{work.job.id} {mine.first} {mine.id}")
     try:
@@ -202,6 +203,42 @@ def clear_failed_attempt(work: Work, spec: Spec) -> None:
     work.record(attempt=None)
 
 
+def find_own(work: Work, spec: Spec) -> Reading | None:
+    """What the task's last request has made, if that is there and is shown to be ours. It sends nothing."""
+    sent, created, deleting = work.progress.attempt, work.progress.created, work.progress.deleting
+    assert sent is not None
+
+    def is_ours(found: Reading | None) -> bool:
+        if found is None:
+            return False
+        if (
+            deleting and deleting.id == found.tpu.id
+        ):  # the delete was written down, but may not have been sent
+            return not deleting.finished
+        if created:
+            return found.tpu.id == created.id
+        ended = _outcome(work, spec, sent)  # asked after the read, so a create still under way vouches for it
+        marked = sent.id == found.tpu.id or RUN_LABEL in spec.labels
+        if (sent.failed or ended.error) and not (found.tpu.dead or marked):
+            return False  # a create that surely failed can have left only something dead
+        return _is_ours(work, spec, found, ended)
+
+    unanswered = not (created or sent.operation or sent.failed or sent.id)
+    while True:
+        may_yet_arrive = unanswered and work.clock.now() < sent.last + work.settings.request_timeout
+        if is_ours(found := work.confirm(spec.kind, spec.ref, is_ours)):
+            return found
+        if not may_yet_arrive:
+            return None
+
+
+def _outcome(work: Work, spec: Spec, sent: Attempt) -> Operation:
+    with unless_refused():  # forgotten or forbidden, which says nothing
+        if sent.operation:
+            return work.patiently(lambda: work.session.source(spec.kind).poll(sent.operation, creating=True))
+    return Operation()
+
+
 def _is_stuck(work: Work, found: Reading) -> bool:
     return work.patiently(lambda: work.session.source(found.tpu.kind).obstacle(found)) is not None
 
@@ -210,7 +247,7 @@ def _record_created(work: Work, spec: Spec, found: Reading) -> None:
     if is_request(spec.kind) or spec.scheduling == FLEX_START:
         with suppress(TpuTuiError):  # it only fills gaps in what the API shows later
             asked_specs(work.settings).save(spec, found.tpu.id)
-    work.record(created=Created(spec.zone, found.tpu.id))
+    work.record(created=Created(spec.zone, found.tpu.id, spec.accelerator_type))
 
 
 def _past_creating(found: Reading | None) -> bool:
@@ -274,49 +311,50 @@ def _name_taken(spec: Spec) -> Refused:
     return Refused(message, "It was not touched. Look at it with: tpu-tui list")
 
 
-# The step that creates a TPU exactly once, through stockouts and restarts: which zone to try, and when.
+# The step that creates a TPU exactly once, through stockouts and restarts: which type and zone, and when.
 
 
 _QUOTA_PATIENCE = 5  # quota is not cured by a quick retry, so wait this many intervals
 _RESENDS = 3  # of a create that failed in a way that may pass, or that has to be confirmed
 _SHORTAGES = (Failure.STOCKOUT, Failure.QUOTA)
 _EVERYWHERE = (Failure.LOGIN, Failure.API_DISABLED, Failure.ABORTED)  # no other zone would say otherwise
+_NOWHERE = "No zone could create it."
 
 
 def create(work: Work, step: Create) -> None:
-    by_zone = {spec.zone: spec for spec in step.specs}
-    zones = list(by_zone)
-    begun = work.progress.created or work.progress.attempt
-    round_ = zones[zones.index(begun.zone) :] if begun else list(zones)
+    specs, progress = list(step.specs), work.progress
+    begun = progress.created or progress.attempt
+    round_ = specs[specs.index(progress.spec_of(begun)) :] if begun else list(specs)
     reasons: dict[str, CloudError] = {}
     while True:
-        for zone in round_:
-            if earlier := work.progress.attempt:
-                clear_failed_attempt(work, by_zone[earlier.zone])
-            spec = by_zone[work.progress.created.zone if work.progress.created else zone]
-            work.note(f"creating in {spec.zone}" if spec is not step.specs[0] else "")
-            last_chance = len(zones) == 1 or (zone == round_[-1] and not step.retry)
+        for in_turn in round_:
+            if earlier := progress.attempt:
+                clear_failed_attempt(work, progress.spec_of(earlier))
+            spec = progress.spec_of(progress.created) if progress.created else in_turn
+            work.note(f"creating {spec.accelerator_type} in {spec.zone}" if spec != step.specs[0] else "")
+            last_chance = len(specs) == 1 or (in_turn is round_[-1] and not step.retry)
             if (error := _try_zone(work, spec, may_wait=last_chance)) is None:
                 return
-            if work.progress.attempt:
+            if progress.attempt:
                 tidy(work, spec.kind, spec.ref)
             if error.kind in _EVERYWHERE:
                 raise error
-            reasons[zone] = error
+            reasons[which(step.specs, in_turn)] = error
             if not (error.transient or error.kind in _SHORTAGES):
-                zones.remove(zone)
-        if not step.retry or not zones:
-            raise _summed_up(reasons)
-        if failed := work.progress.attempt:  # now, before anyone else can have taken the name
-            clear_failed_attempt(work, by_zone[failed.zone])
-        only_quota = all(zone in reasons and reasons[zone].kind is Failure.QUOTA for zone in zones)
+                specs.remove(in_turn)
+        if not step.retry or not specs:
+            raise summed_up(reasons)
+        if failed := progress.attempt:  # now, before anyone else can have taken the name
+            clear_failed_attempt(work, progress.spec_of(failed))
+        last_errors = [reasons.get(which(step.specs, spec)) for spec in specs]
+        only_quota = all(error and error.kind is Failure.QUOTA for error in last_errors)
         seconds = step.retry * (_QUOTA_PATIENCE if only_quota else 1)
         seconds *= random.uniform(1, step.retry_randomness)
-        if (said := _summed_up(reasons).message) != work.facts.get("last_error"):
+        if (said := summed_up(reasons).message) != work.facts.get("last_error"):
             work.record(last_error=said)
         work.note("quota used up" if only_quota else "no capacity", until=time.time() + seconds)
         work.pause(0 if work.progress.created else seconds)
-        round_ = list(zones)
+        round_ = list(specs)
 
 
 def _try_zone(work: Work, spec: Spec, *, may_wait: bool) -> CloudError | None:
@@ -345,13 +383,19 @@ def _worth_resending(work: Work, error: CloudError) -> bool:
     # Giving up now would leave a TPU deleted, and a refusal may be only the delete's wake.
     # What a failed try of our own left behind is deleted too, but that loses nothing.
     replaces = any(isinstance(step, Delete) for step in work.progress.task.steps)
-    return replaces or bool(work.job.plan.parent)
+    return replaces or work.unattended
 
 
-def _summed_up(reasons: dict[str, CloudError]) -> CloudError:
+def summed_up(reasons: dict[str, CloudError]) -> CloudError:
     telling = max(reversed(reasons.values()), key=lambda error: error.kind in _SHORTAGES)
     if len(reasons) == 1:
         return telling
-    lines = "".join(f"\n  {zone}: {error.message}" for zone, error in reasons.items())
-    hints = "\n".join(dict.fromkeys(error.hint for error in reasons.values()))
-    return CloudError(telling.kind, f"No zone could create it.{lines}", hints)
+    lines = "".join(
+        # A zone of a race has summed up its own types already.
+        error.message.removeprefix(_NOWHERE)
+        if error.message.startswith(_NOWHERE)
+        else f"\n  {zone}: {error.message}"
+        for zone, error in reasons.items()
+    )
+    hints = dict.fromkeys(hint for error in reasons.values() for hint in error.hint.splitlines())
+    return CloudError(telling.kind, _NOWHERE + lines, "\n".join(hints))

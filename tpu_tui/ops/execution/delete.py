@@ -140,7 +140,7 @@ def _end_other_jobs(work: Work, step: Delete) -> None:
     for ref in work.progress.task.claims:
         DeployStore(work.settings, ref).mark_deleted()
     for job, progress in jobs.about(work.session.key(target.kind, target.ref)):
-        if job.id != work.job.id and progress.unfinished and not progress.stop:
+        if job.id != work.job.id and progress.unfinished and not (progress.stop or job.plan.race_of):
             jobs.cancel(job, progress, because=f"Ended: you deleted {target.ref.name}.")
 
 
@@ -150,7 +150,10 @@ def _end_other_jobs(work: Work, step: Delete) -> None:
 def call_off(work: Work, step: CallOff) -> None:
     work.session.require_writable()
     others = _end_jobs(work, step)
+    leaving = work.session.jobs.leaving()
     for spec in step.specs:
+        if work.session.key(spec.kind, spec.ref) in leaving:
+            continue  # its race sees to that, however long it takes
         # A request that was on its way when its job ended may take a moment to show.
         sent = any(p.attempt and p.attempt.zone == spec.zone and not p.attempt.failed for p in others)
         if (found := work.confirm(spec.kind, spec.ref, bool, LOOKS if sent else 2)) is None:
@@ -172,11 +175,15 @@ def _end_jobs(work: Work, step: CallOff) -> list[Progress]:
     def about_it() -> list[JobTask]:
         parent = work.job.plan.parent  # with nobody there, another job's TPU is not ours to end
         others = [each for each in jobs.about(*keys) if each.job.id != work.job.id]
-        return [each for each in others if not parent or parent in (each.job.id, each.job.plan.parent)]
+        return [
+            each
+            for each in others
+            if not parent or parent in (each.job.id, each.job.plan.parent, each.job.plan.race_of)
+        ]
 
     for _ in work.polls("the other jobs to end"):
         others = [(job, progress) for job, progress in about_it() if job.id != work.job.plan.parent]
-        going = [(job, progress) for job, progress in others if progress.unfinished]
+        going = [(job, progress) for job, progress in others if progress.unfinished and not job.plan.race_of]
         for job, progress in sorted(going, key=lambda pair: not pair[0].plan.watches):
             if not progress.stop:
                 jobs.cancel(job, progress, because=f"Ended: you deleted {step.specs[0].name}.")

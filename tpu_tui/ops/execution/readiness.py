@@ -10,7 +10,8 @@ from tpu_tui.errors import CloudError, Failure, Gone, Refused, TpuTuiError
 from tpu_tui.model import Kind, Phase, Ref, Tpu, member_kind, tpu_variables
 from tpu_tui.ops.execution.create import wait_for_capacity
 from tpu_tui.ops.execution.work import Stopped, Work
-from tpu_tui.ops.records.plan import Power, Redeploy, RunCommand, Task, WaitReady, require_same, specs_of
+from tpu_tui.ops.records.journal import Progress
+from tpu_tui.ops.records.plan import Power, Redeploy, RunCommand, WaitReady, require_same, specs_of
 from tpu_tui.storage import private_dir
 from tpu_tui.text import printable
 
@@ -69,15 +70,18 @@ def living(work: Work, planned: Ref) -> Tpu:
     def hopeful(found: Reading | None) -> bool:
         return found is not None and not found.tpu.hopeless and not (deleted and deleted.id == found.tpu.id)
 
-    if (found := work.confirm(_kind_of(work.progress.task), ref, hopeful)) is None:
+    if (found := work.confirm(_kind_of(work.progress), ref, hopeful)) is None:
         raise Gone(ref)
     if found.tpu.hopeless:
         raise TpuTuiError(f"{ref} is {found.tpu.state}, and will not become ready.", "Recreate it.")
     return found.tpu
 
 
-def _kind_of(task: Task) -> Kind:
+def _kind_of(progress: Progress) -> Kind:
     """Of the TPUs that a task brings up or waits for."""
+    task = progress.task
+    if progress.created:
+        return member_kind(progress.spec_of(progress.created).kind)
     waited = [step.kind for step in task.steps if isinstance(step, WaitReady)]
     specified = [member_kind(spec.kind) for step in task.steps for spec in specs_of(step)]
     deployed = [step.kind for step in task.steps if isinstance(step, Redeploy)]

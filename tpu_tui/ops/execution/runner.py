@@ -11,6 +11,7 @@ from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
 from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.execution.create import create
 from tpu_tui.ops.execution.delete import call_off, delete, save
+from tpu_tui.ops.execution.race import contend, losers_words, race, resume_races, withdraw
 from tpu_tui.ops.execution.readiness import power, run_command, wait_ready
 from tpu_tui.ops.execution.update import update
 from tpu_tui.ops.execution.work import Stopped, TimedOut, Work
@@ -20,6 +21,7 @@ from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import (
     CallOff,
     Check,
+    Contend,
     Create,
     Delete,
     Power,
@@ -30,6 +32,7 @@ from tpu_tui.ops.records.plan import (
     Update,
     WaitReady,
     Watch,
+    Withdraw,
     changes_of,
 )
 from tpu_tui.ops.session import Session
@@ -49,7 +52,7 @@ _SPARE_FILES = 64
 _FILES_PER_TASK = 4
 
 
-def run_step(work: Work, step: Step) -> None:
+def run_step(work: Work, step: Step) -> str | None:
     match step:
         case Check():
             work.patiently(lambda: Catalog(work.session.source(step.spec.kind)).require_offered(step.spec))
@@ -57,8 +60,14 @@ def run_step(work: Work, step: Step) -> None:
             save(work, step)
         case Delete():
             delete(work, step)
+        case Create(race=True):
+            race(work, step, run_job)
         case Create():
             create(work, step)
+        case Contend():
+            contend(work, step, run_job)
+        case Withdraw():
+            return withdraw(work)
         case Power():
             power(work, step)
         case Update():
@@ -77,11 +86,14 @@ def run_step(work: Work, step: Step) -> None:
             raise TypeError("Only a babysitter can watch.")
         case _:
             assert_never(step)
+    return None
 
 
 def run_job(session: Session, job: Job, run: RunStep = run_step) -> None:
     """The caller holds the job's lock."""
     unfinished = [n for n, progress in enumerate(job.refresh().tasks) if progress.status == "running"]
+    if any(task.races for task in job.plan.tasks):
+        resume_races(session, job, run_job)
     works = [Work(session, job, number) for number in unfinished]
     with ThreadPoolExecutor(_parallel_tasks(job, len(works))) as pool:
         list(pool.map(lambda work: _run_task(work, run), works))
@@ -92,7 +104,7 @@ def _run_task(work: Work, run: RunStep) -> None:
     status, hint, failure = "failed", "", "final"
     try:
         message = _run_steps(work, run) or ""
-        status, hint = "done", f"Undo with: {task.undo}" if task.undo else ""
+        status, hint = "done", f"Undo with: {task.undo}" if task.undo else losers_words(work)
     except Stopped:
         stop = work.progress.stop or {}
         status, message = stop["status"], stop["message"]
@@ -111,7 +123,12 @@ def _run_task(work: Work, run: RunStep) -> None:
     if status == "cancelled" or (status == "failed" and (failure == "passing" or _has_deleted(work))):
         hint = f"{hint}\n{next_step(job, work.progress)}".strip()
     if status == "failed" and not (job.plan.parent or work.has_said_why):  # a babysitter speaks for both
-        work.alert("failed", f"{job.plan.action.capitalize()} of {task.ref.name} failed. {message}")
+        what = (
+            f"Withdrawing {task.ref}"
+            if job.plan.race_of
+            else f"{job.plan.action.capitalize()} of {task.ref.name}"
+        )
+        work.alert("failed", f"{what} failed. {message}")
     with suppress(OSError):  # then it reads as interrupted, which is true enough
         job.append("end", work.number, sync=True, status=status, message=message, hint=hint, failure=failure)
 

@@ -63,7 +63,7 @@ class Work:
         deadline = self.clock.awake() + self.settings.wait_timeout
         while True:
             try:
-                self.job.append(event, self.number, sync=event == "facts", **details)
+                self.job.append(event, self.number, sync=event != "step", **details)
                 break
             except OSError:
                 if self.clock.awake() > deadline or not self.job.folder.is_dir():
@@ -83,6 +83,11 @@ class Work:
         history.record(self.settings, what, self.progress.place, text)
         if notify_user:
             notify(self.settings, what, self.progress.place, text)
+
+    @property
+    def unattended(self) -> bool:
+        """It works for another job, so it waits trouble out where a user's own job would give up."""
+        return bool(self.job.plan.parent or self.job.plan.race_of)
 
     @property
     def output_file(self) -> Path:
@@ -133,7 +138,7 @@ class Work:
         calm = self.clock.awake() - self._trouble_until
         if not self._troubles or calm > self.settings.request_timeout + 2 * self.settings.poll_interval:
             self._troubles, self._trouble_since = 0, self.clock.awake()
-        if self.clock.awake() - self._trouble_since > self.settings.wait_timeout and not self.job.plan.parent:
+        if self.clock.awake() - self._trouble_since > self.settings.wait_timeout and not self.unattended:
             raise error
         self._troubles += 1
         seconds = backoff(
@@ -161,7 +166,8 @@ class Work:
                 return result
 
     def read(self, kind: Kind, ref: Ref) -> "Reading | None":
-        return self.patiently(lambda: self.session.read(kind, ref))
+        found = self.patiently(lambda: self.session.read(kind, ref))
+        return None if found and found.tpu.id in self.facts.get("deleted_before", ()) else found
 
     def confirm(self, kind: Kind, ref: Ref, expected: Expected, looks: int = LOOKS) -> "Reading | None":
         """The first reading that is as expected. Any other is believed only after this many in a row."""
@@ -177,7 +183,7 @@ class Work:
     def send(self, change: Change, protected: tuple[Ref, ...] = (), **facts: Any) -> str:
         """The one place where a job changes the cloud. It checks the guards, then records, then sends."""
         self.pause(0)
-        unattended = self.progress.deleting or self.job.plan.parent
+        unattended = self.progress.deleting or self.unattended
         while change.verb == "create" and unattended and self.session.read_only:
             self.note(READ_ONLY_NOTE)  # failing here would leave the TPU deleted
             self.pause(self.settings.poll_interval)
@@ -229,4 +235,9 @@ class Work:
     def _guarded(self, change: Change) -> tuple[Ref, ...]:
         """A task that overrides a guard lists what stays protected."""
         task = self.progress.task
-        return () if task.overrides or self._clears_failed_create else task.endangered(change)
+        if task.overrides or self._clears_failed_create:
+            return ()
+        if self.job.plan.race_of and change.verb == "delete":  # a lock with no zone means the winner
+            locks = [held for held in self.session.reservations.all() if held.zone]
+            return tuple(ref for ref in task.creates[0].refs if any(held.covers(ref) for held in locks))
+        return task.endangered(change)

@@ -1,7 +1,8 @@
 """Every setting of a new TPU, once. Flags, preset keys and the form's fields all follow from these rows."""
 
-# ruff: noqa: RUF009 (`_row` returns a dataclass field, not a shared default)
+import re
 
+# ruff: noqa: RUF009 (`_row` returns a dataclass field, not a shared default)
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
@@ -74,7 +75,7 @@ class CreateOptions:
     """What the user wrote, not yet checked. An empty value was not given. New rows go last."""
 
     zone: str = _row("", "")
-    accelerator_type: str = _row("", "Such as v4-32.", "TYPE")
+    accelerator_type: str = _row("", "Such as v4-32. Several are tried in order.", "TYPE,...")
     size: int = _row(0, "The family setting at this size.", "N")
     topology: str = _row("", "The layout of the chips.", "AxBxC", ("Topology", "2x2x4"))
     version: str = _row("", "By default, the usual one for the type.", "RUNTIME")
@@ -178,6 +179,17 @@ class CreateOptions:
         "API",
         ("API", "tpu or compute"),
     )
+    race: bool = _row(
+        False,
+        "Ask in all zones at once, and keep the first TPU that is ready.",
+        form=("Race", "ask in all zones at once"),
+    )
+
+    @property
+    def types(self) -> tuple[str, ...]:
+        """Those that `accelerator_type` lists, each in the API's spelling."""
+        written = (each.strip().lower() for each in self.accelerator_type.split(","))
+        return tuple(dict.fromkeys(re.sub("^v5e-", "v5litepod-", each) for each in written if each))
 
     def given(self) -> dict[str, Any]:
         return {each.name: value for each in fields(self) if (value := getattr(self, each.name))}
@@ -187,10 +199,10 @@ class CreateOptions:
         given = top.given()
         kept: dict[str, Any] = self.given() | {"queued": self.queued or self.best_effort}
         if top.size or top.accelerator_type or top.type:
-            family = split_type(self.accelerator_type)[0] or self.type
+            families = [split_type(each)[0] for each in self.types or (self.type,) if each]
             kept |= {"accelerator_type": "", "size": 0, "topology": "", "type": ""}
-            if family and top.size and not top.type:
-                kept["accelerator_type"] = f"{family}-{top.size}"
+            if top.size and not top.type:
+                kept["accelerator_type"] = ",".join(f"{family}-{top.size}" for family in families)
         for ways in _ALTERNATIVES:
             unused = [way for way in ways if not given.keys() & way]
             if len(unused) < len(ways):

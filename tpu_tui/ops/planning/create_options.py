@@ -64,9 +64,17 @@ def preset(settings: Settings, name: str) -> CreateOptions:
 
 
 def build_specs(name: str, wishes: CreateOptions, settings: Settings) -> tuple[list[Spec], list[str]]:
-    """A spec for each zone, and notes on the choices made. It needs no network, so a form may call it."""
-    blueprint, notes = build_blueprint(name, wishes, settings)
-    return specs_of(blueprint, settings.project), notes
+    """A spec for each type and zone, and notes on the choices made. It needs no network."""
+    if wishes.version and len(set(map(usual_runtime, wishes.types))) > 1:
+        message = f"No one runtime suits all of {', '.join(wishes.types)}."
+        raise BadCreateOption("version", message, "Leave --version out, and each gets its usual one.")
+    specs: list[Spec] = []
+    notes: list[str] = []
+    for accelerator in wishes.types or ("",):
+        blueprint, more = build_blueprint(name, replace(wishes, accelerator_type=accelerator), settings)
+        specs += specs_of(blueprint, settings.project)
+        notes += more
+    return specs, list(dict.fromkeys(notes))
 
 
 def create_options_of(spec: Spec) -> CreateOptions:
@@ -162,7 +170,7 @@ def preset_of(blueprint: Blueprint) -> CreateOptions:
 def normalized(options: CreateOptions) -> CreateOptions:
     """The same request, with its type, scheduling and queueing each said in one way."""
     options = replace(options, topology=options.topology.strip().lower())
-    accelerator = re.sub("^v5e-", "v5litepod-", options.accelerator_type.strip().lower())
+    accelerator = ",".join(options.types)
     if at_most_one(options, "accelerator_type", "type") == "type":
         accelerator = _type_of_family(options)
     written_size = re.search(r"-([0-9]+)$", accelerator[:100])

@@ -8,14 +8,21 @@ from dataclasses import replace
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import gcloud_lines
 from tpu_tui.errors import BadInput, CloudError, Failure, Refused, TpuTuiError
-from tpu_tui.model import Phase, Ref, Tpu, api_of, member_kind
+from tpu_tui.model import FLEX_START, Phase, Ref, Tpu, api_of, is_request, member_kind
 from tpu_tui.ops.catalog import NotOffered
+from tpu_tui.ops.monitoring.quotas import Quotas
 from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.create_options import build_specs, create_options_of
 from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
-from tpu_tui.ops.records.plan import Create, Plan, Save, Step, Task, WaitReady, unlabelled
+from tpu_tui.ops.records.plan import Create, Plan, Save, Step, Task, WaitReady, unlabelled, which
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import store_setting
+
+_ANY_ZONE = "us-central1-a"  # stands in while the zones are yet to be found
+_RACE = (
+    "The other requests are then withdrawn, and so are all if you cancel. "
+    "Each uses quota meanwhile, and two TPUs or more may be billed briefly."
+)
 
 
 def unused_name(session: Session, tpus: Iterable[Tpu]) -> str:
@@ -40,19 +47,27 @@ def draft_create(planner: Planner, name: str, wishes: CreateOptions) -> Plan:
     """The plan for a name that is free, made with no call to the cloud."""
     session = planner.session
     specs, notes = build_specs(name, with_default_zone(session, wishes), session.settings)
-    task = Task(specs[0].ref, summary_of(specs[0]), planner.bring_up(specs), claims_of(specs), tuple(notes))
-    return planner.assemble("create", (task,))
+    return planner.assemble("create", (_task(planner, specs, notes, race=wishes.race),))
 
 
 def plan_create(planner: Planner, name: str, wishes: CreateOptions, *, replace_dead: bool = False) -> Plan:
-    def task(draft: Task) -> Task:
-        create = draft.steps[0]
-        assert isinstance(create, Create)
-        specs, passed_over = _where_offered(planner, create.specs)
+    session = planner.session
+    if wishes.race and not wishes.zone:
+        samples, choices = build_specs(name, replace(wishes, zone=_ANY_ZONE), session.settings)
+        wanted, found = anywhere(planner, samples)
+        choices += found
+    else:
+        wanted, choices = build_specs(name, with_default_zone(session, wishes), session.settings)
+
+    def task(wanted: list[Spec]) -> Task:
+        specs, passed_over = _where_offered(planner, wanted)
         clearing: list[Step] = []
-        notes = [*draft.notes, *passed_over]
-        for spec in specs:
-            if (holder := _holder_of_name(planner, spec)) is None:
+        notes = [*choices, *passed_over]
+        races = wishes.race and len({spec.zone for spec in specs}) > 1
+        planner.require_no_race(specs, may_wait=races)
+        leaving = {key.ref for key in planner.session.jobs.leaving()} if races else ()
+        for spec in {spec.zone: spec for spec in reversed(specs)}.values():
+            if spec.ref in leaving or (holder := _holder_of_name(planner, spec)) is None:
                 continue
             if not replace_dead:
                 hint = "Pick another name, or add --replace to replace a dead TPU."
@@ -65,11 +80,65 @@ def plan_create(planner: Planner, name: str, wishes: CreateOptions, *, replace_d
                 raise Refused(f"{holder.ref} is {holder.state}.", hint)
             clearing += [Save(subject.target, subject.spec), subject.deletion()]
             notes.append(f"Replaces {holder.ref}, which is {holder.state}.")
-        steps = (*clearing, *planner.bring_up(specs))
-        return Task(specs[0].ref, draft.summary, steps, claims_of(specs), tuple(notes))
+        new = _task(planner, specs, notes, race=wishes.race)
+        return replace(new, steps=(*clearing, *new.steps))
 
-    draft = draft_create(planner, name, wishes).tasks[0]
-    return planner.plan("create", [(draft.ref, draft)], task)
+    return planner.plan("create", [(wanted[0].ref, wanted)], task)
+
+
+def _task(planner: Planner, specs: Sequence[Spec], notes: Sequence[str], *, race: bool) -> Task:
+    steps, notes = planner.bring_up(specs, race=race), list(notes)
+    by_type = {spec.accelerator_type: spec for spec in specs}
+    if isinstance(steps[0], Create) and steps[0].race:
+        notes.append(_RACE)
+    elif race:
+        notes.append("With one zone, there is nothing to race.")
+    if len(by_type) > 1 and (is_request(specs[0].kind) or specs[0].scheduling == FLEX_START):
+        notes.append("A request waits for its type. The next is asked for only if it fails or expires.")
+    summary = "; else ".join(map(summary_of, by_type.values()))
+    return Task(specs[0].ref, summary, steps, claims_of(specs), tuple(notes))
+
+
+def anywhere(planner: Planner, samples: Sequence[Spec]) -> tuple[list[Spec], list[str]]:
+    """For a race with no zones: each of these wherever it is offered and has quota, with notes."""
+    if tie := samples[0].tied_to_zone:
+        raise BadInput(f"It cannot race in any zone: {tie} ties it.", "Name its zones with --zone.")
+    settings, types = planner.session.settings, " or ".join(spec.accelerator_type for spec in samples)
+    offered: list[Spec] = []
+    for sample in samples:
+        catalog = planner.catalog_of(api_of(sample.kind))
+        catalog.zones()  # if that is refused, it is the thing to say
+        offered += map(sample.in_zone, catalog.zones_offering(sample.accelerator_type))
+    if not offered:
+        raise NotOffered(f"No zone offers {types}.", "See the choices: tpu-tui types")
+    # A TPU outside the zones setting would never be listed.
+    specs = [
+        each
+        for each in offered
+        if each.zone in (settings.zones or (each.zone,)) and planner.allows_zone(each.zone)
+    ]
+    if not specs:
+        zones = ", ".join(dict.fromkeys(spec.zone for spec in offered))
+        message = f"Only {zones} can have {types}, and the zones setting or the run's buckets rule that out."
+        raise BadInput(message, "Name the zones with --zone.")
+    if (quotas := planner.quotas) is None:
+        return specs, ["Quota could not be read, so it asks in every zone that offers the type."]
+    short = [spec for spec in specs if not _has_quota(quotas, spec)]
+    places = ", ".join(f"{spec.accelerator_type} in {spec.zone}" for spec in short)
+    if len(short) == len(specs):
+        raise Refused(
+            f"There is too little quota for {places}.", "See: tpu-tui quota. Or name zones with --zone."
+        )
+    notes = [f"Passes over {places}, for lack of quota."] if short else []
+    return [spec for spec in specs if spec not in short], notes
+
+
+def _has_quota(quotas: Quotas, spec: Spec) -> bool:
+    """Or may have: Compute Engine's quotas, and some others, are not known."""
+    room = (
+        quotas.room(spec.accelerator_type, spec.scheduling, spec.zone) if api_of(spec.kind) == "tpu" else None
+    )
+    return room is None or room.fits(spec.accelerator_type, len(spec.node_names))
 
 
 def _where_offered(planner: Planner, specs: Sequence[Spec]) -> tuple[list[Spec], list[str]]:
@@ -81,14 +150,14 @@ def _where_offered(planner: Planner, specs: Sequence[Spec]) -> tuple[list[Spec],
             _require_offered(planner, spec)
             offered.append(spec)
         except BadInput as error:
-            reasons[spec.zone] = error
+            reasons[which(specs, spec)] = error
         except CloudError as error:
             if error.transient or error.kind is Failure.API_DISABLED:
                 raise
-            reasons[spec.zone] = error
+            reasons[which(specs, spec)] = error
     if offered:
         return offered, [f"Passes over {zone}. {error.message}" for zone, error in reasons.items()]
-    last, wanted = reasons[specs[-1].zone], specs[0].accelerator_type
+    last, wanted = reasons[which(specs, specs[-1])], specs[0].accelerator_type
     if len(reasons) > 1:
         lines = "".join(f"\n  {zone}: {error.message}" for zone, error in reasons.items())
         last.message = f"No zone can create it.{lines}"

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 from tpu_tui.cloud.shapes import Reading
@@ -14,7 +16,8 @@ from tpu_tui.fleet.select import NoSuchTpu, fits, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Api, Key, Kind, Phase, Ref, Requester, Tpu, api_of, is_request, member_kind
 from tpu_tui.ops.catalog import Catalog
-from tpu_tui.ops.costs import bill_note
+from tpu_tui.ops.costs import PRICES_DATE, Price, bill_note, price
+from tpu_tui.ops.monitoring.quotas import Quotas, look_up
 from tpu_tui.ops.records.jobs import Awaited, awaited
 from tpu_tui.ops.records.plan import (
     CallOff,
@@ -42,6 +45,7 @@ from tpu_tui.ops.records.runs import new_run_id
 from tpu_tui.ops.records.saved_specs import Saved, capture, is_dead, live_nodes
 from tpu_tui.ops.session import Session
 from tpu_tui.reservations.reservation import current_requester
+from tpu_tui.settings import Settings
 
 # What an action on some rows really applies to: a TPU, or the request that owns them.
 
@@ -134,6 +138,7 @@ class Options:
     deploy: str | None = None
     only_preempted: bool = False
     fallback_zones: tuple[str, ...] = ()
+    race: bool = False
 
 
 class _Needless(Exception):
@@ -158,6 +163,15 @@ class Planner:
         self.requester = requester or current_requester()
         self.catalog = Catalog(session.cloud)
         self._catalogs: dict[Api, Catalog] = {"tpu": self.catalog}
+        self.allows_zone: Callable[[str], bool] = lambda zone: True  # of those that a race finds by itself
+
+    @cached_property
+    def quotas(self) -> Quotas | None:
+        """None if they cannot be read."""
+        try:
+            return look_up(self.session, self.session.fleet().tpus)
+        except TpuTuiError:
+            return None
 
     def catalog_of(self, api: Api) -> Catalog:
         if api not in self._catalogs:
@@ -168,11 +182,15 @@ class Planner:
         self.catalog_of(api_of(spec.kind)).require_offered(spec)
 
     def delete(self, tpus: Sequence[Tpu], action: str = "delete") -> Plan:
+        leaving = self.session.jobs.leaving()
+
         def task(rows: list[Tpu]) -> Task:
             subject = self.subject(rows)
             if action == "sweep":
                 self._require_abandoned(subject)
-            steps = (Save(subject.target, subject.spec), subject.deletion(final=True))
+            # What has lost a race has only its name in common with the TPU that jobs are at work on.
+            final = self.session.key(subject.target.kind, subject.target.ref) not in leaving
+            steps = (Save(subject.target, subject.spec), subject.deletion(final=final))
             lost = tuple(f"{setting}, which restore cannot set." for setting in subject.spec.unsupported)
             undo = restore_command(subject.spec, self.session.settings.project)
             return self._task(subject, steps, losses=subject.losses + lost, undo=undo)
@@ -286,11 +304,12 @@ class Planner:
 
         return self.plan("babysit", by_owner(tpus), task)
 
-    def bring_up(self, specs: Sequence[Spec]) -> tuple[Step, ...]:
+    def bring_up(self, specs: Sequence[Spec], *, race: bool = False) -> tuple[Step, ...]:
         options = self.options
+        race = (race or options.race) and len({spec.zone for spec in specs}) > 1
         nodes = tuple(Ref(specs[0].zone, name) for name in specs[0].node_names)
         return (
-            Create(tuple(specs), options.retry, options.retry_randomness),
+            Create(tuple(specs), options.retry, options.retry_randomness, race),
             WaitReady(nodes, kind=member_kind(specs[0].kind)),
             *(RunCommand(command, node) for node in nodes for command in options.commands),
             *(Redeploy(node, options.deploy) for node in nodes if options.deploy is not None),
@@ -337,18 +356,31 @@ class Planner:
     def _priced(self, task: Task) -> Task:
         if not (specs := [spec for step in task.steps if isinstance(step, Create) for spec in step.specs]):
             return task
-        one, zones = specs[0], ",".join(spec.zone for spec in specs)
-        bill = bill_note(
-            self.session.settings, one.accelerator_type, one.scheduling, zones, len(one.node_names)
-        )
-        return replace(task, notes=(*(note for note in task.notes if not note.startswith("Cost: ")), bill))
+        one, zones, settings = specs[0], ",".join(spec.zone for spec in specs), self.session.settings
+        if task.races or any(spec.accelerator_type != one.accelerator_type for spec in specs):
+            bills = _bill_of_each(settings, specs)
+        else:
+            bills = [bill_note(settings, one.accelerator_type, one.scheduling, zones, len(one.node_names))]
+        return replace(task, notes=(*(note for note in task.notes if not note.startswith("Cost: ")), *bills))
 
     def _unless_busy(self, task: Task, *, watching: bool) -> Task:
         for job, progress in self.session.jobs.claiming(task.claims, watching=watching):
             if progress.status == "running":
                 message = f"Job {job.id} ({job.plan.action}) is already at work on {task.ref.name}."
                 raise Refused(message, f"Wait for it, or run: tpu-tui jobs cancel {job.id}")
+        self.require_no_race(task.creates, may_wait=any(isinstance(s, Create) and s.race for s in task.steps))
         return task
+
+    def require_no_race(self, specs: Sequence[Spec], *, may_wait: bool) -> None:
+        """A race could take a new TPU for its own request. Only another race waits for that to go."""
+        keys = [self.session.key(spec.kind, spec.ref) for spec in specs]
+        for job, progress in self.session.jobs.about(*keys) if keys else ():
+            is_open = progress.unfinished and progress.attempt and not progress.attempt.failed
+            if job.plan.race_of and is_open and not (may_wait and job.decided):
+                doing = "withdrawing" if job.decided else "racing for"
+                verb = "resume" if job.status == "interrupted" else "follow" if job.decided else "cancel"
+                message = f"Job {job.id} is still {doing} {progress.task.ref}."
+                raise Refused(message, f"Pick another name, or run: tpu-tui jobs {verb} {job.id}")
 
     def _task(
         self,
@@ -432,6 +464,25 @@ class Planner:
         return last.run
 
 
+def _bill_of_each(settings: Settings, specs: Sequence[Spec]) -> list[str]:
+    """A note for each type and price, with the zones that have it."""
+    alike: dict[tuple[str, Price | None], list[Spec]] = {}
+    for spec in specs:
+        rate = price(settings, spec.accelerator_type, spec.scheduling, spec.zone)
+        alike.setdefault((spec.accelerator_type, rate), []).append(spec)
+    notes = []
+    for (accelerator, rate), (first, *others) in alike.items():
+        count, zones = len(first.node_names), ", ".join(spec.zone for spec in (first, *others))
+        what = accelerator if count == 1 else f"{count} x {accelerator}"
+        if rate is None:
+            notes.append(f"Cost: unknown for {what} in {zones}.")
+        else:
+            basis = "your prices" if rate.own else f"list prices of {PRICES_DATE}"
+            whole = rate._replace(per_hour=rate.per_hour * count)
+            notes.append(f"Cost: {whole.phrase} for {what} in {zones} (by {basis}).")
+    return notes
+
+
 def _confirmed(build: Callable[[T], Task], item: T) -> Task:
     """Planning only reads, so a refusal that may rest on one odd reply is checked by planning again."""
     try:
@@ -455,10 +506,15 @@ def find_for_delete(session: Session, patterns: Sequence[str]) -> list[Tpu]:
     pending = awaited(session.jobs, patterns)
     if not pending:
         return session.find(patterns, certain=True)
-    try:
-        rows = session.find(patterns, certain=True)
-    except NoSuchTpu:
-        rows = [row for row in session.fleet().tpus if any(fits(row, pattern) for pattern in patterns)]
+    # The requests of a race stand for one TPU, which is not there yet.
+    racing = [each for each in pending if each.progress.facts.get("race") and not each.progress.created]
+    asked = {key for each in racing for key in _keys(session, each)}
+    rows = None
+    with suppress(NoSuchTpu):
+        rows = None if racing else session.find(patterns, certain=True)
+    if rows is None:
+        listed = [row for row in session.fleet().tpus if session.key_of(row) not in asked]
+        rows = [row for row in listed if any(fits(row, pattern) for pattern in patterns)]
     present = {session.key_of(row) for row in rows}
     absent = [
         next(row for row in each.rows if any(fits(row, pattern) for pattern in patterns))
@@ -480,11 +536,12 @@ def plan_delete(planner: Planner, rows: Sequence[Tpu]) -> Plan:
     session = planner.session
     pending = awaited(session.jobs, [str(session.key_of(row).ref) for row in rows])
     called_off: dict[Key, Task] = {}
-    plain = []
+    plain, leaving = [], session.jobs.leaving()
     for row in rows:
         about = [each for each in pending if session.key_of(row) in _keys(session, each)]
         # A job that someone started by hand keeps a TPU that is there; a babysitter's gives way.
-        if about and (not row.id or any(each.job.plan.parent for each in about)):
+        gives_way = any(each.job.plan.parent for each in about) and session.key_of(row) not in leaving
+        if about and (not row.id or gives_way):
             if row.queued_resource and not set(about[0].specs[0].node_names) <= {each.name for each in rows}:
                 raise _slices_go_together(row.queued_resource)
             called_off[min(_keys(session, about[0]))] = _call_off(planner, row, about)
@@ -495,7 +552,7 @@ def plan_delete(planner: Planner, rows: Sequence[Tpu]) -> Plan:
 
 
 def _call_off(planner: Planner, row: Tpu, about: list[Awaited]) -> Task:
-    specs = tuple({spec.zone: spec for each in about for spec in each.specs}.values())
+    specs = tuple({(spec.kind, spec.zone): spec for each in about for spec in each.specs}.values())
     names = [ref for spec in specs for ref in spec.refs]
     overrides = tuple(filter(None, map(planner.overridden, names)))
     jobs = ", ".join(f"{each.job.id} ({each.job.plan.action})" for each in about)

@@ -18,6 +18,7 @@ from tpu_tui.clock import Clock
 from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.fleet.select import fits
+from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Key, Ref, Tpu
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.journal import Job, Progress
@@ -83,6 +84,25 @@ class Jobs:
             if job.plan.watches == watching and progress.unfinished and set(progress.task.claims) & set(names)
         ]
 
+    def leaving(self) -> dict[Key, Job]:
+        """What has lost a race that is still taking it back, with that race."""
+        return {key: job for job in self.all() for each in job.losers if each.unfinished for key in each.keys}
+
+    def without_losers(self, snapshot: Snapshot) -> Snapshot:
+        """A race's winner has its name to itself."""
+        leaving = {key.ref for key in self.leaving()}
+
+        def staying(tpus: tuple[Tpu, ...]) -> tuple[Tpu, ...]:
+            return tuple(tpu for tpu in tpus if Ref(tpu.zone, tpu.queued_resource or tpu.name) not in leaving)
+
+        return replace(snapshot, nodes=staying(snapshot.nodes), queued=staying(snapshot.queued))
+
+    def race_of(self, progress: Progress) -> Job | None:
+        """The last race that this task has begun."""
+        with suppress(BadInput):  # its id is written down before it exists
+            return self.get(progress.facts.get("race", ""))
+        return None
+
     def superseded_by(self, task: Task) -> list[JobTask]:
         """The interrupted watches of the TPU that this task is to watch."""
         watches = self.claiming(task.claims, watching=True)
@@ -141,6 +161,9 @@ class Jobs:
 
     def cancel(self, job: Job, progress: Progress | None = None, *, because: str = "") -> None:
         """Ask a job, or one of its tasks, to stop. Given a reason, it ends for good and cannot be resumed."""
+        if job.plan.race_of:
+            self.call_off_race(job)
+            return
         for number, each in enumerate(job.tasks):
             if each.status in UNFINISHED and (progress is None or each.task is progress.task):
                 status, message = ("done", because) if because else ("cancelled", "Cancelled.")
@@ -153,9 +176,30 @@ class Jobs:
                     hint="" if because else next_step(job, each),
                 )
                 with suppress(BadInput):
-                    if recovery := self.get(job.id).tasks[number].facts.get("recovery"):
-                        self.cancel(self.get(recovery))
+                    self._cancel_work_for(self.get(job.id), number)
+        for race in self.all() if any(task.races for task in job.plan.tasks) else ():
+            if race.plan.race_of == job.id and race.decided:  # no resume of this job will come for it now
+                self.call_off_race(race)
         job.refresh()
+
+    def _cancel_work_for(self, job: Job, number: int) -> None:
+        progress = job.tasks[number]
+        if race := self.race_of(progress):
+            self.call_off_race(race)
+            if race.winner is not None and not progress.created:  # it stands, as any TPU that was created
+                job.append(
+                    "facts", number, sync=True, facts={"created": race.tasks[race.winner].facts["created"]}
+                )
+        if recovery := progress.facts.get("recovery"):
+            self.cancel(self.get(recovery))
+
+    def call_off_race(self, race: Job) -> None:
+        """No TPU wins from now on. The others are withdrawn, for which an interrupted race is resumed."""
+        if not race.refresh().decided:
+            race.append("called_off", sync=True)
+        if race.refresh().status == "interrupted" and not self._settings.read_only:
+            with suppress(Refused):  # someone else just has
+                self.resume(race)
 
     def _scan(self) -> list[Job]:
         with self._scanning:
@@ -179,7 +223,9 @@ class Jobs:
             return sorted((job.refresh() for job in known.values()), key=lambda job: -job.created)
 
     def _prune(self) -> None:
-        finished = [job for job in self._scan() if job.status not in UNFINISHED]
+        jobs = self._scan()
+        going = {job.id for job in jobs if job.status in UNFINISHED}
+        finished = [job for job in jobs if going.isdisjoint((job.id, job.plan.race_of))]
         for position, job in enumerate(finished):
             has_kept = any(progress.facts.get("kept") for progress in job.tasks)  # which `status` shows
             idle = time.time() - max(job.created, *(progress.last_active for progress in job.tasks))
@@ -190,9 +236,14 @@ class Jobs:
 def next_step(job: Job, progress: Progress) -> str:
     """What a task that stops early leaves the user to do."""
     resume = f"tpu-tui jobs resume {job.id}"
+    if progress.facts.get("race") and not progress.created:
+        return f"Job {progress.facts['race']} withdraws its requests, unless one has won. To go on: {resume}"
     if job.plan.watches:
         delete = own_command("delete", progress.place, job.plan.project)
-        return f"Its TPU or queued request, if any, stands, and is billed. To go on: {resume}, or: {delete}"
+        what = "TPU or queued request, if any,"
+        if progress.task.races:
+            what = "requests are withdrawn. A TPU that has won"
+        return f"Its {what} stands, and is billed. To go on: {resume}, or: {delete}"
     if progress.created or (progress.attempt and progress.attempt.operation):
         return f"The create was already sent, and stands. To go on: {resume}"
     saves = [step for step in progress.task.steps if isinstance(step, Save)]
@@ -209,6 +260,15 @@ def held(path: Path, message: str, hint: str = "See: tpu-tui jobs") -> Iterator[
         for pause in lock_waits(lock, 0.5, Refused(message, hint)):
             time.sleep(pause)
         yield lock
+
+
+def let_go(job: Job) -> None:
+    """Close the lock that a runner inherited, so that its job can be resumed while the process lives on."""
+    import psutil
+
+    for file in psutil.Process().open_files():
+        if os.path.realpath(file.path) == os.path.realpath(job.lock_file):
+            os.close(file.fd)
 
 
 def _end_runner(job: Job) -> None:
@@ -244,7 +304,7 @@ def _spawn(job: Job, lock: int) -> None:
 class Awaited(NamedTuple):
     job: Job
     progress: Progress
-    specs: tuple[Spec, ...]  # one for each zone that it may come up in
+    specs: tuple[Spec, ...]  # what it may come up as
 
     @property
     def rows(self) -> list[Tpu]:
@@ -263,7 +323,7 @@ def _specs(progress: Progress) -> tuple[Spec, ...]:
     for step in reversed(progress.task.steps):
         if isinstance(step, Watch):
             zones = dict.fromkeys((progress.place.zone, step.spec.zone, *step.policy.fallback_zones))
-            return tuple(step.spec.in_zone(zone) for zone in zones)
+            return tuple(progress.watched_spec.in_zone(zone) for zone in zones)
         if isinstance(step, Create):
             return step.specs
     return ()

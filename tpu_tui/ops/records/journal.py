@@ -5,11 +5,13 @@ import json
 import os
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from tpu_tui import __version__, codec
+from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import Refused, TpuTuiError
 from tpu_tui.model import Json, Key, Ref
 from tpu_tui.ops.records.last_words import reworded
@@ -35,12 +37,14 @@ class Attempt:
     operation: str = ""  # once Google is known to have accepted it
     failed: bool = False  # it surely made no TPU, though a dead resource may be left
     id: str | None = None  # of what it made, if that has since failed or gone missing
+    accelerator_type: str = ""  # with the zone, it says which of the task's specs was sent
 
 
 @dataclass(frozen=True)
 class Created:
     zone: str
     id: str
+    accelerator_type: str = ""
 
 
 @dataclass(frozen=True)
@@ -149,6 +153,20 @@ class Progress:
     def place(self) -> Ref:
         """With several zones to try, only the journal knows where the TPU ended up."""
         return self.task.ref._replace(zone=self.created.zone) if self.created else self.task.ref
+
+    def spec_of(self, fact: Attempt | Created) -> Spec:
+        """What the task asked for, when it made this."""
+        there = (spec for spec in self.task.creates if spec.zone == fact.zone)
+        return next(spec for spec in there if fact.accelerator_type in ("", spec.accelerator_type))
+
+    @property
+    def watched_spec(self) -> Spec:
+        """What a watch was planned for. Of several types, a launch keeps to the first that it gets."""
+        planned = self.task.watch.spec
+        if self.created is None or self.created.accelerator_type in ("", planned.accelerator_type):
+            return planned
+        got = (spec for spec in self.task.creates if spec.accelerator_type == self.created.accelerator_type)
+        return next(got, planned)
 
     @property
     def activity(self) -> str:
@@ -262,6 +280,9 @@ class Job:
         self.pid: int | None = None
         self._version = __version__  # of its process
         self.interruption_told = False
+        # Of a race. The journal's first `won` or `called_off` decides it, whichever process wrote that.
+        self.decided = False
+        self.winner: int | None = None
 
     @classmethod
     def create(cls, folder: Path, plan: Plan) -> "Job":
@@ -283,7 +304,7 @@ class Job:
     @property
     def outdated(self) -> bool:
         """Whether it runs in a process of another version, which may not outlast the upgrade."""
-        return self.status == "running" and self._version != __version__
+        return self.status == "running" and self._version != __version__ and not self.plan.race_of
 
     @property
     def revision(self) -> int:
@@ -292,8 +313,19 @@ class Job:
 
     @property
     def awaits_resume(self) -> bool:
-        """A babysitter resumes its own recoveries, so those do not wait for the user."""
-        return self.status == "interrupted" and not self.plan.parent
+        """A job that is resumed resumes its own recoveries and races, so those do not wait for the user."""
+        if self.status != "interrupted" or self.plan.parent:
+            return False
+        if self.plan.race_of:
+            with suppress(OSError, TpuTuiError):
+                return Job(self.folder.with_name(self.plan.race_of)).refresh().status != "interrupted"
+        return True
+
+    @property
+    def losers(self) -> list[Progress]:
+        """The tasks of a race that have yet to take back what they asked for."""
+        others = [progress for number, progress in enumerate(self.tasks) if number != self.winner]
+        return [progress for progress in others if self.decided and progress.status != "done"]
 
     @property
     def output_file(self) -> Path:
@@ -303,7 +335,8 @@ class Job:
     @property
     def detail(self) -> str:
         """What the task that decides the job's status is doing, or how it ended."""
-        telling = next(progress for progress in self.tasks if progress.status == self.status)
+        tasks = self.tasks if self.winner is None else (self.tasks[self.winner], *self.tasks)
+        telling = next(progress for progress in tasks if progress.status == self.status)
         text = telling.activity if telling.status == "running" else telling.message
         return f"started by an older version, so resume it; {text}" if self.outdated else text
 
@@ -396,6 +429,11 @@ class Job:
             self._version = str(event.get("version"))
         elif event["event"] == "interrupted":
             self.interruption_told = True
+        elif event["event"] in ("won", "called_off"):
+            if event["event"] == "won" and not self.decided:
+                self.tasks[event["task"]].keys = frozenset()  # it is the waiting job's from now on
+                self.winner = event["task"]
+            self.decided = True
         else:
             for progress in self.tasks if event["task"] is None else [self.tasks[event["task"]]]:
                 progress.apply(event)

@@ -1,6 +1,7 @@
 """Plans, and the steps that they are made of."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, assert_never
 
@@ -19,6 +20,7 @@ from tpu_tui.text import exact_duration, plural, shell_comment, shell_line
 
 RUN_LABEL, OWNER_LABEL = "tpu-tui-run", "tpu-tui-owner"
 UNSEEN = "*"  # in place of a start's id, where a plan could not read the workers
+_NO_RACE_IN_SHELL = "gcloud cannot race. These send the same requests, but would keep every TPU that comes:"
 
 
 @dataclass(frozen=True)
@@ -84,17 +86,39 @@ class Delete:
 
 @dataclass(frozen=True)
 class Create:
-    specs: tuple[Spec, ...]  # one for each zone, tried in turn
+    specs: tuple[Spec, ...]  # one for each type and zone, tried in turn
     retry: float | None = None
     retry_randomness: float = 1.0  # each wait is multiplied by a random number between 1 and this
+    race: bool = False  # the zones are asked at once, by a job with a `Contend` for each
     activity = "creating"
 
     @property
     def title(self) -> str:
-        spec = self.specs[0]
-        zones = ", else ".join(each.zone for each in self.specs)
+        spec, zones = self.specs[0], dict.fromkeys(each.zone for each in self.specs)
+        types = dict.fromkeys(each.accelerator_type for each in self.specs)
+        what = f"{spec.name}, as {' or else '.join(types)}," if len(types) > 1 else spec.name
+        where = f"{', '.join(zones)} at once" if self.race else ", else ".join(zones)
         retry = f", retrying every {exact_duration(self.retry)}" if self.retry else ""
-        return f"{'Queue' if is_request(spec.kind) else 'Create'} {spec.name} in {zones}{retry}"
+        keep = "; keep the first that is ready" if self.race else ""
+        return f"{'Queue' if is_request(spec.kind) else 'Create'} {what} in {where}{retry}{keep}"
+
+
+@dataclass(frozen=True)
+class Contend:
+    """One zone's part in a race."""
+
+    create: Create
+    activity = "racing"
+
+    @property
+    def title(self) -> str:
+        return f"{self.create.title}, unless the race is over"
+
+
+@dataclass(frozen=True)
+class Withdraw:
+    activity = "withdrawing"
+    title = "Unless it has won, delete whatever that has made"
 
 
 @dataclass(frozen=True)
@@ -228,12 +252,15 @@ class Watch:
 
 @dataclass(frozen=True)
 class CallOff:
-    specs: tuple[Spec, ...]  # what other jobs are trying to create, one for each zone
+    specs: tuple[Spec, ...]  # what other jobs are trying to create
     activity = "calling it off"
     title = "End the jobs that would bring it up, and delete whatever they have made"
 
 
-Step = Check | Save | Delete | Create | Power | WaitReady | RunCommand | Redeploy | Watch | CallOff | Update
+Step = (
+    Check | Save | Delete | Create | Power | WaitReady | RunCommand | Redeploy | Watch | CallOff | Update
+    | Contend | Withdraw
+)  # fmt: skip
 
 
 def changes_of(step: Step) -> list[Change]:
@@ -245,6 +272,8 @@ def changes_of(step: Step) -> list[Change]:
             return [step.change]
         case Check() | Save() | WaitReady() | RunCommand() | Redeploy() | Watch() | CallOff():
             return []
+        case Contend() | Withdraw():  # the race's `Create` stands for these
+            return []
         case _:
             assert_never(step)
 
@@ -253,12 +282,20 @@ def specs_of(step: Step) -> tuple[Spec, ...]:
     match step:
         case Create() | CallOff():
             return step.specs
+        case Contend():
+            return step.create.specs
         case Check() | Save() | Watch() | Update():
             return (step.spec,)
-        case Delete() | Power() | WaitReady() | RunCommand() | Redeploy():
+        case Delete() | Power() | WaitReady() | RunCommand() | Redeploy() | Withdraw():
             return ()
         case _:
             assert_never(step)
+
+
+def which(specs: Sequence[Spec], spec: Spec) -> str:
+    """What tells one of a create's specs from the others."""
+    several_types = any(other.accelerator_type != spec.accelerator_type for other in specs)
+    return f"{spec.accelerator_type} in {spec.zone}" if several_types else spec.zone
 
 
 def with_labels(step: Step, run_id: str, owner: str) -> Step:
@@ -297,7 +334,8 @@ class Task:
     @property
     def watch(self) -> Watch:
         """Of a launch or a babysitter."""
-        assert isinstance(last := self.steps[-1], Watch)
+        last = self.steps[-1]
+        assert isinstance(last, Watch)
         return last
 
     @property
@@ -311,8 +349,16 @@ class Task:
 
     @property
     def creates(self) -> tuple[Spec, ...]:
-        """What it creates: one spec for each zone that it may try."""
-        return next((step.specs for step in self.steps if isinstance(step, Create)), ())
+        """What it creates: one spec for each type and zone that it may try."""
+        return next((specs_of(step) for step in self.steps if isinstance(step, Create | Contend)), ())
+
+    @property
+    def races(self) -> bool:
+        """Now, or in a recovery."""
+        return any(
+            (isinstance(step, Create) and step.race) or (isinstance(step, Watch) and step.policy.race)
+            for step in self.steps
+        )
 
     @property
     def destroys(self) -> Literal["", "the dead", "the living"]:
@@ -376,6 +422,7 @@ class Plan:
     run: str = ""  # the run that it then works for
     sweep: tuple[SweepRow, ...] = ()
     totals: tuple[str, ...] = ()  # notes on a sweep as a whole
+    race_of: str = ""  # of a race: the job that the user started, and that gets the winner
 
     @property
     def scope(self) -> Scope:
@@ -406,6 +453,8 @@ class Plan:
 
     @property
     def title(self) -> str:
+        if self.race_of:
+            return f"Race for {self.tasks[0].ref.name}"
         what = self.tasks[0].ref.name if len(self.tasks) == 1 else plural(len(self.tasks), "TPU")
         runs = f"{len(self.sweep)} runs on " if len(self.sweep) > len(self.tasks) else ""
         return f"{self.action.capitalize()} {runs}{what}"
@@ -460,6 +509,8 @@ class Plan:
             return shell_comment(
                 f"gcloud cannot set {missing}, so these would not rebuild it as it is:\n{text}"
             )
+        if any(isinstance(step, Create) and step.race for task in self.tasks for step in task.steps):
+            return shell_comment(f"{_NO_RACE_IN_SHELL}\n{text}")
         updates = [step for task in self.tasks for step in task.steps if isinstance(step, Update)]
         if any(step.change.edit != step.edit for step in updates):
             return shell_comment(f"Put the secret in place of {HIDDEN} first:\n{text}")
@@ -476,6 +527,11 @@ class Plan:
             [shell_line(call.argv) for call in gcloud_lines(change, self.project)]
             for change in changes_of(step)
         ]
+        if isinstance(step, Create) and step.race:
+            by_zone: dict[str, list[str]] = {}
+            for spec, lines in zip(step.specs, choices, strict=True):
+                by_zone.setdefault(spec.zone, []).append(_grouped(lines, "&&"))
+            return "\n".join(f"{_grouped(types, '||')} &" for types in by_zone.values()) + "\nwait"
         if len(choices) > 1:
             return _grouped([_grouped(lines, "&&") for lines in choices], "||")
         return " &&\n".join(line for lines in choices for line in lines)

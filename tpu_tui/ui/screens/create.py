@@ -183,11 +183,15 @@ class CreateForm(Dialog[Plan]):
             yield Offer(self._planner, self._look_up_quotas)
             with Collapsible(title="More settings"):
                 yield field("Other zones", entry("", "tried in turn, such as euw4a,usc1a", id="other_zones"))
+                yield field("Other types", entry("", "tried in order, such as v5p-8,v4-8", id="other_types"))
+                yield field("Race", _input(_MORE["race"]))
                 yield field("Retry every", entry("", "60s, to outlast a stockout", id="retry"))
                 if not self._plan_launch:  # which always does
                     yield field("Replace", _tick("replace", "a dead TPU that has this name"))
                 yield from (
-                    field(row.label, _input(row)) for key, row in _MORE.items() if key not in _ONLY_WITH
+                    field(row.label, _input(row))
+                    for key, row in _MORE.items()
+                    if key not in (*_ONLY_WITH, "race")
                 )
 
     @on(Collapsible.Toggled)  # by its name alone, it would miss the two kinds that are really sent
@@ -231,7 +235,7 @@ class CreateForm(Dialog[Plan]):
         versions = await self._ask(lambda: self._planner.catalog_of(api).versions(zone))
         family = self._settings.family or split_type(types[0] if types else "")[0]
         self._offers["version"] = versions
-        wanted = self._base.accelerator_type or f"{family}-{self._base.size or 8}"
+        wanted = self._base_type or f"{family}-{self._base.size or 8}"
         self._offer("accelerator_type", types, self._value("accelerator_type"), wanted)
         self._choose_runtime()
 
@@ -243,22 +247,25 @@ class CreateForm(Dialog[Plan]):
             self._preview()
             return []
 
+    @property
+    def _base_type(self) -> str:
+        return next(iter(self._base.types), "")
+
     def _choose_runtime(self) -> None:
         """A runtime goes with a family, so a choice of the user's stands until the family changes."""
         accelerator = self._value("accelerator_type")
         family = (split_type(accelerator)[0], self._base.version, self._api)
         kept = self._value("version") if family == self._chosen_for else ""
         self._chosen_for = family
-        preset_fits = split_type(self._base.accelerator_type)[0] in ("", family[0])
+        preset_fits = split_type(self._base_type)[0] in ("", family[0])
         of_preset = self._base.version if preset_fits else ""
-        in_compute_engine = accelerator and self._api == "compute"
-        usual = (
-            recommended_runtime(accelerator, "compute")
-            if in_compute_engine
-            else default_runtime(accelerator, self._settings)
-        )
-        preferred = [version for version in (kept, of_preset, usual) if version]
+        preferred = [version for version in (kept, of_preset, self._usual_runtime(accelerator)) if version]
         self._offer("version", self._offers.get("version", ()), *preferred)
+
+    def _usual_runtime(self, accelerator: str) -> str:
+        if accelerator and self._api == "compute":
+            return recommended_runtime(accelerator, "compute")
+        return default_runtime(accelerator, self._settings)
 
     def _offer(self, key: str, choices: Iterable[str], *preferred: str) -> None:
         select, choices = self.query_one(f"#{key}", Select), list(choices)
@@ -300,6 +307,7 @@ class CreateForm(Dialog[Plan]):
             return
         self._base, self._bad_preset = base, None
         self.query_one("#other_zones", Input).value = ",".join(zones[1:])
+        self.query_one("#other_types", Input).value = ",".join(base.types[1:])
         for key in ("queued", *_MORE):
             widget = self.query_one(f"#{key}")
             if isinstance(widget, Checkbox):
@@ -310,7 +318,7 @@ class CreateForm(Dialog[Plan]):
         self._offer("accelerator_type", ())
         self._offer("zone", dict.fromkeys([zones[0], *self._offers.get("zone", ())]), zones[0])
         self._picked("zone")
-        self._use_api("compute" if "compute" in (base.api, usual_api(base.accelerator_type)) else "tpu")
+        self._use_api("compute" if "compute" in (base.api, usual_api(self._base_type)) else "tpu")
 
     def on_input_changed(self) -> None:
         self._preview()
@@ -328,13 +336,12 @@ class CreateForm(Dialog[Plan]):
     def action_yes(self) -> None:
         if not self.draft:
             return
+        planner, name, options = self._request()
+        request = (planner, name, replace(options, zone="") if self._races_anywhere else options)
         if self._plan_launch:
-            verb, make_plan = "Launch", partial(self._plan_launch, *self._request())
+            verb, make_plan = "Launch", partial(self._plan_launch, *request)
         else:
-            verb, make_plan = (
-                "Create",
-                partial(plan_create, *self._request(), replace_dead=self._value("replace")),
-            )
+            verb, make_plan = "Create", partial(plan_create, *request, replace_dead=self._value("replace"))
         self.hand_on(Confirm(verb, make_plan, standing=self._standing))
 
     def _preview(self) -> None:
@@ -348,8 +355,12 @@ class CreateForm(Dialog[Plan]):
             if not self._value("zone") and (problem := self._zones_error or self._bad_default_zone):
                 raise problem
             if all(map(self._value, _PICKED)):
-                self.draft = draft_create(*self._request())
-            text = self.paint_shell(_script(self.draft) if self.draft else "Choose a zone and a type.")
+                planner, name, options = self._request()
+                self.draft = draft_create(
+                    planner, name, replace(options, race=False) if self._races_anywhere else options
+                )
+            script = _script(self.draft, self._races_anywhere) if self.draft else "Choose a zone and a type."
+            text = self.paint_shell(script)
         except TpuTuiError as error:
             text = self.paint_error(error)
             if isinstance(error, BadCreateOption):
@@ -364,9 +375,18 @@ class CreateForm(Dialog[Plan]):
         values |= {key: self._parsed(row) for key, row in _MORE.items() if self._applies(key)}
         values["api"] = "" if self._api == usual_api(values["accelerator_type"]) else self._api
         values["zone"] = f"{values['zone']},{self._value('other_zones')}"
+        if others := self._value("other_types"):
+            first = values["accelerator_type"]
+            values["accelerator_type"] = f"{first},{others}"
+            if values["version"] == self._usual_runtime(first):  # the user chose none, so each gets its own
+                values["version"] = ""
         retry = parse_duration(self._value("retry")) if self._value("retry") else None
         self._planner.options = replace(self._planner.options, retry=retry)
         return self._planner, self._value("name"), CreateOptions(**values)
+
+    @property
+    def _races_anywhere(self) -> bool:
+        return bool(self._value("race")) and not self._value("other_zones")
 
     def _applies(self, key: str) -> bool:
         scheduling = self._value("scheduling")
@@ -387,8 +407,12 @@ class CreateForm(Dialog[Plan]):
         return value.strip() if isinstance(value, str) else value
 
 
-def _script(draft: Plan) -> str:
+def _script(draft: Plan, races_anywhere: bool) -> str:
     notes = [note for note in draft.tasks[0].notes if not note.startswith("Cost: ")]  # it has its own line
+    if races_anywhere:
+        notes.append(
+            "With no other zones, it races wherever the type is offered and has quota. Review shows where."
+        )
     return "".join(f"# {note}\n" for note in notes) + flag_to_a_line(draft.commands())
 
 
