@@ -156,6 +156,11 @@ class Session:
         if problem and certain and (doubt := self._doubt(snapshot, patterns)):
             hint = f"Name each TPU as ZONE/NAME, or narrow the search with --zone. {doubt.hint}"
             raise Refused(f"Cannot be sure which TPU you mean. {doubt.message}", hint)
+        if (
+            not any(zones)
+            and len({tpu.zone for tpu in snapshot.tpus if any(fits(tpu, p) for p in patterns)}) > 1
+        ):
+            snapshot = self.jobs.without_losers(snapshot)
         try:
             found = select(snapshot, patterns)
         except NoSuchTpu as error:
