@@ -35,6 +35,8 @@ from tpu_tui.sim.records import (
     invalid,
     not_found,
 )
+from tpu_tui.sim.storage import api as storage_api
+from tpu_tui.sim.storage.verbs import VERBS as STORAGE_VERBS
 from tpu_tui.sim.tpu import node_calls, queued_calls, quotas
 from tpu_tui.sim.tpu.reads import Reads
 
@@ -66,6 +68,7 @@ class Api(Reads):
         self.compute = Console(cloud)
         self._compute_api = ComputeApi(self.compute, self)
         self._lock = cloud.clock.lock
+        self.storage = storage_api.Storage(self._lock)
         self._identity = Identity()
         self._misshapen = itertools.cycle(faults.MISSHAPEN)
 
@@ -87,17 +90,19 @@ class Api(Reads):
         with self._lock:
             # A stranger cannot use up a fault.
             fault = self._cloud.faults.take(request, in_operation=False) if request.account else None
-            reply = self._reply_with(fault, request, project)
+            reply = self._reply_with(fault, request, project, payload)
         if hook := self.on_request:
             hook(request, "after")
         return reply
 
-    def _reply_with(self, fault: str | None, request: Request, project: str | None) -> Reply | None:
+    def _reply_with(
+        self, fault: str | None, request: Request, project: str | None, payload: bytes
+    ) -> Reply | None:
         if fault == "lost_request":
             return None
         if fault == "foreign":
             return faults.PORTAL
-        reply = self._reply(request, project, fault)
+        reply = self._reply(request, project, fault, payload)
         match fault:
             case "lost_reply":
                 return None
@@ -107,7 +112,7 @@ class Api(Reads):
                 return reply._replace(delivery=fault)
         return reply
 
-    def _reply(self, request: Request, project: str | None, fault: str | None) -> Reply:
+    def _reply(self, request: Request, project: str | None, fault: str | None, payload: bytes) -> Reply:
         try:
             if request.verb == "token" and fault == "unauthenticated":
                 raise TokenRefused("invalid_grant", "Token has been expired or revoked.")
@@ -115,6 +120,8 @@ class Api(Reads):
                 raise _refusal(fault, request, project or self._cloud.project)
             if request.verb != "token":
                 self._admit(request, project)
+            if request.verb in STORAGE_VERBS:
+                return self.storage.answer(request, payload, fault)
             if request.verb in COMPUTE_VERBS:
                 answer: Json | str = self._compute_api.answer(request, project, fault)
             else:
@@ -202,6 +209,8 @@ def _refusal(fault: str, request: Request, project: str) -> ApiError:
     """Each service has its own words."""
     if request.verb in COMPUTE_VERBS or request.verb == "project":
         return compute_errors.ordered(fault, project, request.zone)
+    if request.verb in STORAGE_VERBS:
+        return storage_api.refusal(fault, request, project)
     if request.verb == "quota_limits" and (error := quotas.refusal(fault, project)):
         return error
     return error_for(fault, project, request.zone, request.verb)
@@ -272,10 +281,11 @@ class _Handler(BaseHTTPRequestHandler):
         self._send(Reply(*reply))
 
     def _send(self, reply: Reply) -> None:
-        body = reply.body.encode()
+        body = reply.body.encode() if isinstance(reply.body, str) else reply.body
+        more = "".join(f"{name}: {value}\r\n" for name, value in reply.headers)
         head = (
             f"HTTP/1.1 {reply.status} {responses.get(reply.status, '')}\r\n"
-            f"Date: {self.date_time_string()}\r\n"
+            f"Date: {self.date_time_string()}\r\n{more}"
             f"Content-Type: {reply.content_type}\r\nContent-Length: {len(body)}\r\n\r\n"
         ).encode()
         match reply.delivery:
@@ -296,7 +306,7 @@ class _Handler(BaseHTTPRequestHandler):
             if self.server.stopped.wait(_SECONDS_A_BYTE):
                 return
 
-    do_GET = do_POST = do_PATCH = do_DELETE = _serve
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = _serve
 
     def log_message(self, format: str, *args: Any) -> None:
         """Requests are recorded by the API, and the terminal may belong to the app."""

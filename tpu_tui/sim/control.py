@@ -59,6 +59,8 @@ def pointing_at(url: str, project: str, account: str, secret: str, root: Path) -
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDRESOURCEMANAGER": f"{url}crm/",
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_SERVICEUSAGE": f"{url}serviceusage/",
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_LOGGING": f"{url}logging/",
+        "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": f"{url}storage/v1/",
+        "STORAGE_EMULATOR_HOST": url.rstrip("/"),
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_IAMCREDENTIALS": f"{url}iamcredentials/",
         "CLOUDSDK_AUTH_TOKEN_HOST": f"{url}token",
         "CLOUDSDK_CORE_PROJECT": project,

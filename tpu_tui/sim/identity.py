@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tpu_tui.sim.records import Json, Request, TokenRefused, invalid, timestamp
+from tpu_tui.sim.storage.verbs import VERBS as STORAGE_VERBS
 
 # The credentials that one simulator hands out as files, and the checks on them when they come back.
 
@@ -128,7 +129,11 @@ class Identity:
 
     def has_scope(self, authorization: str, verb: str) -> bool:
         """A scope that is not one of Google's was made up by a test, and stands for cloud-platform."""
-        enough = (CLOUD_PLATFORM, f"{_GOOGLE_SCOPE}iam") if verb == "impersonate" else (CLOUD_PLATFORM,)
+        narrow = ["iam"] if verb == "impersonate" else []
+        if verb in STORAGE_VERBS:
+            reads = verb.startswith(("get_", "list_"))
+            narrow = ["devstorage.full_control", "devstorage.read_write", *["devstorage.read_only"] * reads]
+        enough = (CLOUD_PLATFORM, *(_GOOGLE_SCOPE + scope for scope in narrow))
         grant = self._grant_for_header(authorization)
         scopes = grant.scopes if grant else ()
         return any(scope in enough or not scope.startswith(_GOOGLE_SCOPE) for scope in scopes)

@@ -33,9 +33,10 @@ class Request:
 
 class Reply(NamedTuple):
     status: int
-    body: str
+    body: str | bytes
     content_type: str = "application/json; charset=UTF-8"
     delivery: str = "at_once"  # or "hang", "trickle" or "trickle_headers"
+    headers: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)

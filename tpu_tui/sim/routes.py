@@ -7,6 +7,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from tpu_tui.sim.compute import verbs as compute
 from tpu_tui.sim.records import Json, Request
+from tpu_tui.sim.storage import verbs as storage
+from tpu_tui.sim.storage.api import described
 
 _PROJECT = "projects/(?P<project>[^/]+)"
 _ZONE = f"/v2(alpha1)?/{_PROJECT}/locations/(?P<zone>[^/]+)"
@@ -41,6 +43,7 @@ _ROUTES = [
             f"GET /serviceusage/v1beta1/{_PROJECT}/services/tpu.googleapis.com/consumerQuotaMetrics",
         ),
         *compute.ROUTES,
+        *storage.ROUTES,
     )
 ]
 
@@ -55,9 +58,13 @@ def parse(method: str, target: str, headers: Message, payload: bytes) -> tuple[R
             verb, parts = candidate, {key: unquote(text) for key, text in match.groupdict().items() if text}
             break
     name = parts.get("name") or query.get("nodeId") or query.get("queuedResourceId")
+    if verb == "upload":  # the content itself is not kept with the request
+        payload = described(headers, query, payload)
     body = dict(parse_qsl(payload.decode(errors="replace"))) if verb == "token" else _json_object(payload)
     if verb in compute.VERBS and verb.startswith("create_"):
         name = str((body or {}).get("name"))
+    elif verb in ("upload", "create_bucket"):
+        name = query.get("name") or str((body or {}).get("name", ""))
     request = Request(verb, method, url.path, query, body, name, parts.get("zone"), headers)
     return request, parts.get("project")
 

@@ -212,6 +212,7 @@ class Simulator(Api):
         """Make the next `times` calls that fit fail; with None, all until `clear_faults`.
 
         With no verb it spares Compute Engine, and with the verb "compute" it strikes only that.
+        The same goes for Cloud Storage, and "storage".
         """
         with self._lock:
             self._cloud.faults.add(fault, verb, name, zone, times, in_operation)
@@ -221,18 +222,19 @@ class Simulator(Api):
             self._cloud.faults.orders.clear()
 
     @contextmanager
-    def hold(self, verb: str) -> Iterator[None]:
+    def hold(self, verb: str, zone: str = "") -> Iterator[None]:
         """Keep operations of this verb unfinished; "queue" keeps requests, slices and flex-starts waiting.
 
         "suspending", "preempt" and "reboot" keep those from reaching their last state.
+        A `zone` narrows "queue", a create, and the Cloud TPU API's other changes.
         """
         if verb not in (*VERBS, "queue", "suspending", "preempt", "reboot"):
             raise ValueError(f"unknown verb {verb!r}")
-        self._cloud.clock.holds.append(verb)
+        self._cloud.clock.holds.append(held := f"{verb} {zone}".strip())
         try:
             yield
         finally:
-            self._cloud.clock.holds.remove(verb)
+            self._cloud.clock.holds.remove(held)
 
     def service_account_file(self) -> Path:
         path = self.root / "service-account.json"
