@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tpu_tui.sim.compute import verbs as compute
 from tpu_tui.sim.records import PROJECT_NUMBER, ApiError, Json, Reply, Request, invalid
+from tpu_tui.sim.storage import verbs as storage
 from tpu_tui.sim.tpu.resources import Resource
 
 # Each way in which the service says no, in its own words.
@@ -142,7 +143,7 @@ _CREATES = ("create", "create_queued")
 _CHANGES = (*_CREATES, "delete", "start", "stop", "patch", "delete_queued")
 _READS = ("list", "get", "guest_attributes", "list_queued", "get_queued", "operation", "catalog")
 _API_CALLS = (*_CHANGES, *_READS, "project", "oslogin")
-VERBS = (*_API_CALLS, "token", "impersonate", "quota_limits", "audit", *compute.VERBS)
+VERBS = (*_API_CALLS, "token", "impersonate", "quota_limits", "audit", *compute.VERBS, *storage.VERBS)
 EVERY_COMPUTE_VERB = "compute"
 
 # The faults that are no refusal, with the verbs that each waits for if its order names none.
@@ -204,6 +205,8 @@ class Faults:
         elif verb == EVERY_COMPUTE_VERB:
             every = (*compute.VERBS, "project")
             verbs = compute.CREATES if fault in OF_CREATES else _ODD_IN_COMPUTE.get(fault, every)
+        elif verb == storage.EVERY_VERB and not in_operation:
+            verbs = storage.VERBS
         elif verb in ((*_CHANGES, *compute.CHANGES) if in_operation else VERBS):
             verbs = (verb,)
         else:
