@@ -107,7 +107,7 @@ def _is_in(contender: Progress) -> bool:
 
 def _show(work: Work, job: Job, going: list[Progress]) -> None:
     notes = Counter(each.note or "creating" for each in going)
-    held_up = all(each.until or each.since for each in going)
+    held_up = all(each.until or each.since or each.facts.get("last_error") for each in going)
     if trouble := next((note for note in (LOGIN_NOTE, READ_ONLY_NOTE) if note in notes), ""):
         work.note(trouble)
     else:
