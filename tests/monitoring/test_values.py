@@ -1,6 +1,5 @@
-"""Values in log lines, idle times, and words about use in a filter."""
+"""Idle times, and words about use in a filter."""
 
-import math
 from dataclasses import replace
 
 import pytest
@@ -11,43 +10,8 @@ from tpu_tui.errors import BadInput
 from tpu_tui.fleet.select import Use, depends_on_use, matcher, sorted_by
 from tpu_tui.model import Tpu
 from tpu_tui.ops.monitoring.idleness import Seen, after
-from tpu_tui.remote.telemetry.readings import Activity, value_in
+from tpu_tui.remote.telemetry.readings import Activity
 from tpu_tui.remote.telemetry.sampling import Sample
-
-FORMS = [
-    "loss {}",
-    "loss={}",
-    '"loss": {}',
-    "Loss: {}",
-    "'loss': '{}'",
-    "train/loss = {}",
-    "loss \x1b[36m{}\x1b[0m",
-]
-
-
-@given(
-    st.floats(),
-    st.sampled_from(["{!r}", "{:.4f}", "{:.2e}", "{:E}"]),
-    st.sampled_from([*FORMS, "loss: tensor({}, grad_fn=<Nll>)"]),
-    st.sampled_from(["", "step 10 ", "{", "val_loss 9 ", "eval loss 9, ", "loss_scale=8 "]),
-    st.sampled_from(["", ",", "}", ".", "  lr 1e-3", " val_loss=9"]),
-)
-def test_a_printed_value_reads_back(value, spelling, form, before, rest):
-    printed = spelling.format(value)
-    found = value_in(before + form.format(printed) + rest, "loss")
-    assert math.isnan(found) if math.isnan(value) else found == float(printed)
-
-
-@given(st.text() | st.text("los 0123456789.e-=:naif("), st.text(min_size=1, max_size=5))
-def test_any_line_and_name_give_a_number_or_nothing(line, name):
-    assert all(isinstance(value_in(line, each), float | None) for each in (name, "loss"))
-
-
-@pytest.mark.parametrize(
-    "line", ["val_loss 2", "glossy 2", "loss info", "loss 2x", "loss2", "loss.py 12", "loss 1.2.3", "loss:"]
-)
-def test_other_words_are_no_loss(line):
-    assert value_in(line, "loss") is None
 
 
 @pytest.mark.parametrize(

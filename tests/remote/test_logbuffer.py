@@ -74,6 +74,15 @@ def test_folding_counts_workers_and_keeps_one_workers_repeats(log):
     assert len(log.view(search="Mine 2")) == 2
 
 
+def test_a_folded_view_keeps_each_workers_own_order_but_hides_no_late_line(log):
+    for worker in range(2):
+        log.feed(worker, b"I am %d\nstep 1\nslow %d\nstep 2\n" % (worker, worker), at=100)
+    log.feed(0, b"retrying\nstep 3\n", at=101)
+    log.feed(1, b"Traceback\nretrying\n", at=4000)
+    early = ["I am 0", "I am 1", "step 1", "slow 0", "slow 1", "step 2"]
+    assert [text for text, _ in rows(log.view(fold=True))] == [*early, "retrying", "step 3", "Traceback"]
+
+
 def test_a_workers_line_never_folds_into_a_note_of_ours(log):
     log.note("finished", 0)
     log.feed(1, b"finished\n")
@@ -91,9 +100,9 @@ def test_rows_keep_their_numbers_while_old_lines_fall_off(feeds):
             assert len(view) <= 5
             for row in range(view.first, view.end):
                 line, number, copies = view[row]
-                assert seen.setdefault((index, row), number) == number
-                assert (log.window[number], view.row_at(number)) == (line, row)
-                assert 1 <= copies <= 3
+                assert log.window[number] == line and 1 <= copies <= 3
+                if view is not views[1]:  # a folded row may move up
+                    assert (seen.setdefault((index, row), number), view.row_at(number)) == (number, row)
     assert [text for text, _ in rows(views[0])] == printed(log)
 
 

@@ -16,6 +16,7 @@ from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import ConnectionLost, RunStatus, Unreachable, WorkerRun, combined
 
 T = TypeVar("T")
+OnPiece = Callable[[int, Piece], Awaitable[None]]
 Until = Literal["caught_up", "ended", "forever"]
 # Each read waits this long for output. Asking again is the heartbeat that keeps the agent alive.
 WAIT_SECONDS = 20
@@ -93,7 +94,8 @@ class LogStream:
 
 
 class Follower:
-    def __init__(self, pod: Pod, log: LogBuffer, until: Until, extent: Extent = WHOLE) -> None:
+    def __init__(self, pod: Pod, log: LogBuffer, until: Until, extent: Extent, on_piece: OnPiece) -> None:
+        self._on_piece = on_piece
         self.detached: set[int] = set()  # the workers that cannot be reached just now
         self._pod, self._log, self._until, self._extent = pod, log, until, extent
         self._far_behind: set[int] = set()
@@ -143,6 +145,7 @@ class Follower:
                 more = piece.end < goal
             needed = self._merger.add(worker, asked, piece, more=more)
             self._arrived.set()
+            await self._on_piece(worker, piece)
             if piece.state == "finished" and piece.report.get("used_chips"):
                 self._driven.add(run_id(piece.run))
             idle = piece.report.get("helper") and run_id(piece.run) in self._driven

@@ -12,10 +12,12 @@ from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.monitoring.idleness import IdleMemory
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.connections import Connections
+from tpu_tui.ops.workers.curve_feed import keep_sampled
 from tpu_tui.remote.deploys.store import latest_recipe
+from tpu_tui.remote.logs.metrics import DEFAULT_NAMES
 from tpu_tui.remote.ssh.keys import Keyring
 from tpu_tui.remote.ssh.login import Pins
-from tpu_tui.remote.telemetry.readings import DEFAULT_NAMES, Activity
+from tpu_tui.remote.telemetry.readings import Activity
 from tpu_tui.remote.telemetry.sampling import take_sample
 from tpu_tui.text import one_line
 
@@ -41,12 +43,13 @@ class _Plot(NamedTuple):
 
 class Prober:
     def __init__(self, session: Session, keyring: Keyring | None) -> None:
-        self._settings = session.settings
+        self._session, self._settings = session, session.settings
         self._connections = Connections(session, None, keyring)
         self._memory = IdleMemory(session.settings)
         self._slots = asyncio.Semaphore(MAX_WORKERS_AT_ONCE)
         self._refusals: dict[tuple[Ref, str], _Refusal] = {}
         self._plots: dict[Ref, _Plot] = {}
+        self._kept: dict[Ref, tuple[str, int]] = {}  # the start and size of the log whose curve was stored
         self._saved_at = -float("inf")
 
     async def probe(self, tpu: Tpu, *, keep: bool = False, curves: bool = False) -> Probe:
@@ -71,6 +74,11 @@ class Prober:
             self._plots[tpu.ref] = _Plot(plot.names, worker, activity.run_id)
         elif curves:
             self._plots.pop(tpu.ref, None)
+        if sample.traced:
+            printer, trace = sample.traced
+            if self._kept.get(tpu.ref) != (printer.run, trace.offset):
+                self._kept[tpu.ref] = printer.run, trace.offset
+                await asyncio.to_thread(keep_sampled, self._session, tpu, printer, trace)
         if sample.refused:
             self._refusals[tpu.ref, tpu.id] = _Refusal(sample.refused, self._logins(tpu))
         else:

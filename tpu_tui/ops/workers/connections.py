@@ -5,14 +5,16 @@ import resource
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from tpu_tui.clock import awake
 from tpu_tui.errors import CloudError, Refused, TpuTuiError
 from tpu_tui.model import Kind, Ref, Tpu, Worker, WorkerIdentity
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.curve_feed import CurveFeed
 from tpu_tui.remote.follow import Follower, Until
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.logs.lines import Extent
+from tpu_tui.remote.logs.lines import Extent, Piece
 from tpu_tui.remote.ssh.keys import AskPassphrase, Keyring
 from tpu_tui.remote.ssh.login import Access, WorkerLogin
 from tpu_tui.remote.ssh.pod import Pod
@@ -52,7 +54,7 @@ class Connections:
     def __init__(
         self, session: Session, ask_passphrase: AskPassphrase | None, keyring: Keyring | None = None
     ) -> None:
-        self._session, self._settings = session, session.settings
+        self.session, self._settings = session, session.settings
         _allow_more_open_files()
         self.keyring = keyring or Keyring(self._settings, ask_passphrase)
         self._handshakes = asyncio.Semaphore(handshake_limit(self._settings))
@@ -67,7 +69,7 @@ class Connections:
         await self.keyring.pairs(quietly=quietly)
         key = (tpu.ref, tpu.id, tpu.workers)
         if key not in self._pods:
-            access = _LazyAccess(self._session, tpu.kind)
+            access = _LazyAccess(self.session, tpu.kind)
             login = WorkerLogin(self._settings, tpu, access, self.keyring, self._handshakes, self.reread)
             self._pods[key] = Pod(login)
         return self._pods[key]
@@ -83,8 +85,8 @@ class Connections:
         def read() -> Tpu | None:
             reading = None
             if tpu.is_request and tpu.node_names:
-                reading = self._session.read("node", Ref(tpu.zone, tpu.node_names[0]))
-            reading = reading or self._session.read(tpu.kind, tpu.ref)
+                reading = self.session.read("node", Ref(tpu.zone, tpu.node_names[0]))
+            reading = reading or self.session.read(tpu.kind, tpu.ref)
             return reading.tpu if reading else None
 
         try:
@@ -152,15 +154,25 @@ def _refuse_hopeless(tpu: Tpu) -> None:
 async def read_log(
     pods: Connections, tpu: Tpu, log: LogBuffer, workers: str, until: Until, extent: Extent
 ) -> RunStatus:
+    feed = CurveFeed(pods.session, tpu)
+
+    async def on_piece(worker: int, piece: Piece) -> None:
+        await feed.add(worker, piece)
+        is_live = piece.state == "running"
+        log.progress = feed.progress and (
+            feed.progress if is_live else replace(feed.progress, seconds_left=None)
+        )
+
     while True:
         pod = await pods.of(tpu)
-        follower = Follower(pod, log, until, extent)
+        follower = Follower(pod, log, until, extent, on_piece)
         reading = asyncio.ensure_future(follower.follow(parse_workers(workers, len(pod.links))))
         try:
             successor = await _successor(pods, pod, follower, reading, until)
         finally:
             reading.cancel()
             await asyncio.gather(reading, return_exceptions=True)
+            feed.close()
         if successor is None:
             return reading.result()
         log.note(f"{tpu.name} is back")

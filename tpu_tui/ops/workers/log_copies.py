@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from tpu_tui.errors import BadInput, CloudError, TpuTuiError
@@ -11,6 +11,7 @@ from tpu_tui.fleet.select import NoSuchTpu, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Phase, Ref, Tpu
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.curve_feed import CurveFeed
 from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.remote.follow import (
     LONGEST_PAUSE,
@@ -22,7 +23,7 @@ from tpu_tui.remote.follow import (
 )
 from tpu_tui.remote.logs import merge
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.logs.copies import SETUP, CopyWriter, RunCopy, replay, run_copies
+from tpu_tui.remote.logs.copies import CopyWriter, RunCopy, replay, run_copies
 from tpu_tui.remote.logs.lines import WHOLE, Extent, Piece, Position, run_id
 from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import ConnectionLost, RunStatus, WorkerRun, combined, parse_workers
@@ -45,9 +46,9 @@ async def copy_logs(
     """
     while follow:
         with suppress(TpuTuiError):
-            await _Copier(await bench.pod(tpu)).follow(on_news)
+            await _Copier(bench.session, await bench.pod(tpu)).follow(on_news)
         await asyncio.sleep(LONGEST_PAUSE)
-    await _Copier(await bench.pod(tpu)).finish()
+    await _Copier(bench.session, await bench.pod(tpu)).finish()
 
 
 class CopyReader:
@@ -59,11 +60,7 @@ class CopyReader:
     def read(self, log: LogBuffer) -> None:
         """Feed `log` what it has not had yet. It blocks."""
         copies = run_copies(self._settings, self._ref.name)
-        if recent := [
-            copy
-            for copy in copies
-            if copy.run.first_copied >= self._since and not copy.run.run_id.startswith(SETUP)
-        ]:
+        if recent := [copy for copy in copies if copy.run.first_copied >= self._since and not copy.is_setup]:
             for _ in replay(recent, log, range(max(copy.run.workers for copy in recent))):
                 pass
 
@@ -75,7 +72,8 @@ class CopyReader:
 
 
 class _Copier:
-    def __init__(self, pod: Pod) -> None:
+    def __init__(self, session: Session, pod: Pod) -> None:
+        self._curves = CurveFeed(session, pod.tpu)
         self._pod, self._writer = pod, CopyWriter(pod.settings, pod.tpu)
         self._writing = asyncio.Lock()
         self._backlogs: dict[int, int] = {}
@@ -83,11 +81,13 @@ class _Copier:
 
     async def follow(self, on_news: Callable[[], None]) -> None:
         await asyncio.to_thread(self._writer.forget_old_tpus)
-        await self._pod.each(lambda link: self._follow(link, on_news))
+        with closing(self._curves):
+            await self._pod.each(lambda link: self._follow(link, on_news))
 
     async def finish(self) -> None:
         await asyncio.to_thread(self._writer.forget_old_tpus)
-        _, errors = await self._pod.each(self._finish)
+        with closing(self._curves):
+            _, errors = await self._pod.each(self._finish)
         await asyncio.to_thread(self._writer.sync)
         if errors:
             raise combined(f"Cannot copy the log of {self._pod.tpu.name}", errors)
@@ -175,9 +175,12 @@ class _Copier:
     async def _add(self, stream: LogStream, piece: Piece) -> None:
         if piece.run:
             async with self._writing:
-                await asyncio.to_thread(self._writer.add, stream.worker, piece)
+                await asyncio.to_thread(self._keep, stream.worker, piece)
         if piece.data:
             stream.failures = 0
+
+    def _keep(self, worker: int, piece: Piece) -> None:
+        self._curves.take(worker, piece, self._writer.add(worker, piece))
 
 
 def _fair_share(room: int, needs: Collection[int]) -> int:
@@ -245,6 +248,10 @@ async def read_copy(
     log.note(
         f"This is a copy kept on this machine, of a run begun {began} in {copy.run.ref.zone}. {why}".strip()
     )
+    return await replay_copy(copy, log, numbers, extent)
+
+
+async def replay_copy(copy: RunCopy, log: LogBuffer, numbers: Sequence[int], extent: Extent) -> RunStatus:
     turn_ends = time.monotonic() + merge.TURN_SECONDS
     for _ in replay([copy], log, numbers, extent):
         if time.monotonic() > turn_ends:

@@ -33,7 +33,7 @@ class Workbench:
     """Keeps its connections until it is closed. It raises only TpuTuiError."""
 
     def __init__(self, session: Session, *, ask_passphrase: AskPassphrase | None = None) -> None:
-        self._session, self._settings = session, session.settings
+        self.session, self._settings = session, session.settings
         self._pods = Connections(session, ask_passphrase)
         self.keyring = self._pods.keyring
         self._finisher = Finisher()
@@ -97,7 +97,7 @@ class Workbench:
     def joint_deploy(self, parts: Sequence[Part]) -> JointDeploy:
         for part in parts:
             self.require_changeable(part.tpu)
-        return JointDeploy(self._session, self._pods, parts)
+        return JointDeploy(self.session, self._pods, parts)
 
     async def run(
         self, tpu: Tpu, command: str, workers: str = "all", *, log: LogBuffer
@@ -200,9 +200,9 @@ class Workbench:
     async def guard(self, tpu: Tpu, *, force: bool = False) -> None:
         """Raises unless this TPU may be disturbed."""
         tpu.require_unmanaged()
-        await asyncio.to_thread(self._session.guard, tpu.ref, force=force)
+        await asyncio.to_thread(self.session.guard, tpu.ref, force=force)
 
     def require_changeable(self, tpu: Tpu) -> None:
         """For work that disturbs no run, and so needs no reservation."""
-        self._session.require_writable()
+        self.session.require_writable()
         tpu.require_unmanaged()

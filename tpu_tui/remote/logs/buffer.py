@@ -8,18 +8,20 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.logs import lines
 from tpu_tui.remote.logs.lines import Position, UnfinishedLines, mentions
+from tpu_tui.remote.logs.traces import Progress
 from tpu_tui.storage import cache_dir, private_dir
 from tpu_tui.text import printable
 
 # The window of recent lines, and filtered or folded views of it.
 #
-# Lines and rows keep their numbers for good, so a paused pane stays put while old ones fall off.
+# Lines and rows keep their numbers while old ones fall off, so a paused pane stays put.
 
 
 class Line(NamedTuple):
@@ -70,13 +72,26 @@ class Window:
             del self._lines[:fallen]
 
 
+@dataclass(slots=True, eq=False)
+class _Shown:
+    line: Line
+    number: int
+    place: int  # rows are in order of this: the line's number, unless it was moved up
+    copies: int = 1
+
+
 @dataclass(slots=True)
 class _Repeats:
     """The rows that show one text. A worker's nth copy of it joins the nth row."""
 
-    rows: list[int] = field(default_factory=list)
+    rows: list[_Shown] = field(default_factory=list)
     fallen: int = 0
     copies_by_worker: dict[int | None, int] = field(default_factory=dict)
+
+
+_PLACE = attrgetter("place")
+_BEHIND_SECONDS = 5  # a row moves no further back, or a crash could hide above an old warning
+_MOST_MOVED = 1000  # of one worker's rows at a time
 
 
 class LogView:
@@ -87,10 +102,10 @@ class LogView:
         self._window, self._fold, self._search = window, fold, search
         self._workers = None if workers is None else {*workers, None}
         self._seen = 0
-        self._numbers: list[int] = []
-        self._lines: list[Line] = []
-        self._copies: list[int] = []
+        self._rows: list[_Shown] = []
         self._repeats: dict[tuple[str, bool], _Repeats] = {}
+        # Each worker's rows since it last printed what another had.
+        self._own: dict[int, deque[_Shown]] = defaultdict(lambda: deque(maxlen=_MOST_MOVED))
         self.update()
 
     def __len__(self) -> int:
@@ -99,22 +114,22 @@ class LogView:
     def __getitem__(self, row: int) -> Row:
         if not self.first <= row < self.end:
             raise IndexError(row)
-        index = row - self.first
-        return Row(self._lines[index], self._numbers[index], self._copies[index])
+        shown = self._rows[row - self.first]
+        return Row(shown.line, shown.number, shown.copies)
 
     def row_at(self, number: int) -> int:
         """The first row at or after a line; `end` if there is none."""
-        return self.first + bisect_left(self._numbers, number)
+        return self.first + bisect_left(self._rows, number, key=_PLACE)
 
     def find_like(self, line: Line, from_end: int) -> int:
         """The row that best matches a line of another log of the same run, about `from_end` from its end."""
-        alike = [index for index, each in enumerate(self._lines) if each[:3] == line[:3]]
+        alike = [index for index, each in enumerate(self._rows) if each.line[:3] == line[:3]]
         if not alike and line.at:
-            alike = [index for index, each in enumerate(self._lines) if each.at]
+            alike = [index for index, each in enumerate(self._rows) if each.line.at]
         expected = max(0, len(self) - from_end)
 
         def distance(index: int) -> tuple[float, int]:
-            return round(abs(self._lines[index].at - line.at)), abs(index - expected)
+            return round(abs(self._rows[index].line.at - line.at)), abs(index - expected)
 
         return self.first + min(alike, key=distance, default=expected)
 
@@ -127,47 +142,57 @@ class LogView:
                 continue
             if self._search and not mentions(line.text, self._search):
                 continue
-            if self._fold and self._folded(line):
-                continue
-            self._numbers.append(number)
-            self._lines.append(line)
-            self._copies.append(1)
-            self.end += 1
+            shown = _Shown(line, number, number)
+            if not (self._fold and self._folded(shown)):
+                self._rows.append(shown)
+                self.end += 1
         self._seen = self._window.end
 
-    def _folded(self, line: Line) -> bool:
+    def _folded(self, shown: _Shown) -> bool:
+        line = shown.line
         if line.worker is None:  # a new deploy or command: its output must not vanish into older rows
             self._repeats.clear()
+            self._own.clear()
             return False
         key = line.text, line.note
         repeats = self._repeats.get(key) or self._repeats.setdefault(key, _Repeats())
         nth = max(repeats.copies_by_worker.get(line.worker, 0), repeats.fallen)
         repeats.copies_by_worker[line.worker] = nth + 1
         if nth - repeats.fallen < len(repeats.rows):
-            self._copies[repeats.rows[nth - repeats.fallen] - self.first] += 1
+            self._join(line.worker, repeats.rows[nth - repeats.fallen])
             return True
-        repeats.rows.append(self.end)
+        repeats.rows.append(shown)
+        self._own[line.worker].append(shown)
         return False
 
-    def _drop(self, count: int) -> None:
-        if self._fold:
-            self._forget_repeats(count)
-        del self._numbers[:count], self._lines[:count], self._copies[:count]
-        self.first += count
+    def _join(self, worker: int, row: _Shown) -> None:
+        """What a worker that is behind printed before this line belongs above it."""
+        row.copies += 1
+        for late in self._own.pop(worker, ()):
+            if late.place > row.place and late.copies == 1 and late.line.at - row.line.at < _BEHIND_SECONDS:
+                del self._rows[self._index(late)]
+                late.place = row.place
+                self._rows.insert(self._index(row), late)
 
-    def _forget_repeats(self, count: int) -> None:
-        for row, line in enumerate(self._lines[:count], self.first):
-            key = line.text, line.note
-            if (repeats := self._repeats.get(key)) and repeats.rows[0] == row:
-                del repeats.rows[0]
+    def _index(self, row: _Shown) -> int:
+        return self._rows.index(row, bisect_left(self._rows, row.place, key=_PLACE))
+
+    def _drop(self, count: int) -> None:
+        for row in self._rows[:count] if self._fold else ():
+            key = row.line.text, row.line.note
+            if (repeats := self._repeats.get(key)) and row in repeats.rows:
+                repeats.rows.remove(row)
                 repeats.fallen += 1
                 if not repeats.rows:
                     del self._repeats[key]
+        del self._rows[:count]
+        self.first += count
 
 
 # The merged output of a pod: a bounded window in memory, and all of it in a file.
 
 
+RUN_STREAM = "run"
 _TRACEBACK = "Traceback (most recent call last)"
 
 
@@ -208,6 +233,8 @@ class LogBuffer:
         self.whole_from = 0  # from this line on, none of the run's is missing
         self.run_start: int | None = None  # the number of the run's first line
         self.begun = 0  # how many deploys, runs and commands have been
+        self.progress: Progress | None = None  # of the run that is being read
+        self.on_deploy_lines: Callable[[list[Line]], None] | None = None  # all but those of a run
         self._on_lines, self._on_drawing = on_lines, on_drawing
         self._drawings: dict[tuple[int, str], UnfinishedLines] = defaultdict(UnfinishedLines)
         self._written: dict[tuple[int, str], float] = {}
@@ -226,7 +253,7 @@ class LogBuffer:
         self.changes += 1
         self._written[worker, stream] = at
         if texts := self._drawings[worker, stream].feed(chunk):
-            self._take(worker, texts, at)
+            self._take(worker, texts, at, stream)
         self._drawn()
 
     def finish(self, worker: int, stream: str = "") -> None:
@@ -234,12 +261,12 @@ class LogBuffer:
         self.changes += 1
         at = self._written.pop((worker, stream), 0)
         if texts := self._drawings.pop((worker, stream), UnfinishedLines()).rows:
-            self._take(worker, texts, at)
+            self._take(worker, texts, at, stream)
         self._drawn()
 
     def note(self, text: str, worker: int | None = None, at: float = 0) -> None:
         """A line of our own."""
-        self._append([Line(worker, line, True, at) for line in printable(text).split("\n")])
+        self._append([Line(worker, line, True, at) for line in printable(text).split("\n")], of_run=bool(at))
         self._drawn()
 
     def begin(self, title: str) -> None:
@@ -302,7 +329,7 @@ class LogBuffer:
         if self._on_drawing:
             self._on_drawing()
 
-    def _take(self, worker: int, texts: list[str], at: float) -> None:
+    def _take(self, worker: int, texts: list[str], at: float, stream: str) -> None:
         start = self.window.end
         for index in reversed(range(len(texts))):
             if words := lines.plain(texts[index]).strip():
@@ -310,7 +337,7 @@ class LogBuffer:
                 break
         if not self.first_failure or self._in_traceback == worker:
             self._spot_traceback(worker, texts, start)
-        self._append([Line(worker, text, False, at) for text in texts])
+        self._append([Line(worker, text, False, at) for text in texts], of_run=stream == RUN_STREAM)
 
     def _spot_traceback(self, worker: int, texts: list[str], start: int) -> None:
         """A crashed JAX process can hang for minutes before it exits, so do not wait for the code."""
@@ -324,7 +351,7 @@ class LogBuffer:
                 self._in_traceback = None
                 return
 
-    def _append(self, added: list[Line]) -> None:
+    def _append(self, added: list[Line], *, of_run: bool) -> None:
         self.changes += 1
         self.window.extend(added)
         if not self._file_problem:
@@ -339,3 +366,5 @@ class LogBuffer:
                 self._file_problem = str(error.strerror)
         if self._on_lines:
             self._on_lines(added)
+        if self.on_deploy_lines and not of_run:
+            self.on_deploy_lines(added)

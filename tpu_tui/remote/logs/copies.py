@@ -14,7 +14,7 @@ from tpu_tui import codec
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.logs.lines import WHOLE, Extent, Mark, Piece, Position, run_id
+from tpu_tui.remote.logs.lines import SETUP, WHOLE, Extent, Mark, Piece, Position, run_id
 from tpu_tui.remote.logs.merge import Merger
 from tpu_tui.remote.worker import times
 from tpu_tui.remote.worker.logs import CHUNK, tail_start
@@ -131,7 +131,6 @@ class Segments:
 
 
 FORMAT = 1
-SETUP = "setup"  # begins the id of a copy that is of a failed setup, and of no run
 RUN_FILE, END_FILE = "run.json", "end.json"
 
 
@@ -145,6 +144,8 @@ class CopiedRun:
     began: float  # by this machine's clock, as is the next
     first_copied: float  # for a run that was over by then, when it began
     timed: bool
+    of_run: str = ""  # `run_id` is the start's; these two are from its tag
+    attempt: int = 0
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,27 @@ class RunCopy:
     def name(self) -> str:
         """In the form of a run's folder on a worker."""
         return f"{self.folder.name.partition('-')[0]}-{self.run.run_id}"
+
+    @property
+    def is_setup(self) -> bool:
+        return self.run.run_id.startswith(SETUP)
+
+    @property
+    def failed(self) -> bool:
+        return any(self.ending(worker).state == "failed" for worker in range(self.run.workers))
+
+    @property
+    def is_whole(self) -> bool:
+        """From the first byte to the run's end, on every worker."""
+        for worker in range(self.run.workers):
+            spans = [(0, 0), *self.segments(worker).spans()]
+            if self.ending(worker).state == "unknown" or any(a[1] != b[0] for a, b in pairwise(spans)):
+                return False
+        return True
+
+    def was_emptied(self, worker: int) -> bool:
+        """Then its offsets are not the worker's."""
+        return _shift(self.segments(worker)) > 0
 
     def segments(self, worker: int) -> Segments:
         return Segments(self.folder / str(worker))
@@ -200,6 +222,7 @@ class RunCopy:
             cut = data.find(b"\n") + 1
             start, data = start + cut, data[cut:]
             marks = [mark for mark in marks if mark[0] > start]
+        tag = {"run": self.run.of_run, "attempt": self.run.attempt}
         return Piece(
             self.name,
             start,
@@ -211,7 +234,7 @@ class RunCopy:
             ending.at,
             timed=self.run.timed,
             dropped=start - offset,
-            report=vars(ending),
+            report=vars(ending) | {"tag": tag if self.run.of_run else None},
         )
 
 
@@ -224,9 +247,19 @@ def tpu_folder(settings: Settings, ref: Ref) -> Path:
 
 
 def run_copies(settings: Settings, name: str | None = None) -> list[RunCopy]:
-    """The copies for this name, or for every name, in any zone. Oldest first."""
+    """For this name, or for every name, in any zone, without the setups that went well. Oldest first."""
     scope = all_scopes_folder() / file_key(*settings.scope)
-    return copies_under(scope, f"{'*' if name is None else file_key(name)}/*/*")
+    copies = copies_under(scope, f"{'*' if name is None else file_key(name)}/*/*")
+    return [copy for copy in copies if not copy.is_setup or copy.failed]
+
+
+def copies_by_id(settings: Settings, start: str) -> list[RunCopy]:
+    """Those of one start or setup, on whichever TPUs it was. Oldest first."""
+    return copies_under(all_scopes_folder() / file_key(*settings.scope), f"*/*/*-{file_key(start)}")
+
+
+def setup_id(run: str, attempt: int) -> str:
+    return f"{SETUP}-{run}-{attempt}"
 
 
 def copies_under(folder: Path, pattern: str = "*") -> list[RunCopy]:
@@ -242,9 +275,10 @@ def copies_under(folder: Path, pattern: str = "*") -> list[RunCopy]:
 
 
 _TOLD_OF_AN_END = ("cause", "went_wrong", "used_chips", "helper")
-KEPT_RUNS = 50
+KEPT_RUNS = 300
 OLD_SECONDS = 86_400  # a TPU is old once nothing has been copied from it for this long
 OLD_CAPS = 5  # old TPUs' copies together may take this many times max_log_mb
+_WRITTEN_BACK_SECONDS = 300  # the system has put older files on disk by itself
 _MAX_SEGMENT = 8_000_000
 _EMPTIED_FILE = "emptied.json"
 _LOCK = "lock"
@@ -274,7 +308,7 @@ class CopyWriter:
             segments = Segments(self._run_folder(run) / str(worker))
             return segments.end() - _shift(segments) if segments.folder.is_dir() else None
 
-    def add(self, worker: int, piece: Piece) -> None:
+    def add(self, worker: int, piece: Piece) -> RunCopy:
         with self._locked():
             copy = self._copy_for(piece)
             segments = copy.segments(worker)
@@ -291,13 +325,15 @@ class CopyWriter:
             self._untrimmed += len(piece.data) + 16 * len(piece.marks)
             if self._untrimmed > self._cap // 16:
                 self._trim()
+        return copy
 
     def sync(self) -> None:
         """After this, a power cut loses nothing."""
         with self._locked():
             self._trim()
             for path in self._folder.rglob("*"):
-                sync_to_disk(path)
+                if time.time() - path.stat().st_mtime < _WRITTEN_BACK_SECONDS:
+                    sync_to_disk(path)
 
     def forget_old_tpus(self) -> None:
         """In every project, the least recently copied first."""
@@ -349,6 +385,7 @@ class CopyWriter:
             began,
             first_copied,
             piece.timed,
+            *((piece.tag.run, piece.tag.attempt) if piece.tag else ("", 0)),
         )
         write_record(folder / RUN_FILE, FORMAT, codec.encode(run))
         self._untrimmed = self._cap
@@ -363,13 +400,15 @@ class CopyWriter:
         sizes = {copy.folder: _disk_size(copy.folder) for copy in runs}
         latest_size = sizes.pop(latest.folder)
         room = max(self.kept_size // 2, self.kept_size - latest_size)
-        for number, copy in enumerate(earlier):
+        later = sum(not copy.is_setup for copy in runs)
+        for copy in earlier:
             excess = sum(sizes.values()) - room
             freed = _shorten(copy, excess)
             sizes[copy.folder] -= freed
-            if freed < excess or len(runs) - number > KEPT_RUNS:
+            if freed < excess or later > KEPT_RUNS:
                 shutil.rmtree(copy.folder)
                 sizes[copy.folder] = 0
+            later -= not copy.is_setup
         _shorten(latest, latest_size + sum(sizes.values()) - self.kept_size)
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tpu_tui.remote.status import Tag
 from tpu_tui.text import printable
 
 # A run's log as it is read, from a worker or from a copy: piece by piece, by byte offset.
@@ -11,6 +12,7 @@ from tpu_tui.text import printable
 
 Mark = tuple[int, float]  # the log had grown to this size by this time
 ANY_SIZE = 1 << 62
+SETUP = "setup"  # begins the id of a log that is of a deploy, and not of what it started
 
 
 class Position(NamedTuple):
@@ -58,6 +60,11 @@ class Piece:
     def last(self) -> bool:
         """Nothing more has been written to this log."""
         return self.end >= self.size
+
+    @property
+    def tag(self) -> Tag | None:
+        tag = self.report.get("tag")
+        return Tag(str(tag["run"]), int(tag["attempt"]), "") if tag else None
 
     def after(self, before: Position) -> Position:
         """Where a reader that was at `before` is, once it has this."""

@@ -5,12 +5,11 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tpu_tui.remote.logs.buffer import LogBuffer
-from tpu_tui.remote.logs.lines import Piece, Position, run_id
+from tpu_tui.remote.logs.buffer import RUN_STREAM, LogBuffer
+from tpu_tui.remote.logs.lines import SETUP, Piece, Position, run_id
 from tpu_tui.text import one_line
 
 TURN_SECONDS = 0.005  # merging on an event loop gives way this often, so that keys are answered
-_STREAM = "run"
 
 
 class _Step(NamedTuple):
@@ -107,7 +106,7 @@ class Merger:
     def _take(self, worker: int, step: _Step) -> None:
         log, piece, before = self._log, step.piece, self._delivered[worker]
         if piece.run != before.run:
-            self._begin(worker, piece.run)
+            self._begin(worker, piece)
             before = Position(piece.run)
         if step.start < before.offset:
             finish(log, worker)
@@ -116,7 +115,7 @@ class Merger:
             self._pass_over(worker, piece, before)
         if step.end > step.start:
             data = piece.data[step.start - piece.start : step.end - piece.start]
-            log.feed(worker, data, _STREAM, step.at if piece.timed else 0)
+            log.feed(worker, data, RUN_STREAM, step.at if piece.timed else 0)
             now = Position(piece.run, step.end, before.seen)
         else:
             now = piece.after(before)
@@ -124,13 +123,14 @@ class Merger:
                 self._announce(worker, piece)
         log.positions[worker] = self._delivered[worker] = now
 
-    def _begin(self, worker: int, run: str) -> None:
+    def _begin(self, worker: int, piece: Piece) -> None:
+        run = piece.run
         finish(self._log, worker)
         begun = {run_id(position.run) for position in self._log.positions.values()}
         if run and run_id(run) not in begun:
             self._log.run_start = self._log.window.end
             self._log.opened_late.clear()
-            self._log.begin(f"Run {run_id(run)} on {self._tpu_name}")
+            self._log.begin(f"{_title(piece)} on {self._tpu_name}")
 
     def _pass_over(self, worker: int, piece: Piece, before: Position) -> None:
         log = self._log
@@ -164,6 +164,15 @@ class Merger:
             )
 
 
+def _title(piece: Piece) -> str:
+    """By the run's id, which commands take. A start from before runs had ids has only its own."""
+    start, tag = run_id(piece.run), piece.tag
+    which = start.removeprefix(SETUP) if tag is None else tag.run
+    if tag and tag.attempt > 1:
+        which += f", attempt {tag.attempt},"
+    return f"Setup of run {which}" if start.startswith(SETUP) else f"Run {which}"
+
+
 def finish(log: LogBuffer, worker: int) -> None:
     """No more of the worker's run will be read, so its unfinished line is final."""
-    log.finish(worker, _STREAM)
+    log.finish(worker, RUN_STREAM)

@@ -1,13 +1,12 @@
 """What a pod's chips, hosts and run are doing."""
 
-import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from tpu_tui.remote.logs.lines import plain
+from tpu_tui.remote.logs.traces import Progress
 from tpu_tui.remote.status import Holder, RunStatus, Verdict, verdict
 
 # What a pod's chips and hosts are doing.
@@ -105,6 +104,7 @@ class Activity:
     last_line: str | None = None  # without colours
     worker: int = 0  # the one that is to blame, else the first that has printed anything
     curves: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # oldest first; may hold nan
+    progress: Progress | None = None  # it comes with the curves
     duty: float | None = None  # percent
     stalled: bool = False  # the run has long been silent, and its chips are idle
     idle_since: float | None = None  # None unless it is known to be idle
@@ -139,37 +139,3 @@ class Activity:
     @property
     def idle_seconds(self) -> float | None:
         return None if self.idle_since is None else max(0.0, time.time() - self.idle_since)
-
-
-# Numbers that a training run prints, such as its loss.
-
-
-DEFAULT_NAMES = ("loss",)
-_NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)"
-
-
-def value_in(line: str, name: str) -> float | None:
-    """From `loss 2.3`, `loss=2.3`, `"loss": 2.3` or `loss: 2.3e-1`. It can be nan or infinite."""
-    found = _pattern(name).search(plain(line))
-    return float(found[1]) if found else None
-
-
-def curves(lines: Sequence[str], names: Iterable[str]) -> dict[str, tuple[float, ...]]:
-    """Each name's values, oldest first. A name that no line gives is left out."""
-    found = {}
-    for name in names:
-        values = [value_in(line, name) for line in lines]
-        if known := tuple(value for value in values if value is not None):
-            found[name] = known
-    return found
-
-
-def _pattern(name: str) -> re.Pattern[str]:
-    return re.compile(
-        r"(?<![\w/.-])(?<!\bval )(?<!\beval )(?<!\btest )(?<!\bvalid )(?<!\bvalidation )"  # other values
-        rf"(?:train(?:ing)?[_/.-])?{re.escape(name)}"
-        r"""["']?(?:\s*[:=]\s*|\s+)"""
-        r"""(?:["']|[\w.]{1,20}\()?"""  # quoted, or printed as tensor(2.3) or Array(2.3, ...)
-        rf"((?>{_NUMBER}))(?!\w|\.[0-9])",
-        re.IGNORECASE | re.ASCII,
-    )

@@ -9,11 +9,12 @@ from typing import Any
 
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.remote.logs.lines import clean, plain
+from tpu_tui.remote.logs.traces import Trace, curve
 from tpu_tui.remote.runs import GRACE_SECONDS, holders_of, worker_run
 from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import Holder, LoginRefused, RunStatus, WorkerRun
 from tpu_tui.remote.telemetry.metrics import read_chips
-from tpu_tui.remote.telemetry.readings import IDLE_DUTY, Activity, Freed, Usage, WorkerChips, curves, diagnose
+from tpu_tui.remote.telemetry.readings import IDLE_DUTY, Activity, Freed, Usage, WorkerChips, diagnose
 from tpu_tui.text import one_line
 
 # Reading each worker's chips and host, and freeing the chips.
@@ -84,6 +85,7 @@ class Sample:
     refused: Mapping[int, str] = field(default_factory=dict)  # why, for each worker that refused the login
     reached: bool = False
     talkative: int = 0  # the worker with the longest log
+    traced: tuple[WorkerRun, Trace] | None = None  # the log that the curves are from
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class _Reading:
     touched: float = 0.0
     size: int = 0
     tail: str = ""
-    excerpt: Sequence[str] = ()
+    excerpt: Sequence[tuple[str, int]] = ()
 
 
 async def take_sample(
@@ -210,6 +212,10 @@ def _combined(readings: list[_Reading], plot: Sequence[str]) -> Sample:
     lines = _last_lines(shown.tail)
     verdict = diagnose(workers, status)
     duty = _duty(workers)
+    plotted = max(readings, key=lambda reading: len(reading.excerpt))
+    trace = Trace(tuple(plot), offset=plotted.size)
+    trace.take(plotted.excerpt, time.time() - (plotted.run.silent or 0))
+    curves = {name: curve(name, [(1, trace)]) for name in plot}
     activity = replace(
         judged,
         run_id=shown.run.run,
@@ -219,7 +225,8 @@ def _combined(readings: list[_Reading], plot: Sequence[str]) -> Sample:
         lines=lines,
         last_line=cause or (plain(lines[-1]).strip() if lines else None),
         worker=shown.run.worker,
-        curves=curves([line for reading in readings for line in reading.excerpt], plot),
+        curves={name: tuple(point.value for point in points) for name, points in curves.items() if points},
+        progress=trace.progress,
         duty=duty,
         stalled=verdict == "stalled",
         error=next((worker.error for worker in workers if worker.error), ""),
@@ -233,6 +240,7 @@ def _combined(readings: list[_Reading], plot: Sequence[str]) -> Sample:
         touched=max(reading.touched for reading in readings),
         last_end=max(ends, default=None),
         talkative=max(readings, key=lambda reading: reading.size).run.worker,
+        traced=(plotted.run, trace) if trace.count else None,
     )
 
 

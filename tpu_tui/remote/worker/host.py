@@ -8,11 +8,12 @@ import time
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from . import processes, reports, state
+from . import excerpts, processes, reports, state
 
 TAIL_BYTES = 4096
 _WINDOWS, _WINDOW_BYTES = 120, 8192
-_EXCERPT_LINES, _EXCERPT_WIDTH = 240, 400
+_OPENING_BYTES = 65_536  # where a trainer prints its settings
+_EXCERPT_LINES, _EXCERPT_WIDTH = 230, 400
 
 
 def inspect(devices: list[str]) -> dict[str, Any]:
@@ -85,35 +86,28 @@ def _tail(log: BinaryIO, size: int) -> str:
     return data.decode(errors="replace")
 
 
-def _excerpt(log: BinaryIO, size: int, names: list[str]) -> list[str]:
-    """For each name, lines that mention it, spread evenly over the log. A long log is only dipped into."""
-    if size <= _WINDOWS * _WINDOW_BYTES:
-        log.seek(0)
-        lines = re.split(rb"[\r\n]", log.read(size))[:-1]  # the last may be half written
+def _excerpt(log: BinaryIO, size: int, names: list[str]) -> list[tuple[str, int]]:
+    """Lines for the names' curves, spread evenly over the log. A long log is only dipped into."""
+    log.seek(0)
+    if size <= _OPENING_BYTES + _WINDOWS * _WINDOW_BYTES:
+        data = excerpts.whole_lines(log.read(size))
     else:
-        lines = []
+        data = excerpts.whole_lines(log.read(_OPENING_BYTES))
         for window in range(_WINDOWS):
-            log.seek((size - _WINDOW_BYTES) * window // (_WINDOWS - 1))
-            lines += re.split(rb"[\r\n]", log.read(_WINDOW_BYTES))[1:-1]
-    chosen: dict[int, bytes] = {}
-    for name in names:
-        word = name.lower().encode()
-        found = [number for number, line in enumerate(lines) if word in line.lower()]
-        count = min(len(found), _EXCERPT_LINES)
-        for step in range(count):
-            number = found[(len(found) - 1) * step // max(1, count - 1)]
-            chosen[number] = lines[number]
-    return [_around(chosen[number], names) for number in sorted(chosen)]
+            log.seek(_OPENING_BYTES + (size - _OPENING_BYTES - _WINDOW_BYTES) * window // (_WINDOWS - 1))
+            data += excerpts.whole_lines(re.split(rb"[\r\n]", log.read(_WINDOW_BYTES), maxsplit=1)[-1])
+    chosen = excerpts.choose(excerpts.lines_of(data), names, _EXCERPT_LINES)
+    return [(_around(line, names), stands_for) for line, stands_for in chosen]
 
 
-def _around(line: bytes, names: list[str]) -> str:
-    """A long line is cut down to the words near each name."""
-    text = line.decode(errors="replace")
-    if len(text) <= _EXCERPT_WIDTH:
-        return text
-    mentions = re.finditer("|".join(map(re.escape, names)), text, re.IGNORECASE)
-    near = [text[max(0, found.start() - 20) : found.end() + 60] for found in mentions]
-    return " ... ".join(near[:10])
+def _around(line: str, names: list[str]) -> str:
+    """A long line is cut down to its start, and the words near each name and the step."""
+    if len(line) <= _EXCERPT_WIDTH:
+        return line
+    words, wanted = line.split(), [name.lower().split()[-1] for name in (*names, "step", "epoch")]
+    hits = [number for number, word in enumerate(words) if any(each in word for each in wanted)]
+    near = {*range(16), *(number + offset for number in hits[:40] for offset in (-1, 0, 1, 2))}
+    return " ".join(word[:_EXCERPT_WIDTH] for number, word in enumerate(words) if number in near)
 
 
 def _memory() -> list[int] | None:
