@@ -31,6 +31,7 @@ from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.fleet.select import is_glob
 from tpu_tui.loading import bulk_import
 from tpu_tui.model import Group, Tpu
+from tpu_tui.ops.records.runs import Runs
 from tpu_tui.ops.runs.opening import wait_for_first_run
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers import groups
@@ -239,7 +240,9 @@ def run(
 
 
 @command("logs")
-@click.argument("tpu")
+@click.argument("tpu", required=False)
+@click.option("--run", "run_id", metavar="ID", help="This run, with its setup, in place of a TPU's latest.")
+@click.option("--attempt", type=click.IntRange(1), metavar="N", help="With --run; by default its last.")
 @click.option("--follow", "-f", is_flag=True, help="Go on until the run ends; exit 1 unless it succeeds.")
 @worker_option
 @click.option("--search", default="", metavar="TEXT", help="Only lines that contain this, in any case.")
@@ -249,7 +252,9 @@ def run(
 @click.option("--timestamps", is_flag=True, help="Put before each line when it was written, in UTC.")
 def logs(
     session: Session,
-    tpu: str,
+    tpu: str | None,
+    run_id: str | None,
+    attempt: int | None,
     follow: bool,
     worker: str,
     search: str,
@@ -263,8 +268,15 @@ def logs(
     If the TPU is gone or out of reach, it prints the copy that launch or babysit brought home.
     """
     with bulk_import():
+        from tpu_tui.ops.runs.choosing import one_named
+        from tpu_tui.ops.runs.index import RunIndex
         from tpu_tui.ops.workers.log_copies import RunLogs, find_logged
+        from tpu_tui.ops.workers.run_logs import find_attempt, wait_for_start
 
+    if (tpu is None) == (run_id is None):
+        raise BadInput("Name a TPU, or a run with --run, and not both.", "For runs' ids: tpu-tui runs")
+    if previous if run_id else attempt:
+        raise BadInput("--previous goes with a TPU, and --attempt with --run.", "Leave it out.")
     if fold and follow:
         raise BadInput(
             "--fold cannot go with --follow, since a printed count cannot grow.",
@@ -278,14 +290,24 @@ def logs(
                 log = stack.enter_context(folding_log(search, label, timestamps))
             else:
                 log = printing_log("", search, label, timestamps)
-            if previous:
+            if found:
+                status, copied = await found.read(
+                    bench, member, log, worker, Extent(tail), follow=follow, with_setup=tail is None
+                )
+            elif previous:
                 status = await runs.previous(log, Extent(tail))
             else:
                 status = await runs.latest(log, Extent(tail), follow=follow)
-        return conclude(status, log, label, copied=runs.copy is not None)
+        return conclude(status, log, label, copied=copied if found else runs.copy is not None)
 
-    all_began = wait_for_first_run(session, tpu, say) if follow and not previous else True
-    group = Group(tuple(find_logged(session, tpu)))
+    found, all_began = None, True
+    if tpu is None:
+        run = Runs(session.settings).get(one_named(RunIndex(session).rows(), run_id or "").id)
+        found = find_attempt(session, wait_for_start(session, run, attempt, say) if follow else run, attempt)
+        group = Group(tuple(found.tpus))
+    else:
+        all_began = wait_for_first_run(session, tpu, say) if follow and not previous else True
+        group = Group(tuple(find_logged(session, tpu)))
     outcomes = on_each(session, group, read)
     finish(outcomes, failed=follow and not (all_began and all(outcomes.results.values())))
 
