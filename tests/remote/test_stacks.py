@@ -61,7 +61,9 @@ async def hung(ssh_sim, one, bench, tmp_path):
     next(tmp_path.glob("sim/**/py-spy")).unlink()
     if shutil.which("py-spy", path="/usr/local/bin:/usr/bin"):
         pytest.skip("this computer's py-spy would be found")
-    await bench.deploy(one, Recipe(source=write(tmp_path / "code", {"train.py": TRAINER}), run="python3 train.py"))
+    await bench.deploy(
+        one, Recipe(source=write(tmp_path / "code", {"train.py": TRAINER}), run="python3 train.py")
+    )
     await eventually(lambda: trainer_pid(ssh_sim))
     return ssh_sim.worker_home("pod", 0)
 
@@ -134,7 +136,6 @@ async def test_py_spy_is_installed_once_in_our_own_folder(one, hung, bench, lack
     offer_wheel(hung)
     if lacking == "pip":
         program(hung, "python3", "echo 'python3: No module named pip' >&2; exit 1")
-        write(hung, {".bashrc": "unset PIP_PYTHON"})  # which only a simulated worker has
     else:
         program(hung, "py-spy", "echo 'Error: Unsupported version of Python: 3.99' >&2; exit 1")
     installs = []

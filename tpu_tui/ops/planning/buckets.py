@@ -1,7 +1,8 @@
 """What a plan refuses, and says, about the buckets that a run uses."""
 
 import re
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +18,7 @@ from tpu_tui.ops.records.runs import Runs
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.checkpoints import (
     BUCKET,
-    VARIABLE,
+    CHECKPOINTS_VARIABLE,
     Folder,
     folder_for,
     folders_of,
@@ -49,26 +50,31 @@ class BucketNotes:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._asked: dict[str, Future[str | None]] = {}
+        self._lock = threading.Lock()  # tasks are planned side by side
 
-    def on_launch(self, task: Task, recipe: Recipe, *, in_sweep: bool) -> Task:
-        """Raises if the run could not write its checkpoints, or only across regions."""
-        watch, env, notes = _watch_of(task), recipe.plain_env, []
-        zones = _zones(watch)
+    def on_launch(self, task: Task, recipe: Recipe, envs: Sequence[Mapping[str, str]]) -> Task:
+        """Raises if the run could not write its checkpoints, or only across regions.
+
+        `envs` holds the plain variables of each run of the launch. Every task gets the same words.
+        """
+        watch, zones, notes = task.watch, _zones(task.watch), []
         if folders := folders_of(watch.policy):
             _require_writing_scope(watch.spec)
-            instead = (
-                "Choose a zone there, give --checkpoints a bucket for each region, or add --cross-region."
-            )
-            traffic = _traffic_notes(folders, zones, watch.policy, instead)
-            name = ("NAME", "ID") if in_sweep else (watch.spec.name, watch.run)
-            own = f"Its own {VARIABLE} takes the place of a path under --checkpoints."
-            notes = [*([own] if VARIABLE in env else _path_notes(watch.policy, zones, *name)), *traffic]
-        notes += self._mentions([recipe.setup, recipe.prelude, recipe.run, *env.values()], zones)
+            if CHECKPOINTS_VARIABLE in envs[0]:
+                notes.append(f"Its own {CHECKPOINTS_VARIABLE} takes the place of a path under --checkpoints.")
+            elif len(envs) > 1 or watch.queue:
+                notes += _path_notes(watch.policy, zones, "NAME", "ID")
+            else:
+                notes += _path_notes(watch.policy, zones, watch.spec.name, watch.run)
+            instead = "Choose a zone there, give a bucket for each region, or add --cross-region."
+            notes += _traffic_notes(folders, zones, watch.policy, instead)
+        values = dict.fromkeys(value for env in envs for value in env.values())
+        notes += self._mentions([recipe.setup, recipe.prelude, recipe.run, *values], zones)
         return replace(task, notes=(*task.notes, *notes))
 
     def on_babysit(self, task: Task) -> Task:
         """The run that it takes on keeps its path. Raises if a recovery could take it to another region."""
-        watch, runs = _watch_of(task), Runs(self._session.settings)
+        watch, runs = task.watch, Runs(self._session.settings)
         if not runs.has(watch.run):
             return task
         run, notes = runs.get(watch.run), []
@@ -80,16 +86,18 @@ class BucketNotes:
 
     def _mentions(self, texts: Iterable[str], zones: Sequence[str]) -> list[str]:
         """Nothing is said of a bucket that cannot be read, or not soon."""
-        buckets = list(dict.fromkeys(found for text in texts for found in _MENTION.findall(text)))
-        notes = []
-        with suppress(TpuTuiError):  # Cloud Storage is off
-            for bucket in buckets[:_MOST_MENTIONED]:
-                if bucket not in self._asked:
-                    self._asked[bucket] = in_background(partial(self._session.storage.location, bucket))
-        asked = {bucket: self._asked[bucket] for bucket in buckets if bucket in self._asked}
-        wait(asked.values(), PATIENCE_SECONDS)
-        for bucket, answer in asked.items():
-            if not answer.done() or answer.exception():
+        named = dict.fromkeys(found for text in texts for found in _MENTION.findall(text))
+        buckets, notes = list(named)[:_MOST_MENTIONED], []
+        with self._lock, suppress(TpuTuiError):  # Cloud Storage may be off
+            new = {
+                bucket: in_background(partial(self._session.storage.location, bucket))
+                for bucket in buckets
+                if bucket not in self._asked
+            }
+            wait(new.values(), PATIENCE_SECONDS)
+            self._asked |= new
+        for bucket in buckets:
+            if not (answer := self._asked.get(bucket)) or not answer.done() or answer.exception():
                 continue
             if (location := answer.result()) is None:
                 notes.append(f"The run names gs://{bucket}, which does not exist.")
@@ -97,10 +105,6 @@ class BucketNotes:
                 where = Folder(f"gs://{bucket}", location).words
                 notes.append(f"{where}, and the run names it. Its traffic with {', '.join(far)} is billed.")
         return notes
-
-
-def _watch_of(task: Task) -> Watch:
-    return next(step for step in task.steps if isinstance(step, Watch))
 
 
 def _zones(watch: Watch) -> list[str]:
@@ -129,7 +133,7 @@ def _path_notes(policy: RunPolicy, zones: Sequence[str], name: str, run_id: str)
         for folder, there in starting_in.items()
     ]
     notes = [
-        f"Every attempt gets {VARIABLE}={', or '.join(paths)}. tpu-tui deletes nothing there.",
+        f"Every attempt gets {CHECKPOINTS_VARIABLE}={', or '.join(paths)}. tpu-tui deletes nothing there.",
         "The TPU's service account needs roles/storage.objectUser on the bucket, which is not checked.",
     ]
     if len(starting_in) > 1 and policy.cross_region:

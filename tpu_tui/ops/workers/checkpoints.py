@@ -12,7 +12,7 @@ from tpu_tui.ops.records.runs import Run
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import region_of
 
-VARIABLE = "TPU_CHECKPOINT_DIR"
+CHECKPOINTS_VARIABLE = "TPU_CHECKPOINT_DIR"
 BUCKET = r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]"
 _MOST_FOLDERS, _LONGEST = 16, 800  # an object's name has at most 1,024 bytes
 
@@ -118,8 +118,8 @@ def checkpoint_dir(run: Run, zone: str = "") -> str | None:
     """The run's TPU_CHECKPOINT_DIR. `zone` is where it is about to start; without that it may be unknown."""
     if not (folders := folders_of(run.spec.terms)):
         return None
-    if VARIABLE in run.spec.env:  # the user's own wins, which is how a run goes on from another's
-        return run.spec.env[VARIABLE]
+    if CHECKPOINTS_VARIABLE in run.spec.env:  # the user's own wins, which is how a run goes on from another's
+        return run.spec.env[CHECKPOINTS_VARIABLE]
     folder = settled_folder(run) or (folder_for(run.spec.terms, zone) if zone or not folders[1:] else None)
     return folder.of_run(run.spec.name, run.id) if folder else None
 

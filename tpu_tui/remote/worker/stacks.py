@@ -25,7 +25,7 @@ _DENIED = re.compile(r"Permission Denied|os error (1|13)\b|requires root", re.IG
 _NOT_PYTHON = "Failed to find python version"
 # In a folder of its own, an install is nothing that an "externally managed" Python objects to.
 _INSTALL = ["install", "--no-deps", "--only-binary", ":all:", "py-spy", "--target"]
-_INSTALL_ENV = {"PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0", "PIP_RETRIES": "1", "PIP_NO_INPUT": "1"}
+_INSTALL_ENV = {"PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0", "PIP_PYTHON": "", "PIP_RETRIES": "1"}
 
 
 def stacks(devices: Sequence[str]) -> dict[str, Any]:
