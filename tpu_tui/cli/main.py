@@ -46,6 +46,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Looking": {
         "fleet": ("list", "describe", "zones", "types", "versions"),
         "status": ("status", "history", "quota"),
+        "runs": ("runs", "cost"),
     },
     "Changing": {
         "launch": ("launch",),

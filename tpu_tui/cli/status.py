@@ -32,6 +32,8 @@ from tpu_tui.ops.monitoring.use import status_record, use_of
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.last_words import event_words
 from tpu_tui.ops.records.statuses import UNFINISHED
+from tpu_tui.ops.runs.index import RunIndex
+from tpu_tui.ops.runs.unwatched import note_seen
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.evidence import held_words
 from tpu_tui.remote.telemetry.readings import FAILED_STATES, Activity
@@ -82,6 +84,7 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
     if not problem:
         _require_matches(tpus, rows, state.snapshot.tpus)
     activities = _sample(session, list(filter(matcher(without_use(query)), rows)), asked=bool(tpus))
+    note_seen(session, RunIndex(session), state.snapshot, activities.get)
     rows = sorted_by(sort, filter(matcher(query, use), rows), use)
     records = [
         status_record(session.settings, tpu, activities.get(tpu), watched(tpu))

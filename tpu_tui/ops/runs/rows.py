@@ -199,13 +199,14 @@ def _unwatched(settings: Settings, run: Run, watch: JobTask | None, now: float) 
         return Standing("waiting", resume, last)
     if watch and watch.progress.status == "failed":
         return Standing("failed", watch.progress.message.rstrip("."), last, settled=True)
-    if status.cancelled or watch:
-        return Standing(
-            "cancelled", "before it could start" + " again" * bool(status.attempts), last, settled=True
-        )
-    if now - spec.created < _JOB_FOLLOWS_WITHIN or (not spec.job and _is_deploying(settings, run)):
+    young = now - spec.created < _JOB_FOLLOWS_WITHIN
+    job_is_gone = spec.job and not (young or (state_dir() / "jobs" / spec.job / "plan.json").exists())
+    if status.cancelled or watch or job_is_gone:
+        when = "between attempts" if status.attempts else "before it could start"
+        return Standing("cancelled", when, last, settled=True)
+    if young if spec.job else _is_deploying(settings, run):
         return Standing("waiting", "starting" if spec.job else "deploying", last)
-    return Standing("unknown", "its job is gone" if spec.job else "its deploy was interrupted", last)
+    return Standing("unknown", "its job cannot be read" if spec.job else "its deploy was interrupted", last)
 
 
 def without_outcome(why: str) -> str:
