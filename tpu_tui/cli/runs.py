@@ -62,21 +62,28 @@ _ids_argument = click.argument("ids", nargs=-1, required=True, metavar="ID...")
 def _opened(session: Session) -> RunIndex:
     """With a fresh look at the runs that nothing watches. If that fails, their rows say what is known."""
 
-    def look() -> None:
+    def look() -> TpuTuiError | None:
         fleet = session.fleet(sorted({row.zone for row in rows}))
         may_sample = settings.sample_use and not needs_tunnel(settings)
         tpus = list({tpu: None for row in rows for tpu in tpus_of(fleet, row) if may_sample})
         note_seen(session, index, fleet, asyncio.run(sample_once(session, tpus)).get)
+        return fleet.problem()
 
     settings, index = session.settings, RunIndex(session)
     settings.require_project()
-    if rows := [row for _, row in index.unwatched()]:
-        try:
-            in_background(look).result(_LOOK_PATIENCE)
-        except (TpuTuiError, TimeoutError) as error:
-            why = getattr(error, "message", "There was no answer in time.")
-            say(f"Cannot look at {plural(len(rows), 'run')} that nothing watches. {why}")
+    if (rows := [row for _, row in index.unwatched()]) and (why := _failure_of(look)):
+        say(f"Cannot look at {plural(len(rows), 'run')} that nothing watches. {why}")
     return index
+
+
+def _failure_of(look: Callable[[], TpuTuiError | None]) -> str:
+    try:
+        problem = in_background(look).result(_LOOK_PATIENCE)
+    except TpuTuiError as error:
+        problem = error
+    except TimeoutError:
+        return "There was no answer in time."
+    return problem.message if problem else ""
 
 
 def _named(index: RunIndex, ids: Sequence[str], *, every_try: bool = False) -> list[RunRow]:
@@ -282,7 +289,8 @@ def rerun(
     """Run the same frozen code on the same terms, as a new run. A sweep's name stands for its members."""
     if missing := [name for name in env if "=" not in name and name not in os.environ]:
         raise not_set(missing)
-    variables = dict(each.split("=", 1) if "=" in each else (each, os.environ[each]) for each in env)
+    pairs = (each.partition("=") for each in env)
+    variables = {name: value if equals else os.environ[name] for name, equals, value in pairs}
     rows = _named(_opened(session), ids)
     if failed:
         if not (chosen := [row for row in rows if row.state in FAILED]):
@@ -329,6 +337,7 @@ def cancel(session: Session, ids: tuple[str, ...], yes: bool, dry_run: bool, det
     raise click.exceptions.Exit(failed)
 
 
+assert isinstance(runs, click.Group)
 for _subcommand in (show, rerun, cancel):
     runs.add_command(_subcommand)
 
@@ -353,12 +362,8 @@ _UNKNOWNS_TOLD = 10
 def cost(session: Session, since: float, by: str, format: str) -> None:
     """Estimate what TPUs have cost, with the idle part apart."""
     session.settings.require_project()
-    try:
-        problem = in_background(session.fleet).result(_LOOK_PATIENCE).problem()
-    except (TpuTuiError, TimeoutError) as error:
-        problem = error
-    if problem:
-        say(f"Cannot see all that is up now. {getattr(problem, 'message', 'There was no answer in time.')}")
+    if why := _failure_of(lambda: session.fleet().problem()):
+        say(f"Cannot see all that is up now. {why}")
     index, keys = _opened(session), _GROUPINGS[by]
     spent = spending(session, index, session.clock.now() - since)
     sums = spent.by(lambda charge: tuple(key(charge) for key in keys.values()))

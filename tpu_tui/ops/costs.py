@@ -186,13 +186,13 @@ class Billed(NamedTuple):
     zone: str
     accelerator_type: str
     scheduling: str
-    count: float  # how many TPUs of that type it amounts to
+    slices: float  # a part of one, if only some of its VMs ran
     began: float
     ended: float
 
     def spend(self, settings: Settings) -> Spend | None:
         rate = price(settings, self.accelerator_type, self.scheduling, self.zone)
-        return rate and Spend(rate.per_hour * self.count * (self.ended - self.began) / 3600, rate.at_most)
+        return rate and Spend(rate.per_hour * self.slices * (self.ended - self.began) / 3600, rate.at_most)
 
 
 def total(parts: Iterable[Spend | None]) -> Spend:

@@ -278,7 +278,7 @@ def _amount(key: str, row: RunRow) -> Any:
     return _number(next(values, ""))
 
 
-def _number(value: str | float) -> float | None:
+def _number(value: Any) -> float | None:
     try:
         return number if math.isfinite(number := float(value)) else None
     except ValueError:

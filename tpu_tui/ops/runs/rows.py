@@ -14,6 +14,7 @@ from tpu_tui.ops.records.jobs import JobTask
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.runs import Run, State
 from tpu_tui.ops.records.sightings import last_sighting
+from tpu_tui.ops.workers.checkpoints import checkpoint_dir
 from tpu_tui.remote.deploys.recipes import MASK
 from tpu_tui.remote.deploys.store import DeployStore
 from tpu_tui.settings import Settings
@@ -270,5 +271,6 @@ def row_of(settings: Settings, run: Run, latest: Latest, standing: Standing) -> 
         env=spec.env,
         commit=spec.commit,
         dirty=spec.dirty,
+        checkpoints=checkpoint_dir(run) or "",
         results=spec.terms.to if status.brought else "",
     )

@@ -215,11 +215,11 @@ def _pieces(claims: Sequence[Claim], period: Period) -> Iterator[tuple[Claim, bo
         if first is None or first.source == "idle":
             continue
         slices = {
-            source: sum(c.billed.count for c in going if c.source == source) for source in ("up", "idle")
+            source: sum(c.billed.slices for c in going if c.source == source) for source in ("up", "idle")
         }
-        count = slices["up"] if first.source == "up" else first.billed.count
+        count = slices["up"] if first.source == "up" else first.billed.slices
         idle = first.source == "held" or (first.source != "attempt" and slices["idle"] >= count)
-        yield first._replace(billed=first.billed._replace(count=count, began=began, ended=ended)), idle
+        yield first._replace(billed=first.billed._replace(slices=count, began=began, ended=ended)), idle
 
 
 def _charge(session: Session, claim: Claim, idle: bool) -> Charge:
