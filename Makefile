@@ -25,6 +25,7 @@ soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak.babysit
 	$(BIN)/python -m tests.soak.night
 	$(BIN)/python -m tests.soak.locks
+	$(BIN)/python -m tests.soak.race
 
 bench: .venv/bench/installed
 	.venv/bench/bin/python -m tests.bench $(ARGS)

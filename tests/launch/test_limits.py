@@ -81,7 +81,8 @@ def test_max_cost_is_for_a_whole_sweep_and_ends_those_that_wait(ssh_sim, here):
 )
 def test_a_limit_that_could_not_hold_is_refused(ssh_sim, flags, words):
     ssh_sim.offer("us-east1-d", "v3")
-    assert words in run_cli("launch", "pod", "--run=true", "--dry-run", *flags, code=1).stderr
+    code = 1 if "price" in words else 2
+    assert words in run_cli("launch", "pod", "--run=true", "--dry-run", *flags, code=code).stderr
 
 
 def test_idle_timeout_waits_for_whoever_is_logged_in_and_fetches_what_they_wrote(ssh_sim, here):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.loading import bulk_import
+from tpu_tui.ops.execution.race import outlast_races
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import Plan, Redeploy
@@ -39,6 +40,7 @@ def main(folder: str) -> None:
             _load_all_that_it_needs(plan)
             break
     (watch_job if plan.watches else run_job)(session, job)
+    outlast_races(job)
 
 
 def _load_all_that_it_needs(plan: Plan) -> None:

@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from tpu_tui.errors import BadInput, Refused, Reserved, TpuTuiError
 from tpu_tui.fleet.select import split_pattern
 from tpu_tui.model import Phase, Ref, Tpu, slice_names
 from tpu_tui.ops.planning.create_fields import CreateOptions
-from tpu_tui.ops.planning.new_tpu import plan_create, waiting_for
+from tpu_tui.ops.planning.new_tpu import anywhere, plan_create, waiting_for
 from tpu_tui.ops.planning.planner import Planner, Subject, claims_of, summary_of
 from tpu_tui.ops.planning.totals import quota_notes, total_cost
 from tpu_tui.ops.planning.watch import checked_policy, results_folder, with_watch_checked
@@ -213,13 +213,14 @@ def plan_launch(planner: Planner, launch: Launch, about_code: Sequence[str] | No
         raise BadInput("--parallel is for a sweep.", "Add --each VAR=A,B or --count N.")
     interval = launch.interval or session.settings.babysit_interval
     zone = split_pattern(launch.name)[0]
-    wanted = replace(launch.tpu, zone=zone or launch.tpu.zone)
-    launch = replace(launch, tpu=wanted, policy=checked_policy(launch.policy), interval=interval)
+    wanted = replace(launch.tpu, zone=zone or launch.tpu.zone, race=launch.tpu.race or launch.policy.race)
+    policy = checked_policy(replace(launch.policy, race=wanted.race))
+    launch = replace(launch, tpu=wanted, policy=policy, interval=interval)
     notes = recipe_lines(session.settings, launch.recipe) if about_code is None else about_code
     queue = tuple(new_run_id() for _ in members) if launch.lanes else ()
     options = replace(planner.options, deploy=None if queue else "", retry=planner.options.retry or interval)
     planner = Planner(session, options, planner.requester)
-    fleet = session.fleet(full_zones(wanted.zone))
+    fleet = session.jobs.without_losers(session.fleet(full_zones(wanted.zone)))
     if problem := fleet.problem():
         only_closed = not any(error.transient for error in fleet.errors.values())
         if not (wanted.zone and only_closed):  # a zone that is closed to us is passed over
@@ -375,7 +376,7 @@ def _on_new(planner: Planner, launch: Launch, name: str) -> Task:
     run_id, task = new_run_id(), plan_create(planner, name, launch.tpu).tasks[0]
     task = replace(task, steps=tuple(with_labels(step, run_id, planner.session.owner) for step in task.steps))
     specs = task.creates
-    policy = replace(launch.policy, fallback_zones=tuple(spec.zone for spec in specs))
+    policy = replace(launch.policy, fallback_zones=tuple(dict.fromkeys(spec.zone for spec in specs)))
     watch = _watch(launch, Target(specs[0].kind, specs[0].ref, ""), specs[0], policy, run_id)
     return replace(task, steps=(*task.steps, watch))
 
@@ -390,10 +391,13 @@ def _on_existing(planner: Planner, launch: Launch, rows: list[Tpu]) -> Task:
     _require_as_asked(launch.tpu, shown_tpu)
     if lost := "; ".join(spec.unsupported):
         raise Refused(f"A recovery would lose: {lost}.", "Recreate it with --drop-unsupported first.")
-    policy = replace(launch.policy, fallback_zones=full_zones(launch.tpu.zone))
-    planner = Planner(
-        planner.session, replace(planner.options, fallback_zones=policy.fallback_zones), planner.requester
-    )
+    zones = full_zones(launch.tpu.zone)
+    if launch.tpu.race and not zones and not spec.tied_to_zone:
+        with suppress(Refused):  # it may have all the quota itself
+            zones = tuple(each.zone for each in anywhere(planner, [spec])[0])
+    policy = replace(launch.policy, fallback_zones=zones)
+    options = replace(planner.options, fallback_zones=zones, race=policy.race)
+    planner = Planner(planner.session, options, planner.requester)
     nodes = tuple(Ref(spec.zone, name) for name in spec.node_names)
     deploys = tuple(Redeploy(node) for node in nodes if planner.options.deploy is not None)
     task = Task(shown_tpu.ref, summary_of(spec, shown_tpu.state), (), claims_of(planner.with_fallbacks(spec)))
@@ -445,7 +449,7 @@ def _what_is_on(planner: Planner, subject: Subject) -> Occupancy:
 
 def _require_as_asked(wanted: CreateOptions, tpu: Tpu) -> None:
     """Nobody should pay for, or wait on, another machine than the one that they described."""
-    asked_type = wanted.accelerator_type.strip().lower().replace("v5e-", "v5litepod-")
+    asked_type = "" if tpu.accelerator_type in wanted.types else " or ".join(wanted.types)
     for asked, actual in ((asked_type, tpu.accelerator_type), (wanted.scheduling, tpu.scheduling)):
         if asked and asked != actual:
             message = f"{tpu.ref} already exists, and is {actual}, not {asked}."

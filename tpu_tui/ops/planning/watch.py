@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import BadInput, Refused
-from tpu_tui.model import Ref, Tpu, split_type
+from tpu_tui.model import Tpu, split_type
 from tpu_tui.ops.costs import dollars, price
 from tpu_tui.ops.planning.planner import Planner, claims_of
 from tpu_tui.ops.planning.terms import TERMS
@@ -32,6 +32,8 @@ def watch_notes(settings: Settings, watch: Watch) -> list[str]:
         tie = watch.spec.tied_to_zone
         zones = ", ".join(others)
         notes.append(f"It cannot come back in {zones}: {tie} ties it." if tie else f"It may move to {zones}.")
+        if policy.race and not tie:
+            notes.append("A recovery races too, for the type that the run began on.")
     endings = []
     if watch.deploy is not None:
         endings.append(f"the run has stayed finished for {exact_duration(settings.settle_time)}")
@@ -90,20 +92,28 @@ def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool, home: 
     watch = task.steps[-1]
     assert isinstance(watch, Watch)
     session, spec, policy = planner.session, watch.spec, watch.policy
-    as_ready = replace(Saved(spec, "", 0).as_tpu(session.settings.project), state="READY")
-    if policy.when_done == "stop" and (reason := as_ready.why_not_power):
-        raise Refused(f"{spec.name} could not be stopped at the end: {reason}.", "Use --when-done delete.")
+    # The zones of a TPU that is yet to be created have been checked, each for the types that it offers.
+    elsewhere = [
+        spec.in_zone(zone) for zone in policy.fallback_zones if watch.target.id and zone != spec.zone
+    ]
+    for each in task.creates or (spec,):
+        as_ready = replace(Saved(each, "", 0).as_tpu(session.settings.project), state="READY")
+        if policy.when_done == "stop" and (reason := as_ready.why_not_power):
+            raise Refused(
+                f"{spec.name} could not be stopped at the end: {reason}.", "Use --when-done delete."
+            )
     if policy.max_cost is not None:
-        elsewhere = [spec.in_zone(zone) for zone in policy.fallback_zones]
         _require_prices(session.settings, [*task.creates, spec, *elsewhere])
     if policy.may_end_runs:
         for ref in spec.refs:
             planner.overridden(ref)
-    for zone in policy.fallback_zones:
-        if zone != spec.zone and not spec.tied_to_zone:
-            planner.require_offered(spec.in_zone(zone))
-            if session.read(spec.kind, Ref(zone, spec.name)):
-                raise Refused(f"{zone} has another {spec.name}.", "Leave that zone out, or delete that one.")
+    for each in () if spec.tied_to_zone else elsewhere:
+        planner.require_offered(each)
+        if (
+            session.read(each.kind, each.ref)
+            and session.key(each.kind, each.ref) not in session.jobs.leaving()
+        ):
+            raise Refused(f"{each.zone} has another {spec.name}.", "Leave that zone out, or delete that one.")
     to = results_folder(policy, task.ref.name, watch.run, own_folder=own_folder, home=home)
     policy = replace(policy, to=to)
     zones = tuple(dict.fromkeys((spec.zone, *policy.fallback_zones)))  # so that it may also come home

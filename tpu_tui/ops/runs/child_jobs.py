@@ -172,11 +172,18 @@ class ChildPlans:
     def _planner(self, spec: Spec) -> Planner:
         step, session = self._step, self._work.session
         others = [zone for zone in step.policy.fallback_zones if zone != spec.zone and not spec.tied_to_zone]
+        if not step.target.id:  # the run asked for its TPU, and not every zone may have every type
+            asked = self._work.progress.task.creates
+            offering = {each.zone for each in asked if each.accelerator_type == spec.accelerator_type}
+            others = [zone for zone in others if zone in offering]
+        if not step.policy.race:  # a race waits for its own loser to go, and passes over any other namesake
+            others = [zone for zone in others if not self._name_is_taken(spec.in_zone(zone))]
         options = Options(
             retry=step.interval,
             commands=step.commands,
             deploy=None if step.queue else step.deploy,  # which run is next is not known yet
-            fallback_zones=tuple(zone for zone in others if not self._name_is_taken(spec.in_zone(zone))),
+            fallback_zones=tuple(others),
+            race=step.policy.race,
         )
         return Planner(session, options, self._work.job.plan.requester)
 

@@ -14,6 +14,7 @@ from tpu_tui.errors import Gone, TpuTuiError
 from tpu_tui.model import DEAD_STATES, QUEUE_STATES, Phase, Ref, Tpu, is_request
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.execution.work import Stopped, Work
+from tpu_tui.ops.records.curves import read_latest
 from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.records.plan import RUN_LABEL, CallOff, Power, Redeploy, RunPolicy, Watch
 from tpu_tui.ops.records.runs import Machine, Run, Runs, Status, Tenure
@@ -174,6 +175,7 @@ class Controller:
     def _turn(self) -> Ending | None:
         child, retries = self._child, self._retries
         retries.note_gap()
+        self._note_divergence()
         if self._is_launch and not self._work.facts:
             child.begin(self._plans.first(), FIRST, self._run)
         if ending := self._tend_child():
@@ -186,9 +188,7 @@ class Controller:
             return None
         status, order = decide(self._status, world, self._rules, self._clock.now())
         gives_up_on_it = world.tpu.state == GONE and order.action in ("stand_down", "dispose")
-        if gives_up_on_it and self._work.confirm(
-            self._step.target.kind, self._observer.ref, self._is_its_tpu
-        ):
+        if gives_up_on_it and self._work.confirm(self._observer.kind, self._observer.ref, self._is_its_tpu):
             return None  # the reads that missed it were wrong
         self._work.pause(0)  # a delete through tpu-tui has its own, better, words
         self._remember(status)
@@ -197,6 +197,11 @@ class Controller:
         self._reporter.decided(self._run, order, world, self._observer.error)
         is_a_try = order.action not in ("stand_down", "keep", "cancel_job")
         return None if is_a_try and retries.backing_off else self._obey(order, world)
+
+    def _note_divergence(self) -> None:
+        if not self._status.diverged and (words := read_latest(self._run.folder).diverged):
+            self._remember(replace(self._status, diverged=words))
+            self._work.alert("diverged", f"{self._name}: in run {self._run.id}, {words}.")
 
     def _is_its_tpu(self, found: Reading | None) -> bool:
         return found is not None and found.tpu.id == self._status.machine.id
@@ -337,9 +342,7 @@ class Controller:
         ):
             return
         with suppress(TpuTuiError):  # the next look saves it
-            self._observer.adopt(
-                next(spec for spec in progress.task.creates if spec.zone == created.zone), created.id
-            )
+            self._observer.adopt(progress.spec_of(created), created.id)
         self._work.record(created=created)
         new = Machine(created.id, created.zone, created_by_run=True, former_id=machine.id, name=machine.name)
         self._remember(on_new_tpu(self._status, new, self._follows_run, self._clock.now()))

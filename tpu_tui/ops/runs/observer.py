@@ -25,11 +25,12 @@ _KEEPS_THE_WATCH = ("recreate", "reimage")
 
 class Observer:
     def __init__(self, work: Work, step: Watch, machine: Machine) -> None:
-        self._work, self._session, self._kind = work, work.session, step.target.kind
+        self._work, self._session, spec = work, work.session, work.progress.watched_spec
+        self.kind = spec.kind
         self._name = step.target.ref.name
-        self.saved = Saved(step.spec.in_zone(self.ref.zone), machine.id, time.time())
+        self.saved = Saved(spec.in_zone(self.ref.zone), machine.id, time.time())
         with suppress(TpuTuiError):
-            stored = self._session.saved.get(self.ref, self._kind)
+            stored = self._session.saved.get(self.ref, self.kind)
             if work.facts and stored and stored.id == machine.id and not stored.spec.unsupported:
                 self.saved = stored
         self.seen: Tpu | None = None
@@ -53,7 +54,7 @@ class Observer:
     def latest_spec(self, known_id: str) -> Saved:
         """An `update` saves what it has changed, which a preemption may have kept us from seeing."""
         with suppress(TpuTuiError):
-            stored = self._session.saved.get(self.ref, self._kind)
+            stored = self._session.saved.get(self.ref, self.kind)
             if (
                 stored
                 and stored.id == known_id
@@ -65,12 +66,12 @@ class Observer:
 
     def adopt(self, spec: Spec, created_id: str) -> None:
         """A TPU that we have just made can vanish before it is ever read."""
-        self.saved, self._last_seen = Saved(spec, created_id, time.time()), []
+        self.kind, self.saved, self._last_seen = spec.kind, Saved(spec, created_id, time.time()), []
         self._session.saved.save(spec, created_id)
 
     def _read(self, machine: Machine) -> TpuSight:
-        source = self._session.source(self._kind)
-        found = source.read(self._kind, self.ref)
+        source = self._session.source(self.kind)
+        found = source.read(self.kind, self.ref)
         members = source.members(found) if found else []
         self.seen, self.members = found.tpu if found else None, [member.tpu for member in members]
         sight = _sight(found.tpu, self.members) if found else TpuSight(GONE, machine.id)
@@ -102,7 +103,7 @@ class Observer:
             answers.append(None)
             related = related_names(self._last_seen[0]) if self._last_seen else ()
             with suppress(CloudError):  # `doctor` says why
-                answers[-1] = self._session.how_it_ended(self._kind, self.ref, machine.create_time, related)
+                answers[-1] = self._session.how_it_ended(self.kind, self.ref, machine.create_time, related)
         if end := answers[-1]:
             return (
                 replace(sight, deleted_by=end.by or "someone")
@@ -110,13 +111,13 @@ class Observer:
                 else replace(sight, taken=True)
             )
         gone = sight.state == GONE and self._last_seen
-        if gone and self._session.source(self._kind).was_preempted(self._last_seen[0]) is False:
+        if gone and self._session.source(self.kind).was_preempted(self._last_seen[0]) is False:
             return replace(sight, deleted_by="someone")
         return sight
 
     def _with_our_jobs(self, sight: TpuSight, known_id: str) -> TpuSight:
         """The journals tell a recreate made through tpu-tui from somebody else's delete."""
-        key, own_id = self._session.key(self._kind, self.ref), self._work.job.id
+        key, own_id = self._session.key(self.kind, self.ref), self._work.job.id
         tasks = [
             (job.plan, progress)
             for job, progress in self._session.jobs.about(key)[::-1]
@@ -148,7 +149,7 @@ class Observer:
         if readings == self._saved_from:
             return
         try:
-            spec = capture(self._session.source(self._kind), found, members, sure=True)
+            spec = capture(self._session.source(self.kind), found, members, sure=True)
         except CloudError as error:
             if error.transient:
                 raise

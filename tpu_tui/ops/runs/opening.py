@@ -160,7 +160,10 @@ def remaining(session: Session, job: Job) -> Plan:
         if progress.closed or progress.status != "failed" or not isinstance(watch, Watch):
             return progress.closed
         is_over = (progress.facts.get("run") or {}).get("outcome") not in (None, "", "given_up")
-        return is_over and session.read(watch.target.kind, Ref(progress.place.zone, watch.spec.name)) is None
+        return (
+            is_over
+            and session.read(progress.watched_spec.kind, Ref(progress.place.zone, watch.spec.name)) is None
+        )
 
     plan = job.remaining()
     if job.plan.scope == session.settings.scope and all(map(has_nothing_left, job.tasks)):
