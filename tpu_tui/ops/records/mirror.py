@@ -12,6 +12,7 @@ from tpu_tui.storage import write_record
 from tpu_tui.text import time_left
 
 FORMAT = 1
+MIRROR = "mirror"
 _HOUR = 3600
 
 
@@ -36,7 +37,7 @@ class Mirror:
 
 
 def mirror_folder(run: Run) -> Path:
-    return run.folder / "mirror"
+    return run.folder / MIRROR
 
 
 def read_mirror(run: Run) -> Mirror:
@@ -48,6 +49,14 @@ def read_mirror(run: Run) -> Mirror:
 
 def write_mirror(run: Run, mirror: Mirror) -> None:
     write_record(run.folder / "mirror.json", FORMAT, codec.encode(mirror))
+
+
+def hand_on_mirror(old: Run, new: Run) -> None:
+    """A deploy by hand finds the files of the run that it replaces, so a recovery brings it those too."""
+    with suppress(OSError):
+        mirror_folder(old).rename(mirror_folder(new))
+        write_mirror(new, read_mirror(old))
+        write_mirror(old, Mirror())
 
 
 def preemption_cost(run: Run) -> str:

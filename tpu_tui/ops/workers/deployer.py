@@ -28,6 +28,7 @@ from tpu_tui.ops.workers.frozen import (
     prune,
     storing_code,
 )
+from tpu_tui.ops.workers.mirror import PutBack
 from tpu_tui.remote.deploys.phases import Deploy
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe
@@ -189,11 +190,27 @@ class JointDeploy:
                     syncs.append(
                         await stack.enter_async_context(member.sync(pod, snapshot.recipe, snapshot.files))
                     )
-            deploys = await self._deploys(run, code, syncs, watched=watched, excuse_startup=False)
+            put_back = PutBack(run, [await self._pods.of(member.tpu) for member in self._members])
+            has_copy = await stack.enter_async_context(put_back.turn())
+            deploys = await self._deploys(
+                run,
+                code,
+                syncs,
+                watched=watched,
+                excuse_startup=False,
+                put_back=put_back if has_copy else None,
+            )
             return await self._carry_out(run, deploys, watched=watched)
 
     async def _deploys(
-        self, run: Run, code: Code, syncs: Sequence[Sync | None], *, watched: bool, excuse_startup: bool
+        self,
+        run: Run,
+        code: Code,
+        syncs: Sequence[Sync | None],
+        *,
+        watched: bool,
+        excuse_startup: bool,
+        put_back: PutBack | None = None,
     ) -> list[Deploy]:
         """Only a person can decide to go on without the startup script."""
         tag = Tag(run.id, len(run.status.attempts) + 1, run.spec.owner)
@@ -207,6 +224,7 @@ class JointDeploy:
                 member.log,
                 member.on_progress,
                 excuse_startup=excuse_startup,
+                put_back=partial(put_back.to, member.found) if put_back else None,
             )
             for member, sync in zip(self._members, syncs, strict=True)
         ]
@@ -234,6 +252,8 @@ class JointDeploy:
             tpu.accelerator_type,
             force=force,
             handed_to=next(iter(watches), ""),
+            scheduling=tpu.scheduling,
+            slices=len(self._members),
         )
         run = Runs(self._settings).create(describing(spec, code))
         freeze(run, code)

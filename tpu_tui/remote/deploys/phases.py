@@ -131,7 +131,7 @@ async def wait_for_startup(
 
 _Work = Callable[[Link], Awaitable[None]]
 _MOST_NOTES = 3
-_PHASES: tuple[DeployPhase, ...] = ("connect", "stop", "setup", "files", "check", "start")
+_PHASES: tuple[DeployPhase, ...] = ("connect", "stop", "setup", "files", "restore", "check", "start")
 
 
 class Guard(Protocol):
@@ -157,14 +157,15 @@ class Deploy:
         on_progress: Callable[[DeployResult], None],
         *,
         excuse_startup: bool = False,
+        put_back: _Work | None = None,
     ) -> None:
-        """With no `sync` it sends nothing and sets nothing up."""
+        """With no `sync` it sends no code and sets nothing up. `put_back` brings the run's own files."""
         self.result = DeployResult([WorkerProgress(link.number) for link in pod.links], pod.tpu)
         self.snapshot, self.only_starts = snapshot, sync is None
         self.stopped_earlier = False  # it got as far as ending whatever was there
         self._pod, self._recipe, self._files = pod, snapshot.recipe, sync
         self._tag, self._guard, self._excuse_startup = tag, guard, excuse_startup
-        self._log, self._on_progress = log, on_progress
+        self._log, self._on_progress, self._put_back = log, on_progress, put_back
         self._set_up: set[int] = set()
         self._disowned: set[str] = set()
         self._notes: list[str] = []
@@ -196,6 +197,8 @@ class Deploy:
         work: dict[DeployPhase, _Work] = {"connect": self._connect, "stop": self._stop}
         if self._recipe.run:
             work["start"] = self._start
+            if self._put_back:
+                work["restore"] = self._put_back
             if self._guard.checks_start:
                 work["check"] = self._guard.before_start
         if sync := self._files:

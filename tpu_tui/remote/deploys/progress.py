@@ -10,7 +10,9 @@ from tpu_tui.remote.status import ConnectionLost, HostKeyChanged, Unreachable, c
 from tpu_tui.text import plural
 
 # "held" is a worker that did its part, and went no further because another failed.
-DeployPhase = Literal["connect", "sync", "stop", "setup", "files", "check", "start", "done", "held"]
+DeployPhase = Literal[
+    "connect", "sync", "stop", "setup", "files", "restore", "check", "start", "done", "held"
+]
 _NO_CONTACT = (Unreachable, ConnectionLost, HostKeyChanged, CloudError)
 
 

@@ -27,9 +27,9 @@ from tpu_tui.remote.worker.landing import parts_of
 from tpu_tui.remote.worker.listing import PARTIAL, Entry
 
 READINGS = 3  # of a file that changes, and as many tries after a lost connection
-_WORKERS_AT_ONCE = 4  # each may have a whole window of data waiting in our memory
+WORKERS_AT_ONCE = 4  # each may have a whole window of data waiting in our memory
 _FILES_PER_CALL = 5000
-_NONSENSE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error)
+NONSENSE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error)
 _MAKE_ROOM = "Make room there or choose another folder, and try again; what arrived is kept."
 
 
@@ -70,7 +70,7 @@ class Pull:
     def __init__(self, paths: Sequence[WantedPath], to: Path, tpu_id: str, on_progress: OnProgress) -> None:
         require_writable(to)
         self.paths, self.to, self.progress = paths, to, Transfer()
-        self.turns = asyncio.Semaphore(_WORKERS_AT_ONCE)
+        self.turns = asyncio.Semaphore(WORKERS_AT_ONCE)
         self.bookkeeping = asyncio.Lock()
         self._tpu_id, self._on_progress, self._receipts = tpu_id, on_progress, Receipts(to)
         self._promised: dict[int, int] = {}  # the room that each worker's files have yet to take
@@ -95,7 +95,7 @@ class Pull:
             raise TpuTuiError(f"Cannot write in {self.to}: {error.strerror}.", _MAKE_ROOM) from error
         except wire.Problem as error:
             raise TpuTuiError(f"{self.to} changed during the pull: {error}.", "Try again.") from error
-        except _NONSENSE as error:
+        except NONSENSE as error:
             raise TpuTuiError("The worker's answer made no sense.", "Try again.") from error
 
     def prepare(self, listing: WorkerFiles) -> None:
