@@ -1,11 +1,8 @@
 """The step that deploys a run's saved code, and starts it."""
 
 import asyncio
-import time
-from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
 from tpu_tui.errors import Refused, TpuTuiError
 from tpu_tui.model import Ref, Tpu
@@ -18,11 +15,9 @@ from tpu_tui.ops.workers.deployer import Part
 from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.logs.buffer import Line, LogBuffer, prefix
-from tpu_tui.remote.logs.copies import SETUP, CopyWriter
-from tpu_tui.remote.logs.lines import Piece, plain
+from tpu_tui.remote.logs.lines import plain
 
 _TRIES = 3  # a fresh VM often fails a setup for reasons of its own
-_KEPT_LINES = 10_000  # of each worker's output, for the log of a deploy that fails
 
 
 def redeploy(work: Work, step: Redeploy) -> None:
@@ -64,15 +59,11 @@ def _require_its_own(work: Work, run: Run, tpus: Sequence[Tpu]) -> None:
 
 
 async def _deploy(work: Work, tpus: Sequence[Tpu], step: Redeploy, run: Run | None) -> list[DeployResult]:
-    printed = {tpu: defaultdict[int, deque[str]](lambda: deque(maxlen=_KEPT_LINES)) for tpu in tpus}
-
-    def keep(tpu: Tpu, lines: list[Line]) -> None:
-        for line in lines:
-            printed[tpu][line.worker or 0].append(f"{line.text}\n")
+    def keep(lines: list[Line]) -> None:
         with suppress(OSError), work.output_file.open("a") as output:
             output.writelines(f"{prefix(line.worker)}{plain(line.text)}\n" for line in lines)
 
-    parts = [Part(tpu, LogBuffer(1, keep_file=False, on_lines=partial(keep, tpu))) for tpu in tpus]
+    parts = [Part(tpu, LogBuffer(1, keep_file=False, on_lines=keep)) for tpu in tpus]
     async with Workbench(work.session) as bench:
         try:
             joint = bench.joint_deploy(parts)
@@ -84,19 +75,4 @@ async def _deploy(work: Work, tpus: Sequence[Tpu], step: Redeploy, run: Run | No
                 results = await joint.from_last_deploys(step.recipe or None, start_only=step.start_only)
         except TpuTuiError as error:  # it could not begin, which says nothing against the code
             raise TimedOut(error.message, error.hint) from error
-    for tpu, result in zip(tpus, results, strict=True):
-        if any(worker.error and worker.phase == "setup" for worker in result.workers):
-            _keep_as_log(work, tpu, result, printed[tpu])
     return results
-
-
-def _keep_as_log(work: Work, tpu: Tpu, result: DeployResult, printed: Mapping[int, Iterable[str]]) -> None:
-    """A failed setup leaves no log on the workers, and `logs` is where people look."""
-    with suppress(TpuTuiError):
-        for worker in result.workers:
-            data = "".join(printed.get(worker.worker, ())).encode(errors="replace")
-            marks, state = [(len(data), time.time())], "failed" if worker.error else "killed"
-            piece = Piece(
-                f"0-{SETUP}{result.start}", 0, data, marks, len(data), state, worker.code, timed=False
-            )
-            CopyWriter(work.settings, tpu).add(worker.worker, piece)

@@ -29,6 +29,7 @@ from tpu_tui.ops.workers.frozen import (
     storing_code,
 )
 from tpu_tui.ops.workers.mirror import PutBack
+from tpu_tui.ops.workers.setup_logs import keeping_setup
 from tpu_tui.remote.deploys.phases import Deploy
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.deploys.recipes import Recipe
@@ -231,7 +232,10 @@ class JointDeploy:
 
     async def _carry_out(self, run: Run, deploys: list[Deploy], *, watched: bool) -> list[DeployResult]:
         retries = await asyncio.to_thread(lambda: [member.take_retry() for member in self._members])
-        await Deploy.run_together(deploys, retries)
+        async with AsyncExitStack() as stack:
+            for member, deploy in zip(self._members, deploys, strict=True):
+                await stack.enter_async_context(keeping_setup(self._settings, run, member.log, deploy.result))
+            await Deploy.run_together(deploys, retries)
         for member, deploy in zip(self._members, deploys, strict=True):
             member.on_progress(deploy.result)
         await asyncio.to_thread(self._remember, run, deploys, watched)
