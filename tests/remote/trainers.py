@@ -217,3 +217,125 @@ TRAINERS = {
     "Lightning": Trainer(lightning, words=f"epoch 2, {IN_EPOCH}"),
     "nanoGPT": Trainer(nanogpt, words="step 100/120"),
 }
+
+
+# Formats that were first looked at after the reader was written, to measure it.
+
+
+def paxml(n, loss):
+    return f"{ABSL}summary_utils.py:690] [PAX STATUS] step_i: {n}, training loss: {loss}\n" + at(
+        n % EVAL_EVERY == 0, f"{ABSL}programs.py:880] step: {n}, eval test c4 loss: {OTHER}\n"
+    )
+
+
+def maxdiffusion(n, loss):
+    evaluation = f"  Mean eval loss for timestep 125: {OTHER}\nStep {n}, Final Average Eval loss: {OTHER}\n"
+    return f"completed step: {n}, seconds: 0.6, TFLOP/s/device: 9.1, loss: {loss:.3f}\n" + at(
+        n % EVAL_EVERY == 0, evaluation
+    )
+
+
+def tunix(n, loss):
+    return (
+        f"\rTrain step {n} training loss: {loss:f}  - training perplexity: 9.100000\n"
+        + tqdm("Training: ", n, 120, f", _train_loss={loss}, _eval_loss={OTHER}").replace("s/it", "s/step")
+        + at(n % EVAL_EVERY == 0, f"\nTrain step {n} eval loss: {OTHER} - eval perplexity: 9.1\n")
+    )
+
+
+def openpi(n, loss):
+    return at(n % 10 == 0, f"\rStep {n}: grad_norm=1.5000, loss={loss:.4f}, param_norm=9.1\n") + tqdm("", n, 120)
+
+
+def nanochat(n, loss):
+    return at(n % EVAL_EVERY == 1, f"Step {n:05d} | Validation bpb: {OTHER}\n") + (
+        f"step {n:05d}/00120 ({n / 1.2:.2f}%) | loss: {loss:.6f} | lrm: 1.00 | dt: 612.50ms | "
+        "tok/sec: 1,050,000 | epoch: 1 | total time: 10.00m | eta: 2.0m\n"
+    )
+
+
+def litgpt(n, loss):
+    return (
+        f"Epoch 1 | iter {4 * n} step {n} | loss train: {loss:.3f}, val: {OTHER} | "
+        "iter time: 612.50 ms (step) remaining time: 0:02:00\n"
+    ) + at(n % EVAL_EVERY == 0, f"iter {4 * n}: val loss {OTHER}, val time: 9.10 ms\n")
+
+
+def megatron(n, loss):
+    return (
+        f" [2026-12-30 10:22:01] iteration {n:8d}/{120:8d} | consumed samples: {96 * n:12d} | "
+        f"elapsed time per iteration (ms): 612.5 | global batch size:    96 | lm loss: {loss:.6E} | "
+        "loss scale: 1.0 | number of nan iterations:   0 |\n"
+    ) + at(n % EVAL_EVERY == 0, f" validation loss at iteration {n} | lm loss value: {OTHER} |\n")
+
+
+def fairseq(n, loss):
+    epoch, step = divmod(n - 1, EPOCH)
+    start = "2026-12-30 10:22:01 | INFO | "
+    ends = f"{start}valid | epoch {epoch + 1:03} | loss {OTHER}\n{start}train | epoch {epoch + 1:03} | loss {OTHER}\n"
+    values = f"loss={loss}, nll_loss={OTHER}, num_updates={n}, loss_scale=32768"
+    return f"{start}train_inner | epoch {epoch + 1:03}: {step + 1:6} / 40 {values}\n" + at(n % EPOCH == 0, ends)
+
+
+def mmengine(n, loss):
+    epoch, step = divmod(n - 1, EPOCH)
+    return (
+        f"12/30 10:22:01 - mmengine - INFO - Epoch(train) [{epoch + 1}][{step + 1:2}/40]  lr: 1.0e-03  "
+        f"eta: 0:02:00  time: 0.6125  grad_norm: nan  loss: {loss:.4f}  loss_cls: {OTHER}\n"
+    )
+
+
+def mae(n, loss):
+    epoch, step = divmod(n - 1, EPOCH)
+    ends = (
+        f"Averaged stats: lr: 0.0003  loss: {OTHER} ({OTHER})\n"
+        f"Test:  [ 0/79]  eta: 0:00:10  loss: {OTHER} ({OTHER})\n* Acc@1 9.100 Acc@5 9.100 loss {OTHER}\n"
+    )
+    return (
+        f"[10:22:01.025554] Epoch: [{epoch}]  [{step:2}/40]  eta: 0:02:00  lr: 0.000300  "
+        f"loss: {loss:.4f} ({OTHER})  time: 0.6125\n"
+    ) + at(n % EPOCH == 0, ends)
+
+
+def timm(n, loss):
+    epoch, step = divmod(n - 1, EPOCH)
+    test = "".join(f"Test: [{k:>4d}/78]  Time: 0.1 (0.1)  Loss: {OTHER} ({OTHER})\n" for k in (0, 50, 78))
+    return f"Train: {epoch} [{step:>4d}/40 ( 50%)]  Loss: {loss:#.3g} ({OTHER})  Time: 0.612s\n" + at(
+        n % EPOCH == 0, test
+    )
+
+
+def dit(n, loss):
+    return at(n % EPOCH == 1, f"[2026-12-30 10:22:01] Beginning epoch {n // EPOCH}...\n") + at(
+        n % 10 == 0, f"[2026-12-30 10:22:01] (step={n:07d}) Train Loss: {loss:.4f}, Train Steps/Sec: 1.60\n"
+    )
+
+
+def olmo(n, loss):
+    return f"[step={n}/120,epoch=0]\n    train/CrossEntropyLoss={loss}\n    train/Perplexity=9.1\n"
+
+
+def open_clip(n, loss):
+    epoch, step = divmod(n - 1, EPOCH)
+    return (
+        f"Train Epoch: {epoch} [{step + 1:2}/40 (50%)] Data (t): 0.1 Batch (t): 0.6, 9.1/s LR: 0.0003 "
+        f"Contrastive_loss: {loss:#.5g} ({OTHER}) Loss: {loss:#.5g} ({OTHER})\n"
+    ) + at(n % EPOCH == 0, f"Eval Epoch: {epoch + 1} [64 / 640]\tClip Loss: {OTHER}\t\n")
+
+
+TRAINERS |= {
+    "Paxml": Trainer(paxml),
+    "MaxDiffusion": Trainer(maxdiffusion),
+    "Tunix": Trainer(tunix, words=WITH_TIME),
+    "openpi": Trainer(openpi, 10, 10, WITH_TIME),
+    "nanochat": Trainer(nanochat, words=WITH_TIME),
+    "LitGPT": Trainer(litgpt, words="step 100, 2m left"),
+    "Megatron-LM": Trainer(megatron, words="step 100/120"),
+    "fairseq": Trainer(fairseq, words="epoch 3, step 20/40"),
+    "MMEngine": Trainer(mmengine, words="epoch 3, step 20/40"),
+    "MAE": Trainer(mae, 1, 0, "epoch 2, step 19/40, 2m left in it"),
+    "timm": Trainer(timm, 1, 0, "epoch 2, step 19/40"),
+    "DiT": Trainer(dit, 10, 10),
+    "OLMo": Trainer(olmo, words="step 100/120"),
+    "OpenCLIP": Trainer(open_clip, words="epoch 2, step 20/40"),
+}
