@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.remote.trainers import OTHER, STEPS, TRAINERS, log_of, loss_at
+from tests.remote.trainers import OTHER, STEPS, TRAINERS, log_of, loss_at, tqdm
 from tpu_tui.remote.logs.traces import MOST_POINTS, Trace, curve
 
 
@@ -144,7 +144,7 @@ def test_divergence_whatever_is_plotted(text, words):
     assert traced(text, "accuracy").diverged == words
 
 
-@pytest.mark.parametrize("chunk", [100, 5000])
+@pytest.mark.parametrize("chunk", [400, 5000])
 def test_a_long_log_is_thinned_evenly_and_one_nan_in_it_is_seen(chunk):
     text = "".join(f"step {n} loss {'nan' if n == 31_337 else n}\nsaved\n" for n in range(1, 50_001))
     trace = traced(text, chunk=chunk)
@@ -156,3 +156,13 @@ def test_a_long_log_is_thinned_evenly_and_one_nan_in_it_is_seen(chunk):
 
 def test_values_with_no_step_are_counted_on_across_attempts():
     assert points("loss 3\nloss 2\n", "loss 1\n") == [(1, 3), (2, 2), (3, 1)]
+
+
+def test_a_fraction_that_is_a_score_is_no_step():
+    assert points("correct 45/64 loss 3\nloss 2, correct: 12/64\n") == [(1, 3), (2, 2)]
+
+
+def test_epochs_of_different_lengths_are_one_curve():
+    bars = [(0, 2, 2), (1, 1, 3), (1, 3, 3), (2, 2, 2)]
+    text = "".join(tqdm(f"Epoch {epoch}: ", n, total, f", loss={epoch}") for epoch, n, total in bars)
+    assert points(text) == [(2, 0), (4, 1), (6, 1), (8, 2)]

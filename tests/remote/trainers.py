@@ -199,7 +199,7 @@ def nanogpt(n, loss):
 
 
 WITH_TIME = "step 100/120, 2m left"
-IN_EPOCH = "step 20/40, 2m left in it"
+IN_EPOCH = "step 20/40, ETA 2m"
 TRAINERS = {
     "MaxText": Trainer(maxtext, words="step 100/120"),
     "Levanter": Trainer(levanter, words=WITH_TIME),
@@ -219,7 +219,7 @@ TRAINERS = {
 }
 
 
-# Formats that were first looked at after the reader was written, to measure it.
+# Formats that were first looked at after the reader was written. docs/curves.md has its score on them.
 
 
 def paxml(n, loss):
@@ -244,7 +244,9 @@ def tunix(n, loss):
 
 
 def openpi(n, loss):
-    return at(n % 10 == 0, f"\rStep {n}: grad_norm=1.5000, loss={loss:.4f}, param_norm=9.1\n") + tqdm("", n, 120)
+    return at(n % 10 == 0, f"\rStep {n}: grad_norm=1.5000, loss={loss:.4f}, param_norm=9.1\n") + tqdm(
+        "", n, 120
+    )
 
 
 def nanochat(n, loss):
@@ -272,9 +274,13 @@ def megatron(n, loss):
 def fairseq(n, loss):
     epoch, step = divmod(n - 1, EPOCH)
     start = "2026-12-30 10:22:01 | INFO | "
-    ends = f"{start}valid | epoch {epoch + 1:03} | loss {OTHER}\n{start}train | epoch {epoch + 1:03} | loss {OTHER}\n"
+    ends = "".join(
+        f"{start}{part} | epoch {epoch + 1} | loss {OTHER} | ppl 9.1\n" for part in ("valid", "train")
+    )
     values = f"loss={loss}, nll_loss={OTHER}, num_updates={n}, loss_scale=32768"
-    return f"{start}train_inner | epoch {epoch + 1:03}: {step + 1:6} / 40 {values}\n" + at(n % EPOCH == 0, ends)
+    return f"{start}train_inner | epoch {epoch + 1:03}: {step + 1:6} / 40 {values}\n" + at(
+        n % EPOCH == 0, ends
+    )
 
 
 def mmengine(n, loss):
@@ -329,11 +335,11 @@ TRAINERS |= {
     "Tunix": Trainer(tunix, words=WITH_TIME),
     "openpi": Trainer(openpi, 10, 10, WITH_TIME),
     "nanochat": Trainer(nanochat, words=WITH_TIME),
-    "LitGPT": Trainer(litgpt, words="step 100, 2m left"),
+    "LitGPT": Trainer(litgpt, words="epoch 1, step 100, ETA 2m"),
     "Megatron-LM": Trainer(megatron, words="step 100/120"),
     "fairseq": Trainer(fairseq, words="epoch 3, step 20/40"),
-    "MMEngine": Trainer(mmengine, words="epoch 3, step 20/40"),
-    "MAE": Trainer(mae, 1, 0, "epoch 2, step 19/40, 2m left in it"),
+    "MMEngine": Trainer(mmengine, words=f"epoch 3, {IN_EPOCH}"),
+    "MAE": Trainer(mae, 1, 0, "epoch 2, step 19/40, ETA 2m"),
     "timm": Trainer(timm, 1, 0, "epoch 2, step 19/40"),
     "DiT": Trainer(dit, 10, 10),
     "OLMo": Trainer(olmo, words="step 100/120"),

@@ -33,9 +33,10 @@ class Progress:
     def words(self) -> str:
         """Such as `step 900/5,000, 12m left`."""
         text = f"step {self.step:,}" + (f"/{self.total:,}" if self.total else "")
-        if self.seconds_left:
-            text += f", {time_left(self.seconds_left)} left" + ("" if self.epoch is None else " in it")
-        return text if self.epoch is None else f"epoch {self.epoch}, {text}"
+        left = time_left(self.seconds_left) if self.seconds_left else ""
+        if self.epoch is None:
+            return f"{text}, {left} left" if left else text
+        return f"epoch {self.epoch}, {text}" + (f", ETA {left}" if left else "")  # of the epoch, or the run
 
 
 class Reading(NamedTuple):
@@ -52,7 +53,7 @@ class Series:
     name: str
     spelling: str
     steps: str  # "own", "nearby" for those of a bar or line just before, or ""
-    total: int | None  # of its bar: another total is another loop
+    total: int | None
     rank: int
     count: int = 0
     laps: int = 0  # times that its bar began again with no word of an epoch
@@ -138,7 +139,7 @@ class Trace:
             count = metrics.count_in(line, has_values=bool(trained))
         for name, value in values.items():
             if name in trained:
-                series = self._add(name, value, count, stands_for)
+                series = self._add(name, value, line, count, stands_for)
                 if count and name == trained[0] and series is self.leading(name):
                     self._advance(count, series, at)
             else:
@@ -153,14 +154,14 @@ class Trace:
         elif not self.series:
             self.total = metrics.total_in(line) or self.total
 
-    def _add(self, name: str, value: Value, count: Count | None, stands_for: int) -> Series:
+    def _add(self, name: str, value: Value, line: str, count: Count | None, stands_for: int) -> Series:
         steps = "own" if count else ""
         if count is None and self.nearby and name not in self.borrowers:
             steps, count = "nearby", self.nearby
             self.borrowers.append(name)
-        series = self._series(name, value, steps, count.total if count else None)
+        series = self._series(name, value, steps, count)
         if not (math.isfinite(value.number) or self.diverged) and _WATCHED in name.lower():
-            self._judge(series, value, count)
+            self._judge(series, value, line, count)
         series.add(value.number, count.step if count else None, self.epoch or 0, stands_for)
         return series
 
@@ -172,22 +173,27 @@ class Trace:
         series = self._series(name, value, "own" if steps else "", None)
         series.add(value.number, max(steps, default=None), self.epoch or 0, stands_for)
 
-    def _series(self, name: str, value: Value, steps: str, total: int | None) -> Series:
-        kinds = [each for each in self.series if each.name == name]
-        for each in kinds:
-            if (each.spelling, each.steps, each.total) == (value.spelling, steps, total):
-                return each
+    def _series(self, name: str, value: Value, steps: str, count: Count | None) -> Series:
+        """A bar of another length is another loop, such as an evaluation's, unless it is a new epoch's."""
+        kinds, total = [each for each in self.series if each.name == name], count.total if count else None
+        alike = [each for each in kinds if (each.spelling, each.steps) == (value.spelling, steps)]
+        if main := max(alike, key=lambda each: each.count, default=None):
+            is_new_epoch = int(self.epoch or 0) + main.laps > main.readings[-1].epoch
+            if is_new_epoch or not (count and count.is_bar):
+                main.total = total
+            if same := next((each for each in (main, *alike) if each.total == total), None):
+                return same
         if len(kinds) >= _MOST_KINDS:
             self.series.remove(min(kinds, key=lambda each: each.weight))
         self.series.append(Series(name, value.spelling, steps, total, value.rank))
         return self.series[-1]
 
-    def _judge(self, series: Series, value: Value, count: Count | None) -> None:
+    def _judge(self, series: Series, value: Value, line: str, count: Count | None) -> None:
         """Some bars show NaN until their first step, and a setting may be infinite."""
         leading = self.leading(series.name) or series
         is_bar = count is not None and count.is_bar and series.steps == "own"
         if any(math.isfinite(each.value) for each in leading.readings):
-            is_sure = series is leading or (value.rank > 0 and not is_bar)
+            is_sure = series is leading or (value.rank > 0 and not is_bar and metrics.is_remark(line))
         else:
             is_placed = series.steps == "own" or self.epoch is not None
             is_sure = not is_bar and (is_placed or series.count >= _NEVER_FINITE)
@@ -218,13 +224,15 @@ class Trace:
             self._advance(count, series, at)
 
     def _epoch_counted_in(self, series: Series | None, count: Count) -> int | None:
+        if self.epoch is None and series and series.laps:
+            return series.laps + 1
         if self.epoch is None or self.epoch % 1 or (series and series.steps == "nearby"):
             return None
         readings = series.readings[-MOST_POINTS // 4 :] if series and series.steps else []
         if readings and int(readings[0].epoch) < int(readings[-1].epoch):
             return int(self.epoch) if begins_again_each_epoch(readings) else None
         was_global = self.progress is not None and self.progress.epoch is None and len(readings) > 1
-        return None if was_global else int(self.epoch)
+        return None if was_global or count.before_epoch else int(self.epoch)
 
 
 class Point(NamedTuple):
@@ -243,7 +251,7 @@ def curve(name: str, traces: Sequence[tuple[int, Trace]]) -> list[Point]:
     readings = [reading for _, series in found for reading in series.readings]
     length = 0  # of an epoch, if steps count within one
     if best.steps and any(begins_again_each_epoch(series.readings) for _, series in found):
-        length = best.total or _epoch_length(readings)
+        length = _epoch_length(readings, best.total)
     first_epoch = int(min(reading.epoch for reading in readings))
     points: list[Point] = []
     epochs: list[float] = []
@@ -261,7 +269,9 @@ def curve(name: str, traces: Sequence[tuple[int, Trace]]) -> list[Point]:
     return points
 
 
-def _epoch_length(readings: list[Reading]) -> int:
+def _epoch_length(readings: list[Reading], total: int | None) -> int:
     """Steps that are counted from 0 stop one stride short of it."""
     steps = sorted({reading.step for reading in readings})
+    if total:
+        return max(total, steps[-1])
     return steps[-1] + (0 if steps[0] else steps[1] if len(steps) > 1 else 1)

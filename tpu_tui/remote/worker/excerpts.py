@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from itertools import islice
 from typing import Iterable
 
 _LAST = 8  # of the lines with a name, and of all lines: the latest value and step must be exact
-_MOST_OF_A_KIND = 200
+_MOST_CONTEXT = 100
+_MOST_TURNS = 20  # to NaN
 _GOLDEN = 0.6180339887
 _COLOUR = re.compile(r"\x1b\[[0-9;:?]*[a-z]")
 _NOT_FINITE = re.compile(r"loss[\W_](?:\w{0,12}\W{1,6}){0,2}(?:nan|inf)")
@@ -36,12 +38,12 @@ def choose(lines: list[str], names: Iterable[str], most: int) -> list[tuple[str,
             chosen[found[index]], before = index - before, index
             if found[index] and word not in lines[found[index] - 1]:
                 chosen.setdefault(found[index] - 1, 0)  # a bar may have its step
-    headings = [n for n, line in enumerate(lines) if "epoch" in line and len(line) < 80 and "/s" not in line]
-    totals = [n for n, line in enumerate(lines[:2000]) if "steps" in line or "iters" in line]
-    turns = []
-    if _NOT_FINITE.search("\n".join(lines)):
-        turns = [number for number, line in enumerate(lines) if _NOT_FINITE.search(line)]
-    for number in headings[-_MOST_OF_A_KIND:] + totals[:_MOST_OF_A_KIND] + turns[:_MOST_OF_A_KIND]:
+    others = [(number, line) for number, line in enumerate(lines) if "loss" not in line and "/s" not in line]
+    headings = [number for number, line in others if "epoch" in line][-_MOST_CONTEXT:]
+    settings = [number for number, line in others if "steps" in line or "iters" in line][:_MOST_CONTEXT]
+    turns = (number for number, line in enumerate(lines) if _NOT_FINITE.search(line))
+    any_turn = _NOT_FINITE.search("\n".join(lines))  # several times quicker than line by line
+    for number in (*headings, *settings, *islice(turns, _MOST_TURNS if any_turn else 0)):
         chosen.setdefault(number, 0)
     return [(lines[number], chosen[number]) for number in sorted(chosen)]
 
