@@ -16,6 +16,7 @@ from google.cloud import storage
 from google.oauth2.credentials import Credentials
 
 from tests.support.helpers import need
+from tpu_tui.sim.faults import VERBS
 from tpu_tui.sim.identity import COLLEAGUE, OWNER
 
 BINARY = bytes(range(256)) + b"\r\n--\r\n\n"
@@ -29,6 +30,10 @@ def bucket_of(sim, account=OWNER, **token):
 def lab(sim):
     sim.storage.add_bucket("lab")
     return bucket_of(sim)
+
+
+def test_no_two_services_share_a_verb():
+    assert len(set(VERBS)) == len(VERBS)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from email.message import Message
 from urllib.parse import quote, unquote
 
 from tpu_tui.sim.compute import errors as compute_errors
+from tpu_tui.sim.compute.errors import ComputeError as StorageError
 from tpu_tui.sim.compute.reads import masked, parse_mask
 from tpu_tui.sim.identity import OWNER
 from tpu_tui.sim.records import ApiError, Json, Reply, Request
@@ -18,7 +19,6 @@ from tpu_tui.sim.storage.buckets import (
     Bucket,
     Buckets,
     Object,
-    StorageError,
     denied,
     invalid,
     member_of,
@@ -29,8 +29,8 @@ _PERMISSIONS = {
     "get_bucket": "buckets.get",
     "delete_bucket": "buckets.delete",
     "get_layout": "objects.list",
-    "get_policy": "buckets.getIamPolicy",
-    "set_policy": "buckets.setIamPolicy",
+    "get_access": "buckets.getIamPolicy",
+    "set_access": "buckets.setIamPolicy",
     "list_objects": "objects.list",
     "get_object": "objects.get",
     "patch_object": "objects.update",
@@ -105,8 +105,8 @@ class Storage(Buckets):
             case "get_layout":
                 place = masked(bucket.data, parse_mask("location,locationType,customPlacementConfig"))
                 return {"kind": "storage#storageLayout", "bucket": bucket.name, **place}
-            case "get_policy" | "set_policy":
-                return _policy(bucket, request.body or {} if request.verb == "set_policy" else None)
+            case "get_access" | "set_access":
+                return _policy(bucket, request.body or {} if request.verb == "set_access" else None)
             case "list_objects":
                 return self._listing(bucket, request)
             case "get_object" if query.get("alt") == "media":
