@@ -50,7 +50,7 @@ _GROUPS: FlagGroups = {
     "Most used": ("--accelerator-type", "--zone", "--spot", "--queued", "--setup", "--run", "--pull",
                   "--when-done", "--restarts", "--detach"),
     "The code": ("--recipe", "--source", "--dest", "--env", "--env-file", "--secret"),
-    "More about the run": ("--max-time", "--to", ...),
+    "More about the run": ("--max-time", "--to", "--checkpoints", "--cross-region", ...),
     "More about the TPU": TPU_FLAGS,
     "General": ("--dry-run", "--yes", "--force", *GLOBAL_FLAGS),
     "gcloud's rarer flags": RARE_FLAGS,

@@ -22,7 +22,7 @@ from tpu_tui.cli.jobs import carry_out, plan_options
 from tpu_tui.errors import BadInput, Refused
 from tpu_tui.model import Kind
 from tpu_tui.ops.planning.planner import Options, Planner, find_for_delete, plan_delete
-from tpu_tui.ops.planning.terms import TERMS, Term
+from tpu_tui.ops.planning.terms import BABYSIT_TERMS, Term
 from tpu_tui.ops.planning.update import UpdateOptions, edit_of, plan_update
 from tpu_tui.ops.planning.watch import plan_babysit
 from tpu_tui.ops.records.plan import Plan, RunPolicy
@@ -59,6 +59,8 @@ def policy_flags(terms: Sequence[Term]) -> Callable[[Callback], Callback]:
 
 
 def _option(term: Term) -> Callable[[Callback], Callback]:
+    if True in term.choices:
+        return click.option(term.flag, is_flag=True, help=term.help)
     kind = click.Choice(list(term.choices), case_sensitive=False) if term.choices else Parsed(term.parse)
     return click.option(
         term.flag, type=kind, multiple=term.repeated, metavar=term.shape or None, help=term.help
@@ -211,7 +213,7 @@ def sweep(session: Session, tpus: tuple[str, ...], yes: bool, dry_run: bool, det
 )
 @yes_option
 @dry_run_option
-@policy_flags(TERMS)
+@policy_flags(BABYSIT_TERMS)
 @planning
 def babysit(planner: Planner, tpus: tuple[str, ...], policy: RunPolicy, interval: float | None) -> Plan:
     """Watch TPUs, and bring each back when it dies."""

@@ -56,6 +56,7 @@ def request_for(planner: Planner, launch: Launch) -> Request:
     metadata = launch.tpu.metadata | read_files(launch.tpu.metadata_from_file)
     tpu, recipe = replace(launch.tpu, metadata=metadata, metadata_from_file={}), launch.recipe
     bare = Recipe(recipe.name, dest=recipe.folder, run=recipe.run, secrets=recipe.secrets)
+    bare = replace(bare, env=recipe.plain_env, checkpoints=recipe.checkpoints)  # for what it says of buckets
     return Request(
         replace(launch, recipe=bare.override(env=dict.fromkeys(bare.secrets, "")), tpu=tpu, policy=policy),
         tuple(recipe_lines(settings, recipe)),

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from tpu_tui import clock
@@ -14,6 +15,7 @@ from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import BadInput, Refused, Reserved, TpuTuiError
 from tpu_tui.fleet.select import split_pattern
 from tpu_tui.model import Phase, Ref, Tpu, slice_names
+from tpu_tui.ops.planning.buckets import BucketNotes, allows_zone
 from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.new_tpu import anywhere, plan_create, waiting_for
 from tpu_tui.ops.planning.planner import Planner, Subject, claims_of, summary_of
@@ -33,6 +35,7 @@ from tpu_tui.ops.records.plan import (
 )
 from tpu_tui.ops.records.runs import Machine, Runs, RunSpec, Status, new_run_id
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.checkpoints import CHECKPOINTS_VARIABLE, located
 from tpu_tui.ops.workers.evidence import anothers_work, held_words, start_words
 from tpu_tui.remote.deploys.preview import recipe_lines
 from tpu_tui.remote.deploys.recipes import MASK, Recipe
@@ -214,12 +217,15 @@ def plan_launch(planner: Planner, launch: Launch, about_code: Sequence[str] | No
     interval = launch.interval or session.settings.babysit_interval
     zone = split_pattern(launch.name)[0]
     wanted = replace(launch.tpu, zone=zone or launch.tpu.zone, race=launch.tpu.race or launch.policy.race)
-    policy = checked_policy(replace(launch.policy, race=wanted.race))
+    folders = launch.policy.checkpoints or launch.recipe.checkpoints
+    policy = located(session, checked_policy(replace(launch.policy, race=wanted.race, checkpoints=folders)))
     launch = replace(launch, tpu=wanted, policy=policy, interval=interval)
     notes = recipe_lines(session.settings, launch.recipe) if about_code is None else about_code
     queue = tuple(new_run_id() for _ in members) if launch.lanes else ()
     options = replace(planner.options, deploy=None if queue else "", retry=planner.options.retry or interval)
-    planner = Planner(session, options, planner.requester)
+    planner, buckets = Planner(session, options, planner.requester), BucketNotes(session)
+    planner.allows_zone = partial(allows_zone, policy)
+    envs = [launch.recipe.override(env=variables).plain_env for variables in members.values()]
     fleet = session.jobs.without_losers(session.fleet(full_zones(wanted.zone)))
     if problem := fleet.problem():
         only_closed = not any(error.transient for error in fleet.errors.values())
@@ -231,7 +237,8 @@ def plan_launch(planner: Planner, launch: Launch, about_code: Sequence[str] | No
         begun = _on_existing(planner, launch, rows) if rows else _on_new(planner, launch, name)
         steps = (*begun.steps[:-1], replace(begun.watch, queue=queue))
         begun = replace(begun, steps=steps, notes=(*begun.notes, *notes))
-        return with_watch_checked(planner, begun, own_folder=launch.is_sweep, home=launch.home)
+        checked = with_watch_checked(planner, begun, own_folder=launch.is_sweep, home=launch.home)
+        return buckets.on_launch(checked, launch.recipe, envs)
 
     plan = planner.plan("launch", [(Ref(zone, name), name) for name in launch.lanes or members], task)
     return _with_sweep_table(session, plan, launch, fleet.tpus) if launch.is_sweep else plan
@@ -317,7 +324,9 @@ def _record(session: Session, plan: Plan, launch: Launch, code: StoredDeploy | N
             describing(spec, slices),
             sweep=split_pattern(launch.name)[1] if launch.is_sweep else "",
             swept=swept,
-            own_setup=any(re.search(rf"\b{name}\b", setup) for name in (*swept, INDEX_VARIABLE)),
+            own_setup=any(
+                re.search(rf"\b{name}\b", setup) for name in (*swept, INDEX_VARIABLE, CHECKPOINTS_VARIABLE)
+            ),
             rerun_of=next((each.rerun_of for each in launch.again if each.name == member), ""),
         )
         run = runs.create(spec)

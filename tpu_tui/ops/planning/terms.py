@@ -18,9 +18,10 @@ class Term(NamedTuple):
     shape: str = ""  # what stands for the value in --help
     example: str = ""  # in the form's empty field
     parse: Callable[[str], Any] = str  # raises BadInput
-    choices: Mapping[str, str] = {}  # with the form's words for each
+    choices: Mapping[Any, str] = {}  # with the form's words for each; False and True make a switch
     repeated: bool = False  # one flag for each item; in the form, a comma between
     at_launch: bool = True  # else only `babysit` has it
+    at_babysit: bool = True
     common: bool = False  # the launch form shows it unasked
 
     @property
@@ -114,6 +115,21 @@ TERMS = (
         parse_duration,
     ),
     Term(
+        "checkpoints",
+        "Give the run a TPU_CHECKPOINT_DIR of its own here; a bucket for each region.",
+        "Checkpoints",
+        "gs://B/P",
+        "gs://bucket/path, one for each region; a comma between",
+        repeated=True,
+        at_babysit=False,
+    ),
+    Term(
+        "cross_region",
+        "Allow a zone outside the region of the run's checkpoints.",
+        "Regions",
+        choices={False: "only that of its checkpoints", True: "any, though that traffic is billed"},
+    ),
+    Term(
         "fallback_zones",
         "Where else it may come back.",
         "Other zones",
@@ -124,3 +140,4 @@ TERMS = (
     ),
 )
 LAUNCH_TERMS = tuple(term for term in TERMS if term.at_launch)
+BABYSIT_TERMS = tuple(term for term in TERMS if term.at_babysit)

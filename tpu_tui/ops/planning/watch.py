@@ -9,10 +9,12 @@ from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import BadInput, Refused
 from tpu_tui.model import Tpu, split_type
 from tpu_tui.ops.costs import dollars, price
+from tpu_tui.ops.planning.buckets import BucketNotes
 from tpu_tui.ops.planning.planner import Planner, claims_of
 from tpu_tui.ops.planning.terms import TERMS
 from tpu_tui.ops.records.plan import Plan, RunPolicy, Task, Watch
 from tpu_tui.ops.records.saved_specs import Saved
+from tpu_tui.ops.workers.checkpoints import parse_folders
 from tpu_tui.settings import Settings
 from tpu_tui.text import exact_duration, parse_duration, plural
 
@@ -73,6 +75,7 @@ def checked_policy(policy: RunPolicy) -> RunPolicy:
             raise BadInput(f"{term.flag} must be above 0.", f"Write it like {term.shape}.")
     if policy.idle_timeout is not None and policy.when_done == "keep":
         raise BadInput("--idle-timeout says when --when-done applies.", "Add --when-done stop or delete.")
+    policy = replace(policy, checkpoints=parse_folders(policy.checkpoints))
     if not policy.pull:
         if policy.to:
             raise BadInput("--to says where --pull puts the results.", "Add --pull PATH.")
@@ -161,5 +164,8 @@ def plan_babysit(planner: Planner, tpus: Sequence[Tpu], interval: float | None, 
         planner = Planner(planner.session, replace(planner.options, deploy=""), planner.requester)
     plan = planner.babysit(tpus, interval, policy)
     several = len(plan.tasks) + len(plan.skipped) > 1
-    tasks = tuple(with_watch_checked(planner, task, own_folder=several) for task in plan.tasks)
+    buckets = BucketNotes(planner.session)
+    tasks = tuple(
+        buckets.on_babysit(with_watch_checked(planner, task, own_folder=several)) for task in plan.tasks
+    )
     return replace(plan, tasks=tasks)

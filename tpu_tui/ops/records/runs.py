@@ -202,6 +202,9 @@ class Run:
             self.status = status
 
     def watch_by(self, job: str, terms: RunPolicy) -> None:
+        """The run keeps its own buckets, since its path there must not change."""
+        if (own := self.spec.terms).checkpoints:
+            terms = replace(terms, checkpoints=own.checkpoints, checkpoint_locations=own.checkpoint_locations)
         self._respecify(replace(self.spec, job=job, terms=terms))
 
     def come_after(self, starts: tuple[str, ...], *, force: bool) -> None:

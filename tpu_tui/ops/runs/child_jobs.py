@@ -15,6 +15,7 @@ from tpu_tui.ops.records.plan import CallOff, Create, Delete, Plan, Redeploy, Ta
 from tpu_tui.ops.records.runs import Run
 from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.runs.decision import Stage
+from tpu_tui.ops.workers.checkpoints import may_recover_in
 
 FIRST = "bring up"
 RECOVERY = "recover"
@@ -141,7 +142,7 @@ class ChildPlans:
         return self._alone(replace(task, steps=task.steps[:-1], notes=(), undo=""))
 
     def recovery(self, run: Run, seen: Tpu | None, saved: Saved, *, however_healthy: bool = False) -> Plan:
-        planner = self._planner(saved.spec)
+        planner = self._planner(run, saved.spec)
         plan = planner.recover(seen, saved)
         if self._work.job.plan.action != "launch" and not self._step.policy.may_end_runs:
             return plan  # it never ends the TPU, so that comes back exactly as it was
@@ -169,9 +170,10 @@ class ChildPlans:
         steps = tuple(replace(step, final=False) if isinstance(step, Delete) else step for step in task.steps)
         return replace(plan, tasks=(replace(task, steps=steps),))
 
-    def _planner(self, spec: Spec) -> Planner:
+    def _planner(self, run: Run, spec: Spec) -> Planner:
         step, session = self._step, self._work.session
         others = [zone for zone in step.policy.fallback_zones if zone != spec.zone and not spec.tied_to_zone]
+        others = [zone for zone in others if may_recover_in(run, zone)]
         if not step.target.id:  # the run asked for its TPU, and not every zone may have every type
             asked = self._work.progress.task.creates
             offering = {each.zone for each in asked if each.accelerator_type == spec.accelerator_type}

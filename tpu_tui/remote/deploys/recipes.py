@@ -58,7 +58,7 @@ def masked(command: str, secrets: Iterable[str] = ()) -> str:
 FILE_NAME = "tpu-tui.toml"
 DEFAULT = "default"
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_LISTS = ("setup", "env_file", "secrets", "prelude", "plot")  # one string will do for each
+_LISTS = ("setup", "env_file", "secrets", "prelude", "plot", "checkpoints")  # one string will do for each
 _PLAIN_COMMAND = re.compile(r"[\w ./=,:@%+~$*-]+")
 _TYPES: dict[str, Any] = {
     "source": str,
@@ -74,6 +74,7 @@ _TYPES: dict[str, Any] = {
     "setup_script": str,
     "run": str,
     "plot": Any,
+    "checkpoints": Any,
 }
 _FILE_TYPES = {"source": str, "dest": str, "after_setup": bool}
 
@@ -101,6 +102,7 @@ class Recipe:
     secrets: tuple[str, ...] = ()  # names, whose values come from `env`, this shell or an env file
     prelude: str = ""
     plot: tuple[str, ...] = ()  # the values to draw from the log
+    checkpoints: tuple[str, ...] = ()  # as --checkpoints, which takes its place
     source_is_named: bool = field(default=False, compare=False)  # else it is just where we happened to be
 
     @property
@@ -253,6 +255,7 @@ def _recipe(name: str, table: Any, base: Path, where: str) -> Recipe:
         "prelude": "\n".join(listed["prelude"]),
         "setup": _all_of(listed["setup"]),
         "plot": tuple(name.strip() for name in listed["plot"]),
+        "checkpoints": tuple(listed["checkpoints"]),
     }
     return Recipe(name, **values)
 
