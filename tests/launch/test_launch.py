@@ -220,7 +220,7 @@ def test_a_sweep_gives_each_member_its_value_and_they_are_independent(ssh_sim):
     run = '--run=mkdir out; echo "$TPU_SWEEP_INDEX $LR" > out/result; [ $LR != bad ]'
     said = run_cli("launch", "hp", *NEW, "--each=LR=1e-3,bad,1e-4", run, *TO_THE_END, "-y", code=1)
     assert [result(f"hp-{index}") for index in range(3)] == ["0 1e-3\n", "1 bad\n", "2 1e-4\n"]
-    assert ("hp-0: Done" in said.stdout, "hp-1: Stood down" in said.stderr, ssh_sim.nodes()) == (
+    assert ("hp-0: Finished" in said.stdout, "hp-1: Failed" in said.stderr, ssh_sim.nodes()) == (
         True,
         True,
         [],

@@ -36,6 +36,8 @@ def watch_notes(settings: Settings, watch: Watch) -> list[str]:
         notes.append(f"It cannot come back in {zones}: {tie} ties it." if tie else f"It may move to {zones}.")
         if policy.race and not tie:
             notes.append("A recovery races too, for the type that the run began on.")
+    if watch.spec.interruptible and watch.deploy is not None:
+        notes.append(_survival_note(settings, policy))
     endings = []
     if watch.deploy is not None:
         endings.append(f"the run has stayed finished for {exact_duration(settings.settle_time)}")
@@ -63,6 +65,19 @@ def watch_notes(settings: Settings, watch: Watch) -> list[str]:
         "It also ends if you cancel it, or the TPU is deleted or replaced. Other trouble is tried again."
     )
     return notes
+
+
+def _survival_note(settings: Settings, policy: RunPolicy) -> str:
+    if policy.pull and settings.max_mirror_gb:
+        every, most = exact_duration(settings.mirror_interval), f"{settings.max_mirror_gb:g} GB a day"
+        return (
+            f"Of its disks, only {', '.join(policy.pull)} will survive a preemption: it is copied here every "
+            f"{every}, and put back. Traffic out of Google is billed, so copying pauses past {most}."
+        )
+    if policy.checkpoints:
+        return "Only what the run saves in a bucket will survive a preemption."
+    remedy = "raise max_mirror_gb" if policy.pull else "name the checkpoints' folder with --pull"
+    return f"Nothing on its disks will survive a preemption. To keep the work, {remedy}."
 
 
 # Checking what a babysitter is asked to do at a run's end, while someone is still there to be told.

@@ -15,7 +15,7 @@ from tpu_tui.ops.records.plan import CallOff, Create, Delete, Plan, Redeploy, Ta
 from tpu_tui.ops.records.runs import Run
 from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.runs.decision import Stage
-from tpu_tui.ops.workers.checkpoints import may_recover_in
+from tpu_tui.ops.workers.checkpoints import folder_for, may_recover_in
 
 FIRST = "bring up"
 RECOVERY = "recover"
@@ -174,6 +174,9 @@ class ChildPlans:
         step, session = self._step, self._work.session
         others = [zone for zone in step.policy.fallback_zones if zone != spec.zone and not spec.tied_to_zone]
         others = [zone for zone in others if may_recover_in(run, zone)]
+        if step.queue and step.policy.checkpoints and not step.policy.cross_region:  # for the run that it had
+            own = folder_for(step.policy, spec.zone)
+            others = [zone for zone in others if folder_for(step.policy, zone) == own]
         if not step.target.id:  # the run asked for its TPU, and not every zone may have every type
             asked = self._work.progress.task.creates
             offering = {each.zone for each in asked if each.accelerator_type == spec.accelerator_type}

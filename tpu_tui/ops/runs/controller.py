@@ -16,6 +16,7 @@ from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.execution.work import Stopped, Work
 from tpu_tui.ops.records.curves import read_latest
 from tpu_tui.ops.records.journal import Job, Progress
+from tpu_tui.ops.records.mirror import mirror_folder, preemption_cost
 from tpu_tui.ops.records.plan import RUN_LABEL, CallOff, Power, Redeploy, RunPolicy, Watch
 from tpu_tui.ops.records.runs import Machine, Run, Runs, Status, Tenure
 from tpu_tui.ops.runs.child_jobs import FIRST, RECOVERY, ChildJob, ChildPlans
@@ -68,7 +69,20 @@ def watch_job(session: Session, job: Job) -> None:
                 given_up = status.over("given_up", progress.message.rstrip("."), now)
                 status = given_up if progress.status == "failed" else replace(status, cancelled=True)
             run.update(status)
+    for run_id in {each for progress in job.tasks for each in progress.task.watch.queue}:
+        with suppress(OSError, TpuTuiError):
+            if (run := runs.get(run_id)).status.outcome or not run.status.starts:
+                _settle_mirror(session, run, final=False)
     prune(session.jobs, at_once=True)
+
+
+def _settle_mirror(session: Session, run: Run, *, final: bool) -> None:
+    if mirror_folder(run).exists():
+        import asyncio
+
+        from tpu_tui.ops.workers.mirror import settle  # SSH is slow to import
+
+        asyncio.run(settle(run, session.clock.now(), final=final))
 
 
 class Controller:
@@ -83,7 +97,8 @@ class Controller:
         self._run = open_run(work, step)
         self._observer = Observer(work, step, self._status.machine)
         self._child, self._plans = ChildJob(work), ChildPlans(work, step)
-        self._sweep, self._lane = sweep, Lane(work, step, sweep) if step.queue else None
+        self._sweep, self._lane = sweep, Lane(work, step, sweep, self._observer) if step.queue else None
+        self._left: set[str] = set()  # the runs that have left this TPU, and may still have a copy
         self._idle_timer = IdleTimer(step.interval)
         self._calm_looks = _SHORT_RESTS  # since the workers last had news
         self._dumped = ("", False)  # the start whose stacks were last saved, and whether it had timed out
@@ -99,6 +114,9 @@ class Controller:
                 self._child.cancel()
             if "_workers" in vars(self):
                 self._workers.close()
+            is_cancelled = (self._work.progress.stop or {}).get("status") == "cancelled"
+            if not (is_cancelled and self._last_up and self._status.open_attempt):  # else it runs on
+                _settle_mirror(self._work.session, self._run, final=False)
         return ending.announce(self._work, self._run, self._lane.runs_ended() if self._lane else None)
 
     @property
@@ -195,6 +213,7 @@ class Controller:
         if order == Order("wait") and not (world.stage or status.owed or status.outcome):
             retries.succeeded()  # all is well, whoever made it so
         self._reporter.decided(self._run, order, world, self._observer.error)
+        self._tend_mirror(order, world)
         is_a_try = order.action not in ("stand_down", "keep", "cancel_job")
         return None if is_a_try and retries.backing_off else self._obey(order, world)
 
@@ -214,6 +233,8 @@ class Controller:
 
     def _turn_to(self, run: Run) -> bool:
         if changed := run is not self._run:
+            self._workers.mirror(self._run, [])
+            self._left = (self._left | {self._run.id}) - {run.id}
             self._run = run
             self._retries.succeeded()
             self._remember(self._status)
@@ -349,6 +370,17 @@ class Controller:
         self._last_up = created.id
         self._retries.succeeded()
 
+    def _tend_mirror(self, order: Order, world: World) -> None:
+        status = self._status
+        if self._step.policy.pull and self._rules.interruptible and self._work.settings.max_mirror_gb:
+            going = status.open_attempt and status.starts and not (status.owed or world.stage)
+            is_up = order.action == "wait" and world.tpu.state in ("READY", None)
+            self._workers.mirror(self._run, self._members_up if going and is_up else [])
+        for run_id in self._left - self._lane.unsettled.keys() if self._lane else ():
+            if (run := Runs(self._work.settings).get(run_id)).status.outcome:  # else it waits again
+                _settle_mirror(self._work.session, run, final=False)
+            self._left.remove(run_id)
+
     # Acting.
 
     def _obey(self, order: Order, world: World) -> Ending | None:
@@ -359,6 +391,8 @@ class Controller:
             case "recover":
                 self._recover(order.reason)
             case "change_machine":
+                if self._terms.pull and self._status.starts:
+                    self._workers.mirror_now(self._run, self._members_up)
                 self._remember(replace(self._status, changed_machine=True))
                 self._recover(order.reason, however_healthy=True)
             case "hand_on":
@@ -496,6 +530,7 @@ class Controller:
         """With its TPU gone for good, nothing can need the run's secrets."""
         if self._status.outcome == "given_up" and not deleted:
             return  # the user may restore the TPU, or resume this job
+        _settle_mirror(self._work.session, self._run, final=True)
         self._work.record(closed=True)
         drop_secrets(self._run.folder)
         zones = {self._step.spec.zone, *self._step.policy.fallback_zones}
@@ -556,8 +591,11 @@ class Controller:
             self._remember(on_started(self._status, [start] if start else [], self._clock.now()))
         child.drop()
         self._retries.succeeded()
+        cost = preemption_cost(self._run) if start else ""
         if action == RECOVERY:
-            self._work.alert("recovered", f"{self._name} is back.")
+            self._work.alert("recovered", f"{self._name} is back. {cost}".strip())
+        elif cost:
+            self._work.alert("recovered", f"{self._run.spec.name} is going again. {cost}", notify_user=False)
         return None
 
     def _take_in_failure(self, result: Progress) -> Ending | None:

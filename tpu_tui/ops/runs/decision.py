@@ -337,10 +337,11 @@ def _judge_run(status: Status, world: World, rules: Rules, now: float) -> Decisi
             order = Order("wait", "its run has finished", "run_finished")
             return Decision(status.over("finished", "", status.since), order)
         case "ended":
-            why = f"its run has ended, but may not have succeeded: {seen.detail}"
-            return Decision(status.over("ended", why, status.since), Order("wait", why, "run_failed"))
+            why = f"it may not have succeeded: {seen.detail}"
+            order = Order("wait", f"its run has ended, but {why.removeprefix('it ')}", "run_failed")
+            return Decision(status.over("ended", why, status.since), order)
         case "killed":
-            return Decision(status.over("killed", "its run has ended: it was killed", now), _WAIT)
+            return Decision(status.over("killed", "it was killed", now), _WAIT)
         case _:
             return Decision(
                 status.over("replaced", "a deploy stopped its run, and started nothing", now), _WAIT
@@ -364,7 +365,7 @@ def _is_the_machines_fault(status: Status, world: World, rules: Rules, now: floa
         seen.no_chips
         and may_change
         and loses_nothing
-        and not (in_use or _why_no_recovery(status, world, rules, now))
+        and not (in_use or world.out_of_tries or _why_no_recovery(status, world, rules, now))
     )
 
 

@@ -9,6 +9,7 @@ from tpu_tui.fleet.select import fits
 from tpu_tui.model import Json, Ref, Tpu
 from tpu_tui.ops.execution.work import Work
 from tpu_tui.ops.records.journal import Job, Progress
+from tpu_tui.ops.records.mirror import hand_on_mirror
 from tpu_tui.ops.records.plan import UNSEEN, Plan, Watch
 from tpu_tui.ops.records.runs import Machine, Run, Runs, RunSpec, Status
 from tpu_tui.ops.session import Session
@@ -132,6 +133,8 @@ def latest_run(work: Work, step: Watch, run: Run) -> Run:
     on_this_tpu = later.spec.created >= (old.machine.create_time or 0)
     later.watch_by(work.job.id, step.policy)
     later.update(replace(status, owed="" if on_this_tpu else "deploy"))
+    if on_this_tpu and old.starts:
+        hand_on_mirror(run, later)
     work.record(run_id=later.id)
     drop_secrets(run.folder)
     run.update(old := old.with_tenure(None, now))

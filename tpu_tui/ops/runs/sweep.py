@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.costs import billed_for, total
 from tpu_tui.ops.execution.work import Work
@@ -23,7 +24,9 @@ from tpu_tui.ops.runs.decision import (
     reopened,
     results_are_lost,
 )
+from tpu_tui.ops.runs.observer import Observer
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.checkpoints import may_recover_in
 
 _SET_ASIDE = "tpu-tui-set-aside"  # on the workers
 _NOTHING_WAITS = "no run is left for it"
@@ -57,8 +60,8 @@ class Sweep:
         bills = [each._replace(began=max(each.began, since)) for each in bills if each.ended > since]
         return total(each.spend(settings) for each in bills).dollars
 
-    def waiting(self, queue: Sequence[str], *, out_of_money: bool = False) -> list[Run]:
-        """Those of this queue that are still wanted, the next one first."""
+    def waiting(self, queue: Sequence[str], tpu: Spec, *, out_of_money: bool = False) -> list[Run]:
+        """Those of this queue that are still wanted, and that such a TPU would suit. The next is first."""
         now, ours = self._session.clock.now(), set(queue)
         with self._lock:
             for run in self._waiting:
@@ -67,11 +70,11 @@ class Sweep:
                 elif out_of_money and run.id in ours:
                     run.update(run.status.over("out_of_time", out_of_money_words(run.spec.terms), now))
             self._waiting = [run for run in self._waiting if not run.status.outcome]
-            return [run for run in self._waiting if run.id in ours]
+            return [run for run in self._waiting if run.id in ours and _suits(tpu, run)]
 
-    def take(self, queue: Sequence[str]) -> Run | None:
+    def take(self, queue: Sequence[str], tpu: Spec) -> Run | None:
         with self._lock:
-            if run := next(iter(self.waiting(queue)), None):
+            if run := next(iter(self.waiting(queue, tpu)), None):
                 self._waiting.remove(run)
             return run
 
@@ -97,6 +100,13 @@ def _planned(progress: Progress) -> tuple[str, ...]:
     return (*progress.task.watch.queue, progress.task.watch.run, current_run_id(progress))
 
 
+def _suits(tpu: Spec, run: Run) -> bool:
+    """One that has begun goes on with the same type, near its checkpoints."""
+    begun_on = {attempt.tpu_id for attempt in run.status.attempts if attempt.start}
+    types = {each.accelerator_type for each in run.status.tenures if each.tpu_id in begun_on}
+    return types <= {tpu.accelerator_type} and may_recover_in(run, tpu.zone)
+
+
 def _is_still_to_run(status: Status) -> bool:
     return status.outcome in ("", "given_up")
 
@@ -104,12 +114,13 @@ def _is_still_to_run(status: Status) -> bool:
 class Lane:
     """Moves runs on and off one TPU. The journal's `run_id` says which has it, and is written last."""
 
-    def __init__(self, work: Work, step: Watch, sweep: Sweep) -> None:
-        self._work, self._step, self._sweep = work, step, sweep
+    def __init__(self, work: Work, step: Watch, sweep: Sweep, observer: Observer) -> None:
+        self._work, self._step, self._sweep, self._observer = work, step, sweep, observer
         self._runs = Runs(work.settings)
 
-    def others_wait(self, *, out_of_money: bool) -> bool:
-        return bool(self._sweep.waiting(self._step.queue, out_of_money=out_of_money))
+    def others_wait(self, *, out_of_money: bool = False) -> bool:
+        tpu = self._observer.saved.spec
+        return bool(self._sweep.waiting(self._step.queue, tpu, out_of_money=out_of_money))
 
     @property
     def unsettled(self) -> dict[str, tuple[str, float]]:
@@ -133,7 +144,7 @@ class Lane:
             return self.give_up_tpu(run) if leaves else run
         if status.outcome:
             return run
-        if not self._sweep.waiting(self._step.queue):
+        if not self.others_wait():
             run.update(status.over("cancelled", _NOTHING_WAITS, self._work.clock.now()))
         elif (tpu.state, tpu.id) == ("READY", status.machine.id) and not (world.stage or tpu.busy or is_lost):
             return self.hand_on(run)
@@ -141,7 +152,7 @@ class Lane:
 
     def hand_on(self, last: Run) -> Run:
         """To the next that waits, if one still does."""
-        if (run := self._sweep.take(self._step.queue)) is None:
+        if (run := self._sweep.take(self._step.queue, self._observer.saved.spec)) is None:
             return last
         try:
             machine, now = last.status.machine, self._work.clock.now()

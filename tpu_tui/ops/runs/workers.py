@@ -7,6 +7,7 @@ from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from tpu_tui.ops.records.runs import Run, Status
 from tpu_tui.ops.workers.deployer import is_deploying
 from tpu_tui.ops.workers.groups import each_member
 from tpu_tui.ops.workers.log_copies import copy_logs
+from tpu_tui.ops.workers.mirror import Mirroring
 from tpu_tui.ops.workers.results import fetch_results, written_by
 from tpu_tui.ops.workers.stacks import dump_text
 from tpu_tui.ops.workers.workbench import Workbench
@@ -40,9 +42,11 @@ class Workers:
         self._was_stalled = False
         self.news = threading.Event()  # a connection has dropped, or a run has ended
         self._copying: dict[Tpu, Future[None]] = {}
+        self._mirroring = Mirroring(work.session, self._bench.pod, partial(work.alert, "mirror_paused"))
 
     def close(self) -> None:
         self.copy_logs_of([])
+        wait([asyncio.run_coroutine_threadsafe(self._mirroring.stop(), self._loop)])
         wait([asyncio.run_coroutine_threadsafe(self._bench.close(), self._loop)], timeout=5)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -73,6 +77,13 @@ class Workers:
         for tpu in set(members) - self._copying.keys():
             work = copy_logs(self._bench, tpu, follow=True, on_news=self.news.set)
             self._copying[tpu] = asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def mirror(self, run: Run, members: Sequence[Tpu]) -> None:
+        """Keep copying the --pull paths of the run's latest start from these. With none, stop."""
+        self._wait(self._mirroring.follow(run, members))
+
+    def mirror_now(self, run: Run, members: Sequence[Tpu]) -> None:
+        self._wait(self._mirroring.copy_now(run, members))
 
     def stop(self, members: Sequence[Tpu], starts: Sequence[str]) -> None:
         """On all slices at once, since they may save together. Any other start is left alone."""

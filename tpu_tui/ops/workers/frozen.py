@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.records.jobs import Jobs
+from tpu_tui.ops.records.mirror import MIRROR
 from tpu_tui.ops.records.runs import Run, RunSpec, all_runs_folder
 from tpu_tui.remote.deploys.store import (
     DELETED,
@@ -131,6 +132,7 @@ def _prune_runs(jobs: Jobs, sizes: Mapping[str, int]) -> set[str]:
         if recent and sum(sizes.get(name, 0) for name in spare | digests) <= KEPT_BYTES:
             spare |= digests
         else:
+            shutil.rmtree(code.parent / MIRROR, ignore_errors=True)
             shutil.rmtree(code)
     for folder in all_runs_folder().glob("*/*"):
         if folder.name not in wanted and _age(folder) > _RECORDS_KEPT_SECONDS:
