@@ -308,7 +308,7 @@ async def test_the_last_copy_becomes_the_results_once_and_is_not_taken_for_code(
     await two.copy()
     await settle(two.run, read_mirror(two.run).taken + 120, final=False)
     said = two.run.status.remarks
-    assert said[0] == f"The last copy of out, 2m old, is in {two.to}."
+    assert (said[0], two.run.status.brought) == ("The results are its last copy, which was 2m old.", ("out",))
     await settle(two.run, 0, final=True)
     assert two.run.status.remarks == said
     mine = f"out.before-{two.run.id}/mine"

@@ -282,7 +282,9 @@ async def settle(run: Run, now: float, *, final: bool) -> None:
             contents, record = await asyncio.to_thread(store.read), read_mirror(run)
             if contents and contents.taken != record.delivered:
                 remarks = await _deliver(run, store, contents, now, is_home=is_home)
-                record = replace(record, delivered=contents.taken if remarks else None)
+                if remarks:
+                    record = replace(record, delivered=contents.taken)
+                    status = replace(status, brought=status.brought or _written(contents))
             if final or (is_home and status.outcome not in ("", "given_up")):
                 await finish_in_thread(lambda: shutil.rmtree(store.folder, ignore_errors=True))
                 record = replace(record, taken=None, size=0)
@@ -309,12 +311,15 @@ async def _deliver(run: Run, store: Store, contents: Contents, now: float, *, is
         async with job.turn():
             with job.explaining():
                 await finish_in_thread(partial(_publish_all, store, copies, job))
-        paths = ", ".join(path.typed for path in contents.paths)
-        remarks += [
-            f"The last copy of {paths}, {time_left(now - contents.taken)} old, is in {terms.to}.",
-            *job.notes,
-        ]
-    return list(dict.fromkeys(remarks))
+        age, whose = time_left(now - contents.taken), f" of {name}" if len(slices) > 1 else ""
+        remarks += [f"The results{whose} are its last copy, which was {age} old.", *job.notes]
+    return remarks
+
+
+def _written(contents: Contents) -> tuple[str, ...]:
+    items = (item for copy in contents.workers for item in copy.items)
+    tops = {item.name.partition("/")[0] for item in items if item.by_run and item.kind == "file"}
+    return tuple(path.typed for path in contents.paths if any(map(path.allows, tops)))
 
 
 def _publish_all(store: Store, copies: Sequence[WorkerCopy], job: ResultsPull) -> None:

@@ -77,7 +77,7 @@ def train(first: int, last: int, chips: int, options: argparse.Namespace) -> Non
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3000, help="how many more steps to train")
+    parser.add_argument("--steps", type=int, default=3000, help="the step to stop at, however often it resumes")
     parser.add_argument("--step-seconds", type=float, default=0.25)
     parser.add_argument("--head-start", type=int, default=0, help="steps up to this one take no time")
     parser.add_argument("--crash-at", type=int, help="run out of memory at this step")
@@ -88,7 +88,7 @@ def main() -> None:
         latest = max(CHECKPOINTS.glob("step-*.json"), default=None)
         first = json.loads(latest.read_text())["step"] if latest else 0
         print(f"resuming from {latest}" if latest else "initialising 1.3B parameters")
-        train(first, first + options.steps, chips * WORKERS, options)
+        train(first, options.steps, chips * WORKERS, options)
         print(paint(GREEN, "training finished"))
 
 
