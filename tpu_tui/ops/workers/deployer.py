@@ -12,9 +12,10 @@ from tpu_tui import clock
 from tpu_tui.errors import Refused, Reserved, TpuTuiError
 from tpu_tui.model import Requester, Tpu
 from tpu_tui.ops.records import history
-from tpu_tui.ops.records.plan import Plan, Redeploy, Task
+from tpu_tui.ops.records.plan import Plan, Redeploy, RunPolicy, Task
 from tpu_tui.ops.records.runs import Machine, Run, Runs, RunSpec, Status, new_run_id
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.checkpoints import checkpoint_dir, terms_of_deploy
 from tpu_tui.ops.workers.connections import Connections
 from tpu_tui.ops.workers.evidence import anothers_work, held_words, start_words, whose
 from tpu_tui.ops.workers.finisher import Finisher
@@ -224,6 +225,7 @@ class JointDeploy:
                 Admission(self._session, run, member.tpu, member.found, watched=watched),
                 member.log,
                 member.on_progress,
+                checkpoint_dir=checkpoint_dir(run, member.tpu.zone),
                 excuse_startup=excuse_startup,
                 put_back=partial(put_back.to, member.found) if put_back else None,
             )
@@ -245,7 +247,10 @@ class JointDeploy:
         """A watch of these TPUs that follows deploys is handed this one."""
         tpu = self._members[0].tpu
         key = self._session.key_of(tpu)
-        watches = [job.id for job, progress in self._session.jobs.about(key) if progress.follows_deploys]
+        watches = {job.id: each for job, each in self._session.jobs.about(key) if each.follows_deploys}
+        runs, first = Runs(self._settings), next(iter(code.values()))
+        before = first.run or next((each.facts.get("run_id", "") for each in watches.values()), "")
+        earlier = runs.get(before).spec.terms if runs.has(before) else RunPolicy()
         spec = RunSpec(
             new_run_id(),
             key.ref.name,
@@ -258,8 +263,9 @@ class JointDeploy:
             handed_to=next(iter(watches), ""),
             scheduling=tpu.scheduling,
             slices=len(self._members),
+            terms=terms_of_deploy(self._session, first.recipe.checkpoints, earlier, tpu.zone),
         )
-        run = Runs(self._settings).create(describing(spec, code))
+        run = runs.create(describing(spec, code))
         freeze(run, code)
         run.update(Status(Machine(tpu.id, tpu.zone)))
         return run

@@ -156,6 +156,7 @@ class Deploy:
         log: LogBuffer,
         on_progress: Callable[[DeployResult], None],
         *,
+        checkpoint_dir: str | None = None,
         excuse_startup: bool = False,
         put_back: _Work | None = None,
     ) -> None:
@@ -170,6 +171,7 @@ class Deploy:
         self._disowned: set[str] = set()
         self._notes: list[str] = []
         self._stopped: list[int] = []
+        self._checkpoints = {"TPU_CHECKPOINT_DIR": checkpoint_dir} if checkpoint_dir else {}
         self._awaiting_startup: set[int] = set()
 
     @staticmethod
@@ -317,6 +319,7 @@ class Deploy:
             "TPU_RUN_ID": self._tag.run,
             "TPU_RUN_ATTEMPT": str(self._tag.attempt),
             "TPU_RUN_TYPE": self._pod.tpu.accelerator_type,
+            **self._checkpoints,
         }
         return {
             "command": self._recipe.after_prelude(command),
