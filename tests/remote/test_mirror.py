@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,9 +11,9 @@ import pytest
 
 from tests.remote.support import find, listing, running, write
 from tests.support.helpers import eventually
-from tpu_tui.ops.records.mirror import Mirror, mirror_folder, read_mirror
+from tpu_tui.ops.records.mirror import Mirror, mirror_folder, preemption_cost, read_mirror
 from tpu_tui.ops.records.plan import RunPolicy
-from tpu_tui.ops.records.runs import Run, Runs
+from tpu_tui.ops.records.runs import Run, RunAttempt, Runs
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.deployer import Part
 from tpu_tui.ops.workers.mirror import Mirrorer, settle
@@ -325,3 +326,27 @@ async def test_a_copy_of_format_1_is_put_back(one):
     await one.recover()
     assert listing(one.folder() / "out") == {"step-1/weights": "weights\n"}
     assert (one.folder() / "out/latest").readlink() == Path("step-1")
+
+
+async def test_a_preemption_costs_the_work_since_the_last_save_and_not_since_the_last_log_line(one):
+    await one.begin()
+    out = write(one.folder() / "out", {"ckpt": "c" * 1000, "status": "s", "log": "l" * 5000})
+    await one.copy()
+    hour_ago = time.time() - 3630
+    os.utime(out / "ckpt", (hour_ago, hour_ago))
+    write(out, {"log": "l" * 5001})
+    await one.copy()
+    taken = read_mirror(one.run).taken
+    attempts = (
+        RunAttempt("a", "", "old", taken - 9000, taken + 121),
+        RunAttempt("b", "", "new", taken + 400),
+    )
+    one.run.update(replace(one.run.status, attempts=attempts))
+    assert preemption_cost(one.run) == "It cost about 1h 2m of work: out is back as it was 2m before."
+    restarted = (
+        attempts[0],
+        replace(attempts[1], ended=taken + 450),
+        RunAttempt("c", "", "new", taken + 500),
+    )
+    one.run.update(replace(one.run.status, attempts=restarted))
+    assert preemption_cost(one.run) == ""

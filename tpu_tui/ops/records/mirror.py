@@ -19,6 +19,7 @@ _HOUR = 3600
 @dataclass(frozen=True)
 class Mirror:
     taken: float | None = None  # when the workers were as the copy has them
+    saved: float | None = None  # when the run wrote what looks like the copy's newest checkpoint
     size: int = 0  # bytes on this disk
     paused: str = ""  # why no newer copy is made, in a few words
     delivered: float | None = None  # the `taken` of a copy that has been made the run's results
@@ -64,11 +65,17 @@ def preemption_cost(run: Run) -> str:
     started = [attempt for attempt in run.status.attempts if attempt.start]
     if len(started) < 2 or (lost := started[-2]).tpu_id == started[-1].tpu_id or lost.ended is None:
         return ""
-    terms, taken = run.spec.terms, read_mirror(run).taken
-    if taken is not None:
-        age, paths = time_left(lost.ended - max(taken, lost.began)), ", ".join(terms.pull)
-        return f"Put back {paths} from the copy here, which lacks the last {age} of work."
+    terms, mirror = run.spec.terms, read_mirror(run)
+    work, paths = time_left(lost.ended - max(mirror.saved or 0, lost.began)), ", ".join(terms.pull)
+    cost = (
+        f"It cost about {work} of work"
+        if mirror.saved
+        else f"It cost {work} of work, unless it saves elsewhere"
+    )
     if terms.checkpoints:
-        return "The work since its last save to the bucket is lost."
-    why = "There was no copy yet" if terms.pull else "With no --pull there is no copy"
-    return f"{why}, so {time_left(lost.ended - lost.began)} of work is lost, unless the run saves elsewhere."
+        cost = "It cost the work since its last save to the bucket"
+    if mirror.taken is not None:
+        return f"{cost}: {paths} is back as it was {time_left(lost.ended - mirror.taken)} before."
+    if terms.pull:
+        return f"{cost}: there was no copy of {paths} yet."
+    return f"{cost}." if terms.checkpoints else f"{cost}: with no --pull, nothing is put back."

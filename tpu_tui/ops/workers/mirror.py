@@ -133,7 +133,9 @@ class Mirrorer:
                     await self._note(self._record.charged(-unspent, taken))
         contents = Contents(run.id, self._attempt, taken, self._paths, held.workers)
         await finish_in_thread(lambda: store.write(contents))
-        await self._note(replace(self._record, taken=taken, size=sum(contents.sizes.values()), paused=""))
+        saved = None if (age := held.seconds_since_save) is None else taken - age
+        size = sum(contents.sizes.values())
+        await self._note(replace(self._record, taken=taken, saved=saved, size=size, paused=""))
 
     @property
     def _limit(self) -> float:
@@ -287,7 +289,7 @@ async def settle(run: Run, now: float, *, final: bool) -> None:
                     status = replace(status, brought=status.brought or _written(contents))
             if final or (is_home and status.outcome not in ("", "given_up")):
                 await finish_in_thread(lambda: shutil.rmtree(store.folder, ignore_errors=True))
-                record = replace(record, taken=None, size=0)
+                record = replace(record, taken=None, saved=None, size=0)
             with suppress(OSError):
                 write_mirror(run, replace(record, paused=""))
     except (TpuTuiError, OSError) as error:

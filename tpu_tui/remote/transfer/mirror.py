@@ -33,6 +33,7 @@ from tpu_tui.text import one_line
 
 FORMAT = 1
 _HOLDS = 30  # tries at a moment that all workers share
+_SHARE_OF_LARGEST = 4
 _TURN_SECONDS = 3600  # for which a worker holds its files while others are downloaded
 
 
@@ -164,8 +165,8 @@ class _Holder:
             for item in self.new
         ]
 
-    async def download(self, store: Store, on_bytes: Callable[[int], None]) -> None:
-        receiver = _Receiver(store, self.downloads)
+    async def download(self, store: Store, landing: Landing, on_bytes: Callable[[int], None]) -> None:
+        receiver = _Receiver(store, landing, self.downloads)
 
         async def take(output: bytes) -> None:
             on_bytes(len(output))
@@ -174,7 +175,8 @@ class _Holder:
         with closing(receiver):
             wanted = [(each.item.name, each.start) for each in self.downloads]
             await self._agent.call("send_held", {"wanted": wanted}, on_output=take)
-            await finish_in_thread(receiver.finish)
+        if not receiver.complete:
+            raise ValueError("files were left out")
 
     def _checked(self, item: Item) -> Item:
         """A name may one day be a path here, in a folder of the user's."""
@@ -190,9 +192,13 @@ class _Holder:
 class _Receiver:
     """Cuts a stream into the files that were asked for. It blocks."""
 
-    def __init__(self, store: Store, downloads: Sequence[Download]) -> None:
-        self._store, self._landing, self._awaited = store, Landing(str(store.files)), deque(downloads)
+    def __init__(self, store: Store, landing: Landing, downloads: Sequence[Download]) -> None:
+        self._store, self._landing, self._awaited = store, landing, deque(downloads)
         self._draft: Draft | None = None
+
+    @property
+    def complete(self) -> bool:
+        return not self._awaited
 
     def take(self, output: bytes) -> None:
         rest = memoryview(output)
@@ -212,11 +218,6 @@ class _Receiver:
             self.close()
             self._awaited.popleft()
             rest = rest[lacking:]
-
-    def finish(self) -> None:
-        if self._awaited:
-            raise ValueError("files were left out")
-        self._landing.sync_names()
 
     def close(self) -> None:
         draft, self._draft = self._draft, None
@@ -245,6 +246,21 @@ class Snapshot:
         return [(each.start, each.state) for each in self._holders]
 
     @property
+    def seconds_since_save(self) -> float | None:
+        """A save is told by its size: it is no log, and has one of the largest files that the run wrote."""
+        files = [
+            (item.size, (each.taken_ns - item.mtime_ns) / 1e9)
+            for each in self._holders
+            for item in (*each.kept, *each.new)
+            if item.digest
+            and item.by_run
+            and item.name not in each.bases
+            and item.name not in each.source.logs
+        ]
+        largest = max((size for size, _ in files), default=0)
+        return min((max(age, 0) for size, age in files if size >= largest / _SHARE_OF_LARGEST), default=None)
+
+    @property
     def workers(self) -> tuple[WorkerCopy, ...]:
         return tuple(
             WorkerCopy(each.source.tpu, each.source.link.number, each.taken_ns, tuple(_in_order(each)))
@@ -267,13 +283,14 @@ class Snapshot:
         return [download for each in self._holders for download in each.downloads]
 
     async def download(self, on_bytes: Callable[[int], None]) -> None:
-        turns = asyncio.Semaphore(WORKERS_AT_ONCE)
+        turns, landing = asyncio.Semaphore(WORKERS_AT_ONCE), Landing(str(self._store.files))
 
         async def download(holder: _Holder) -> None:
             async with turns:
-                await holder.download(self._store, on_bytes)
+                await holder.download(self._store, landing, on_bytes)
 
         await together([download(each) for each in self._holders if each.downloads])
+        await finish_in_thread(landing.sync_names)
 
 
 def _in_order(holder: _Holder) -> list[Item]:

@@ -98,6 +98,7 @@ def hold(
         )
         if watch.is_unchanged() and items is not None:
             break
+        time.sleep(_CLOCK_TICK)
     latest = reports.status()
     return {
         "items": items,

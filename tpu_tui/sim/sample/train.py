@@ -77,7 +77,7 @@ def train(first: int, last: int, chips: int, options: argparse.Namespace) -> Non
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3000, help="the step to stop at, however often it resumes")
+    parser.add_argument("--steps", type=int, default=3000, help="the step to stop at, also after a resume")
     parser.add_argument("--step-seconds", type=float, default=0.25)
     parser.add_argument("--head-start", type=int, default=0, help="steps up to this one take no time")
     parser.add_argument("--crash-at", type=int, help="run out of memory at this step")
