@@ -118,3 +118,14 @@ def test_a_setup_that_reads_a_swept_variable_is_repeated(ssh_sim):
     setup = f"--setup=echo $A >> {Path.cwd().parent}/setups"
     job = start_job("launch", "pod", *NEW, setup, f"--run={HOLD}; sleep 0.2", "--each=A=a,b", "--parallel=1")
     assert (ended(job).status, lines("setups")) == ("done", ["a", "b"])
+
+
+def test_a_run_that_is_killed_by_hand_makes_way_for_the_next_and_loses_nothing(ssh_sim):
+    Path("../hold-a").touch()
+    Path("../hold-b").touch()
+    job = sweep(*TO_THE_END, values="a,b", parallel=1)
+    until(lambda: started() == ["a"])
+    run_cli("kill", "pod-0")
+    until(lambda: started() == ["a", "b"])
+    assert (states(job)["a"], Path("../home-results/pod-0/out/a").exists()) == ("killed", True)
+    assert list(ssh_sim.worker_home("pod-0", 0).glob("tpu-tui-set-aside/*/project/ckpt/a"))

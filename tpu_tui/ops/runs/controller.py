@@ -16,8 +16,8 @@ from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.execution.work import Stopped, Work
 from tpu_tui.ops.records.curves import read_latest
 from tpu_tui.ops.records.journal import Job, Progress
-from tpu_tui.ops.records.mirror import mirror_folder, preemption_cost
-from tpu_tui.ops.records.plan import RUN_LABEL, CallOff, Power, Redeploy, RunPolicy, Watch
+from tpu_tui.ops.records.mirror import preemption_cost
+from tpu_tui.ops.records.plan import RUN_LABEL, CallOff, Power, Redeploy, RunPolicy
 from tpu_tui.ops.records.runs import Machine, Run, Runs, Status, Tenure
 from tpu_tui.ops.runs.child_jobs import FIRST, RECOVERY, ChildJob, ChildPlans
 from tpu_tui.ops.runs.decision import (
@@ -30,7 +30,6 @@ from tpu_tui.ops.runs.decision import (
     is_hung,
     is_spent,
     judge_tpu,
-    must_stop_run,
     on_new_tpu,
     on_started,
     reopened,
@@ -38,14 +37,13 @@ from tpu_tui.ops.runs.decision import (
 )
 from tpu_tui.ops.runs.observer import IdleTimer, Observer
 from tpu_tui.ops.runs.opening import is_handed_over, latest_run, open_run
-from tpu_tui.ops.runs.reporting import Ending, Reporter, Retries, lacking_words
-from tpu_tui.ops.runs.sweep import Lane, Sweep, current_run_id
+from tpu_tui.ops.runs.reporting import Ending, Reporter, Retries
+from tpu_tui.ops.runs.sweep import Lane, Sweep, settle_mirror
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.evidence import RunSight, locks_on, sight_of
 from tpu_tui.ops.workers.frozen import drop_secrets, prune
 from tpu_tui.remote.deploys.store import DeployStore
-from tpu_tui.remote.status import WorkerRun, verdict
-from tpu_tui.text import exact_duration
+from tpu_tui.remote.status import WorkerRun
 
 if TYPE_CHECKING:
     from tpu_tui.ops.runs.workers import Workers
@@ -56,41 +54,17 @@ _SHORT_RESTS = 5  # each twice the last, up to the interval
 
 def watch_job(session: Session, job: Job) -> None:
     """Run a launch or a babysitter. The caller holds the job's lock."""
-    sweep, runs = Sweep(session, job.refresh()), Runs(session.settings)
+    sweep = Sweep(session, job.refresh())
     run_job(session, job, lambda work, step: Controller(work, sweep).see_through())
-    sweep.abandon(resumable=any(progress.status == "cancelled" for progress in job.refresh().tasks))
-    for progress in job.tasks:  # some were cancelled, or failed before they had a controller
-        with suppress(OSError, TpuTuiError):
-            run, now = runs.get(current_run_id(progress)), session.clock.now()
-            if run.spec.job != job.id or progress.unfinished:
-                continue
-            status = run.status.with_tenure(None, now)
-            if not status.outcome:
-                given_up = status.over("given_up", progress.message.rstrip("."), now)
-                status = given_up if progress.status == "failed" else replace(status, cancelled=True)
-            run.update(status)
-    for run_id in {each for progress in job.tasks for each in progress.task.watch.queue}:
-        with suppress(OSError, TpuTuiError):
-            if (run := runs.get(run_id)).status.outcome or not run.status.starts:
-                _settle_mirror(session, run, final=False)
+    sweep.close()
     prune(session.jobs, at_once=True)
-
-
-def _settle_mirror(session: Session, run: Run, *, final: bool) -> None:
-    if mirror_folder(run).exists():
-        import asyncio
-
-        from tpu_tui.ops.workers.mirror import settle  # SSH is slow to import
-
-        asyncio.run(settle(run, session.clock.now(), final=final))
 
 
 class Controller:
     """It does the whole task: a launch's steps before the watch are its first job."""
 
     def __init__(self, work: Work, sweep: Sweep) -> None:
-        step = work.progress.task.steps[-1]
-        assert isinstance(step, Watch)
+        step = work.progress.task.watch
         self._work, self._step, self._name = work, step, work.progress.task.ref.name
         self._clock = work.clock
         self._is_launch = work.job.plan.action == "launch"
@@ -98,7 +72,6 @@ class Controller:
         self._observer = Observer(work, step, self._status.machine)
         self._child, self._plans = ChildJob(work), ChildPlans(work, step)
         self._sweep, self._lane = sweep, Lane(work, step, sweep, self._observer) if step.queue else None
-        self._left: set[str] = set()  # the runs that have left this TPU, and may still have a copy
         self._idle_timer = IdleTimer(step.interval)
         self._calm_looks = _SHORT_RESTS  # since the workers last had news
         self._dumped = ("", False)  # the start whose stacks were last saved, and whether it had timed out
@@ -116,7 +89,7 @@ class Controller:
                 self._workers.close()
             is_cancelled = (self._work.progress.stop or {}).get("status") == "cancelled"
             if not (is_cancelled and self._last_up and self._status.open_attempt):  # else it runs on
-                _settle_mirror(self._work.session, self._run, final=False)
+                settle_mirror(self._work.session, self._run, final=False)
         return ending.announce(self._work, self._run, self._lane.runs_ended() if self._lane else None)
 
     @property
@@ -229,12 +202,15 @@ class Controller:
         if self._lane is None or world.read_only:
             return False
         about_tpu = judge_tpu(self._status.machine, world.tpu, self._rules, self._clock.now())[1]
-        return self._turn_to(self._lane.next_run(self._run, world, is_lost=about_tpu.action == "recover"))
+        is_lost = about_tpu.action == "recover"
+        if is_lost or world.stage == "creating":  # its copy may be about to go to another TPU
+            self._workers.mirror(self._run, [])
+        return self._turn_to(self._lane.next_run(self._run, world, is_lost=is_lost))
 
     def _turn_to(self, run: Run) -> bool:
         if changed := run is not self._run:
-            self._workers.mirror(self._run, [])
-            self._left = (self._left | {self._run.id}) - {run.id}
+            if self._child.action == "restart":  # of the run that has left
+                self._child.drop()
             self._run = run
             self._retries.succeeded()
             self._remember(self._status)
@@ -376,10 +352,6 @@ class Controller:
             going = status.open_attempt and status.starts and not (status.owed or world.stage)
             is_up = order.action == "wait" and world.tpu.state in ("READY", None)
             self._workers.mirror(self._run, self._members_up if going and is_up else [])
-        for run_id in self._left - self._lane.unsettled.keys() if self._lane else ():
-            if (run := Runs(self._work.settings).get(run_id)).status.outcome:  # else it waits again
-                _settle_mirror(self._work.session, run, final=False)
-            self._left.remove(run_id)
 
     # Acting.
 
@@ -416,7 +388,7 @@ class Controller:
                 child.cancel()
                 child.begin(plan, "delete", self._run)
             case "fetch":
-                self._remember(self._fetch())
+                self._remember(self._workers.fetch(self._run, self._members_up))
             case "collect":
                 self._collect(world)
             case "try_again":
@@ -468,7 +440,10 @@ class Controller:
     def _collect(self, world: World) -> None:
         self._work.note("bringing the results home")
         try:
-            self._remember(replace(self._bring_home(world), collected=True))
+            home = self._status
+            if not world.untouched and (self._follows_run or self._terms.may_end_runs):
+                home = self._workers.bring_home(self._run, self._members_up, world, self._rules)
+            self._remember(replace(home, collected=True))
         except (TpuTuiError, OSError) as error:
             if not world.out_of_tries:
                 raise
@@ -476,44 +451,6 @@ class Controller:
             self._remember(replace(self._status, collected=True, keep_because=why))
         else:
             self._retries.succeeded()
-
-    def _bring_home(self, world: World) -> Status:
-        terms, members, sight, follows = self._terms, self._members_up, world.run, self._follows_run
-        if world.untouched or not (follows or terms.may_end_runs):
-            return self._status
-        never_ran_here = bool(self._status.owed) and not (self._status.starts or sight.starts)
-        if never_ran_here and (sight.verdict.complete or terms.when_done == "keep"):
-            return self._status
-        starts = list(dict.fromkeys((*sight.starts, *self._status.starts[-1:])))
-        if stopping := must_stop_run(self._status, world, self._rules):
-            self._work.note("stopping the run")
-            self._workers.stop(members, starts)
-        try:
-            self._workers.bring_logs_home(members if follows else [])
-        except TpuTuiError:
-            if terms.when_done != "keep":  # else they are safe where they are
-                raise
-        status = self._fetch() if terms.pull else self._status
-        if stopping and verdict(self._workers.read(members) or []).cut:
-            grace = exact_duration(self._work.settings.stop_grace)
-            cut = (
-                f"It was still at work {grace} after TERM and was killed, so its last save may be cut short."
-            )
-            status = replace(status, remarks=(*status.remarks, cut))
-        return replace(status, keep_because=self._what_is_left_behind(status))
-
-    def _fetch(self) -> Status:
-        return self._workers.fetch(self._run, self._members_up, sliced=len(self._step.spec.node_names) > 1)
-
-    def _what_is_left_behind(self, status: Status) -> str:
-        """A path that is lacking may be a slip of the pen, with the results elsewhere."""
-        if not (lacking := lacking_words(status)):
-            return ""
-        if status.outcome != "finished" and self._terms.when_done == "keep":
-            return ""
-        if wrote := self._workers.written_elsewhere(self._run, status.brought, self._members_up):
-            return f"{lacking} The run wrote {wrote}."
-        return lacking if status.outcome == "finished" else ""
 
     def _dispose(self) -> Ending | None:
         """An ending, unless a job has begun to stop or delete the TPU."""
@@ -530,7 +467,7 @@ class Controller:
         """With its TPU gone for good, nothing can need the run's secrets."""
         if self._status.outcome == "given_up" and not deleted:
             return  # the user may restore the TPU, or resume this job
-        _settle_mirror(self._work.session, self._run, final=True)
+        settle_mirror(self._work.session, self._run, final=True)
         self._work.record(closed=True)
         drop_secrets(self._run.folder)
         zones = {self._step.spec.zone, *self._step.policy.fallback_zones}

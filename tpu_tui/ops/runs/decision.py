@@ -498,6 +498,7 @@ def _let_go(status: Status, sight: RunSight | None, world: World, rules: Rules) 
 def _is_free_for_another(status: Status, sight: RunSight | None, world: World) -> bool:
     """What the run has left behind is set aside for it, and so is no objection."""
     cleared = replace(status, keep_because="", machine=replace(status.machine, leftovers=""))
+    cleared = replace(cleared, outcome="ended") if status.outcome == "killed" else cleared
     return objection(cleared, sight, world.locks, world.untouched) is None
 
 

@@ -14,6 +14,7 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.costs import billed_for, total
 from tpu_tui.ops.execution.work import Work
 from tpu_tui.ops.records.journal import Job, Progress
+from tpu_tui.ops.records.mirror import mirror_folder
 from tpu_tui.ops.records.plan import Watch
 from tpu_tui.ops.records.runs import Machine, Run, Runs, Status
 from tpu_tui.ops.runs.decision import (
@@ -84,20 +85,42 @@ class Sweep:
             self._runs[run.id] = run
             self._waiting = [run, *(each for each in self._waiting if each.id != run.id)]
 
-    def abandon(self, *, resumable: bool) -> None:
-        """Once no controller is left."""
-        for run in self._waiting:
-            given_up = run.status.over("given_up", "its sweep has no TPU left", self._session.clock.now())
-            with suppress(OSError):
-                run.update(replace(run.status, cancelled=True) if resumable else given_up)
+    def close(self) -> None:
+        """Once no controller is left. Some runs were cancelled, or never had one."""
+        runs, now, tasks = Runs(self._session.settings), self._session.clock.now(), self._job.refresh().tasks
+        resumable = any(progress.status == "cancelled" for progress in tasks)
+        ends = {run.id: "" if resumable else "its sweep has no TPU left" for run in self._waiting}
+        for progress in (each for each in tasks if not each.unfinished):
+            ends[_current_run_id(progress)] = (
+                progress.message.rstrip(".") if progress.status == "failed" else ""
+            )
+        for run_id, why in ends.items():
+            with suppress(OSError, TpuTuiError):
+                if (run := runs.get(run_id)).spec.job == self._job.id:
+                    status = run.status.with_tenure(None, now)
+                    ended = status.over("given_up", why, now) if why else replace(status, cancelled=True)
+                    run.update(status if status.outcome else ended)
+        for run_id in {each for progress in tasks for each in progress.task.watch.queue}:
+            with suppress(OSError, TpuTuiError):
+                if (run := runs.get(run_id)).status.outcome or not run.status.starts:
+                    settle_mirror(self._session, run, final=False)
 
 
-def current_run_id(progress: Progress) -> str:
+def settle_mirror(session: Session, run: Run, *, final: bool) -> None:
+    if mirror_folder(run).exists():
+        import asyncio
+
+        from tpu_tui.ops.workers.mirror import settle  # SSH is slow to import
+
+        asyncio.run(settle(run, session.clock.now(), final=final))
+
+
+def _current_run_id(progress: Progress) -> str:
     return str(progress.facts.get("run_id") or progress.task.watch.run)
 
 
 def _planned(progress: Progress) -> tuple[str, ...]:
-    return (*progress.task.watch.queue, progress.task.watch.run, current_run_id(progress))
+    return (*progress.task.watch.queue, progress.task.watch.run, _current_run_id(progress))
 
 
 def _suits(tpu: Spec, run: Run) -> bool:
@@ -191,6 +214,8 @@ class Lane:
     def _leave(self, last: Run, run: Run) -> None:
         last.update(last.status.with_tenure(None, self._work.clock.now()))
         self._work.record(run_id=run.id)
+        if last.status.outcome and last.id not in self.unsettled:
+            settle_mirror(self._work.session, last, final=False)
 
     def _settle(self, current: Run, world: World, is_lost: bool) -> None:
         """A run whose end has come into doubt waits again."""
@@ -206,6 +231,8 @@ class Lane:
                         self._queue_again(run, "its TPU went down just after its end")
             elif now < settles or tpu.state != "READY" or tpu.unhealthy:
                 left[run_id] = (tpu_id, settles)
+            elif run_id != current.id:
+                settle_mirror(self._work.session, self._runs.get(run_id), final=False)
         if left.keys() != self.unsettled.keys():
             self._work.record(unsettled=left)
 

@@ -15,6 +15,8 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Group, Tpu
 from tpu_tui.ops.execution.work import Work
 from tpu_tui.ops.records.runs import Run, Status
+from tpu_tui.ops.runs.decision import Rules, World, must_stop_run
+from tpu_tui.ops.runs.reporting import lacking_words
 from tpu_tui.ops.workers.deployer import is_deploying
 from tpu_tui.ops.workers.groups import each_member
 from tpu_tui.ops.workers.log_copies import copy_logs
@@ -23,10 +25,11 @@ from tpu_tui.ops.workers.results import fetch_results, written_by
 from tpu_tui.ops.workers.stacks import dump_text
 from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.remote.runs import kill_run
-from tpu_tui.remote.status import RunStatus, combined
+from tpu_tui.remote.status import RunStatus, combined, verdict
 from tpu_tui.remote.telemetry.readings import STALL_SECONDS, diagnose
 from tpu_tui.remote.transfer.paths import wanted_paths
 from tpu_tui.storage import write_atomic
+from tpu_tui.text import exact_duration
 
 T = TypeVar("T")
 _MOST_NAMED = 3  # of the files that a run wrote
@@ -85,7 +88,7 @@ class Workers:
     def mirror_now(self, run: Run, members: Sequence[Tpu]) -> None:
         self._wait(self._mirroring.copy_now(run, members))
 
-    def stop(self, members: Sequence[Tpu], starts: Sequence[str]) -> None:
+    def _stop(self, members: Sequence[Tpu], starts: Sequence[str]) -> None:
         """On all slices at once, since they may save together. Any other start is left alone."""
 
         async def stop(tpu: Tpu) -> None:
@@ -96,13 +99,44 @@ class Workers:
         if problems := self._wait(each_member(Group(tuple(members)), stop)).problems:
             raise problems[0]
 
-    def bring_logs_home(self, members: Sequence[Tpu]) -> None:
-        for tpu in members:
-            self._wait(copy_logs(self._bench, tpu, follow=False))
+    def bring_home(self, run: Run, members: Sequence[Tpu], world: World, rules: Rules) -> Status:
+        """Stop what is left of a run that is over, and fetch its logs and results. Gives its status then."""
+        status, terms, sight = run.status, rules.terms, world.run
+        never_ran_here = bool(status.owed) and not (status.starts or sight.starts)
+        if never_ran_here and (sight.verdict.complete or terms.when_done == "keep"):
+            return status
+        if stopping := must_stop_run(status, world, rules):
+            self._work.note("stopping the run")
+            self._stop(members, list(dict.fromkeys((*sight.starts, *status.starts[-1:]))))
+        try:
+            for tpu in members if rules.follows_run else ():
+                self._wait(copy_logs(self._bench, tpu, follow=False))
+        except TpuTuiError:
+            if terms.when_done != "keep":  # else they are safe where they are
+                raise
+        status = self.fetch(run, members) if terms.pull else status
+        if stopping and verdict(self.read(members) or []).cut:
+            grace = exact_duration(self._work.settings.stop_grace)
+            cut = (
+                f"It was still at work {grace} after TERM and was killed, so its last save may be cut short."
+            )
+            status = replace(status, remarks=(*status.remarks, cut))
+        return replace(status, keep_because=self._what_is_left_behind(run, status, members))
 
-    def fetch(self, run: Run, members: Sequence[Tpu], *, sliced: bool) -> Status:
+    def _what_is_left_behind(self, run: Run, status: Status, members: Sequence[Tpu]) -> str:
+        """A path that is lacking may be a slip of the pen, with the results elsewhere."""
+        if not (lacking := lacking_words(status)):
+            return ""
+        if status.outcome != "finished" and run.spec.terms.when_done == "keep":
+            return ""
+        if wrote := self._written_elsewhere(run, status.brought, members):
+            return f"{lacking} The run wrote {wrote}."
+        return lacking if status.outcome == "finished" else ""
+
+    def fetch(self, run: Run, members: Sequence[Tpu]) -> Status:
         """The run's status, with what has come home and what is lacking on every slice."""
         spec, terms = run.spec, run.spec.terms
+        sliced = len(self._work.progress.task.watch.spec.node_names) > 1
         # What an earlier run left at those paths comes too, if it would otherwise go with the TPU.
         only_new = spec.origin == "launch" and terms.when_done != "delete"
         fetches = [
@@ -131,7 +165,7 @@ class Workers:
             remarks=tuple(dict.fromkeys(note for each in fetches for note in each.notes)),
         )
 
-    def written_elsewhere(self, run: Run, brought: Sequence[str], members: Sequence[Tpu]) -> str:
+    def _written_elsewhere(self, run: Run, brought: Sequence[str], members: Sequence[Tpu]) -> str:
         """Some of what the run wrote outside its --pull paths, in words."""
         found = [
             self._wait(written_by(self._bench, tpu, folder=run.spec.folder, run=run.id)) for tpu in members
@@ -155,8 +189,9 @@ class Workers:
         """Take what it wrote out of the next run's way. Whether its code and setup are left as they were."""
         terms, all_is_home = last.spec.terms, not last.status.keep_because
         wanted = [(path.name, path.places) for path in wanted_paths(terms.pull, last.spec.folder)]
+        would_go = terms.when_done == "delete" and last.status.outcome != "killed"
         what = {"run": last.id, "folder": last.spec.folder, "wanted": wanted}
-        may_go = {"pulled_may_go": all_is_home, "rest_may_go": all_is_home and terms.when_done == "delete"}
+        may_go = {"pulled_may_go": all_is_home, "rest_may_go": all_is_home and would_go}
 
         async def clear(tpu: Tpu) -> bool:
             pod = await self._bench.pod(tpu)
