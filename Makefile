@@ -21,10 +21,11 @@ lint: .venv/installed-dev
 wheel: .venv/installed-dev
 	$(BIN)/python -m tests.tools.check_install
 
-soak: .venv/installed-dev
+soak: .venv/installed-dev .venv/jax/installed
 	$(BIN)/python -m tests.soak.babysit
 	$(BIN)/python -m tests.soak.night
 	$(BIN)/python -m tests.soak.locks
+	$(BIN)/python -m tests.soak.resume .venv/jax/bin/python
 	$(BIN)/python -m tests.soak.race
 
 bench: .venv/bench/installed
@@ -55,4 +56,10 @@ $(BIN)/python:
 .venv/bench/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m venv .venv/bench
 	.venv/bench/bin/pip install --quiet --editable . pytest tpunicorn2==1.0.2
+	touch $@
+
+# For the trainer of one soak. Nothing else needs JAX.
+.venv/jax/installed: | $(BIN)/python
+	$(BIN)/python -m venv .venv/jax
+	.venv/jax/bin/pip install --quiet jax==0.10.2 orbax-checkpoint==0.12.13
 	touch $@

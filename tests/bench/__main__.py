@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.bench import fleet, log_tail, runs, ssh, status, transfer
+from tests.bench import fleet, log_tail, mirror, runs, ssh, status, transfer
 from tpu_tui.text import plural
 
 
@@ -39,6 +39,7 @@ BENCHMARKS = {
         first_deploy,
         deploy_memory,
         transfer.pull,
+        mirror.mirror,
         status.status,
         log_tail.newest_line,
         fleet.log_pane,

@@ -413,7 +413,11 @@ class Controller:
         """Whether one has replaced the run since the last look."""
         before = self._run
         if self._follows_run:
+            if self._terms.pull:
+                self._workers.mirror(before, [])  # its copy may change hands
             self._run = latest_run(self._work, self._step, before)
+        if self._run is not before:
+            settle_mirror(self._work.session, before, final=True)
         return self._run is not before
 
     def _recover(self, reason: str, *, however_healthy: bool = False) -> None:

@@ -133,7 +133,7 @@ def latest_run(work: Work, step: Watch, run: Run) -> Run:
     on_this_tpu = later.spec.created >= (old.machine.create_time or 0)
     later.watch_by(work.job.id, step.policy)
     later.update(replace(status, owed="" if on_this_tpu else "deploy"))
-    if on_this_tpu and old.starts:
+    if old.starts or not on_this_tpu:  # else it began on a new TPU, without those files
         hand_on_mirror(run, later)
     work.record(run_id=later.id)
     drop_secrets(run.folder)
