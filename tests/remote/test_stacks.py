@@ -172,6 +172,13 @@ async def test_sudo_is_tried_when_the_kernel_refuses(one, hung, bench, tmp_path)
     assert "all_reduce" in await dump_text(bench, [one])
 
 
+async def test_a_thread_that_py_spy_cannot_place_is_not_called_running(one, hung, bench):
+    as_before_python_3_11 = """sed 's/"os_thread_id": [0-9]*/"os_thread_id": null/; s/: false/: true/'"""
+    program(hung, "py-spy", f'{PY_SPY} "$@" | {as_before_python_3_11}')
+    [_, helper] = (await read_dump(bench, Group((one,)))).records
+    assert helper["threads"][0]["active"] is None
+
+
 async def test_with_no_run_nothing_is_installed(ssh_sim, one, bench):
     assert await dump_text(bench, [one]) == "No Python process of a run is alive on pod.\n"
     assert not (ssh_sim.worker_home("pod", 0) / ".tpu-tui").exists()

@@ -33,7 +33,7 @@ class Folder(NamedTuple):
         return f"{self.url}/{name}-{run_id}"
 
 
-def parse_folders(texts: Iterable[str]) -> tuple[str, ...]:
+def parse_folders(texts: Sequence[str]) -> tuple[str, ...]:
     """Each text is a comma list."""
     folders = []
     for text in filter(None, map(str.strip, ",".join(texts).split(","))):
@@ -50,6 +50,8 @@ def parse_folders(texts: Iterable[str]) -> tuple[str, ...]:
             )
             raise BadInput(f"{text[:100]!r} cannot hold checkpoints.", hint)
         folders.append(f"gs://{path}")
+    if texts and not folders:  # as from a variable that is not set
+        raise BadInput("--checkpoints names no folder.", "Write it like gs://my-bucket/checkpoints.")
     if len(set(folders)) > _MOST_FOLDERS:
         raise BadInput(f"There are more than {_MOST_FOLDERS} folders for checkpoints.", "Give one a region.")
     return tuple(dict.fromkeys(folders))

@@ -110,8 +110,9 @@ class Dump:
             self.names(each.place for each in stack.seen),
             f"PID {first.process.pid}" if len(processes) == 1 else f"{len(processes)} processes",
             thread if len(stack.seen) == len(processes) else f"{len(stack.seen)} threads, such as {thread}",
-            "running" if any(each.thread.active for each in stack.seen) else "waiting",
         ]
+        if known := {each.thread.active for each in stack.seen} - {None}:
+            words.append("running" if True in known else "waiting")
         if not any(each.of_run for each in processes.values()):
             words.append("not the run's")
         commands = {each.command for each in processes.values()}

@@ -21,7 +21,7 @@ class Frame(NamedTuple):
 
 class Thread(NamedTuple):
     name: str
-    active: bool  # on a CPU, and not waiting
+    active: bool | None  # on a CPU, and not waiting; None if that is not known
     frames: tuple[Frame, ...]  # innermost first
 
 
@@ -63,10 +63,10 @@ def _process(reported: dict[str, Any]) -> Process:
     threads = tuple(
         Thread(
             one_line(thread["name"]),
-            bool(thread["active"]),
+            reported["state"] == "R" if position == 0 else thread["active"],
             tuple(Frame(one_line(name), one_line(file), line) for name, file, line in thread["frames"]),
         )
-        for thread in reported.get("threads", ())
+        for position, thread in enumerate(reported.get("threads", ()))
     )
     return Process(
         reported["pid"],
@@ -75,5 +75,5 @@ def _process(reported: dict[str, Any]) -> Process:
         one_line(reported.get("error", "")),
         reported["of_run"],
         reported["holds_chips"],
-        reported["stopped"],
+        reported["state"] == "T",
     )

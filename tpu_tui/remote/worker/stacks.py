@@ -45,8 +45,7 @@ def stacks(devices: Sequence[str]) -> dict[str, Any]:
     found = processes.described(kept, run.get("secrets", ()))
     for process in found:
         pid = process["pid"]
-        stopped = processes.fact(pid, "stat").rpartition(b")")[2].split()[:1] == [b"T"]
-        process.update(readings[pid], of_run=pid in members, holds_chips=pid in holders, stopped=stopped)
+        process.update(readings[pid], of_run=pid in members, holds_chips=pid in holders, state=_state(pid))
     return {"processes": found, "ours": program == _our_program()}
 
 
@@ -95,6 +94,11 @@ def _program(pids: list[int]) -> str | None:
     return shutil.which("py-spy", path=":".join(filter(os.path.isabs, ":".join(paths).split(":"))))
 
 
+def _state(pid: int) -> str:
+    """The kernel's letter for its main thread."""
+    return processes.fact(pid, "stat").rpartition(b")")[2][1:2].decode()
+
+
 def _may_be_python(pid: int) -> bool:
     """A process may have taken any name. Only py-spy can tell for another user's."""
     if processes.fact(pid, "cmdline").rstrip(b"\0") == b"tpu-tui":  # our supervisor
@@ -118,7 +122,7 @@ def _read(program: str | None, pid: int, mask: Callable[[str], str], deadline: f
                 return {"threads": [_thread(each, mask) for each in reversed(json.loads(printed))]}
             except (ValueError, LookupError, TypeError):
                 return {"error": "py-spy printed something other than stacks"}
-        if _NOT_PYTHON in said and not processes.fact(pid, "maps"):
+        if _NOT_PYTHON in said and not processes.fact(pid, "maps") and "python" not in processes.name(pid):
             return {}
         why = _complaint(said)
         if _DENIED.search(said) and not sudo:  # Ubuntu lets only a process's ancestors read it
@@ -136,7 +140,9 @@ def _thread(dumped: dict[str, Any], mask: Callable[[str], str]) -> dict[str, Any
         [mask(frame["name"]), mask(frame.get("short_filename") or frame["filename"]), int(frame["line"])]
         for frame in dumped["frames"][:_MAX_FRAMES]
     ]
-    return {"name": mask(dumped.get("thread_name") or ""), "active": dumped["active"], "frames": frames}
+    # Before Python 3.11, py-spy cannot match a thread to the kernel's without a pause, and calls it active.
+    active = dumped["active"] if dumped.get("os_thread_id") else None
+    return {"name": mask(dumped.get("thread_name") or ""), "active": active, "frames": frames}
 
 
 def _run(argv: list[str], seconds: float, env: dict[str, str] | None = None) -> tuple[int, str, str]:
