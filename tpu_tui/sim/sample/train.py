@@ -13,6 +13,7 @@ from pathlib import Path
 
 WORKER = int(os.environ.get("TPU_WORKER_ID", "0"))
 WORKERS = int(os.environ.get("TPU_WORKER_COUNT", "1"))
+RATE, DECAY = float(os.environ.get("LR", "3e-4")), float(os.environ.get("WD", "0.1"))
 CHECKPOINTS = Path("checkpoints")
 LOG_EVERY, SAVE_EVERY = 10, 50
 BAR_WIDTH = 20
@@ -38,9 +39,11 @@ def take_chips(held: ExitStack) -> int:
     return len(devices)
 
 
-def loss_at(step: int) -> float:
-    """The same on every worker, as after an all-reduce."""
-    return 1.9 + 8.5 / math.sqrt(1 + step / 25) + random.Random(step).gauss(0, 0.03)
+def loss_at(step: int, rate: float = RATE, decay: float = DECAY) -> float:
+    """The same on every worker, as after an all-reduce. A sweep can find the best rate, which is 1e-3."""
+    floor = 1.9 + 0.3 * math.log10(rate / 1e-3) ** 2 + 2.5 * abs(decay - 0.1)
+    noise = random.Random(f"{step} {rate} {decay}").gauss(0, 0.012)
+    return floor + 8.5 / math.sqrt(1 + step / 25 * (rate / 3e-4) ** 0.1) + noise
 
 
 def save(step: int) -> None:
@@ -63,7 +66,7 @@ def train(first: int, last: int, chips: int, options: argparse.Namespace) -> Non
             print(f"\r{bar} {step}/{last}", end="", flush=True)
             time.sleep(options.step_seconds)
         if step % LOG_EVERY == 0 or step == last:
-            rate = 3e-4 * min(1, step / 100)
+            rate = RATE * min(1, step / 100)
             speed = chips * random.Random(-step).uniform(11.2, 11.9)
             loss = paint(CYAN, f"{loss_at(step):.4f}")
             print(f"\rstep {step:>5}  loss {loss}  lr {rate:.1e}  {paint(DIM, f'{speed:.0f}k tokens/s')}")
