@@ -1,14 +1,18 @@
 """`--race`, and several types."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.soak import fleet, race
 from tests.support.helpers import run_cli, until
+from tests.support.pilot import running_app
 from tests.support.scenes import calls, ended, happened, kill_runner, once_at, session, start_job
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.new_tpu import plan_create
 from tpu_tui.ops.planning.planner import Planner
+from tpu_tui.ops.records.journal import Job
 
 ASIA, EUROPE, EAST = "asia-northeast1-b", "europe-west4-a", "us-east1-d"
 RACE = ("create", "pod", "--race", "--accelerator-type=v6e-4", f"--zone={EUROPE},{EAST}")
@@ -210,3 +214,33 @@ def test_short_soak(sim):
     result = race.soak(sim, races=8, seed=1)
     assert race.passed(result), result
     assert result["won"] and result["losers deleted"], result
+
+
+@pytest.mark.slow
+async def test_the_form_races_several_types_wherever_they_are_offered(sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_ZONE", EAST)
+    monkeypatch.setenv("TPU_TUI_FAMILY", "v6e")
+    for zone in (ASIA, EUROPE, EAST):
+        sim.stockout(zone)
+    async with running_app() as user:
+        await user.sees("Press n to create one")
+        await user.press("n")
+        await user.sees("--accelerator-type=v6e-8")
+        form = user.app.screen
+        form.query_one("#name").value, form.query_one("#other_types").value = "pod", "v4-8"
+        form.query_one("#race").value = True
+        await user.sees("it races wherever")
+        await user.press("ctrl+s")
+        await user.sees("at once", "v4-8 in us-central2-b")
+        await user.press("y")
+        await user.until(lambda: [job.status for job in session().jobs.all()] == ["done", "done"])
+    assert [(node["acceleratorType"], node["runtimeVersion"]) for node in sim.nodes()] == [
+        ("v4-8", "tpu-ubuntu2204-base")
+    ]
+
+
+def test_a_stored_race_opens():
+    job = Job(Path(__file__).parent / "samples" / "race-job-3").refresh()
+    (loser,) = job.losers
+    assert (job.status, job.tasks[job.winner].place.zone) == ("interrupted", EAST)
+    assert (loser.spec_of(loser.created).zone, loser.activity) == (EUROPE, "waiting while PROVISIONING")

@@ -66,7 +66,7 @@ def plan_create(planner: Planner, name: str, wishes: CreateOptions, *, replace_d
         races = wishes.race and len({spec.zone for spec in specs}) > 1
         planner.require_no_race(specs, may_wait=races)
         leaving = {key.ref for key in planner.session.jobs.leaving()} if races else ()
-        for spec in {spec.zone: spec for spec in reversed(specs)}.values():
+        for spec in {spec.zone: spec for spec in specs}.values():  # every type has the same names
             if spec.ref in leaving or (holder := _holder_of_name(planner, spec)) is None:
                 continue
             if not replace_dead:

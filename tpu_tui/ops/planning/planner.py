@@ -378,7 +378,7 @@ class Planner:
             is_open = progress.unfinished and progress.attempt and not progress.attempt.failed
             if job.plan.race_of and is_open and not (may_wait and job.decided):
                 doing = "withdrawing" if job.decided else "racing for"
-                verb = "resume" if job.status == "interrupted" else "follow" if job.decided else "cancel"
+                verb = "cancel" if not job.decided else "follow" if job.status == "running" else "resume"
                 message = f"Job {job.id} is still {doing} {progress.task.ref}."
                 raise Refused(message, f"Pick another name, or run: tpu-tui jobs {verb} {job.id}")
 
