@@ -115,8 +115,10 @@ def test_types_are_tried_in_order_and_a_resume_knows_which_was_sent(sim):
 
 
 @pytest.mark.slow
-def test_a_provisioning_loser_outlives_the_race_a_cancel_and_a_kill(sim, monkeypatch):
-    monkeypatch.setenv("TPU_TUI_WAIT_TIMEOUT", "5")
+@pytest.mark.parametrize(
+    ("goes_on", "left"), [(("jobs", "resume", "--async"), {EAST}), (("delete", "pod"), set())]
+)
+def test_a_provisioning_loser_outlives_the_race_a_cancel_and_a_kill(sim, goes_on, left):
     with sim.hold("create", EUROPE):
         job = won_beside_a_provisioning_loser(sim)
         losing = race_of(job)
@@ -130,9 +132,12 @@ def test_a_provisioning_loser_outlives_the_race_a_cancel_and_a_kill(sim, monkeyp
         session().jobs.cancel(losing)
         kill_runner(losing)
         assert [each.id for each in session().jobs.to_resume()] == [losing.id]
-        run_cli("jobs", "resume", "--yes", "--async")
+        assert "its losers may be billed" in run_cli("history", "pod").stdout
+        run_cli(*goes_on, "--yes")
+        until(lambda: losing.refresh().status == "running")
     ended(losing)
-    assert (losing.status, zones(sim), len(calls(sim, "delete_queued"))) == ("done", {EAST}, 1)
+    assert (losing.status, zones(sim)) == ("done", left)
+    assert [request.zone for request in calls(sim, "delete_queued")].count(EUROPE) == 1
 
 
 @pytest.mark.slow
@@ -207,6 +212,45 @@ def test_when_no_zone_can_it_gives_each_ones_reason(sim):
     assert f"{EUROPE}: The quota of external addresses is used up" in said
     until(lambda: {job.status for job in session().jobs.all()} == {"failed", "done"})
     assert zones(sim) == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["locked", "deployed to"])
+def test_a_loser_that_the_user_has_taken_up_is_spared(ssh_sim, how):
+    Path("code").mkdir()
+    Path("code/train.py").touch()
+    with ssh_sim.hold("create"):
+        job = start_job(*RACE)
+        kill_runner(job)
+    until(lambda: [tpu.state for tpu in fleet.tpus(ssh_sim)] == ["READY", "READY"])
+    for zone in (EUROPE, EAST):
+        if how == "locked":
+            run_cli("lock", f"{zone}/pod")
+        else:
+            run_cli("deploy", f"{zone}/pod", "--source=code")
+    run_cli("jobs", "resume", "--yes")
+    losing = race_of(job)
+    until(lambda: ("reserved" if how == "locked" else "You have deployed to it") in losing.refresh().detail)
+    assert zones(ssh_sim) == {EUROPE, EAST}
+
+
+@pytest.mark.slow
+def test_provisioning_may_outlast_the_wait_timeout(sim, monkeypatch):
+    def after_several_timeouts():
+        until(lambda: state(sim, EUROPE) == "PROVISIONING")
+        before = len(calls(sim, "get_queued"))
+        until(lambda: len(calls(sim, "get_queued")) > before + 40)
+
+    monkeypatch.setenv("TPU_TUI_WAIT_TIMEOUT", "0.1")
+    with sim.hold("create", EUROPE):
+        with sim.hold("create", EAST):
+            job = start_job(*RACE, "--queued")
+            after_several_timeouts()
+            until(lambda: job.refresh().detail == "racing: creating in 2 zones")
+        assert ended(job).status == "done"
+        after_several_timeouts()
+    ended(losing := race_of(job))
+    assert (losing.status, zones(sim)) == ("done", {EAST})
 
 
 @pytest.mark.slow

@@ -142,6 +142,9 @@ def _end_other_jobs(work: Work, step: Delete) -> None:
     for job, progress in jobs.about(work.session.key(target.kind, target.ref)):
         if job.id != work.job.id and progress.unfinished and not (progress.stop or job.plan.race_of):
             jobs.cancel(job, progress, because=f"Ended: you deleted {target.ref.name}.")
+    for key, race in jobs.leaving().items():
+        if key.ref.name == target.ref.name:  # the user takes it that nothing of this name is billed now
+            jobs.call_off_race(race)
 
 
 # The step that deletes a TPU which is not there yet: it ends the jobs that are trying to create it.

@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from tpu_tui import __version__
+from tpu_tui.cloud.changes import Change
 from tpu_tui.cloud.source import Spec
 from tpu_tui.errors import CloudError, Failure, Refused, Reserved, TpuTuiError
 from tpu_tui.model import Ref, Tpu
@@ -37,6 +38,7 @@ from tpu_tui.ops.records.plan import (
 from tpu_tui.ops.records.statuses import LOGIN_NOTE
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.deploys.store import DeployStore
+from tpu_tui.text import plural
 
 RunJob = Callable[[Session, Job], None]
 _THREAD = "race"
@@ -106,12 +108,14 @@ def _is_in(contender: Progress) -> bool:
 
 
 def _show(work: Work, job: Job, going: list[Progress]) -> None:
-    notes = Counter(each.note or "creating" for each in going)
+    notes = Counter(
+        "creating" if each.note.startswith("creating") else each.note or "creating" for each in going
+    )
     held_up = all(each.until or each.since or each.facts.get("last_error") for each in going)
     if trouble := next((note for note in (LOGIN_NOTE, READ_ONLY_NOTE) if note in notes), ""):
         work.note(trouble)
     else:
-        states = ", ".join(f"{note} ({count})" for note, count in sorted(notes.items()))
+        states = ", ".join(f"{note} in {plural(count, 'zone')}" for note, count in sorted(notes.items()))
         work.note(f"racing: {states}", since=job.created if held_up else None)
     said = {each.task.ref.zone: each.facts.get("last_error") for each in job.tasks}
     errors = " ".join(f"{zone}: {error}" for zone, error in said.items() if error)
@@ -196,7 +200,6 @@ def contend(work: Work, step: Contend, run: RunJob) -> None:
 
 def _wait_for_name(work: Work, run: RunJob) -> None:
     """An earlier race may still be withdrawing its own request of this name."""
-
     refs = set(work.progress.task.creates[0].refs)
     tasks = [
         each
@@ -232,11 +235,27 @@ def _bring_up(work: Work, step: Create) -> None:
             work.pause(step.retry)
 
 
+class _Loser(Work):
+    """Nobody confirms its delete, so any sign that the user has settled on this TPU stops that."""
+
+    def _guarded(self, change: Change) -> tuple[Ref, ...]:
+        locks = [held for held in self.session.reservations.all() if held.alive]
+        for ref in self.progress.task.creates[0].refs:
+            if any(held.zone and held.covers(ref) for held in locks):  # one with no zone means the winner
+                raise Reserved(f"{ref} is reserved.")
+            deploys = DeployStore(self.settings, ref).folder.glob("*.json")
+            if any(each.stat().st_mtime > self.job.created for each in deploys):
+                by_hand = own_command("delete", ref, self.job.plan.project)
+                message = "You have deployed to it since the race began."
+                raise Refused(message, f"It stands, and is billed. To delete it: {by_hand}")
+        return ()
+
+
 def withdraw(work: Work) -> str:
     """However long it takes: a request cannot be deleted while it is PROVISIONING."""
     if work.job.winner == work.number:
         return f"It won in {work.progress.place.zone}."
-    refusals = 0
+    work, refusals = _Loser(work.session, work.job, work.number), 0
     while sent := work.progress.attempt:
         try:
             _take_back(work, work.progress.spec_of(sent))
@@ -258,7 +277,6 @@ def withdraw(work: Work) -> str:
 
 def _take_back(work: Work, spec: Spec) -> None:
     if (found := find_own(work, spec)) and not _is_anothers(work, found.tpu):
-        _require_unused(work, spec)
         delete(work, Delete(Target(spec.kind, spec.ref, found.tpu.id), force=found.tpu.is_request))
         text = f"Withdrew {spec.name} from {spec.zone} (race, job {work.job.id})."
         history.record(work.settings, "deleted", spec.ref, text)
@@ -269,16 +287,3 @@ def _is_anothers(work: Work, tpu: Tpu) -> bool:
     """A request whose reply was lost is known only by its settings, which a later job's may share."""
     about = work.session.jobs.about(work.session.key(tpu.kind, tpu.ref))
     return any(job.id != work.job.id and each.created and each.created.id == tpu.id for job, each in about)
-
-
-def _require_unused(work: Work, spec: Spec) -> None:
-    """While the race lay interrupted, the user may have settled on this one."""
-    for ref in spec.refs:
-        if any(
-            each.stat().st_mtime > work.job.created
-            for each in DeployStore(work.settings, ref).folder.glob("*.json")
-        ):
-            hint = (
-                f"It stands, and is billed. To delete it: {own_command('delete', ref, work.job.plan.project)}"
-            )
-            raise Refused("You have deployed to it since the race began.", hint)

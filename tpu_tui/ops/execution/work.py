@@ -235,9 +235,4 @@ class Work:
     def _guarded(self, change: Change) -> tuple[Ref, ...]:
         """A task that overrides a guard lists what stays protected."""
         task = self.progress.task
-        if task.overrides or self._clears_failed_create:
-            return ()
-        if self.job.plan.race_of and change.verb == "delete":  # a lock with no zone means the winner
-            locks = [held for held in self.session.reservations.all() if held.zone]
-            return tuple(ref for ref in task.creates[0].refs if any(held.covers(ref) for held in locks))
-        return task.endangered(change)
+        return () if task.overrides or self._clears_failed_create else task.endangered(change)

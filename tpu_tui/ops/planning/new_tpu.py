@@ -121,15 +121,19 @@ def anywhere(planner: Planner, samples: Sequence[Spec]) -> tuple[list[Spec], lis
         zones = ", ".join(dict.fromkeys(spec.zone for spec in offered))
         message = f"Only {zones} can have {types}, and the zones setting or the run's buckets rule that out."
         raise BadInput(message, "Name the zones with --zone.")
+    found = {spec.accelerator_type for spec in specs}
+    notes = [
+        f"No zone can have {each.accelerator_type}." for each in samples if each.accelerator_type not in found
+    ]
     if (quotas := planner.quotas) is None:
-        return specs, ["Quota could not be read, so it asks in every zone that offers the type."]
+        return specs, [*notes, "Quota could not be read, so it asks in every zone that offers the type."]
     short = [spec for spec in specs if not _has_quota(quotas, spec)]
     places = ", ".join(f"{spec.accelerator_type} in {spec.zone}" for spec in short)
     if len(short) == len(specs):
         raise Refused(
             f"There is too little quota for {places}.", "See: tpu-tui quota. Or name zones with --zone."
         )
-    notes = [f"Passes over {places}, for lack of quota."] if short else []
+    notes += [f"Passes over {places}, for lack of quota."] if short else []
     return [spec for spec in specs if spec not in short], notes
 
 

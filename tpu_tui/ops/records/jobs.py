@@ -120,14 +120,11 @@ class Jobs:
     def tell_of_interruptions(self, jobs: Iterable[Job]) -> None:
         """A process that is killed writes no last words, so whoever finds its job does."""
         for job in jobs:
-            if job.awaits_resume and job.plan.watches and not job.interruption_told:
+            if job.awaits_resume and not job.interruption_told and (news := interruption_words(job)):
                 with suppress(OSError):
                     job.append("interrupted")
-                    for progress in job.tasks:
-                        if progress.unfinished:
-                            text = f"Nothing watches {progress.place.name}: its job was interrupted."
-                            resume = f"To go on: tpu-tui jobs resume {job.id}"
-                            history.record(self._settings, "interrupted", progress.place, f"{text} {resume}")
+                    for place, text in news:
+                        history.record(self._settings, "interrupted", place, text)
 
     def start(self, plan: Plan, job_id: str = "") -> Job:
         with self.created(plan, job_id) as (job, lock):
@@ -231,6 +228,22 @@ class Jobs:
             idle = time.time() - max(job.created, *(progress.last_active for progress in job.tasks))
             if idle > _KEEP_SECONDS or (position >= _KEEP_FINISHED and idle > 3600 and not has_kept):
                 shutil.rmtree(job.folder, ignore_errors=True)
+
+
+def interruption_words(job: Job) -> list[tuple[Ref, str]]:
+    """What goes unattended, and may be billed, while a watch or a race lies interrupted."""
+    resume, news = f"To go on: tpu-tui jobs resume {job.id}", []
+    for progress in job.tasks:
+        place = progress.place
+        if not progress.unfinished:
+            continue
+        if job.plan.watches:
+            news.append((place, f"Nothing watches {place.name}: its job was interrupted. {resume}"))
+        elif progress.facts.get("race") or (job.plan.race_of and progress.keys and progress.attempt):
+            news.append(
+                (place, f"The race for {place.name} was interrupted, and its losers may be billed. {resume}")
+            )
+    return news
 
 
 def next_step(job: Job, progress: Progress) -> str:

@@ -118,7 +118,7 @@ class Contend:
 @dataclass(frozen=True)
 class Withdraw:
     activity = "withdrawing"
-    title = "Unless it has won, delete whatever that has made"
+    title = "Withdraw it, unless it has won"
 
 
 @dataclass(frozen=True)
@@ -502,7 +502,7 @@ class Plan:
 
     def commands(self) -> str:
         """The same changes for a shell. If gcloud cannot make one of them, none can be pasted by mistake."""
-        lines = [line for task in self.tasks for step in task.steps if (line := self.command(step))]
+        lines = [line for task in self.tasks for step in task.steps if (line := self._line(step))]
         text = " &&\n".join(lines)
         calls = [call for task in self.tasks for step in task.steps for call in self._calls(step)]
         if missing := ", ".join(dict.fromkeys(name for call in calls for name in call.inexpressible)):
@@ -520,6 +520,10 @@ class Plan:
         return f"#!/bin/sh\nset -e\n{shell_comment(self.describe())}\n\n{self.commands()}".rstrip()
 
     def command(self, step: Step) -> str:
+        is_race = isinstance(step, Create) and step.race
+        return shell_comment(f"{_NO_RACE_IN_SHELL}\n{self._line(step)}") if is_race else self._line(step)
+
+    def _line(self, step: Step) -> str:
         if isinstance(step, RunCommand):
             variables = (f"{name}={value}" for name, value in tpu_variables(self.project, step.tpu).items())
             return shell_line(["env", *variables, "sh", "-c", step.command])
