@@ -1,5 +1,6 @@
 """`--race`, and several types."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -283,8 +284,8 @@ async def test_the_form_races_several_types_wherever_they_are_offered(sim, monke
     ]
 
 
-def test_a_stored_race_opens():
-    job = Job(Path(__file__).parent / "samples" / "race-job-3").refresh()
+def test_a_stored_race_opens(tmp_path):
+    job = Job(shutil.copytree(Path(__file__).parent / "samples/race-job-3", tmp_path / "job")).refresh()
     (loser,) = job.losers
     assert (job.status, job.tasks[job.winner].place.zone) == ("interrupted", EAST)
     assert (loser.spec_of(loser.created).zone, loser.activity) == (EUROPE, "waiting while PROVISIONING")

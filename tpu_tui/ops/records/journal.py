@@ -322,6 +322,11 @@ class Job:
         return True
 
     @property
+    def listed_under(self) -> str:
+        """The job whose own it is. A race stays in view until it has left nothing behind."""
+        return self.plan.parent or (self.plan.race_of if self.status == "done" else "")
+
+    @property
     def losers(self) -> list[Progress]:
         """The tasks of a race that have yet to take back what they asked for."""
         others = [progress for number, progress in enumerate(self.tasks) if number != self.winner]
