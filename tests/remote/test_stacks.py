@@ -123,8 +123,9 @@ async def test_a_process_is_never_paused_even_for_a_moment(ssh_sim, one, hung, b
     """A pause would wake the sleeping thread, which the kernel counts. So none can be left half done."""
     program(hung, "py-spy", f'exec {PY_SPY} "$@"')
     process = psutil.Process(trainer_pid(ssh_sim))
-    wchan = Path(f"/proc/{process.pid}/wchan")
-    await eventually(lambda: "nanosleep" in wchan.read_text() or wchan.read_text() == "0")
+    await eventually(
+        lambda: all(psutil.Process(each.id).status() == "sleeping" for each in process.threads())
+    )
     before = process.num_ctx_switches()
     assert "all_reduce  train.py:11" in await dump_text(bench, [one])
     assert process.num_ctx_switches() == before

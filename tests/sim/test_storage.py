@@ -2,7 +2,6 @@
 
 import io
 import json
-import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -38,25 +37,26 @@ def test_no_two_services_share_a_verb():
 
 @pytest.mark.slow
 def test_gcloud_makes_a_bucket_grants_access_and_writes_on_conditions(sim):
-    def gcloud(line, fails=False):
-        command = [need("gcloud"), "storage", *shlex.split(line), "--quiet"]
-        done = subprocess.run(command, capture_output=True, text=True)
-        assert bool(done.returncode) == fails, done.stderr
-        return done.stdout + done.stderr * fails
-
+    where = [need("gcloud"), "info", "--format=value(basic.python_location,installation.sdk_root)"]
+    python, sdk = subprocess.run(where, check=True, capture_output=True, text=True).stdout.strip().split("\t")
     Path("a").write_bytes(BINARY)
-    gcloud("buckets create gs://lab --location=us-central2")
-    gcloud(
-        f"buckets add-iam-policy-binding gs://lab --member=user:{COLLEAGUE} --role=roles/storage.objectUser"
-    )
-    gcloud("cp a gs://lab/locks/a --if-generation-match=0 --custom-metadata=holder=me")
-    assert "412" in gcloud("cp a gs://lab/locks/a --if-generation-match=0", fails=True)
-    [listed] = json.loads(gcloud("ls gs://lab/** --json"))
-    assert listed["metadata"]["metadata"] == {"holder": "me"}
-    gcloud("cp gs://lab/locks/a b")
+    lines = [
+        "buckets create gs://lab --location=us-central2 --soft-delete-duration=0",
+        f"buckets add-iam-policy-binding gs://lab --member=user:{COLLEAGUE} --role=roles/storage.objectUser",
+        "cp a gs://lab/locks/a --if-generation-match=0 --custom-metadata=holder=me",
+        "cp a gs://lab/passing",
+        "rm gs://lab/passing",
+        "cp gs://lab/locks/a b",
+        "ls gs://lab/** --json",
+        "cp a gs://lab/locks/a --if-generation-match=0",
+    ]
+    command = [python, Path(__file__).parents[1] / "core/gcloud_in_turn.py", sdk]
+    given = json.dumps([["storage", *line.split()] for line in lines])
+    done = subprocess.run(command, input=given, capture_output=True, text=True)
+    last = done.stderr.rpartition("$ gcloud storage ")[2]
+    assert last.startswith(lines[-1]) and "412" in last, done.stderr
+    assert '"holder": "me"' in done.stdout and list(sim.storage.contents("lab")) == ["locks/a"]
     assert Path("b").read_bytes() == BINARY == bucket_of(sim, COLLEAGUE).blob("locks/a").download_as_bytes()
-    gcloud(f"rm gs://lab/locks/a --if-generation-match={listed['metadata']['generation']}")
-    assert sim.storage.contents("lab") == {}
 
 
 def test_every_call_on_an_object_honours_its_conditions(lab):

@@ -12,7 +12,7 @@ from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import blueprint_of
 from tpu_tui.cloud.storage import MULTI_REGIONS, serves
 from tpu_tui.errors import Refused, TpuTuiError
-from tpu_tui.fleet.poller import PATIENCE_SECONDS, in_background
+from tpu_tui.fleet.poller import in_background
 from tpu_tui.ops.records.plan import RunPolicy, Task, Watch
 from tpu_tui.ops.records.runs import Runs
 from tpu_tui.ops.session import Session
@@ -37,6 +37,7 @@ _WRITING_SCOPES = {
 }
 _MENTION = re.compile(rf"gs://({BUCKET})(?![\w.${{*-])")  # not one that the shell has yet to complete
 _MOST_MENTIONED = 16
+_PATIENCE = 10  # seconds
 
 
 def allows_zone(policy: RunPolicy, zone: str) -> bool:
@@ -94,7 +95,7 @@ class BucketNotes:
                 for bucket in buckets
                 if bucket not in self._asked
             }
-            wait(new.values(), PATIENCE_SECONDS)
+            wait(new.values(), _PATIENCE)
             self._asked |= new
         for bucket in buckets:
             if not (answer := self._asked.get(bucket)) or not answer.done() or answer.exception():
