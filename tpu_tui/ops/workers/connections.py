@@ -5,7 +5,6 @@ import resource
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 
 from tpu_tui.clock import awake
 from tpu_tui.errors import CloudError, Refused, TpuTuiError
@@ -158,10 +157,7 @@ async def read_log(
 
     async def on_piece(worker: int, piece: Piece) -> None:
         await feed.add(worker, piece)
-        is_live = piece.state == "running"
-        log.progress = feed.progress and (
-            feed.progress if is_live else replace(feed.progress, seconds_left=None)
-        )
+        log.progress = feed.progress
 
     while True:
         pod = await pods.of(tpu)

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Tpu
@@ -33,6 +33,7 @@ class _Start:
     run: Run | None = None  # None if it has no record on this machine
     names: tuple[str, ...] = DEFAULT_NAMES
     pending: dict[str, bytes] = field(default_factory=dict)  # each source's unfinished line
+    passed_over: set[str] = field(default_factory=set)
     saved: object = None
     saved_at: float = -math.inf
 
@@ -43,15 +44,14 @@ class CurveFeed:
     def __init__(self, session: Session, tpu: Tpu) -> None:
         self._session, self._tpu = session, tpu
         self._starts: dict[str, _Start] = {}
-        self._latest: _Start | None = None
+        self.progress: Progress | None = None  # of the run that was last read
         self._busy = threading.Lock()
 
-    @property
-    def progress(self) -> Progress | None:
-        return self._latest.traced.leader.progress if self._latest else None
-
     async def add(self, worker: int, piece: Piece) -> None:
-        await asyncio.to_thread(self.take, worker, piece)
+        start = self._starts.get(run_id(piece.run))
+        # Nearly all of a large pod's workers are passed over, and a turn in a thread is not free.
+        if start is None or f"{self._tpu.name}:{worker}" not in start.passed_over:
+            await asyncio.to_thread(self.take, worker, piece)
 
     def take(self, worker: int, piece: Piece, copy: RunCopy | None = None) -> None:
         """After a crash the curve is behind the copy, and catches up from it. It blocks."""
@@ -60,6 +60,7 @@ class CurveFeed:
         with self._busy, suppress(OSError, TpuTuiError):
             start, source = self._start_of(piece), f"{self._tpu.name}:{worker}"
             if not start.traced.wants(source):
+                start.passed_over.add(source)
                 return
             trace = start.traced.traces.setdefault(source, Trace(start.names))
             if source not in start.pending and piece.start == 0 and trace.read < trace.offset:
@@ -72,6 +73,9 @@ class CurveFeed:
                     break
                 _consume(start, source, missed)
             _consume(start, source, piece)
+            self.progress = progress = start.traced.leader.progress
+            if progress and piece.state != "running":
+                self.progress = replace(progress, seconds_left=None)
             is_over = piece.last and piece.state != "running"
             if is_over or trace.diverged != was_diverged or time.monotonic() - start.saved_at > SAVE_SECONDS:
                 self._save(start)
@@ -93,7 +97,7 @@ class CurveFeed:
         if key not in self._starts:
             for old in list(self._starts)[:-1]:  # a worker may lag by one
                 self._save(self._starts.pop(old))
-            self._latest = self._starts[key] = _Start(key, TracedStart(0))
+            self._starts[key] = _Start(key, TracedStart(0))
         start = self._starts[key]
         if start.run is None and time.monotonic() - start.saved_at > SAVE_SECONDS:
             if found := self._find_run(key, piece):
@@ -101,7 +105,7 @@ class CurveFeed:
                 stored = curves.read_traces(start.run.folder)
                 start.names = stored.names or _plotted_names(start.run)
                 start.traced = stored.starts.get(key) or TracedStart(attempt)
-                start.pending, start.saved = {}, _state(start.traced)
+                start.pending, start.passed_over, start.saved = {}, set(), _state(start.traced)
             else:
                 start.saved_at = time.monotonic()
         return start

@@ -59,7 +59,8 @@ class AttemptLog:
                 await replay_copy(setup, log, parse_workers(workers, setup.run.workers), extent)
                 log.positions.clear()
         if not start:
-            log.note(self.attempt.detail if self.attempt else "It has not started yet.")
+            if not log.first_failure:
+                log.note(self.attempt.detail if self.attempt else "It has not started yet.")
             return RunStatus(()), False
         trouble = self.trouble
         if tpu in self.reachable:

@@ -13,7 +13,7 @@ from tpu_tui.ops.records.runs import Run
 from tpu_tui.remote.deploys.progress import DeployResult
 from tpu_tui.remote.logs.buffer import Line, LogBuffer
 from tpu_tui.remote.logs.copies import CopyWriter, setup_id
-from tpu_tui.remote.logs.lines import Piece
+from tpu_tui.remote.logs.lines import Piece, plain
 from tpu_tui.settings import Settings
 
 _WRITE_SECONDS = 2
@@ -49,13 +49,16 @@ class _SetupCopy:
 
     def __init__(self, settings: Settings, tpu: Tpu, run: str, attempt: int) -> None:
         self._writer, self._name = CopyWriter(settings, tpu), f"0-{setup_id(run, attempt)}"
-        self._report = {"tag": {"run": run, "attempt": attempt}}
+        self._tag = {"run": run, "attempt": attempt}
+        self._last_words: dict[int, str] = {}
         self._unwritten = defaultdict[int, deque[tuple[bytes, float]]](lambda: deque(maxlen=_MOST_UNWRITTEN))
         self._writing, self._began = threading.Lock(), time.time()
 
     def hold(self, lines: list[Line]) -> None:
-        now = time.time()
-        self._unwritten[lines[0].worker or 0].extend((f"{line.text}\n".encode(), now) for line in lines)
+        now, worker = time.time(), lines[0].worker or 0
+        if words := [text for line in lines if not line.note and (text := plain(line.text).strip())]:
+            self._last_words[worker] = words[-1]
+        self._unwritten[worker].extend((f"{line.text}\n".encode(), now) for line in lines)
 
     def write(self) -> None:
         for worker in list(self._unwritten):
@@ -80,5 +83,6 @@ class _SetupCopy:
                 sizes[at] = end = end + len(data)
             marks = [(size, at) for at, size in sizes.items()]
             data, age = b"".join(data for data, _ in lines), time.time() - self._began
-            piece = Piece(self._name, start, data, marks, end, state, code, age=age, report=self._report)
+            report = {"tag": self._tag, "cause": self._last_words.get(worker, "")}
+            piece = Piece(self._name, start, data, marks, end, state, code, age=age, report=report)
             self._writer.add(worker, piece)

@@ -274,7 +274,8 @@ class LogBuffer:
         self.first_failure = self._in_traceback = None
         self._last_words.clear()
         self.begun += 1
-        self.note(title)
+        self._append([Line(None, line, True) for line in printable(title).split("\n")], of_run=True)
+        self._drawn()
 
     def fail(
         self, worker: int, reason: str, at: float | None = None, cause: str = "", since: float | None = None

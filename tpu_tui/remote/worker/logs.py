@@ -89,4 +89,5 @@ def _describe(name: str) -> dict[str, Any]:
     with suppress(OSError):  # 0.1.0 recorded no start, but made this then
         began = min(written, os.stat(state.path("runs", name, "orders")).st_mtime)
     age = report["now"] - report.get("started", began)
-    return {**report, "written": written, "age": age, "timed": os.path.exists(_times(name))}
+    timed = "started" in report or os.path.exists(_times(name))  # the file comes with its first output
+    return {**report, "written": written, "age": age, "timed": timed}
