@@ -55,9 +55,8 @@ def test_a_resumed_attempt_takes_the_place_of_the_steps_that_it_repeats(trainer)
 
 @each_trainer
 def test_only_a_training_loss_diverges(trainer):
-    assert not traced(log_of(trainer).replace(str(OTHER), "nan").split("train metrics")[0]).diverged or (
-        trainer is TRAINERS["nanoGPT"]  # its estimate of the training loss counts
-    )
+    others = log_of(trainer).replace(str(OTHER), "nan").split("train metrics")[0]
+    assert not traced(others.replace("train loss nan, ", "")).diverged  # a summary of the training does count
     turned = traced(log_of(trainer, loss=lambda step: math.nan if step >= 30 else loss_at(step)))
     assert turned.diverged.startswith("loss turned NaN")
     assert turned.diverged.split()[-1] in ("29", "30")  # PyTorch/XLA counts from 0

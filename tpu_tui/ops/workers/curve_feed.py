@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import threading
 import time
 from contextlib import suppress
@@ -137,10 +138,8 @@ def _consume(start: _Start, source: str, piece: Piece) -> None:
     behind = trace.offset + len(pending) - piece.start
     if behind > len(piece.data):
         return
-    if behind >= 0:
-        data = pending + piece.data[behind:]
-    else:  # what is left of a line that was cut would mislead
-        data = piece.data[min(piece.data.find(end) % (len(piece.data) + 1) for end in (b"\n", b"\r")) :]
+    # After a gap, what is left of a line that was cut would mislead.
+    data = pending + piece.data[behind:] if behind >= 0 else re.sub(rb"\A[^\r\n]*", b"", piece.data)
     is_over = piece.last and piece.state not in ("running", "unknown", "lost")
     whole = data if is_over else whole_lines(data)
     if whole:

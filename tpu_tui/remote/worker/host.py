@@ -104,7 +104,7 @@ def _around(line: str, names: list[str]) -> str:
     """A long line is cut down to its start, and the words near each name and the step."""
     if len(line) <= _EXCERPT_WIDTH:
         return line
-    words, wanted = line.split(), [name.lower().split()[-1] for name in (*names, "step", "epoch")]
+    words, wanted = line.split(), [name.lower().rpartition(" ")[2] for name in (*names, "step", "epoch")]
     hits = [number for number, word in enumerate(words) if any(each in word for each in wanted)]
     near = {*range(16), *(number + offset for number in hits[:40] for offset in (-1, 0, 1, 2))}
     return " ".join(word[:_EXCERPT_WIDTH] for number, word in enumerate(words) if number in near)
