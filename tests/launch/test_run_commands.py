@@ -118,6 +118,13 @@ def test_status_notes_the_end_of_a_run_whose_watcher_died_and_a_resume_still_fet
     assert (results("pod"), listed()[0]["reason"]) == (["one\n"], None)
 
 
+def test_a_run_whose_tpu_the_user_deletes_says_so():
+    job = seen_running(launched(*NEW, counted()))
+    run_cli("delete", "pod", "--yes")
+    ended(job)
+    assert [(row["state"], row["reason"]) for row in listed()] == [("cancelled", "you deleted pod")]
+
+
 def test_a_queued_run_and_one_that_waits_for_capacity_are_cancelled(ssh_sim):
     ssh_sim.stockout(ZONE)
     job = start_job("launch", "lr", *NEW, counted(), "--each=LR=1,2", "--parallel=1", "--when-done=delete")

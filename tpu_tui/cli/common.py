@@ -190,8 +190,8 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]], *, fit: bo
     if fit and sys.stdout.isatty():
         room = max(len(heads[-1]), shutil.get_terminal_size().columns - sum(widths) - 2 * len(widths))
         last = [cell if len(cell) <= room else f"{cell[: room - 1]}…" for cell in last]
-    padded = [[cell.ljust(size) for cell in column] for column, size in zip(columns, widths, strict=True)]
-    click.echo("\n".join(map("  ".join, zip(*padded, last, strict=True))))
+    line = "".join(f"%-{width}s  " for width in widths) + "%s"
+    click.echo("\n".join([line % row for row in zip(*columns, last, strict=True)]))
 
 
 def say(text: str) -> None:
@@ -217,9 +217,10 @@ def confirm(question: str, yes: bool, *, typed: str = "") -> None:
 
 
 def _cleaned(column: Sequence[str]) -> list[str]:
-    """Cells repeat, so each is cleaned once."""
-    cleaned = {cell: one_line(cell) if cell else "-" for cell in set(column)}
-    return [cleaned[cell] for cell in column]
+    """Nearly every column is clean already, which one pass over all of it shows."""
+    cells = [cell or "-" for cell in column]
+    whole = " ".join(cells)
+    return cells if one_line(whole) == whole else [one_line(cell) for cell in cells]
 
 
 def _complete_tpu(context: click.Context, incomplete: str) -> list[Any]:

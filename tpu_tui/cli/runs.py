@@ -21,7 +21,7 @@ from tpu_tui.cli.common import (
     yes_option,
 )
 from tpu_tui.cli.jobs import carry_out
-from tpu_tui.errors import Refused, TpuTuiError
+from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.fleet.poller import in_background
 from tpu_tui.model import Json
 from tpu_tui.ops import costs
@@ -103,7 +103,9 @@ def _tell_problems(index: RunIndex) -> None:
 
 
 @command("runs", cls=click.Group, invoke_without_command=True)
-@click.option("--since", type=DURATION, help="Leave out those that were over by then, such as 7d.")
+@click.option(
+    "--since", type=DURATION, metavar="7d", help="Leave out those that were over by then, such as 7d."
+)
 @click.option("--filter", "query", default="", metavar="Q", help="Such as state:failed, LR=3e-4 or loss<2.")
 @click.option(
     "--sort", default="age", metavar="KEY", help="Such as loss, cost or a variable; -cost reverses."
@@ -111,7 +113,11 @@ def _tell_problems(index: RunIndex) -> None:
 @format_option
 def runs(session: Session, since: float | None, query: str, sort: str, format: str) -> None:
     """List every run, newest first, with or without its TPU."""
-    if click.get_current_context().invoked_subcommand:
+    if subcommand := click.get_current_context().invoked_subcommand:
+        if (since, query, sort, format) != (None, "", "age", "text"):
+            raise BadInput(
+                f"Flags before `{subcommand}` are for the list.", f"See: tpu-tui runs {subcommand} -h"
+            )
         return
     require_answerable(query)
     index, now = _opened(session), session.clock.now()
@@ -354,7 +360,7 @@ _UNKNOWNS_TOLD = 10
 
 
 @command("cost")
-@click.option("--since", type=DURATION, default="7d", show_default=True, help="How far back.")
+@click.option("--since", type=DURATION, default="7d", metavar="7d", show_default=True, help="How far back.")
 @click.option(
     "--by", type=click.Choice(list(_GROUPINGS), case_sensitive=False), default="tpu", help="What a row is."
 )
@@ -423,6 +429,7 @@ def _tell_unknown(unknown: Sequence[Unknown]) -> None:
         say("\nNot known:")
     for (name, reason), (longest, *others) in list(alike.items())[:_UNKNOWNS_TOLD]:
         more = f", and {plural(len(others), 'shorter period')}" if others else ""
-        say(f"  {name}, {clock_time(longest.began)} to {clock_time(longest.ended)}{more}: {reason}.")
+        length = time_left(longest.ended - longest.began)
+        say(f"  {name}, for {length} from {clock_time(longest.began)}{more}: {reason}.")
     if len(alike) > _UNKNOWNS_TOLD:
         say(f"  And {len(alike) - _UNKNOWNS_TOLD} more, which --format json lists.")

@@ -109,9 +109,7 @@ def _planned(planner: Planner, group: Sequence[_Repeat], env: Mapping[str, str])
         tuple(dict.fromkeys((*(name for each in specs for name in each.swept), *env))) if spec.sweep else ()
     )
     shared = {
-        name: value
-        for name, value in plain[0].items()
-        if name not in swept and all(each.get(name) == value for each in plain)
+        name: value for name, value in plain[0].items() if all(each.get(name) == value for each in plain)
     }
     again = tuple(Again(each.name, own, each.id, swept) for each, own in zip(specs, plain, strict=True))
     code = replace(first.code, recipe=replace(recipe, env=recipe.secret_env | shared))
@@ -162,7 +160,7 @@ def _tpu_of(session: Session, run: Run) -> CreateOptions | None:
         return None
     zones = dict.fromkeys((*(each.zone for each in specs), *spec.terms.fallback_zones))
     types = dict.fromkeys(each.accelerator_type for each in specs)
-    options = replace(create_options_of(unlabelled(specs[0])), zone=",".join(zones), race=spec.terms.race)
+    options = replace(create_options_of(unlabelled(specs[0])), zone=",".join(zones))
     if len({each.runtime_version for each in specs}) > 1:  # each had its usual one
         options = replace(options, version="")
     return replace(options, accelerator_type=",".join(types), topology=options.topology * (len(types) == 1))

@@ -167,37 +167,40 @@ def has_its_turn(run: Run, watch: JobTask) -> bool:
 def standing_of(settings: Settings, run: Run, watch: JobTask | None, now: float) -> Standing:
     status = run.status
     watched = watch is not None and watch.progress.status == "running"
+    its_turn = watch is not None and has_its_turn(run, watch)
     if status.outcome:
-        watched = watch is not None and watched and has_its_turn(run, watch)
-        settled = all(tenure.ended is not None for tenure in status.tenures) and not watched
-        until = now if watched else _last_look(run, watch)
-        return Standing(status.state, without_outcome(status.why), until, watched, settled)
+        watched, resume = watched and its_turn, _resume_words(watch) if its_turn else ""
+        settled = all(tenure.ended is not None for tenure in status.tenures) and not (watched or resume)
+        reason = "; ".join(filter(None, (without_outcome(status.why), resume)))
+        return Standing(status.state, reason, now if watched else _last_look(run, watch), watched, settled)
+    if watch and watched and status.open_attempt:
+        return Standing("running", watch.progress.note, now, watched)
     if watch and watched:
-        if status.open_attempt:
-            return Standing("running", watch.progress.note, now, watched)
-        return Standing(
-            "waiting", watch.progress.activity if has_its_turn(run, watch) else "queued", now, watched
-        )
+        return Standing("waiting", watch.progress.activity if its_turn else "queued", now, watched)
     return _unwatched(settings, run, watch, now)
 
 
 def _unwatched(settings: Settings, run: Run, watch: JobTask | None, now: float) -> Standing:
-    spec, status, seen = run.spec, run.status, last_sighting(run)
-    interrupted = watch is not None and watch.progress.status == "interrupted"
-    resume = f"its job was interrupted. To go on: tpu-tui jobs resume {spec.job}" if interrupted else ""
+    spec, status, seen, resume = run.spec, run.status, last_sighting(run), _resume_words(watch)
     last = _last_look(run, watch)
     if seen and seen.state != "running":
         until = max(last, seen.time) if seen.over_by else seen.time
         reason = "; ".join(filter(None, (seen.why, resume)))
-        return Standing(seen.state, reason, until, settled=not interrupted, end_seen=not seen.over_by)
+        return Standing(seen.state, reason, until, settled=not resume, end_seen=not seen.over_by)
+    if watch and watch.progress.status == "done" and has_its_turn(run, watch):  # the user deleted its TPU
+        why = watch.progress.message.removeprefix("Ended: ").rstrip(".")
+        return Standing("cancelled", why, last, settled=True)
     if seen or status.open_attempt:
-        last = max(last, seen.time if seen else 0)
-        why = (
-            resume or (seen and seen.why) or ("its watch was cancelled" if spec.job else "nothing watches it")
+        last, alone = (
+            max(last, seen.time if seen else 0),
+            "its watch was cancelled" if spec.job else "nothing watches it",
         )
+        why = resume or (seen.why if seen else "") or alone
         return Standing("running" if now - last < FRESH_SECONDS else "unknown", why, last)
-    if interrupted:
-        return Standing("waiting", resume, last)
+    if watch and resume:  # the job that brings its TPU up goes on alone, and may have started it
+        return Standing(
+            "unknown" if has_its_turn(run, watch) and not status.machine.id else "waiting", resume, last
+        )
     if watch and watch.progress.status == "failed":
         return Standing("failed", watch.progress.message.rstrip("."), last, settled=True)
     young = now - spec.created < _JOB_FOLLOWS_WITHIN
@@ -208,6 +211,12 @@ def _unwatched(settings: Settings, run: Run, watch: JobTask | None, now: float) 
     if young if spec.job else _is_deploying(settings, run):
         return Standing("waiting", "starting" if spec.job else "deploying", last)
     return Standing("unknown", "its job cannot be read" if spec.job else "its deploy was interrupted", last)
+
+
+def _resume_words(watch: JobTask | None) -> str:
+    if watch is None or watch.progress.status != "interrupted":
+        return ""
+    return f"its job was interrupted. To go on: tpu-tui jobs resume {watch.job.id}"
 
 
 def without_outcome(why: str) -> str:
