@@ -180,7 +180,7 @@ def jobs(session: Session, format: str) -> None:
         found = session.jobs.all()
         ids = {job.id for job in found}
         if format == "text":  # a watch's own jobs are listed by its `jobs show`
-            found = [job for job in found if job.plan.parent not in ids]
+            found = [job for job in found if job.listed_under not in ids]
         records = [_record(job) if format == "json" else _row(job) for job in found]
         emit(format, records, ["id", "job", "status", "age", "detail"])
         _name_unreadable(session)
@@ -203,7 +203,7 @@ def show(session: Session, job_id: str, format: str) -> None:
             lines.append(f"  {_SYMBOLS.get(step['status'], '✗')} {step['title']}{took}")
             lines += [f"      {step['command']}"] if step["command"] else []
         lines += [f"  {line}" for text in (task["message"], task["hint"]) for line in text.splitlines()]
-    if own := [each for each in session.jobs.all() if each.plan.parent == job.id]:
+    if own := [each for each in session.jobs.all() if job.id in (each.plan.parent, each.plan.race_of)]:
         lines += ["", "Its own jobs:"]
         lines += [f"  {each.id}  {each.plan.title}: {each.status}" for each in reversed(own)]
     click.echo(printable("\n".join(lines)))
@@ -219,7 +219,7 @@ def follow_(session: Session, job_id: str) -> None:
 @command("cancel")
 @click.argument("job_id", metavar="ID")
 def cancel(session: Session, job_id: str) -> None:
-    """Stop a job where it is. Cancelling never deletes."""
+    """Stop a job where it is. That deletes nothing but a race's losers."""
     job = session.jobs.get(job_id)
     if job.status not in UNFINISHED:
         raise Refused(f"Job {job.id} has already ended: {job.status}.", f"See: tpu-tui jobs show {job.id}")

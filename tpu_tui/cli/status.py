@@ -30,6 +30,7 @@ from tpu_tui.ops.monitoring.quotas import Quotas, Room, look_up
 from tpu_tui.ops.monitoring.sampler import can_sample, needs_tunnel, sample_once
 from tpu_tui.ops.monitoring.use import status_record, use_of
 from tpu_tui.ops.records import history
+from tpu_tui.ops.records.jobs import interruption_words
 from tpu_tui.ops.records.last_words import event_words
 from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ops.runs.index import RunIndex
@@ -164,6 +165,9 @@ def _print_table(session: Session, tpus: Sequence[Tpu], records: Sequence[Json])
             say(f"{record['name']} was kept, and is still billed. {record['kept']}")
         if job := record["interrupted_job"]:
             say(f"The watch of {record['name']} was interrupted. To go on: tpu-tui jobs resume {job}")
+    for job in session.jobs.to_resume():
+        for _, text in interruption_words(job)[:1] if job.awaits_resume and not job.plan.watches else ():
+            say(text)
     reasons = Counter(record["sample_error"] for record in records if record["sample_error"])
     for reason, count in reasons.most_common(_REASONS_TOLD):
         first = next(record["name"] for record in records if record["sample_error"] == reason)
