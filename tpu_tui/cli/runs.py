@@ -153,7 +153,7 @@ def _cells(row: RunRow, now: float) -> tuple[str, ...]:
         "" if loss is None else f"{loss:.4g}",
         str(row.attempts),
         "" if seconds is None else time_left(seconds),
-        spend.short if spend else "?",
+        spend.short + "+" * bool(row.last_known and row.attempts) if spend else "?",
         short_duration(now - row.created),
         _cause(row),
     )
@@ -216,10 +216,8 @@ def _facts(run: Run, row: RunRow, now: float) -> Iterator[tuple[str, str]]:
     yield "Begun by", f"{row.owner}, with {spec.origin}, at {clock_time(row.created)}"
     yield "Job", row.job
     yield "Time", "" if seconds is None else time_left(seconds)
-    yield (
-        "Cost",
-        f"{row.spend.short}{'' if row.over else ' so far'} (an estimate)" if row.spend else "no known price",
-    )
+    so_far = " until it was last seen" if row.last_known else "" if row.over else " so far"
+    yield "Cost", f"{row.spend.short}{so_far} (an estimate)" if row.spend else "no known price"
     if row.results:
         gone = "" if os.path.isdir(row.results) else ", which is gone"
         yield "Results", f"{', '.join(status.brought)} in {row.results}{gone}"
