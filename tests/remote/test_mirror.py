@@ -40,8 +40,8 @@ def chatter():
 os.makedirs("out/ckpt", exist_ok=True)
 threading.Thread(target=chatter).start()
 while True:
-    time.sleep(0.9 - time.time() % 0.9)
-    step = round(time.time() / 0.9)
+    step = int(time.time() / 0.9) + 1
+    time.sleep(max(step * 0.9 - time.time(), 0))
     old = os.listdir("out/ckpt")
     os.mkdir(f"out/ckpt/{step}")
     for part in "abc":
@@ -50,6 +50,8 @@ while True:
         time.sleep(0.01)
     for name in old:
         shutil.rmtree(f"out/ckpt/{name}")
+    with open("lateness", "a") as file:
+        print(time.time() - step * 0.9, file=file)
 """
 
 
@@ -171,17 +173,27 @@ async def test_a_careless_busy_program_is_copied_between_saves_on_all_workers_at
     await two.begin("exec python3 train.py")
     await eventually(lambda: all(any(two.folder(worker).glob("out/ckpt/*/c")) for worker in (0, 1)))
     mirrorer, steps = await two.mirrorer(), set()
+
+    def lateness():
+        return [list(map(float, (two.folder(worker) / "lateness").read_text().split())) for worker in (0, 1)]
+
     async with asyncio.timeout(300):
         while len(steps) < 2:
             await mirrorer.copy()
-            if read_mirror(two.run).taken:
-                copies = [two.copied(worker) for worker in (0, 1)]
-                step = max(name.split("/")[2] for name in copies[0] if "ckpt" in name)
-                for worker, copy in enumerate(copies):
-                    assert copy.pop("out/metrics").startswith("0\n1\n")
-                    del copy["out/heartbeat"]
-                    assert copy == {f"out/ckpt/{step}/{part}": f"{step} {part} {worker}" for part in "abc"}
-                steps.add(step)
+            if not read_mirror(two.run).taken:
+                continue
+            copies = [two.copied(worker) for worker in (0, 1)]
+            step = max(name.split("/")[2] for copy in copies for name in copy if "ckpt" in name)
+            for copy in copies:
+                assert copy.pop("out/metrics").startswith("0\n1\n")
+                del copy["out/heartbeat"]
+            if copies != [
+                {f"out/ckpt/{step}/{part}": f"{step} {part} {n}" for part in "abc"} for n in (0, 1)
+            ]:
+                saves = max(map(len, lateness()))  # only a save that load has held up may pass for finished
+                await eventually(lambda saves=saves: min(map(len, lateness())) > saves)
+                assert max(map(max, lateness())) > 0.25, copies
+            steps.add(step)
 
 
 async def test_a_step_that_is_removed_during_the_download_arrives_whole_and_a_cut_copy_changes_nothing(one):
@@ -245,6 +257,9 @@ async def test_a_disk_that_outlives_the_tpu_is_not_rolled_back(one, tmp_path):
     os.utime(disk / "2", ns=(later, later))
     await one.recover()
     assert (listing(disk), listing(one.folder() / "out")) == ({"2": "newer than the copy"}, {"step": "1"})
+    shutil.rmtree(disk)  # this time it has not
+    await one.recover()
+    assert listing(disk) == {"1": "old"}
 
 
 async def test_globs_and_a_link_to_another_folder_come_back_where_they_were(one):
@@ -350,3 +365,11 @@ async def test_a_preemption_costs_the_work_since_the_last_save_and_not_since_the
     )
     one.run.update(replace(one.run.status, attempts=restarted))
     assert preemption_cost(one.run) == ""
+
+
+async def test_a_large_save_is_waited_out_though_it_only_grows_for_longer_than_a_log_must(one):
+    grow = "for n in $(seq 1 30); do dd of=out/big bs=1048576 count=0 seek=$((n * 70)); sleep 0.1; done"
+    await one.begin(f"mkdir out; {grow}; echo whole > out/big; exec sleep 600")
+    await eventually((one.folder() / "out/big").exists)
+    await one.copy(max_mirror_gb=0.001)
+    assert (one.copied(), one.told) == ({"out/big": "whole\n"}, [])

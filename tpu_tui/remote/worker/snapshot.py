@@ -166,7 +166,7 @@ def _hold_all(
 ) -> list[Item] | None:
     """None if one of them would not keep still."""
     authors, items, memory, now = outbox.Authors(run), [], _MEMORY, time.time_ns()
-    restless = {entry.name for entry in entries.values() if watch.is_excused(watch.spot_of(entry.name))}
+    restless = {entry.name for entry in entries.values() if watch.is_restless(entry.name)}
     for stamp, entry in sorted(
         entries.items(), key=lambda pair: (pair[1].name not in restless, pair[1].size)
     ):
@@ -232,13 +232,14 @@ def make_way(
     """
     kept = {item.place: item for item in map(Item._make, items)}
     found = [entry for entry in stillness.scan(wanted, _Pulse(emit)).values() if entry.kind != "link"]
-    lasting = {_disk(entry.source) for entry in found if taken_ns < entry.mtime_ns < born * 1e9}
+    authors, since = outbox.Authors(""), _ours_since()
+    born_ns = min((born + 1) * 1e9, since)  # the API's time is in whole seconds
+    lasting = {_disk(entry.source) for entry in found if taken_ns < entry.mtime_ns < born_ns}
     lasting.discard(_disk(_home()))
 
     def is_lasting(path: str) -> bool:
         return bool(lasting) and _disk(path) in lasting
 
-    authors, since = outbox.Authors(""), _ours_since()
     for entry in sorted(found, key=lambda entry: entry.source, reverse=True):
         item = kept.get(_place(entry.source))
         if (item and item.kind.replace("code", "file") == entry.kind) or is_lasting(entry.source):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import os
 import time
-from collections import Counter
 from typing import Any, Callable
 
 from . import listing, outbox, state
@@ -22,6 +21,14 @@ _LOOKS_IN_REST = 50
 _PATIENCES = 5  # after which the watch gives up
 _BULK = 64 << 20  # growth that shows a large save to be under way, however long it takes
 _SPOILED = 8  # checks, after which a spot that never rests may go on changing
+_ABSENT = Entry("", "", "")
+
+
+class _Spot:
+    def __init__(self, awaited_since: float, changed_at: float, longest_pause: float) -> None:
+        self.awaited_since, self.changed_at, self.longest_pause = awaited_since, changed_at, longest_pause
+        self.growth = self.spoiled = 0
+        self.only_grew = True
 
 
 class _Walk(listing.Walk):
@@ -68,88 +75,78 @@ class Watch:
         """`patience` outlasts a save, so a file that only grows for that long is one of the `logs`."""
         self._wanted, self._patience, self._keep_going = wanted, patience, keep_going
         self._rest = max(patience / _RESTS_IN_PATIENCE, _SHORTEST_REST)
-        self._began = self._waiting_since = time.monotonic()
+        self._began = time.monotonic()
         self.entries = scan(wanted, keep_going)
         self.logs = set(logs) & self.entries.keys()
-        self._spots, self._size = set(self.entries), self._total_size()
+        self._first_names = set(self.entries)
         self._looked_at = time.monotonic()
         self._look_seconds, now = self._looked_at - self._began, time.time()
-        ages = {name: abs(now - entry.ctime_ns / 1e9) for name, entry in self.entries.items()}
-        self._changed_at = {
-            name: self._looked_at - age
-            for name, age in ages.items()
-            if age < self._rest and name not in self.logs
+        self._spots = {  # those that have changed
+            name: _Spot(self._began, self._looked_at - age, longest_pause=0)
+            for name, entry in self.entries.items()
+            if (age := abs(now - entry.ctime_ns / 1e9)) < self._rest and name not in self.logs
         }
-        self._longest_pause = dict.fromkeys(self._changed_at, 0.0)
-        self._only_grew: dict[str, bool] = {}
-        self._spoiled: Counter[str] = Counter()
 
     def wait_for_rest(self) -> None:
         while True:
             if time.monotonic() - self._began > _PATIENCES * self._patience + 30:
                 raise Problem("its files never stop being written")
-            if all(self._has_rested(spot) for spot in self._changed_at):
+            if all(map(self._has_rested, self._spots.values())):
                 return
             time.sleep(max(self._rest / _LOOKS_IN_REST, 4 * self._look_seconds))
             self._look()
 
     def is_unchanged(self) -> bool:
-        """Since the last look. Logs may grow, and what would spoil every copy may change, but not go."""
-        changes = self._look()
-        spoilers = {
-            spot for name, spot in changes.items() if not (name in self.entries and self.is_excused(spot))
-        }
-        self._spoiled.update(spoilers)
-        return not spoilers
+        """Since the last look. Logs may grow, and what is restless may change, but not go."""
+        changed = [name for name in self._look() if not (name in self.entries and self.is_restless(name))]
+        for spot in set(map(self._spot_name, changed)):
+            self._spots[spot].spoiled += 1
+        return not changed
 
-    def is_excused(self, spot: str) -> bool:
-        return self._spoiled[spot] >= _SPOILED and self._patiences >= 1
+    def is_restless(self, name: str) -> bool:
+        """Whether it would spoil every copy."""
+        spot = self._spots.get(self._spot_name(name))
+        return spot is not None and spot.spoiled >= _SPOILED and self._patiences(spot) >= 1
 
-    def spot_of(self, name: str) -> str:
-        while name and not (name in self._spots and name in self.entries):
+    def _spot_name(self, name: str) -> str:
+        while name and not (name in self._first_names and name in self.entries):
             name = name.rpartition("/")[0]
         return name
 
-    @property
-    def _patiences(self) -> float:
-        return (self._looked_at - self._waiting_since) / self._patience
+    def _patiences(self, spot: _Spot) -> float:
+        return (self._looked_at - spot.awaited_since) / self._patience
 
-    def _has_rested(self, spot: str) -> bool:
-        needed = self._rest
-        if self._patiences >= 1:  # half of its longest pause, and in the end less
-            needed = min(needed, self._longest_pause[spot] / 2) * min(1, 3 - self._patiences)
-        return self._looked_at - self._changed_at[spot] >= needed
+    def _has_rested(self, spot: _Spot) -> bool:
+        needed, waited = self._rest, self._patiences(spot)
+        if waited >= 1:  # half of its longest pause, and in the end less
+            needed = min(needed, spot.longest_pause / 2) * min(1, 3 - waited)
+        return self._looked_at - spot.changed_at >= needed
 
-    def _look(self) -> dict[str, str]:
-        """The spot of each name that has changed."""
+    def _look(self) -> list[str]:
+        """The names that have changed, apart from logs that have grown."""
         began, before = time.monotonic(), self.entries
         self.entries = scan(self._wanted, self._keep_going)
-        self._looked_at = now = time.monotonic()
-        self._look_seconds, changes = now - began, {}
+        self._looked_at = time.monotonic()
+        self._look_seconds, changed = self._looked_at - began, []
         for name in before.keys() | self.entries.keys():
-            old, new = before.get(name), self.entries.get(name)
-            if old == new or (old and new and old.kind == new.kind == "folder" and old.inode == new.inode):
-                continue
-            self._note_growth(name, bool(old and new and old.inode == new.inode and old.size < new.size))
-            if name not in self.logs:
-                changes[name] = self.spot_of(name)
-        for spot in changes.values():
-            self._changed_at[spot] = now
-            self._longest_pause.setdefault(spot, 2 * self._rest)  # it had rested until now
-        for spot, changed_at in list(self._changed_at.items()):
-            self._longest_pause[spot] = max(self._longest_pause[spot], now - changed_at)
-            if spot in self.logs or self.spot_of(spot) != spot:
-                del self._changed_at[spot]
-        if (size := self._total_size()) > self._size + _BULK:
-            self._size, self._waiting_since = size, now
-        return changes
+            old, new = before.get(name, _ABSENT), self.entries.get(name, _ABSENT)
+            if old != new and not (old.kind == new.kind == "folder" and old.inode == new.inode):
+                self._note_change(name, old, new)
+                changed += [] if name in self.logs else [name]
+        for name, spot in list(self._spots.items()):
+            spot.longest_pause = max(spot.longest_pause, self._looked_at - spot.changed_at)
+            if name in self.logs or self._spot_name(name) != name:
+                del self._spots[name]
+        return changed
 
-    def _note_growth(self, name: str, grew: bool) -> None:
-        self._only_grew[name] = grew and self._only_grew.get(name, name in self._spots)
-        if not grew:
+    def _note_change(self, name: str, old: Entry, new: Entry) -> None:
+        at, now = self._spot_name(name), self._looked_at
+        spot = self._spots.setdefault(at, _Spot(self._began, now, longest_pause=2 * self._rest))
+        spot.changed_at, spot.growth = now, spot.growth + max(new.size - old.size, 0)
+        if spot.growth > _BULK:
+            spot.awaited_since, spot.growth = now, 0
+        spot.only_grew &= at == name and old.inode == new.inode and old.size < new.size
+        if not spot.only_grew:
             self.logs.discard(name)
-        elif self._only_grew[name] and self._patiences >= 1:
+        elif self._patiences(spot) >= 1:
             self.logs.add(name)
-
-    def _total_size(self) -> int:
-        return sum(entry.size for entry in self.entries.values())
