@@ -20,6 +20,7 @@ _SHORTEST_REST = 1.0
 _LOOKS_IN_REST = 50
 _PATIENCES = 5  # after which the watch gives up
 _BULK = 64 << 20  # growth that shows a large save to be under way, however long it takes
+_APPENDS = 3  # a file that is rewritten a little larger, once, is no log
 _SPOILED = 8  # checks, after which a spot that never rests may go on changing
 _ABSENT = Entry("", "", "")
 
@@ -27,7 +28,7 @@ _ABSENT = Entry("", "", "")
 class _Spot:
     def __init__(self, awaited_since: float, changed_at: float, longest_pause: float) -> None:
         self.awaited_since, self.changed_at, self.longest_pause = awaited_since, changed_at, longest_pause
-        self.growth = self.spoiled = 0
+        self.changes = self.growth = self.spoiled = 0
         self.only_grew = True
 
 
@@ -134,7 +135,11 @@ class Watch:
                 self._note_change(name, old, new)
                 changed += [] if name in self.logs else [name]
         for name, spot in list(self._spots.items()):
-            spot.longest_pause = max(spot.longest_pause, self._looked_at - spot.changed_at)
+            pause = self._looked_at - spot.changed_at
+            spot.longest_pause = max(spot.longest_pause, pause)
+            keeps_growing = spot.only_grew and spot.changes >= _APPENDS and pause < self._rest
+            if keeps_growing and self._patiences(spot) >= 1:
+                self.logs.add(name)
             if name in self.logs or self._spot_name(name) != name:
                 del self._spots[name]
         return changed
@@ -143,10 +148,9 @@ class Watch:
         at, now = self._spot_name(name), self._looked_at
         spot = self._spots.setdefault(at, _Spot(self._began, now, longest_pause=2 * self._rest))
         spot.changed_at, spot.growth = now, spot.growth + max(new.size - old.size, 0)
+        spot.changes += 1
         if spot.growth > _BULK:
             spot.awaited_since, spot.growth = now, 0
         spot.only_grew &= at == name and old.inode == new.inode and old.size < new.size
         if not spot.only_grew:
             self.logs.discard(name)
-        elif self._patiences(spot) >= 1:
-            self.logs.add(name)
