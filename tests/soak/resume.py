@@ -1,7 +1,7 @@
 """A JAX and Orbax trainer, on CPU, through five preemptions: python -m tests.soak.resume PYTHON_WITH_JAX
 
 It must end with the weights of an undisturbed run. A run that began again from step 0 would too, so each
-attempt must also go on from a checkpoint, and from none older than the attempt before it did.
+attempt must also go on from a checkpoint, and from none older than the newest in the copy.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import sys
 import time
 from contextlib import chdir
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.support.helpers import run_cli, until
 from tests.support.isolation import isolation
@@ -26,6 +27,7 @@ from tpu_tui.sim import Simulator
 
 TRAINER = Path(__file__).with_name("orbax_trainer.py")
 PREEMPTIONS, MID_SAVE = 5, 3
+MOST_STEPS = 200  # from one to the next
 UNFINISHED = "*.orbax-checkpoint-tmp"
 SETTINGS = {
     "TPU_TUI_POLL_INTERVAL": "0.1",
@@ -37,6 +39,13 @@ SETTINGS = {
 GUARDS = ("PYTHONPATH", "LOOPBACK_VIOLATIONS", "GCE_METADATA_HOST", "GCE_METADATA_IP", "JAX_PLATFORMS")
 
 
+class Preemption(NamedTuple):
+    kind: str
+    reached: int
+    copied: int  # the newest step in the copy, just before
+    resumed: int
+
+
 def undisturbed(python, folder):
     folder.mkdir()
     (folder / "hurry").touch()
@@ -45,7 +54,7 @@ def undisturbed(python, folder):
 
 
 def disturbed(sim, python, folder, rng):
-    """The results' folder, and for each preemption: its kind, the step reached, and the step resumed from."""
+    """The results' folder, and the preemptions."""
     (project := folder / "project").mkdir()
     shutil.copy(TRAINER, project)
     command = f"exec 9<~/dev/accel0; {shlex.join([python, TRAINER.name, str(folder)])}"
@@ -71,24 +80,34 @@ def disturbed(sim, python, folder, rng):
             list(map(int, (folder / "resumed").read_text().split())) if (folder / "resumed").exists() else []
         )
 
-    def has_checkpoint():
+    def newest_copied():
         contents = Store(mirror_folder(run)).read()
-        return contents and any(item.name.rpartition("/")[2].isdigit() for item in contents.workers[0].items)
+        names = (
+            [item.name.removeprefix("out/ckpt/") for item in contents.workers[0].items] if contents else []
+        )
+        return max((int(name) for name in names if name.isdigit()), default=0)
 
-    wait(has_checkpoint)
+    def out():
+        return sim.worker_home("pod", 0) / "project/out"
+
+    def reached():
+        return json.loads((out() / "metrics.jsonl").read_text().split("\n")[-2])["step"]
+
+    def is_saving():
+        return any((out() / "ckpt").glob(UNFINISHED))
+
+    wait(newest_copied)
     aimed, story = rng.sample(range(PREEMPTIONS), MID_SAVE), []
     for number in range(PREEMPTIONS):
-        out = sim.worker_home("pod", 0) / "project/out"
-        time.sleep(rng.uniform(0, 10))
+        target = reached() + rng.randrange(1, MOST_STEPS)
+        wait(lambda target=target: reached() >= target)
+        copied, graceful = newest_copied(), number not in aimed and rng.random() < 0.5
         if number in aimed:
-            wait(lambda out=out: any((out / "ckpt").glob(UNFINISHED)))
-        reached = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])["step"]
-        graceful = number not in aimed and rng.random() < 0.5
-        saving = any((out / "ckpt").glob(UNFINISHED))
+            wait(is_saving)
+        kind, step = "mid-save" if is_saving() else "graceful" if graceful else "hard", reached()
         sim.preempt("pod", outcome=rng.choice(("PREEMPTED", "TERMINATED", "gone")), graceful=graceful)
         wait(lambda number=number: len(resumed()) > number + 1)
-        story.append(("mid-save" if saving else "graceful" if graceful else "hard", reached, resumed()[-1]))
-        wait(lambda: (sim.worker_home("pod", 0) / "project/out/metrics.jsonl").stat().st_size)
+        story.append(Preemption(kind, step, copied, resumed()[-1]))
     (folder / "hurry").touch()
     until(lambda: job.refresh().status != "running", timeout=600)
     assert job.succeeded, job.detail
@@ -108,15 +127,14 @@ def main():
         results, story = disturbed(sim, python, scratch, random.Random(options.seed))
         same = (results / "out/weights").read_bytes() == expected
         told = json.loads(run_cli("history", "pod", "--format=json").stdout)
-    for kind, reached, resumed in story:
-        print(f"A {kind} preemption at step {reached}: resumed from {resumed}")
+    for each in story:
+        print(f"A {each.kind} preemption at step {each.reached}: resumed from {each.resumed}")
     print(*(each["message"] for each in told if each["event"] in ("recovered", "mirror_paused")), sep="\n")
-    starts = [resumed for _, _, resumed in story]
     faults = {
         "other weights": not same,
-        "an attempt went back": min(starts) == 0 or starts != sorted(starts),
-        "no attempt got further": starts[0] == starts[-1],
-        "too few in mid-save": sum(kind == "mid-save" for kind, _, _ in story) < 2,
+        "an attempt went back": any(not 0 < each.copied <= each.resumed for each in story),
+        "no attempt got further": story[0].resumed == story[-1].resumed,
+        "too few in mid-save": sum(each.kind == "mid-save" for each in story) < 2,
     }
     found = [fault for fault, happened in faults.items() if happened]
     print(
