@@ -121,9 +121,8 @@ class Race:
         return not waiting
 
     def own_jobs(self):
-        folders = self.job.folder.parent.glob("*/plan.json")
-        races = [path.parent.name for path in folders if f'"{self.job.id}"' in path.read_text()]
-        return [self.job.refresh(), *map(self.jobs.get, races)]
+        race = self.jobs.race_of(self.job.refresh().tasks[0])
+        return [self.job, *([race] if race else [])]
 
     def requests(self):
         return [each for each in self.sim.requests if each.zone in self.zones and each.verb != "catalog"]
