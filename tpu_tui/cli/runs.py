@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields
 
 import click
 
@@ -176,12 +175,12 @@ def show(session: Session, run_id: str, format: str) -> None:
     row = one_named(_named(index, [run_id]), run_id)
     run, now = Runs(session.settings).get(row.id), session.clock.now()
     if format == "json":
-        terms = {field.name: getattr(run.spec.terms, field.name) for field in fields(RunPolicy)}
+        terms = {term.key: getattr(run.spec.terms, term.key) for term in TERMS}
         attempts = [_attempt_record(attempt, row) for attempt in run.status.attempts]
         more = {"terms": terms, "attempt_history": attempts, "code_kept": has_code(run)}
         click.echo(json.dumps(row.record() | more, indent=2))
         return
-    facts = {label: one_line(text) for label, text in _facts(run, row, now) if text}
+    facts = {label: one_line(text) for label, text in _facts(run, row, now).items() if text}
     lines = [f"Run {row.id} ({row.name}): {row.state}", *(f"  {k + ':':13}{v}" for k, v in facts.items())]
     click.echo(printable("\n".join(lines)))
     if run.status.attempts:
@@ -191,47 +190,43 @@ def show(session: Session, run_id: str, format: str) -> None:
         say(f"\nFor an attempt's log: tpu-tui logs --run {row.id} --attempt N")
 
 
-def _facts(run: Run, row: RunRow, now: float) -> Iterator[tuple[str, str]]:
+def _facts(run: Run, row: RunRow, now: float) -> dict[str, str]:
     spec, status, seconds = run.spec, run.status, row.seconds(now)
-    commit = (
-        f"commit {row.commit[:10]}{', with uncommitted changes' * row.dirty}" if row.commit else "no commit"
-    )
-    yield "Cause", _cause(row)
-    yield "Command", row.command
-    yield "Variables", shell_line(f"{name}={value}" for name, value in row.env.items())
-    yield "Latest", ", ".join(f"{name} {value:.6g}" for name, value in row.metrics.items())
-    yield "Code", f"{commit}; its frozen copy is {'kept' if has_code(run) else 'gone, so it cannot be rerun'}"
-    yield (
-        "TPU",
-        " · ".join(
-            filter(None, (row.tpu and f"{row.zone}/{row.tpu}", row.accelerator_type, spec.scheduling))
-        ),
-    )
-    yield "Terms", shell_line(_flags(spec.terms)) if spec.job else ""
-    yield (
-        "Sweep",
-        row.sweep and row.sweep + (f", on at most {plural(spec.parallel, 'TPU')}" if spec.parallel else ""),
-    )
-    yield "Rerun of", row.rerun_of
-    yield "Begun by", f"{row.owner}, with {spec.origin}, at {clock_time(row.created)}"
-    yield "Job", row.job
-    yield "Time", "" if seconds is None else time_left(seconds)
+    commit = f"commit {row.commit[:10]}{', with uncommitted changes' * row.dirty}"
+    copy = "its frozen copy is kept" if has_code(run) else "its frozen copy is gone, so it cannot be rerun"
+    tpu = (row.tpu and f"{row.zone}/{row.tpu}", row.accelerator_type, spec.scheduling)
     so_far = " until it was last seen" if row.last_known else "" if row.over else " so far"
-    yield "Cost", f"{row.spend.short}{so_far} (an estimate)" if row.spend else "no known price"
+    return {
+        "Cause": _cause(row),
+        "Command": row.command,
+        "Variables": shell_line(f"{name}={value}" for name, value in row.env.items()),
+        "Latest": ", ".join(f"{name} {value:.6g}" for name, value in row.metrics.items()),
+        "Code": f"{commit if row.commit else 'no commit'}; {copy}",
+        "TPU": " · ".join(filter(None, tpu)),
+        "Terms": shell_line(_flags(spec.terms)) if spec.job else "",
+        "Sweep": f"{row.sweep}, on at most {plural(spec.parallel, 'TPU')}" if spec.parallel else row.sweep,
+        "Rerun of": row.rerun_of,
+        "Begun by": f"{row.owner}, with {spec.origin}, at {clock_time(row.created)}",
+        "Job": row.job,
+        "Time": "" if seconds is None else time_left(seconds),
+        "Cost": f"{row.spend.short}{so_far} (an estimate)" if row.spend else "no known price",
+        "Results": _results(run, row, now),
+        "Lacking": ", ".join((*status.missing, *status.empty)),
+        "Checkpoints": row.checkpoints,
+        "Stacks": ", ".join(map(str, sorted(run.folder.glob("stacks-*.txt")))),
+        "Notes": " ".join((status.keep_because, *status.remarks)).strip(),
+    }
+
+
+def _results(run: Run, row: RunRow, now: float) -> str:
+    terms, mirror = run.spec.terms, read_mirror(run)
     if row.results:
-        gone = "" if os.path.isdir(row.results) else ", which is gone"
-        yield "Results", f"{', '.join(status.brought)} in {row.results}{gone}"
-    elif spec.terms.pull:
-        yield "Results", "none have come home" if row.over else f"will go to {spec.terms.to}"
-    yield "Lacking", ", ".join((*status.missing, *status.empty))
-    if not row.over and (mirror := read_mirror(run)).taken is not None:
-        yield (
-            "Copy here",
-            f"{time_left(now - mirror.taken)} old{f'; paused: {mirror.paused}' if mirror.paused else ''}",
-        )
-    yield "Checkpoints", row.checkpoints
-    yield "Stacks", ", ".join(map(str, sorted(run.folder.glob("stacks-*.txt"))))
-    yield "Notes", " ".join((status.keep_because, *status.remarks))
+        what = ", ".join(run.status.brought) or "the last copy from before its TPU was lost,"
+        return f"{what} in {row.results}{'' if os.path.isdir(row.results) else ', which is gone'}"
+    if row.over or not terms.pull:
+        return "none have come home" if terms.pull else ""
+    copy = "" if mirror.taken is None else f"; the copy here is {time_left(now - mirror.taken)} old"
+    return f"will go to {terms.to}{copy}{f'; copying is paused: {mirror.paused}' if mirror.paused else ''}"
 
 
 def _flags(terms: RunPolicy) -> Iterator[str]:
@@ -249,11 +244,7 @@ def _ending(attempt: RunAttempt, row: RunRow) -> tuple[float | None, str, str]:
     """When, how and why. The record of a run that nothing watches leaves its last attempt open."""
     if attempt.ended is not None:
         return attempt.ended, attempt.cause, attempt.detail
-    return (
-        None if row.last_known else row.ended,
-        row.state if row.over else "",
-        row.reason if row.over else "",
-    )
+    return (None if row.last_known else row.ended, row.state, row.reason) if row.over else (None, "", "")
 
 
 def _attempt_cells(attempt: RunAttempt, row: RunRow, now: float) -> tuple[str, ...]:

@@ -105,9 +105,11 @@ def _planned(planner: Planner, group: Sequence[_Repeat], env: Mapping[str, str])
         message = f"The runs of {spec.sweep} differ in {min(secret)}, which is a secret, and so was not kept."
         raise BadInput(message, "Rerun them one at a time, each with its value in this shell.")
     plain = [each.code.recipe.plain_env for each in group]
-    swept = (
-        tuple(dict.fromkeys((*(name for each in specs for name in each.swept), *env))) if spec.sweep else ()
+    differing = (
+        *(name for each in specs for name in each.swept),
+        *(name for name in env if name in plain[0]),
     )
+    swept = tuple(dict.fromkeys(differing)) if spec.sweep else ()
     shared = {
         name: value for name, value in plain[0].items() if all(each.get(name) == value for each in plain)
     }

@@ -12,6 +12,7 @@ from tpu_tui.ops.costs import Spend, run_cost
 from tpu_tui.ops.records.curves import Latest
 from tpu_tui.ops.records.jobs import JobTask
 from tpu_tui.ops.records.journal import Job
+from tpu_tui.ops.records.mirror import read_mirror
 from tpu_tui.ops.records.runs import Run, State
 from tpu_tui.ops.records.sightings import last_sighting
 from tpu_tui.ops.workers.checkpoints import checkpoint_dir
@@ -281,5 +282,5 @@ def row_of(settings: Settings, run: Run, latest: Latest, standing: Standing) -> 
         commit=spec.commit,
         dirty=spec.dirty,
         checkpoints=checkpoint_dir(run) or "",
-        results=spec.terms.to if status.brought else "",
+        results=spec.terms.to if status.brought or (ended and read_mirror(run).delivered) else "",
     )
