@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.bench import fleet, log_tail, mirror, runs, ssh, status, transfer
+from tests.bench import fleet, log_tail, mirror, runs, ssh, status, stored_runs, transfer
 from tpu_tui.text import plural
 
 
@@ -46,6 +46,7 @@ BENCHMARKS = {
         runs.recovery,
         runs.between_runs,
         runs.large_sweep,
+        stored_runs.stored_runs,
     )
 }
 
