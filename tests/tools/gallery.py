@@ -56,7 +56,38 @@ SCENES = {
     "logs-workers": ("diffusion-xl", "l", "w"),
     "logs-save": ("diffusion-xl", "l", "ctrl+s", "?File"),
     "chips": ("diffusion-xl", "2", "?HBM", "?%"),
-    "jobs-empty": ("lab-0", "3"),
+    "runs": ("lab-0", "R", "G"),
+    "runs-sweep": ("lab-0", "R", "G", "enter", "?lr-sweep-4"),
+    "runs-member": ("lab-0", "R", "G", "slash", ">LR=1e-3", "enter", "g", "j", "?↻"),
+    "runs-failed": ("lab-0", "R", "slash", ">failed", "enter", "G"),
+    "runs-marked": ("lab-0", "R", "slash", ">wd=0.1 !1e-2", "enter", "ctrl+a", "?marked"),
+    "runs-help": ("lab-0", "R", "question_mark", "?Rerun"),
+    "runs-log": ("lab-0", "R", "slash", ">nan", "enter", "G", "l", "?not live"),
+    "run-sheet": ("lab-0", "R", "slash", ">attempts>1 finished", "enter", "G", "d", "?step-0"),
+    "attempts": ("lab-0", "R", "slash", ">attempts>1 finished", "enter", "G", "a", "?which"),
+    "curves": ("lab-0", "R", "slash", ">sweep:lr", "enter", "g", "v", "?Curves"),
+    "rerun": ("lab-0", "R", "slash", ">nan", "enter", "g", "r", "?2 runs on"),
+    "cancel-run": ("lab-0", "R", "slash", ">sweep:lr running", "enter", "G", "x", "?Go back"),
+    "quota": ("lab-0", "Q", "?LIMIT"),
+    "stacks": ("diffusion-xl", "Y", "?main thread"),
+    "sweep-tpu": ("lr-sweep-0", "?WD="),
+    "jobs-unfolded": ("lab-0", "3", "f"),
+    "launch-sweep": (
+        "lab-0",
+        "N",
+        "?Launch",
+        *["tab"] * 4,
+        "enter",
+        "tab",
+        ">LR=1e-3,3e-4 SEED=0,1,2",
+        "tab",
+        "2",
+        "ctrl+s",
+        "?--version=",
+        "ctrl+s",
+        "?6 runs on",
+    ),
+    "jobs-folded": ("lab-0", "3"),
     "reservations": ("lab-0", "4", "?EXPIRES"),
     "extend": ("lab-0", "4", "e", "?Extend"),
     "release": ("lab-0", "4", "?Reservations (2)", "G", "x", "?is held by"),
@@ -71,7 +102,7 @@ SCENES = {
     "create-wrong": ("lab-0", "n", "?--version=", ">Bad Name", "?✗"),
     "create-more": ("lab-0", "n", "?--version=", *["tab"] * 7, "enter"),
     "create-review": ("lab-0", "n", "?--version=", "ctrl+s", "?Cost"),
-    "launch-more": ("gemma-finetune", "N", "?Launch", *["tab"] * 6, "enter"),
+    "launch-more": ("gemma-finetune", "N", "?Launch", *["tab"] * 4, "enter"),
     "launch": ("gemma-finetune", "N", "?Launch"),
     "recreate": ("vit-sweep", "r", "?Save"),
     "runtime": ("vit-sweep", "i", "?Runtime for"),
@@ -143,9 +174,16 @@ async def play(user, demo, row, *steps):
             await user.press(*(step[1:] if step.startswith(">") else [step]))
 
 
+def sweep_is_drawn(user):
+    """Once its two real runs have caught up with the night's."""
+    rows = user.main.state.runs.rows
+    return sum(row.state == "running" and row.attempts == 2 and row.loss < 4.5 for row in rows) == 2
+
+
 async def shoot_all(size, theme, wanted, shots, holder):
     async with running_demo(size, told=True, toasts=True, theme=theme, refresh_interval="1") as (user, demo):
         await user.sees("running 4/4", "failed")
+        await user.until(lambda: sweep_is_drawn(user))
         await asyncio.to_thread(run_cli, "reserve", holder)
         for name in [name for name in SCENES if name in wanted]:
             try:
@@ -154,7 +192,7 @@ async def shoot_all(size, theme, wanted, shots, holder):
                 print(f"{name} did not come up at {size}", file=sys.stderr)
             await user.pilot.pause(0.5)
             shots[name].append(capture(user.app))
-            await user.press(*["escape"] * 5)
+            await user.press(*["escape"] * 6)
             user.main.state.past.summary_seen = False
             user.app.clear_notifications()
     if "first-run" in wanted:

@@ -9,6 +9,7 @@ import pytest
 from tests.support.helpers import run_cli
 from tests.support.pilot import running_app
 from tests.support.scenes import ZONE, happened, session, start_job
+from tests.support.stored_runs import store_sweep
 from tpu_tui.model import Ref
 from tpu_tui.ui.actions import ACTIONS, BY_KEY, BY_LABEL
 from tpu_tui.ui.screens.confirm import Confirm
@@ -24,6 +25,7 @@ ROWS = {
     "start/stop": "off",
     "cancel job": "slow",
     "load more": "image",
+    "cancel run": "again",
 }
 # What is typed into a prompt, by the first word of its heading.
 ANSWERS = {"Run": ":", "Push": "code", "Pull": "data.txt"}
@@ -82,6 +84,7 @@ async def test_every_action_runs_to_its_end(ssh_sim, monkeypatch, finished):
     sim.add_node("live")
     sim.add_node("off", state="STOPPED")
     sim.add_queued("swept", state="FAILED")
+    store_sweep(session().settings, "lr", {"1": 2.0, "2": 3.0})
     Path("code").mkdir()
     Path("code/data.txt").touch()
     Path("tpu-tui.toml").write_text("[recipes.train]\nsource = 'code'\nrun = 'exit 3'\n")
@@ -92,6 +95,8 @@ async def test_every_action_runs_to_its_end(ssh_sim, monkeypatch, finished):
     async def prepare(action):
         if action.label == "restore":
             await user.until(lambda: settled() and not user.row("doomed"))
+        elif action.label in ("vary", "attempt"):
+            await user.until(lambda: not any(job.plan.action == "launch" for job, _ in main.state.watches))
         elif action.label == "cancel job":
             await user.until(settled)
             sim.fail("stockout", times=None)
@@ -100,14 +105,23 @@ async def test_every_action_runs_to_its_end(ssh_sim, monkeypatch, finished):
             await asyncio.to_thread(run_cli, "deploy", "live")
         elif action.label == "load more":
             await asyncio.to_thread(run_cli, "deploy", "image", "--run", "seq 5000")
+        elif action.label == "cancel run":
+            await asyncio.to_thread(run_cli, "deploy", "again", "--run", "sleep 600")
         main.focus_pane("fleet")
         name = ROWS.get(action.label, "live")
         await user.sees_row(name)
         main.fleet.select(Ref(ZONE, name))
+        if action.group == "Runs" or action.label == "attempt":
+            main.focus_pane("runs")
+            main.runs.select(await entry_named("lr" if action.label == "unfold" else name))
         main.focus_pane(action.panes[0])
         if action.group == "Jobs":
             main.jobs.select(next(job.id for job in main.jobs.rows if job.plan.title == "Recreate slow"))
         await user.until(lambda: not action.reason(main))
+
+    async def entry_named(name):
+        await user.until(lambda: any(entry.of.name == name for entry in main.runs.rows))
+        return next(entry.id for entry in reversed(main.runs.rows) if entry.of.name == name)
 
     async def perform(action):
         await user.press(action.keys[0])

@@ -30,7 +30,7 @@ def steady(screen):
 
 @pytest.mark.parametrize("size", [(80, 24), (160, 45)], ids=["80x24", "160x45"])
 async def test_screens(size, monkeypatch):
-    for module in ("state.fleet", "panes.overview"):
+    for module in ("state.past", "panes.overview"):
         monkeypatch.setattr(f"tpu_tui.ui.{module}.clock_time", lambda _: "12:00")
     async with running_demo(size, sample_use="false") as (user, _):
         await user.sees("preempted: ", "TPUs (15)")

@@ -1,4 +1,4 @@
-"""What the demo opens on: a night's history, a lock, an idle pod, and two runs that really are deployed."""
+"""What the demo opens on: a night's history, a lock, an idle pod, a sweep, and two deployed runs."""
 
 import asyncio
 import os
@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from tpu_tui.cli import demo_sweep
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.monitoring.idleness import IdleMemory
 from tpu_tui.ops.records import history
@@ -79,6 +80,8 @@ def _set_the_scene(session: Session, demo: Demo) -> None:
     for hours, event, ref, message in _NIGHT:
         history.record(settings, event, ref, message, when=now - hours * 3600)
     session.reservations.lock(FAILED, duration=12 * 3600, note="keep it until the crash is understood")
+    for name in demo_sweep.TPUS:
+        demo.sim.add_node(name, demo_sweep.ZONE, demo_sweep.TYPE, schedulingConfig={"spot": True})
     node = demo.sim.node(IDLE.name)
     assert node is not None
     memory = IdleMemory(settings)
@@ -100,4 +103,5 @@ async def _start_runs(session: Session) -> None:
             if result.error:
                 raise result.error
 
-        await asyncio.gather(*(start(ref, run) for ref, run in _RUNS.items()))
+        sweep = asyncio.to_thread(demo_sweep.launch_sweep, session, recipe)
+        await asyncio.gather(sweep, *(start(ref, run) for ref, run in _RUNS.items()))

@@ -94,6 +94,7 @@ def populate(sim: Simulator) -> None:
         sim.set_quota(f"{metric}-preemptible", spot)
     sim.set_quota("tpu-v4s-pod", 64, "us-central2-b")  # v4's is 0 until it is granted
     sim.set_quota("tpu-v4s-pod-preemptible", 256, "us-central2-b")
+    sim.storage.add_bucket("demo-us-central2", "us-central2")
     _populate_compute_engine(sim)
 
 
@@ -153,6 +154,7 @@ class Demo:
                 # Simulated changes take seconds, not minutes.
                 "TPU_TUI_POLL_INTERVAL": "0.5",
                 "TPU_TUI_BABYSIT_INTERVAL": "2",
+                "TPU_TUI_MIRROR_INTERVAL": "6",
             }
             if self._preempt_every:
                 thread = threading.Thread(

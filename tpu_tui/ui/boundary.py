@@ -9,6 +9,7 @@ from typing import Any, cast
 from textual import events
 from textual.app import App
 from textual.await_complete import AwaitComplete
+from textual.dom import DOMNode
 from textual.message import Message
 from textual.message_pump import MessagePump
 from textual.screen import Screen
@@ -33,12 +34,15 @@ class Guarded(MessagePump):
         try:
             await super()._dispatch_message(message)
         except Exception as error:
-            cast(GuardedApp, self.app).report(error)
+            self.report(error)
+
+    def report(self, error: Exception) -> None:
+        cast(GuardedApp, self.app).report(error)
 
     async def _message_loop_exit(self) -> None:
         """Textual cancels workers only once the children have gone, so a late answer would find none."""
         for worker in self.app.workers:
-            if self in worker.node.ancestors_with_self:
+            if cast(DOMNode, self) in worker.node.ancestors_with_self:
                 worker.cancel()
         await super()._message_loop_exit()
 

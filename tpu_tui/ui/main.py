@@ -4,7 +4,8 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from textual import events
 from textual.app import App, ComposeResult, SuspendNotSupported
@@ -16,9 +17,9 @@ from textual.worker import Worker
 from tpu_tui.model import Tpu
 from tpu_tui.ops.session import Session
 from tpu_tui.text import printable
-from tpu_tui.ui.actions import ACTIONS, BY_KEY, BY_LABEL, PANES
+from tpu_tui.ui.actions import ACTIONS, BY_KEY, BY_LABEL, PANES, TABLES
 from tpu_tui.ui.background import in_thread
-from tpu_tui.ui.boundary import Guarded, GuardedApp
+from tpu_tui.ui.boundary import Guarded
 from tpu_tui.ui.flows.action import Action, perform
 from tpu_tui.ui.panes.dock import Dock
 from tpu_tui.ui.spans import Span
@@ -29,9 +30,12 @@ from tpu_tui.ui.theme import theme_name
 from tpu_tui.ui.widgets.bars import Bar, Header, Item, text_item
 from tpu_tui.ui.widgets.fleet import FleetTable
 from tpu_tui.ui.widgets.log import LogPane
+from tpu_tui.ui.widgets.recap import RecapBar
+from tpu_tui.ui.widgets.table import MainTable
 
 if TYPE_CHECKING:
     from tpu_tui.ui.screens.dialogs import Dialog
+    from tpu_tui.ui.widgets.runs import RunTable
 
 # Lending the terminal to another program.
 
@@ -69,6 +73,7 @@ _TABLE_FRAME = 3  # lines: two borders and the heading
 _EMPTY_TABLE = 16  # room for an obstacle and its fix
 _SEARCH_EXAMPLES = {
     "fleet": "text, run:failed, idle, state:preempted, zone:eu, team=ml, !word",
+    "runs": "text, failed, state:running, LR=3e-4, loss<2, cost>10, age<12h, !word",
     "history": "words in an event",
 }
 
@@ -89,13 +94,15 @@ class MainScreen(Guarded, Screen[None]):
         self.pane = "fleet"
         self.worker_feeds: WorkerFeeds = WorkerFeeds(self)
         self.fleet: FleetTable = FleetTable(self.state)
+        self.table: MainTable[Any] = self.fleet
         self.dock = dock = Dock()
         self.logs: LogPane = dock.logs
         self.chips, self.jobs, self.reservations = dock.chips, dock.jobs, dock.reservations
         self._monitor = Polling(self, self.worker_feeds)
         self._header, self._notice, self._footer = Header(badge), Bar("notice"), Bar("footer")
-        self._summary = Bar("summary")
-        self._table_height = 0
+        self._summary = RecapBar()
+        self._table_size: object = None
+        self._rows_before_search = 0
         self._search = Input(id="search", compact=True, select_on_focus=False)
         self._update_pending = False
         self._replaced = False
@@ -148,8 +155,11 @@ class MainScreen(Guarded, Screen[None]):
         notice = state.notice()
         self._notice.display = notice is not None
         self._notice.set([text_item(f"▲ {notice.text}", f"{notice.tone} bold")] if notice else [])
-        tpu = fleet.current
-        self.dock.update(state, tpu, self.worker_feeds.find(tpu) if tpu else None)
+        if runs := self._runs_in_view:
+            runs.update()
+        tpu = self.viewed
+        self.dock.update(state, tpu, self.worker_feeds.find(tpu) if tpu else None, runs)
+        self._monitor.look_at_runs(self.dock.pane.runs_drawn)
         self._offer_projects()
         self._show_summary()
         self._share_height()
@@ -167,28 +177,25 @@ class MainScreen(Guarded, Screen[None]):
     def _show_summary(self) -> None:
         past = self.state.past
         no_rows_yet = self.state.snapshot.time is None
-        summary = None if past.summary_seen or no_rows_yet else past.summary
-        self._summary.display = summary is not None
-        if summary:
-            text = text_item(
-                f"Since {summary.since} · {summary.text}", "warn" if summary.troubling else "plain"
-            )
-            self._summary.set([text], [Item((Span("h", "accent bold"), Span(" history")), "History")])
+        self._summary.show(None if past.summary_seen or no_rows_yet else past.summary)
 
     def _share_height(self) -> None:
         """The table takes what it needs, up to a share that leaves the lower pane useful."""
-        fleet, dock = self.fleet, self.dock
-        room = self.app.size.height - 2 - self._notice.display - self._summary.display
-        rows = len(fleet.all if self.has_class("searching") else fleet.rows)  # no jumps while one types
+        table, dock = self.table, self.dock
+        room = self.app.size.height - 2 - self._notice.display - len(self._summary.lines)
+        rows = len(table.rows)
+        if self.has_class("searching"):  # no jumps while one types
+            rows = max(rows, self._rows_before_search)
         needed = rows + _TABLE_FRAME if rows else _EMPTY_TABLE
         if self.has_class("zoomed"):
             height = room
-        elif self.pane != "fleet" or (dock.pane.in_use and not dock.previewing):
+        elif self.pane != table.id or (dock.pane.in_use and not dock.previewing):
             height = min(needed, room // 2)
         else:
             height = min(needed, room - room * 2 // 5 if rows else room - 3)
-        if (height := max(height, _TABLE_FRAME + 1)) != self._table_height:
-            fleet.styles.height = self._table_height = height
+        if (size := (table, max(height, _TABLE_FRAME + 1))) != self._table_size:
+            self._table_size = size
+            table.styles.height = size[1]
 
     def _hint(self, action: Action) -> Item:
         key = action.shown_keys.split()[0].replace("ctrl+", "^")
@@ -223,7 +230,9 @@ class MainScreen(Guarded, Screen[None]):
         if self._replaced:  # a key that was typed ahead
             return
         flow = perform(self, action)
-        if "fleet" in action.panes:  # a pane's own flows load lines, and should not hold up scrolling
+        if not set(TABLES).isdisjoint(
+            action.panes
+        ):  # a pane's own flows load lines, and should not hold up scrolling
             self._unanswered, self._asked_at = flow, time.monotonic()
 
     @property
@@ -234,13 +243,26 @@ class MainScreen(Guarded, Screen[None]):
 
     # For flows
 
+    @cached_property
+    def runs(self) -> "RunTable":
+        from tpu_tui.ui.widgets.runs import RunTable  # not for the first frame
+
+        return RunTable(self.state)
+
+    @property
+    def _runs_in_view(self) -> "RunTable | None":
+        return None if self.table is self.fleet else self.runs
+
     @property
     def targets(self) -> list[Tpu]:
-        return self.fleet.targets
+        return self.fleet.targets if self.table is self.fleet else list(filter(None, [self.viewed]))
 
     @property
     def viewed(self) -> Tpu | None:
-        return self.fleet.current
+        if self.table is self.fleet:
+            return self.fleet.current
+        run = self.runs.run
+        return next(iter(self.state.tpus_of(run)), None) if run and run.state == "running" else None
 
     @property
     def chips_in_view(self) -> Tpu | None:
@@ -251,9 +273,6 @@ class MainScreen(Guarded, Screen[None]):
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Worker[None]:
         return self.run_worker(work)
-
-    def report(self, error: Exception) -> None:
-        cast(GuardedApp, self.app).report(error)
 
     async def ask(self, dialog: "Dialog[T]") -> T | None:
         self._unanswered = None
@@ -290,36 +309,50 @@ class MainScreen(Guarded, Screen[None]):
     # Getting about
 
     def move(self, lines: int = 0, pages: int = 0) -> None:
-        if self.pane == "fleet":
-            move, height = self.fleet.move, self.fleet.size.height
+        if self.pane in TABLES:
+            move, height = self.table.move, self.table.size.height
         else:
             move, height = self.dock.pane.move, self.dock.shown.size.height
         move(lines + pages * max(1, height - 2))
 
     def show_pane(self, pane: str) -> None:
         self._unanswered = None
-        if pane != "fleet":
+        if pane not in TABLES:
             self.dock.show(pane)
         self.update()
 
     def focus_pane(self, pane: str) -> None:
         self.pane = pane
-        if pane != "fleet":
+        if pane not in TABLES:
             self.dock.show(pane)
             self.dock.pane.opened(self)
+        elif pane != self.table.id:
+            self._change_table()
         self.remove_class("searching")
-        self.fleet.settle()
-        self.set_class(pane != "fleet", "in-dock")
+        self.table.settle()
+        self.set_class(pane not in TABLES, "in-dock")
         self.update()
-        self.set_focus(self.fleet if pane == "fleet" else self.dock.shown)
+        self.set_focus(self.table if pane in TABLES else self.dock.shown)
+
+    def _change_table(self) -> None:
+        self.table = self.runs if self.table is self.fleet else self.fleet
+        if not self.table.is_attached:
+            self.mount(self.table, after=self.fleet)
+        self.set_class(self.table is self.runs, "of-runs")
+        self.dock.show("overview")
+        self.state.past.summary_seen = True
+
+    def _focus_table(self) -> None:
+        self.focus_pane("fleet" if self.table is self.fleet else "runs")
 
     def show_overview(self) -> None:
         self.dock.show("overview")
         self.remove_class("zoomed")
-        self.focus_pane("fleet")
+        self._focus_table()
 
     def step_pane(self, steps: int) -> None:
-        self.focus_pane(PANES[(PANES.index(self.pane) + steps) % len(PANES)])
+        panes = [pane for pane in PANES if pane == self.table.id or pane not in TABLES]
+        self.focus_pane(panes[(panes.index(self.pane) + steps) % len(panes)])
 
     def toggle_zoom(self) -> None:
         self.toggle_class("zoomed")
@@ -330,12 +363,14 @@ class MainScreen(Guarded, Screen[None]):
             self.focus_pane(self.pane)
         elif self.has_class("zoomed"):
             self.toggle_zoom()
-        elif self.pane != "fleet":
-            self.focus_pane("fleet")
-        elif self.fleet.marks:
-            self.fleet.marks.clear()
+        elif self.pane not in TABLES:
+            self._focus_table()
+        elif self.table.marks:
+            self.table.marks.clear()
         elif not self.dock.previewing:
             self.show_overview()
+        elif self.pane == "runs":
+            self.focus_pane("fleet")
         else:
             self.state.past.summary_seen = True
 
@@ -346,6 +381,7 @@ class MainScreen(Guarded, Screen[None]):
             self._search.value = self._searched
             self._search.cursor_position = len(self._searched)
         self._search.placeholder = _SEARCH_EXAMPLES.get(self.pane, "text in the log")
+        self._rows_before_search = len(self.fleet.all if self.table is self.fleet else self.table.rows)
         self.add_class("searching")
         self.set_focus(self._search)
 
@@ -358,11 +394,11 @@ class MainScreen(Guarded, Screen[None]):
 
     @property
     def _searched(self) -> str:
-        return self.fleet.query_text if self.pane == "fleet" else self.dock.pane.search
+        return self.table.query_text if self.pane in TABLES else self.dock.pane.search
 
     def _apply_search(self, text: str) -> None:
-        if self.pane == "fleet":
-            self.fleet.filter(text)
+        if self.pane in TABLES:
+            self.table.filter(text)
         else:
             self.dock.pane.find(text)
         self.update()
@@ -373,7 +409,7 @@ class MainScreen(Guarded, Screen[None]):
     async def show_help(self) -> None:
         from tpu_tui.ui.screens.sheets import Help
 
-        await self.ask(Help(ACTIONS))
+        await self.ask(Help(ACTIONS, of_runs=self.table is not self.fleet))
 
     def open_palette(self) -> None:
         from tpu_tui.ui.palette import Palette

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime
 
 from tpu_tui import codec
@@ -14,12 +14,13 @@ from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Phase, Ref, Tpu
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.history import Event
+from tpu_tui.ops.records.last_words import event_words
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.status import name_workers, verdict
 from tpu_tui.remote.telemetry.readings import FAILED_STATES, Activity
 from tpu_tui.settings import Settings
 from tpu_tui.storage import write_record
-from tpu_tui.text import short_duration
+from tpu_tui.text import plural, short_duration
 
 # What an open app sees happen, turned into history. Its calls block on the disk or the network.
 
@@ -242,23 +243,27 @@ def _run_end(tpu: Tpu, activity: Activity) -> str:
 FORMAT = 1
 _FIRST_VISIT_SECONDS = 86400
 _NAMED = 2
-# Both in the order in which they are told.
+_OF_LAST_WORDS = {"finished": "run_finished", "failed": "run_failed"}
+# Both in the order in which they are told: outcomes first.
 _TROUBLES = {
+    "run_failed": "run failed on",
     "kept": "kept:",
     "interrupted": "job interrupted on",
     "unwatched": "no longer watched:",
-    "run_failed": "run failed on",
+    "diverged": "run diverged on",
     "stalled": "run stalled on",
     "failed": "trouble with",
+    "mirror_paused": "copying paused on",
     "stood_down": "stopped watching",
     "notify_failed": "could not notify about",
     "preempted": "preempted:",
 }
 BAD_EVENTS = frozenset({*_TROUBLES, "login"})
-_WORDS = _TROUBLES | {
+_WORDS = {
+    "run_finished": "run finished on",
+    **_TROUBLES,
     "recovered": "recovered:",
     "run_restarted": "run restarted on",
-    "run_finished": "run finished on",
     "expired": "out of time:",
     "stopped": "stopped:",
     "deleted": "deleted:",
@@ -289,7 +294,24 @@ class Recap:
             write_record(self._path, FORMAT, {"time": time.time()})
 
 
-def summed_up(events: Sequence[Event]) -> str:
+def outcomes_told_once(events: Sequence[Event]) -> list[Event]:
+    """The end of a watch is the outcome of its run, unless that has been told already."""
+    told, found = set(), []
+    for event in events:
+        kind = (
+            _OF_LAST_WORDS.get(event_words(event.event, event.message))
+            if event.event == "stood_down"
+            else None
+        )
+        if kind is None:
+            told.add((event.ref, event.event))
+            found.append(event)
+        elif (event.ref, kind) not in told:
+            found.append(replace(event, event=kind))
+    return found
+
+
+def summed_up(events: Sequence[Event], *, named: bool = True) -> str:
     """Such as "run failed on a; preempted: b (2 times); recovered: b". May be empty."""
     parts = []
     for kind, words in _WORDS.items():
@@ -297,7 +319,7 @@ def summed_up(events: Sequence[Event]) -> str:
         names = [ref.name for ref in dict.fromkeys(event.ref for event in found)]
         if not names:
             continue
-        who = ", ".join(names) if len(names) <= _NAMED else f"{len(names)} TPUs"
+        who = ", ".join(names) if named and len(names) <= _NAMED else plural(len(names), "TPU")
         times = f" ({len(found)} times)" if len(found) > len(names) else ""
         parts.append(f"{words} {who}{times}")
     return "; ".join(parts)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from tpu_tui.model import Phase, Tpu
 from tpu_tui.ops.session import Session
@@ -13,11 +13,12 @@ from tpu_tui.ui.state.feeds import Listener, Spawned, WorkerFeeds
 from tpu_tui.ui.state.fleet import ABSENT
 from tpu_tui.ui.widgets.fleet import FleetTable
 from tpu_tui.ui.widgets.log import LogPane
-from tpu_tui.ui.widgets.table import Table
+from tpu_tui.ui.widgets.table import MainTable, Table
 
 if TYPE_CHECKING:  # the first frame needs no dialog and no job
     from tpu_tui.ops.records.journal import Job
     from tpu_tui.ui.screens.dialogs import Dialog
+    from tpu_tui.ui.widgets.runs import RunTable
 
 # What an action or its flow may ask of the screen.
 
@@ -36,8 +37,18 @@ class ActionScreen(Listener, Protocol):
     reservations: Table[Reservation]
 
     @property
+    def runs(self) -> "RunTable": ...
+
+    @property
+    def table(self) -> MainTable[Any]:
+        """Whichever of the two is on screen."""
+
+    @property
     def targets(self) -> list[Tpu]:
-        """For every key that acts on TPUs: the marked rows in view or, with no marks, the cursor's."""
+        """For every key that acts on TPUs: the marked rows in view or, with no marks, the cursor's.
+
+        Among the runs, it is only the TPU that the cursor's run is going on.
+        """
 
     @property
     def viewed(self) -> Tpu | None:
@@ -98,7 +109,6 @@ class ActionScreen(Listener, Protocol):
 
 WhyNot = Callable[[ActionScreen], str]
 PANES_OF_GROUP: dict[str, tuple[str, ...]] = {}  # filled by the action table, which knows the panes
-_NO_TPU = "no TPU is selected"
 _KEY_NAMES = {
     "slash": "/",
     "exclamation_mark": "!",
@@ -170,7 +180,8 @@ def no_target(check: Callable[[Tpu], str] = lambda _: "") -> WhyNot:
     def why_not(host: ActionScreen) -> str:
         targets = host.targets
         if not targets:
-            return "no marked TPU is in view; esc clears the marks" if host.fleet.marks else _NO_TPU
+            marked = host.fleet.marks and host.table is host.fleet
+            return "no marked TPU is in view; esc clears the marks" if marked else _no_tpu(host)
         reasons = (absent(tpu) or check(tpu) for tpu in targets)
         first = next(reasons)
         return first if first and all(reasons) else ""
@@ -180,7 +191,25 @@ def no_target(check: Callable[[Tpu], str] = lambda _: "") -> WhyNot:
 
 def nothing_viewed(host: ActionScreen) -> str:
     tpu = host.viewed
-    return absent(tpu) if tpu else _NO_TPU
+    return absent(tpu) if tpu else _no_tpu(host)
+
+
+def _no_tpu(host: ActionScreen) -> str:
+    return "no TPU is selected" if host.table is host.fleet else "the cursor's run is not going on a TPU"
+
+
+def no_attempt(host: ActionScreen) -> str:
+    if host.table is host.fleet:
+        return "it is for a run, and R shows those"
+    if (row := host.runs.run) is None:
+        return no_run(host)
+    return "" if row.attempts else "it has not started"
+
+
+def no_run(host: ActionScreen) -> str:
+    if host.runs.current is None:
+        return "no run is selected"
+    return "" if host.runs.run else "this is a sweep; enter unfolds it"
 
 
 def absent(tpu: Tpu) -> str:

@@ -76,7 +76,7 @@ class LaunchFlows(PlanFlows):
 
     async def offer_to_watch(self, tpus: Sequence[Tpu]) -> None:
         """After a deploy. The plan is that of the last babysitter, and is shown before it starts."""
-        text = f"The babysitter of {names_of(tpus)} has stood down, so nothing watches this new run."
+        text = f"The watch of {names_of(tpus)} ended with its last run, so nothing watches this new one."
         if not await self._ask(Question("Watch it again?", text, "Watch", danger=False, no="Not now")):
             return
         if plan := await self._ask(self._watch_dialog(tpus, Options(deploy=""), self._last_policy(tpus))):

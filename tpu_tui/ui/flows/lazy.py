@@ -6,6 +6,7 @@ from tpu_tui.ui.flows.action import ActionScreen
 
 if TYPE_CHECKING:
     from tpu_tui.ui.flows.launches import LaunchFlows
+    from tpu_tui.ui.flows.runs import RunFlows
     from tpu_tui.ui.flows.tpus import LockFlows, TpuFlows
     from tpu_tui.ui.flows.workers import FileFlows, WorkerFlows
 
@@ -38,6 +39,12 @@ def launch_flows(host: ActionScreen) -> "LaunchFlows":
     from tpu_tui.ui.flows.launches import LaunchFlows
 
     return LaunchFlows(host)
+
+
+def run_flows(host: ActionScreen) -> "RunFlows":
+    from tpu_tui.ui.flows.runs import RunFlows
+
+    return RunFlows(host)
 
 
 async def switch_project(host: ActionScreen) -> None:

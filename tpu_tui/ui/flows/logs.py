@@ -7,6 +7,8 @@ from pathlib import Path
 
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Phase, Tpu
+from tpu_tui.ops.records.runs import Runs
+from tpu_tui.ops.runs.rows import RunRow
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.logs.copies import RunCopy, run_copies
 from tpu_tui.remote.logs.lines import WHOLE, Extent
@@ -46,6 +48,28 @@ class LogFlows:
             return
         if self._host.viewed and self._host.viewed.ref == tpu.ref and self._pane.past is None:
             await self._show(self._new(self._reader(tpu), "copy"))
+
+    async def show_attempt(self, row: RunRow, number: int | None = None) -> None:
+        """By default the latest, which is the live log while the run is on its TPU."""
+        if self._tpu and number in (None, row.attempts):
+            self._pane.past = None
+            self._host.update()
+            return
+        session = self._host.state.session
+
+        async def read(log: LogBuffer, extent: Extent) -> None:
+            bench = await self._host.worker_feeds.workbench()
+            from tpu_tui.ops.workers.run_logs import AttemptLogs
+
+            try:
+                run = await in_thread(lambda: Runs(session.settings).get(row.id))
+                await AttemptLogs(session, bench, run).read(log, extent, attempt=number)
+            except TpuTuiError as error:
+                for line in filter(None, (error.message, error.hint)):
+                    log.note(line)
+
+        count = f"attempt {number or row.attempts} of {row.attempts}" if row.attempts else "its setup"
+        await self._show(self._new(read, count))
 
     async def choose_copy(self) -> None:
         if await self._close("c"):

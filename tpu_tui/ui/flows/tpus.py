@@ -24,7 +24,7 @@ from tpu_tui.ui.flows.launches import LaunchFlows
 from tpu_tui.ui.flows.plans import PlanFlows, names_of, one_target, raise_any, usable_targets
 from tpu_tui.ui.screens.confirm import JobSheet
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, Question, entry
-from tpu_tui.ui.screens.sheets import Describe
+from tpu_tui.ui.screens.sheets import Describe, QuotaSheet
 from tpu_tui.ui.screens.update import UpdateForm
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT
@@ -40,6 +40,9 @@ class TpuFlows(PlanFlows):
     async def describe(self) -> None:
         if tpu := self._host.viewed:
             await self._ask(Describe(self._session, tpu))
+
+    async def quota(self) -> None:
+        await self._ask(QuotaSheet(self._session))
 
     def copy_names(self) -> None:
         names = " ".join(tpu.name for tpu in self._host.targets)
@@ -146,7 +149,7 @@ class TpuFlows(PlanFlows):
 
     async def _confirm_cancel(self, titles: list[str]) -> bool | None:
         stops = "\n".join(f"{title} stops where it is." for title in titles)
-        text = f"{stops}\n\nCancelling never deletes, and what was already sent stands."
+        text = f"{stops}\n\nWhat was already sent stands, except that a race withdraws its requests."
         heading = "Cancel this job" if len(titles) == 1 else "Cancel these jobs"
         return await self._ask(Question(heading, text, "Stop it", no="Go back"))
 

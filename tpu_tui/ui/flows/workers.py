@@ -23,7 +23,7 @@ from tpu_tui.ui.flows.launches import LaunchFlows
 from tpu_tui.ui.flows.plans import ask_to_force, names_of, raise_any, recipe_choices, usable_targets
 from tpu_tui.ui.screens.deploy import DeployDialog
 from tpu_tui.ui.screens.dialogs import Choice, Prompt, Question, entry
-from tpu_tui.ui.screens.sheets import HostEntries
+from tpu_tui.ui.screens.sheets import HostEntries, StackSheet
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.feeds import Ongoing
 from tpu_tui.ui.state.fleet import feed_key
@@ -246,6 +246,10 @@ class WorkerFlows(DeployFlows):
         self._worker_feeds.chips_due.ring()
         raise_any(result.problems)
         host.say(f"The chips of {names} are free.")
+
+    async def stacks(self) -> None:
+        group = usable_targets(self._host, no_workers)
+        await self._host.ask(StackSheet(await self._worker_feeds.workbench(), group))
 
     async def choose_workers(self) -> None:
         if (tpu := self._host.viewed) is None:

@@ -1,6 +1,6 @@
 """The tabbed panes under the table."""
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from textual.app import ComposeResult
 from textual.containers import Vertical
@@ -14,6 +14,9 @@ from tpu_tui.ui.panes.tables import ChipsPane, JobsPane, ReservationsPane
 from tpu_tui.ui.state.feeds import Feed
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.widgets.bars import set_border
+
+if TYPE_CHECKING:
+    from tpu_tui.ui.widgets.runs import RunTable
 
 T = TypeVar("T")
 # Each gets its tab, its number key, and its actions' place in the footer, help and palette from this.
@@ -49,10 +52,12 @@ class Dock(Vertical):
     def previewing(self) -> bool:
         return isinstance(self.pane, OverviewPane)
 
-    def update(self, state: FleetState, tpu: Tpu | None, feed: Feed | None) -> None:
+    def update(self, state: FleetState, tpu: Tpu | None, feed: Feed | None, runs: "RunTable | None") -> None:
+        self.pane.runs = runs
         details = self.pane.update(state, tpu, feed)
-        if tpu and self.pane.about_a_tpu:
-            details = [tpu.name, *details]
+        name = (runs.current and runs.current.of.name) if runs else (tpu and tpu.name)
+        if name and self.pane.about_a_tpu and not (runs and self.previewing and runs.compares_marks):
+            details = [name, *details]
         tabs = []
         for number, pane in enumerate(self._panes.values()):
             count = pane.count(state)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tpu_tui.model import Tpu
 from tpu_tui.ops.monitoring.noticer import clock_time
 from tpu_tui.ops.records.history import Event
+from tpu_tui.ops.records.last_words import event_words
 from tpu_tui.ui.flows.action import Action, ActionScreen
 from tpu_tui.ui.panes.pane import Pane
 from tpu_tui.ui.spans import Span
@@ -49,7 +50,7 @@ class HistoryPane(Pane):
                 Column("TIME", lambda event: Span(clock_time(event.time), "muted"), right=True),
                 Column("TPU", lambda event: Span(event.name, "plain bold"), 2, most=32),
                 Column("ZONE", lambda event: Span(event.zone, "muted"), 8),
-                Column("EVENT", lambda event: event_span(event.event), 3, shrinks=True),
+                Column("EVENT", lambda event: event_span(event.event, event.message), 3, shrinks=True),
                 Column("MESSAGE", lambda event: Span(event.message), least=36, most=100, fills=True),
             ],
             lambda event: event,
@@ -99,5 +100,5 @@ class HistoryPane(Pane):
 
 
 def _mentions(event: Event, words: Sequence[str]) -> bool:
-    text = f"{event.name} {event.zone} {event.event} {event.message}".lower()
+    text = " ".join((*event.ref, event.event, event_words(event.event, event.message), event.message)).lower()
     return all(word in text for word in words)

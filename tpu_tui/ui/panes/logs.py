@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tpu_tui.model import Phase, Ref, Tpu
-from tpu_tui.ui.flows.action import Action, ActionScreen
-from tpu_tui.ui.flows.lazy import worker_flows
+from tpu_tui.model import Phase, Tpu
+from tpu_tui.ui.flows.action import Action, ActionScreen, no_attempt
+from tpu_tui.ui.flows.lazy import run_flows, worker_flows
 from tpu_tui.ui.panes.pane import Pane, not_ready
-from tpu_tui.ui.spans import Paragraph, with_keys
+from tpu_tui.ui.spans import Paragraph, Span, with_keys
 from tpu_tui.ui.state.feeds import Feed
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.widgets.log import LogPane
 
 if TYPE_CHECKING:
     from tpu_tui.ui.flows.logs import LogFlows
+    from tpu_tui.ui.widgets.runs import RunTable
 
 _PAN_COLUMNS = 16
 
@@ -71,27 +72,36 @@ class LogsPane(Pane):
                lambda host: _flows(host).toggle_previous(), why_not=_no_tpu, footer=11),
         Action(title, ("c",), "copies", "Copied logs, also of deleted TPUs",
                lambda host: _flows(host).choose_copy(), footer=12),
+        Action(title, ("a",), "attempt", "Another attempt of the run",
+               lambda host: run_flows(host).choose_attempt(), why_not=no_attempt, footer=5),
     )
     # fmt: on
 
     def __init__(self) -> None:
         self.widget = LogPane()
         self._host: ActionScreen | None = None  # once the user has come to the pane
-        self._viewed: Ref | None = None
+        self._viewed: object = None
         self._copy_sought = False
 
     def update(self, state: FleetState, tpu: Tpu | None, feed: Feed | None) -> list[str]:
-        viewed = tpu.ref if tpu else None
+        run = self.runs.run if self.runs else None
+        viewed = (tpu.ref if tpu else None, run and (run.id, run.attempts))
         if viewed != self._viewed:
             self._viewed, self._copy_sought, self.widget.past = viewed, False, None
             self.widget.only, self.widget.search = None, ""
-        if tpu and tpu.phase is not Phase.READY:
+            if run and tpu and self._host:
+                self._host.worker_feeds.follow(tpu)
+        if run and not tpu:
+            if self._host and not self._copy_sought:
+                self._copy_sought = True
+                self._host.spawn(_flows(self._host).show_attempt(run))
+        elif tpu and tpu.phase is not Phase.READY:
             if self._host and not self._copy_sought and not (feed and feed.log.run_start is not None):
                 self._copy_sought = True
                 self._host.spawn(_flows(self._host).show_copy())
         elif self._copy_sought:  # it is back
             self._copy_sought, self.widget.past = False, None
-        self.widget.empty = _why_empty(tpu, feed)
+        self.widget.empty = _why_no_run(self.runs) if self.runs and not tpu else _why_empty(tpu, feed)
         self.widget.pinned = feed.progress if feed else []
         self.widget.attach(feed.log if feed else None, tpu.worker_count if tpu else 1)
         return self.widget.status
@@ -121,6 +131,18 @@ class LogsPane(Pane):
 def _load_older_quietly(host: ActionScreen) -> None:
     if not (host.logs.past and (host.logs.past.loading or host.logs.past.full)):
         host.spawn(_flows(host).load_older())
+
+
+def _why_no_run(runs: "RunTable") -> Sequence[Paragraph]:
+    if runs.run:
+        return [Span(f"Reading the log of {runs.run.name}…", "muted")]
+    return [
+        with_keys(
+            "Each run of a sweep has its own log. `enter` unfolds it."
+            if runs.current
+            else "No run is selected."
+        )
+    ]
 
 
 def _why_empty(tpu: Tpu | None, feed: Feed | None) -> Sequence[Paragraph]:

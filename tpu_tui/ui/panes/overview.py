@@ -1,40 +1,47 @@
 """The overview of one TPU."""
 
+import operator
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
-from itertools import zip_longest
-
-from rich.segment import Segment
-from textual.geometry import Region, Size
-from textual.strip import Strip
-from textual.widget import Widget
+from typing import TYPE_CHECKING
 
 from tpu_tui.fleet.details import address, age
 from tpu_tui.model import Phase, Tpu
 from tpu_tui.ops.monitoring.noticer import clock_time
 from tpu_tui.remote.logs.lines import plain
 from tpu_tui.text import one_line, plural, short_duration
-from tpu_tui.ui.boundary import Guarded
 from tpu_tui.ui.panes.pane import Pane, not_ready
-from tpu_tui.ui.spans import Span, fitted, with_keys, worker_tone
+from tpu_tui.ui.spans import Span, with_keys, worker_tone
 from tpu_tui.ui.state.feeds import Feed
 from tpu_tui.ui.state.fleet import ABSENT, FleetState
-from tpu_tui.ui.theme import centred, changed_lines, padded, style_of
 from tpu_tui.ui.widgets import looks
+from tpu_tui.ui.widgets.chart import Series, chart
 from tpu_tui.ui.widgets.fleet import listed_state, lock_span
+from tpu_tui.ui.widgets.lines import (
+    LABEL,
+    RULE,
+    TWO_COLUMNS,
+    Draw,
+    Line,
+    LinesView,
+    labelled,
+    section,
+    side_by_side,
+    wrapped,
+)
 from tpu_tui.ui.widgets.looks import doing, event_span, health_span, joined
+
+if TYPE_CHECKING:
+    from tpu_tui.ui.widgets.runs import RunTable
 
 # The overview of one TPU, as lines of a given size. It draws what is known, and asks for nothing.
 
 
-Line = list[Span]
-_TWO_COLUMNS = 110
-_LABEL = 9
 _GAUGE = 20
 _TALLEST_CURVE = 14
 _MINOR_FACTS = ("Created", "Runtime", "Address", "Through", "Labels")  # they make room for events
-_RULE = Span(" │ ", "border")
 
 
 class Overview:
@@ -43,26 +50,25 @@ class Overview:
         self._sample = state.activity_of(tpu)
 
     def lines(self, width: int, height: int) -> list[Line]:
-        if width < _TWO_COLUMNS:
+        if width < TWO_COLUMNS:
             return self._stacked(width, height)
         left_width = min(64, width * 2 // 5)
-        right_width = width - left_width - len(_RULE.text)
+        right_width = width - left_width - len(RULE.text)
         left = self._facts()
         if height - len(left) < 5 and self._state.past.about(self._tpu):
             left = self._facts(_MINOR_FACTS)
-        left += _section("Recent events", self._events(height - len(left) - 2, left_width), left_width)
+        left += section("Recent events", self._events(height - len(left) - 2, left_width), left_width)
         right = self._run(right_width, compact=False)
         steps = [_labelled_key(key, words) for key, words in self._next_steps().items()]
-        right += _section("Next", steps, right_width)
+        right += section("Next", steps, right_width)
         right += self._output(right_width, height - len(right), headed=True)
-        rows = zip_longest(left, right, [Line()] * height, fillvalue=Line())
-        return [[*fitted(one, left_width), _RULE, *other] for one, other, _ in rows][:height]
+        return side_by_side(left, left_width, right, height)
 
     def _stacked(self, width: int, height: int) -> list[Line]:
         tpu = self._tpu
         brief = [Span(tpu.accelerator_type), Span(tpu.zone), Span(tpu.scheduling), *self._cost()[:1]]
         lines = [
-            _labelled("TPU", joined([*brief, lock_span(self._state, tpu)])),
+            labelled("TPU", joined([*brief, lock_span(self._state, tpu)])),
             *self._run(width, compact=True),
         ]
         printed = bool(self._sample and self._sample.lines)
@@ -94,7 +100,7 @@ class Overview:
             "Lock": [lock_span(self._state, tpu), Span(held.note if held else "")],
         }
         lines = {label: joined(parts) for label, parts in facts.items() if label not in without}
-        return [_labelled(label, spans) for label, spans in lines.items() if spans]
+        return [labelled(label, spans) for label, spans in lines.items() if spans]
 
     def _cost(self) -> Line:
         price = self._state.cost_of(self._tpu)
@@ -108,10 +114,10 @@ class Overview:
         """Newest first."""
         events = self._state.past.about(self._tpu)[: max(0, room)]
         times = [clock_time(event.time) for event in events]
-        indent = max([_LABEL - 1, *map(len, times)]) + 1
+        indent = max([LABEL - 1, *map(len, times)]) + 1
         lines: list[Line] = []
         for event, time in zip(events, times, strict=True):
-            look = event_span(event.event)
+            look = event_span(event.event, event.message)
             texts = (
                 textwrap.wrap(event.message, wrap_at - indent - 2, max_lines=2, placeholder="…")
                 if wrap_at
@@ -130,16 +136,28 @@ class Overview:
         parts = doing(self._state, tpu)
         if tpu.detail and not any(part.text == tpu.detail for part in parts):
             parts.append(Span(tpu.detail, "warn"))
-        lines = _wrapped("Now", parts, width)
+        if sample and (progress := sample.progress):
+            progress = progress if sample.run == "running" else replace(progress, seconds_left=None)
+            parts.append(Span(progress.words, "muted"))
+        lines = wrapped("Now", parts, width)
         if not (sample and sample.run) and (advice := self._advice()):
-            lines += _wrapped("" if parts else "Now", [Span(advice, "muted")], width)
+            lines += wrapped("" if parts else "Now", [Span(advice, "muted")], width)
+        if (row := self._state.watched_run(tpu)) and row.sweep:
+            lines.append(labelled("Run", joined([Span(row.name), Span(row.variables)])))
         if sample and sample.command:
-            lines.append(_labelled("Command", [Span(one_line(sample.command[:500]))]))
+            lines.append(labelled("Command", [Span(one_line(sample.command[:500]))]))
+        if copy := self._copy():
+            lines.append(labelled("Copy", joined(copy)))
         if use := self._use(with_cost=not compact):
-            lines.append(_labelled("Chips", use))
+            lines.append(labelled("Chips", use))
         if compact and (steps := list(self._next_steps().items())[:2]):
-            lines.append(_labelled("Next", with_keys(" · ".join(f"`{key}` {words}" for key, words in steps))))
+            lines.append(labelled("Next", with_keys(" · ".join(f"`{key}` {words}" for key, words in steps))))
         return lines
+
+    def _copy(self) -> list[Span]:
+        runs, row = self._state.runs, self._state.watched_run(self._tpu)
+        detail = runs.details.get(row.id) if runs and row else None
+        return looks.mirror_spans(detail.mirror) if detail else []
 
     def _use(self, *, with_cost: bool) -> Line:
         sample = self._sample
@@ -207,118 +225,73 @@ class Overview:
         tall = min(_TALLEST_CURVE, max(shared // 2, shared - len(sample.lines)))
         if curves and headed and tall >= 3:
             (name, values), *curves = curves
-            lines += _section(f"{name} {_number(values[-1])}", _chart(values, width, tall), width)
+            drawn = chart((Series("accent", tuple(enumerate(values))),), width, tall)
+            lines += section(f"{name} {_number(values[-1])}", drawn, width)
         lines += [_spark(name, values, width) for name, values in curves[: max(0, (room - len(lines)) // 2)]]
         count = max(0, room - len(lines) - heading)
         shown = sample.lines[-count:] if count else ()
         label = Span(f"[{sample.worker}] ", worker_tone(sample.worker))
         printed = [[label, Span(plain(text).expandtabs()[: 2 * width])] for text in shown]
-        return lines + (_section("Last lines", printed, width) if headed else printed)
-
-
-def _labelled(label: str, spans: Sequence[Span]) -> Line:
-    return [Span(label.ljust(_LABEL), "muted"), *spans]
+        return lines + (section("Last lines", printed, width) if headed else printed)
 
 
 def _labelled_key(key: str, words: str) -> Line:
-    return [Span(key.ljust(_LABEL), "accent bold"), Span(words, "muted")]
-
-
-def _wrapped(label: str, parts: Sequence[Span], width: int) -> list[Line]:
-    """On one line if they fit, else with as many parts to a line as do, and long ones broken."""
-    room = max(10, width - _LABEL)
-    rows: list[list[Span]] = []
-    for part in parts:
-        for text in textwrap.wrap(one_line(part.text), room, max_lines=4, placeholder="…"):
-            if not rows or sum(len(span.text) + 3 for span in rows[-1]) + len(text) > room:
-                rows.append([])
-            rows[-1].append(Span(text, part.tone))
-    return [_labelled("" if number else label, joined(row)) for number, row in enumerate(rows)]
-
-
-def _section(title: str, lines: list[Line], width: int) -> list[Line]:
-    rule = Span(" " + "─" * (width - len(title) - 1), "field")
-    return [[], [Span(title, "muted bold"), rule], *lines] if lines else []
+    return [Span(key.ljust(LABEL), "accent bold"), Span(words, "muted")]
 
 
 def _number(value: float) -> str:
     return f"{value:.4g}"
 
 
-def _chart(values: tuple[float, ...], width: int, height: int) -> list[Line]:
-    if (bounds := looks.extent(values)) is None:
-        return [[Span("No value is finite.", "bad")]]
-    labels = [f"{bounds[1]:.3g}", *[""] * (height - 2), f"{bounds[0]:.3g}"]
-    margin = max(_LABEL - 2, *map(len, labels))
-    rows = looks.curve(values, max(1, width - margin - 2), height)
-    return [
-        [Span(label.rjust(margin), "muted"), Span(" ┤" if label else " │", "border"), Span(row, "accent")]
-        for label, row in zip(labels, rows, strict=True)
-    ]
-
-
 def _spark(name: str, values: tuple[float, ...], width: int) -> Line:
-    line = looks.sparkline(values, max(1, min(40, width - _LABEL - 24)))
+    line = looks.sparkline(values, max(1, min(40, width - LABEL - 24)))
     change = Span(f" {_number(values[0])} → {_number(values[-1])}")
-    return _labelled(f"{name} ", [Span(line, "accent"), change])
+    return labelled(f"{name} ", [Span(line, "accent"), change])
 
 
 # The pane that previews the cursor's TPU. The table keeps the keys while it shows.
-
-
-_MARGIN = 2
-
-
-class OverviewView(Guarded, Widget):
-    ALLOW_SELECT = False
-
-    def __init__(self) -> None:
-        super().__init__(id="overview")
-        self._shown: tuple[FleetState, Tpu] | None = None
-        self._drawn_size = Size()
-        self._lines: list[Strip] = []
-
-    def show(self, state: FleetState, tpu: Tpu | None) -> None:
-        self._shown = (state, tpu) if tpu else None
-        self._redraw()
-
-    def render_line(self, y: int) -> Strip:
-        if self._drawn_size != self.size:  # a frame comes before the resize event does
-            self._redraw()
-        return padded(self, self._lines[y] if y < len(self._lines) else Strip([]))
-
-    def _redraw(self) -> None:
-        self._drawn_size = width, height = self.size
-        room, dark = width - _MARGIN - 1, self.app.current_theme.dark
-        if self._shown is None:
-            lines = centred(self, not_ready(None))
-        elif room > 0:
-            lines = [_strip(tuple(line), room, dark) for line in Overview(*self._shown).lines(room, height)]
-        else:
-            lines = []
-        if changed := changed_lines(self._lines, lines):
-            self._lines = lines
-            self.refresh(*(Region(0, y, width, 1) for y in changed))
 
 
 class OverviewPane(Pane):
     id = "overview"
     title = "Overview"
     about_a_tpu = True
-    widget: OverviewView
+    widget: LinesView
 
     def __init__(self) -> None:
-        self.widget = OverviewView()
+        self.widget = LinesView(self.id)
+        self._drawn: Sequence[str] = ()
+        self._drawn_from: tuple[object, ...] = (None, None)
+        self._comparison: Draw | None = None
 
     def update(self, state: FleetState, tpu: Tpu | None, feed: Feed | None) -> list[str]:
-        self.widget.show(state, tpu)
+        if self.runs:
+            self.widget.show(self._of_runs(state, self.runs), [Span("No run is selected.", "muted")])
+        else:
+            self._drawn = [row.id] if tpu and (row := state.watched_run(tpu)) else ()
+            self._drawn_from = (None, None)
+            self.widget.show(Overview(state, tpu).lines if tpu else None, not_ready(None))
         return []
+
+    @property
+    def runs_drawn(self) -> Sequence[str]:
+        return self._drawn
+
+    def _of_runs(self, state: FleetState, table: "RunTable") -> Draw | None:
+        """The marked runs, else the cursor's sweep or run."""
+        from tpu_tui.ui.widgets.run_view import Comparison, RunView  # not for the first frame
+
+        details = state.runs.details if state.runs else {}
+        if not table.compares_marks and (table.current is None or table.run):
+            self._drawn, self._drawn_from = [table.run.id] if table.run else (), (None, None)
+            return RunView(table.run, details.get(table.run.id)).lines if table.run else None
+        source = (table.marked_rows if table.compares_marks else table.current, details)
+        if any(map(operator.is_not, source, self._drawn_from)):  # there may be thousands to rank
+            runs = table.targets if table.compares_marks or not table.current else table.current.runs
+            compared = Comparison(runs, details)
+            self._drawn, self._drawn_from = [row.id for row in compared.runs], source
+            self._comparison = lru_cache(1)(compared.lines)
+        return self._comparison
 
     def move(self, lines: int) -> None:
         """It always fits."""
-
-
-@lru_cache(256)
-def _strip(line: tuple[Span, ...], width: int, dark: bool) -> Strip:
-    spans = [Span(" " * _MARGIN), *fitted(line, width)]
-    return Strip([Segment(span.text, style_of(dark, span.tone)) for span in spans if span.text])

@@ -1,7 +1,8 @@
 """What every tab of the dock has."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
 
 from textual.widget import Widget
 
@@ -11,6 +12,9 @@ from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.feeds import Feed
 from tpu_tui.ui.state.fleet import FleetState
 
+if TYPE_CHECKING:
+    from tpu_tui.ui.widgets.runs import RunTable
+
 
 class Pane(ABC):
     id: ClassVar[str]  # its widget's too
@@ -18,6 +22,7 @@ class Pane(ABC):
     actions: ClassVar[tuple[Action, ...]] = ()
     about_a_tpu: ClassVar[bool] = False  # it follows the cursor, and the keys for workers work in it
     widget: Widget
+    runs: "RunTable | None" = None  # while that is on screen, in place of the TPUs
 
     @abstractmethod
     def update(self, state: FleetState, tpu: Tpu | None, feed: Feed | None) -> list[str]:
@@ -28,6 +33,11 @@ class Pane(ABC):
 
     def opened(self, host: ActionScreen) -> None:  # noqa: B027
         """The user has come to it: the time to start fetching what it shows."""
+
+    @property
+    def runs_drawn(self) -> Sequence[str]:
+        """The ids of those whose attempts and curves it needs."""
+        return ()
 
     def count(self, state: FleetState) -> int:
         """For its tab; 0 is not shown."""

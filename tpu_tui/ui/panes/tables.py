@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tpu_tui.model import Phase, Tpu
@@ -17,7 +17,7 @@ from tpu_tui.ui.spans import Paragraph, Span, with_keys, worker_tone
 from tpu_tui.ui.state.feeds import HISTORY, ChipRow, Feed
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.widgets.looks import JOB_LOOKS, block, blocks
-from tpu_tui.ui.widgets.table import Column, Table
+from tpu_tui.ui.widgets.table import Column, Table, fold_mark
 
 if TYPE_CHECKING:  # the first frame needs no job
     from tpu_tui.ops.records.journal import Job
@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # the first frame needs no job
 # The dock's tables: chips, jobs and reservations.
 
 
-def jobs_table() -> Table["Job"]:
+def jobs_table(title: Callable[["Job"], list[Span]]) -> Table["Job"]:
     def status(job: "Job") -> Span:
         symbol, tone = JOB_LOOKS[job.status]
         return Span(f"{symbol} {job.status}", tone)
@@ -36,7 +36,7 @@ def jobs_table() -> Table["Job"]:
 
     table = Table["Job"](
         [
-            Column("JOB", lambda job: Span(job.plan.title, "plain bold"), most=36),
+            Column("JOB", title, most=40),
             Column("STATUS", status),
             Column("ID", lambda job: Span(job.id, "muted"), 2),
             Column("AGE", lambda job: Span(_since(job.created), "muted"), 1, right=True),
@@ -222,23 +222,50 @@ class JobsPane(Pane):
                lambda host: tpu_flows(host).follow(), why_not=_no_job(), footer=1),
         Action(title, ("R",), "resume", "Resume", lambda host: tpu_flows(host).resume(),
                why_not=_no_job("interrupted", "failed", "cancelled"), changes=True, footer=2),
-        Action(title, ("x",), "cancel", "Cancel; this never deletes",
+        Action(title, ("x",), "cancel", "Cancel; this deletes only a race's losers",
                lambda host: tpu_flows(host).cancel_job(), why_not=_no_job(*UNFINISHED), footer=3),
+        Action(title, ("f", "right", "left"), "its jobs", "Unfold or fold a launch's own jobs",
+               lambda host: host.pane_of(JobsPane).toggle_fold(), why_not=_no_job(), footer=4),
     )
     # fmt: on
 
     def __init__(self) -> None:
-        self.widget = jobs_table()
+        self.widget = jobs_table(self._title)
+        self._own: dict[str, list[Job]] = {}  # by the id of the job that they are listed under
+        self._owners: dict[str, str] = {}
+        self._unfolded: set[str] = set()
 
     def update(self, state: FleetState, tpu: Tpu | None, feed: Feed | None) -> list[str]:
-        self.widget.show(state.jobs)
+        ids = {job.id for job in state.jobs}
+        above = {job.id: job.listed_under for job in state.jobs if job.listed_under in ids}
+        self._owners = {job: above.get(owner, owner) for job, owner in above.items()}  # a recovery can race
+        self._own, rows = {}, []
+        for job in state.jobs:
+            if job.id in above:
+                self._own.setdefault(self._owners[job.id], []).append(job)
+        for job in state.jobs:
+            if job.id not in above:
+                rows += [job, *self._own.get(job.id, ())] if job.id in self._unfolded else [job]
+        self.widget.show(rows)
         return []
+
+    def toggle_fold(self) -> None:
+        if job := self.widget.current:
+            owner = self._owners.get(job.id, job.id)
+            self._unfolded ^= {owner}
+            self.widget.select(owner)
+
+    def _title(self, job: "Job") -> list[Span]:
+        own, inner = self._own.get(job.id), job.id in self._owners
+        mark = fold_mark(inner=inner, unfolded=job.id in self._unfolded if own else None)
+        title = Span(job.plan.title, "plain" if inner else "plain bold")
+        return [*([mark] if self._own else []), title, Span(f" +{len(own)}" if own else "", "muted")]
 
     def move(self, lines: int) -> None:
         self.widget.move(lines)
 
     def count(self, state: FleetState) -> int:
-        return sum(job.status in UNFINISHED for job in state.jobs)
+        return sum(job.status in UNFINISHED and not job.listed_under for job in state.jobs)
 
 
 # The pane for reservations and locks.

@@ -8,14 +8,14 @@ from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.content import Content
 from textual.widget import Widget
-from textual.widgets import Input, Label, Static
+from textual.widgets import Static
 
-from tpu_tui.ops.monitoring.noticer import BAD_EVENTS, clock_time
+from tpu_tui.ops.monitoring.noticer import clock_time
 from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.records.plan import Plan, Watch
-from tpu_tui.text import exact_duration, short_duration
+from tpu_tui.text import exact_duration, plural, short_duration
 from tpu_tui.ui.background import explained, in_thread
-from tpu_tui.ui.screens.dialogs import Dialog, buttons, entry, page
+from tpu_tui.ui.screens.dialogs import FRAME_EDGES, FRAME_WIDTH, Agreement, Dialog, page
 from tpu_tui.ui.screens.plan_view import (
     Code,
     Line,
@@ -25,26 +25,18 @@ from tpu_tui.ui.screens.plan_view import (
     flag_to_a_line,
     remark_line,
     single_lines,
+    sweep_table,
     target_table,
+    total_lines,
 )
 from tpu_tui.ui.spans import Span
-from tpu_tui.ui.widgets.looks import JOB_LOOKS
+from tpu_tui.ui.widgets.looks import JOB_LOOKS, event_span
 
 # The dialog that shows a plan. It keeps the targets that it opened with, however the table moves.
 
 
-_FRAME_WIDTH = 104  # as in the stylesheet
-_FRAME_EDGES = 7  # its border, its padding and a scrollbar
-
-
-class Confirm(Dialog[Plan]):
-    AUTO_FOCUS = "#cancel"
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("y", "yes"),
-        Binding("c", "copy"),
-        Binding("n", "back"),
-        Binding("m", "more"),
-    ]
+class Confirm(Agreement[Plan]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("c", "copy"), Binding("m", "more")]
     keys = "y confirm · c copy gcloud · esc cancel"
 
     def __init__(
@@ -66,10 +58,9 @@ class Confirm(Dialog[Plan]):
 
     def body(self) -> ComposeResult:
         yield page(Static(self.paint(Span("Reading the current state…", "muted"))))
-        yield buttons(self.heading, Label(id="ask"), entry(id="typed"), danger=self._danger)
+        yield self.choices(self.heading, danger=self._danger)
 
     def on_mount(self) -> None:
-        self.query_one("#typed").display = False
         self.query_one("#yes").disabled = True
         self.run_worker(self._load())
 
@@ -86,23 +77,26 @@ class Confirm(Dialog[Plan]):
             self.add_class("danger")
         await sheet.mount_all(self._sections(plan))
         self.query_one("#frame").border_title = Content(f"{self.heading} · {plan.project}")
-        if typed := plan.typed_confirmation:
-            self.query_one("#ask", Label).update(self.paint("Press y, then type ", Span(typed, "bad bold")))
-            self.query_one("#typed").display = True
+        self.require(plan.typed_confirmation)
         self.query_one("#yes").disabled = not plan.tasks
         self.plan = plan
 
     def _sections(self, plan: Plan) -> Iterator[Widget]:
         tasks, standings = plan.tasks, [self._standing(task) for task in plan.tasks]
-        if len(tasks) > 1:  # so that no target can hide below the fold
-            names = ", ".join(task.ref.name for task in tasks)
-            yield Static(self.paint(Span(f"{len(tasks)} TPUs: ", "warn bold"), names), classes="block")
+        several = len(tasks) > 1 or bool(plan.sweep)
+        if several:  # so that no target can hide below the fold
+            runs = f"{plural(len(plan.sweep), 'run')} on " if plan.sweep else ""
+            count = Span(f"{runs}{plural(len(tasks), 'TPU')}: ", "warn bold")
+            yield Static(self.paint(count, ", ".join(task.ref.name for task in tasks)), classes="block")
         skips = [Line(Span("Skipped", "warn bold"), [Span(f"{s.ref}: {s.message}")]) for s in plan.skipped]
-        yield from self.line_widgets(skips)
-        if len(tasks) > 1:
-            width = min(self.app.size.width, _FRAME_WIDTH) - _FRAME_EDGES
-            yield Static(self.paint(*target_table(tasks, standings, width)), classes="caption targets")
-            yield from self.line_widgets(list(bulk_lines(tasks, standings)))
+        yield from self.line_widgets([*skips, *total_lines(plan)])
+        width = min(self.app.size.width, FRAME_WIDTH) - FRAME_EDGES
+        if plan.sweep:
+            yield Static(self.paint(*sweep_table(plan, width)), classes="caption targets")
+        if several:
+            if not plan.sweep or any(standing.state for standing in standings):
+                yield Static(self.paint(*target_table(tasks, standings, width)), classes="caption targets")
+            yield from self.line_widgets(list(bulk_lines(tasks, () if plan.sweep else standings)))
         elif tasks:
             yield from self.line_widgets(list(single_lines(tasks[0], standings[0])))
         if commands := flag_to_a_line(plan.commands()):
@@ -110,13 +104,8 @@ class Confirm(Dialog[Plan]):
             yield Code(self.paint_shell(commands))
 
     def action_yes(self) -> None:
-        if self.plan is None or not self.plan.tasks:
-            return
-        typed = self.query_one("#typed", Input)
-        if typed.value.strip() == self.plan.typed_confirmation:
-            self.finish(self.plan)
-        else:
-            self.set_focus(typed)
+        if self.plan and self.plan.tasks:
+            self.agree(self.plan)
 
     def action_copy(self) -> None:
         if self.plan:
@@ -125,13 +114,6 @@ class Confirm(Dialog[Plan]):
     def action_more(self) -> None:
         if self._more:
             self.hand_on(self._more())
-
-    def on_input_submitted(self, event: Input.Submitted) -> None:
-        event.input.add_class("wrong")
-        self.action_yes()
-
-    def on_input_changed(self, event: Input.Changed) -> None:
-        event.input.remove_class("wrong")
 
 
 # The sheet that follows a job as it runs.
@@ -226,7 +208,8 @@ def _event_spans(job: Job) -> Iterator[Span]:
     if job.plan.watches:
         for alert in job.alerts[-_EVENTS_SHOWN:]:
             yield Span(f"{clock_time(alert['time'])}  ", "muted")
-            yield Span(f"{alert['text']}\n", "warn" if alert["what"] in BAD_EVENTS else "plain")
+            tone = event_span(alert["what"], alert["text"]).tone
+            yield Span(f"{alert['text']}\n", tone if tone in ("warn", "bad") else "plain")
     yield Span(_tail(job), "muted")
 
 

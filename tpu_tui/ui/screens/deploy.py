@@ -83,23 +83,11 @@ class RecipeFields:
         return replace(self._recipe, env={}).override(**edits)
 
     def _variables(self, text: str) -> dict[str, str]:
-        try:
-            words = shlex.split(text)
-        except ValueError as error:
-            raise BadInput(
-                "The environment has an open quote.", "Write it like A=1 B='two words'."
-            ) from error
-        shown, variables = self._shown_env(), {}
-        for word in words:
-            name, has_value, value = word.partition("=")
-            if not has_value:
-                if name not in os.environ:
-                    raise not_set([name])
-                value = os.environ[name]
-            elif value == shown.get(name):
-                value = self._recipe.env[name]
-            variables[name] = value
-        return variables
+        shown = self._shown_env()
+        return {
+            name: self._recipe.env[name] if value == shown.get(name) else value
+            for name, value in variables_in(text).items()
+        }
 
     def _shown_env(self) -> dict[str, str]:
         plain = self._recipe.plain_env
@@ -115,6 +103,27 @@ class RecipeFields:
         if isinstance(value, Path) and value.is_relative_to(Path.home()):
             value = "~" / value.relative_to(Path.home())
         return _on_one_line(str(value).strip())
+
+
+def variables_in(text: str) -> dict[str, str]:
+    """A name alone has this shell's value. Raises BadInput."""
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise BadInput("The environment has an open quote.", "Write it like A=1 B='two words'.") from error
+    variables = {}
+    for name, has_value, value in (word.partition("=") for word in words):
+        if not has_value and name not in os.environ:
+            raise not_set([name])
+        variables[name] = value if has_value else os.environ[name]
+    return variables
+
+
+def variables_entry(text: str) -> Input:
+    """For variables that belong to no recipe here."""
+    typed = entry(text, _FIELDS["env"][1])
+    typed.highlighter = _Masker(Recipe(source=Path()))
+    return typed
 
 
 class _Masker(Highlighter):

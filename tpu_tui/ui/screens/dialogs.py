@@ -30,6 +30,8 @@ _SHELL_TONES = (
     (r"(?m)^#.*", "muted"),
 )
 _SCROLLS = {"up": -1, "k": -1, "down": 1, "j": 1, "pageup": -10, "pagedown": 10, "g": -100_000, "G": 100_000}
+FRAME_WIDTH = 104  # as in the stylesheet
+FRAME_EDGES = 7  # its border, its padding and a scrollbar
 _ALIGNED_CHOICES = 28  # a longer name pushes only its own remark along
 _SIDEWAYS = {"left": -20, "right": 20}
 
@@ -158,24 +160,56 @@ class Notice(Dialog[None]):
         yield page(Static(self.paint_error(self.error, "\n\n")))
 
 
-class Question(Dialog[bool]):
-    """Opens on Cancel, so that a repeated Enter never confirms."""
+class Agreement(Dialog[T]):
+    """Opens on Cancel, so that a repeated Enter never confirms. A grave one has a word typed first."""
 
     AUTO_FOCUS = "#cancel"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "yes"), Binding("n", "back")]
-    keys = "y confirm · esc cancel"
+    _word = ""
 
-    def __init__(self, heading: str, text: str, yes: str, danger: bool = True, no: str = "Cancel") -> None:
-        super().__init__(heading, "small danger" if danger else "small")
-        self._text, self._yes, self._no, self._danger = text, yes, no, danger
+    def choices(self, yes: str, *, danger: bool, no: str = "Cancel") -> Horizontal:
+        typed = entry(id="typed")
+        typed.display = False
+        return buttons(yes, Label(id="ask"), typed, danger=danger, no=no)
+
+    def require(self, word: str) -> None:
+        if word:
+            self._word = word
+            self.query_one("#ask", Label).update(self.paint("Press y, then type ", Span(word, "bad bold")))
+            self.query_one("#typed").display = True
+
+    def agree(self, result: T) -> None:
+        typed = self.query_one("#typed", Input)
+        if typed.value.strip() == self._word:
+            self.finish(result)
+        else:
+            self.set_focus(typed)
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        event.input.add_class("wrong")
+        self.action_yes()
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        event.input.remove_class("wrong")
+
+
+class Question(Agreement[bool]):
+    def __init__(
+        self, heading: str, text: str, yes: str, danger: bool = True, no: str = "Cancel", typed: str = ""
+    ) -> None:
+        super().__init__(heading, ("" if typed else "small") + " danger" * danger)
+        self._text, self._yes, self._no, self._danger, self._typed = text, yes, no, danger, typed
         self.keys = f"y confirm · esc {no.lower()}"
 
     def body(self) -> ComposeResult:
         yield page(Static(self.paint(self._text)))
-        yield buttons(self._yes, danger=self._danger, no=self._no)
+        yield self.choices(self._yes, danger=self._danger, no=self._no)
+
+    def on_mount(self) -> None:
+        self.require(self._typed)
 
     def action_yes(self) -> None:
-        self.finish(True)
+        self.agree(True)
 
 
 class Prompt(Dialog[T]):

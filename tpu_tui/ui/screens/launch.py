@@ -15,7 +15,7 @@ from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption
 from tpu_tui.ops.planning.launch import Launch, axes_in
-from tpu_tui.ops.planning.terms import LAUNCH_TERMS, TERMS, Term, is_count
+from tpu_tui.ops.planning.terms import BABYSIT_TERMS, LAUNCH_TERMS, Term, is_count
 from tpu_tui.ops.planning.watch import checked_policy
 from tpu_tui.ops.records.plan import Plan, RunPolicy
 from tpu_tui.remote.deploys.recipes import Recipe
@@ -96,19 +96,19 @@ class BabysitForm(_PolicyForm):
         self._review = review
 
     def body(self) -> ComposeResult:
-        yield page(*map(_row, TERMS))
+        yield page(*map(_row, BABYSIT_TERMS))
         yield _foot("Review")
 
     def _outlook(self) -> str:
-        self._policy(TERMS)
+        self._policy(BABYSIT_TERMS)
         return "Left as they are, it never ends a run, deletes a TPU or changes zone."
 
     def _next_dialog(self) -> Dialog[Plan]:
-        return self._review(self._policy(TERMS))
+        return self._review(self._policy(BABYSIT_TERMS))
 
 
 class LaunchForm(_PolicyForm):
-    AUTO_FOCUS = "#tpu"
+    AUTO_FOCUS = "#run"
 
     def __init__(
         self,
@@ -127,8 +127,9 @@ class LaunchForm(_PolicyForm):
             choices.append((Content(one_line(f"{tpu.name}  {tpu.accelerator_type} · {tpu.zone}")), number))
         common = [term for term in reversed(LAUNCH_TERMS) if term.common]  # in the order in which they happen
         more = [
+            field("Sweep", entry("", "LR=1e-3,3e-4 or a count: a run for each", id="sweep")),
+            field("Parallel", entry("", "the most TPUs for a sweep; else one for each run", id="parallel")),
             *(_row(term) for term in LAUNCH_TERMS if not term.common),
-            field("Sweep", entry("", "LR=1e-3,3e-4 or a count: one TPU for each", id="sweep")),
             *self._fields.rows("source", "dest", "setup"),
         ]
         yield page(
@@ -136,7 +137,7 @@ class LaunchForm(_PolicyForm):
             self._fields.chooser(),
             *self._fields.rows("run", "env"),
             *map(_row, common),
-            Collapsible(*more, title="Restarts, max time, a sweep and more"),
+            Collapsible(*more, title="A sweep, restarts, limits and more"),
         )
         yield _foot("Next")
 
@@ -145,7 +146,10 @@ class LaunchForm(_PolicyForm):
         launch, tpu = self._launch(), self._chosen()
         if not launch.recipe.run.strip():
             raise BadCreateOption("run", "There is no run to launch.", "Give its command.")
-        count = len(self._read("sweep", lambda _: launch.members, {})) or 1
+        runs = len(self._read("sweep", lambda _: launch.members, {})) or 1
+        if launch.parallel and not launch.is_sweep:
+            raise BadCreateOption("parallel", "Parallel is for a sweep.", "Fill in Sweep, or leave it empty.")
+        count = min(runs, launch.parallel or runs)
         if tpu is None:
             return (
                 f"Next you describe the {'TPU' if count == 1 else plural(count, 'TPU')}, and see the price."
@@ -163,10 +167,17 @@ class LaunchForm(_PolicyForm):
 
     def _launch(self) -> Launch:
         launch = Launch("tpu", self._fields.recipe(), policy=self._policy(LAUNCH_TERMS))
+        launch = replace(launch, parallel=self._read("parallel", _parallel, None))
         sweep = self._read("sweep", str, "")
         if is_count(sweep):
             return replace(launch, count=int(sweep))
         return replace(launch, each=self._read("sweep", axes_in, ()))
+
+
+def _parallel(text: str) -> int:
+    if not is_count(text) or not int(text):
+        raise BadInput(f"{text!r} is not a number of TPUs.", "Give 1 or more.")
+    return int(text)
 
 
 def _row(term: Term) -> Widget:

@@ -11,7 +11,7 @@ from textual.containers import HorizontalScroll
 from textual.widgets import Static
 
 from tpu_tui.ops.costs import Price
-from tpu_tui.ops.records.plan import Task
+from tpu_tui.ops.records.plan import Plan, Task, Watch
 from tpu_tui.text import one_line
 from tpu_tui.ui.spans import Span
 
@@ -19,7 +19,7 @@ from tpu_tui.ui.spans import Span
 
 
 _NONE = Span("–", "muted")
-_LABELLED_NOTE = re.compile(r"(Cost|Source|Files|Prelude|Setup|Run|Variables): (.*)", re.DOTALL)
+_LABELLED_NOTE = re.compile(r"(Cost|Quota|Repeats|Source|Files|Prelude|Setup|Run|Variables): (.*)", re.DOTALL)
 _COST = re.compile(r"(.*? an hour|none|unknown\.|free)(.*)", re.DOTALL)
 _DIFFERENCE_TONES = {"+ ": "good", "- ": "bad", "~ ": "warn"}
 _GIVE_WAY = ("TYPE", "$/HOUR", "ZONE", "STATE")
@@ -77,7 +77,7 @@ def bulk_lines(tasks: Sequence[Task], standings: Sequence[RowFacts]) -> Iterator
         if len(about) < len(tasks):
             whose = "" if names_itself else f"{_names([task for task, _ in about])}: "
             spans = [Span(whose, "plain bold"), *spans]
-        elif kind == "cost":
+        elif kind == "cost" and len(tasks) > 1:
             spans = [Span("each: ", "muted"), *(Span(span.text, "muted") for span in spans)]
         if kind == "cost" and total:
             yield total
@@ -121,9 +121,36 @@ def target_table(tasks: Sequence[Task], standings: Sequence[RowFacts], width: in
             widths.pop(heading, None)
     rows = [[Span(heading, "muted") for heading in widths]]
     rows += [[columns[heading][number] for heading in widths] for number in range(len(tasks))]
+    return _table(rows, list(widths.values()))
+
+
+def sweep_table(plan: Plan, width: int) -> list[Span]:
+    """A row for each run. What does not fit is taken from the widest column."""
+    variables = list(dict.fromkeys(name for row in plan.sweep for name, _ in row.variables))
+    places = {task.ref.name: f"{task.summary.partition(' · ')[0]} · {task.ref.zone}" for task in plan.tasks}
+    shared = f"the next free {places[plan.tasks[0].ref.name]}" if len(set(places.values())) == 1 else "any"
+    rows = [[Span(heading, "muted") for heading in ("RUN", *variables, "TPU")]]
+    for row in plan.sweep:
+        values = [Span(dict(row.variables).get(name, "")) for name in variables]
+        rows.append([Span(row.name, "plain bold"), *values, Span(places.get(row.tpu, shared), "muted")])
+    widths = [max(cell_len(one_line(cell.text)) for cell in column) for column in zip(*rows, strict=True)]
+    while sum(widths) + len(_GAP) * (len(widths) - 1) > width and max(widths) > 2:
+        widths[widths.index(max(widths))] -= 1
+    return _table(rows, widths)
+
+
+def total_lines(plan: Plan) -> Iterator[Line]:
+    """Of a sweep as a whole: its cost, its quota, and then the rest."""
+    for text in sorted(plan.totals, key=lambda text: not text.startswith(("Cost", "Quota"))):
+        yield remark_line(
+            "cost" if text.startswith("Cost") else "note", text.replace("Cost in all:", "Cost:")
+        )
+
+
+def _table(rows: Sequence[Sequence[Span]], widths: Sequence[int]) -> list[Span]:
     spans = []
     for row in rows:
-        for cell, size, after in zip(row, widths.values(), [*[_GAP] * (len(row) - 1), "\n"], strict=True):
+        for cell, size, after in zip(row, widths, [*[_GAP] * (len(row) - 1), "\n"], strict=True):
             spans += [Span(_fitted(one_line(cell.text), size), cell.tone), Span(after)]
     return spans[:-1]
 
@@ -164,6 +191,8 @@ class _Shared:
     def form(self, task: Task, text: str) -> str:
         if self._counts[text] > 1:  # word for word, though a TPU be named like one of its words
             return text
+        if isinstance(watch := task.steps[-1], Watch) and watch.run:  # as in its results' folder
+            text = text.replace(f"{task.ref.name}-{watch.run}", "NAME-ID").replace(watch.run, "ID")
         text = re.sub(rf"(?<![\w-]){re.escape(task.ref.name)}(?![\w-])", "NAME", text)
         return text.replace(task.ref.zone, "ZONE") if self._several_zones else text
 

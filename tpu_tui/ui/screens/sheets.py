@@ -1,7 +1,10 @@
 """Dialogs that only show something: a TPU, an event, Host entries, the keys."""
 
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, combinations, pairwise
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from textual.app import ComposeResult
@@ -11,8 +14,10 @@ from textual.widgets import Static
 
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet import details
-from tpu_tui.model import Json, Tpu
+from tpu_tui.model import Group, Json, Tpu
+from tpu_tui.ops.monitoring import quotas
 from tpu_tui.ops.session import Session
+from tpu_tui.ops.workers.stacks import frame_lines, read_dump
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.screens.dialogs import Dialog, page
 from tpu_tui.ui.screens.plan_view import Code
@@ -24,6 +29,7 @@ if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
 
 _THREE_COLUMNS = 160
+_GAUGE = 10
 _FILTER_HELP = {
     "llama 10.1": "Every word must appear",
     "state:preempted": "Also health: zone: type: name:",
@@ -33,6 +39,14 @@ _FILTER_HELP = {
     "run:failed": "Also idle, stalled and watched",
     "idle>1h": "Also duty<5 and cost>=10",
     "!state:ready": "Not",
+}
+_RUN_FILTER_HELP = {
+    "sweep 3e-4": "Every word must appear",
+    "failed": "Also diverged, dirty and rerun",
+    "state:running": "Also sweep: tpu: zone: commit:",
+    "LR=3e-4,1e-3": "A variable with either value",
+    "loss<2": "Also cost>10, age<12h, LR>1e-3",
+    "!failed": "Not",
 }
 
 
@@ -144,6 +158,104 @@ class HostEntries(Dialog[None]):
             self.copy(self._entries)
 
 
+class StackSheet(Dialog[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("r", "read"),
+        Binding("c", "copy"),
+        Binding("enter,Y", "back"),
+    ]
+    keys = "r read again · c copy · ↑↓ scroll · esc back"
+
+    def __init__(self, workbench: "Workbench", group: Group) -> None:
+        super().__init__(f"Stacks · {group.title}", "wide")
+        self._workbench, self._group = workbench, group
+        self._text = ""
+
+    def body(self) -> ComposeResult:
+        yield page(Static())
+
+    def on_mount(self) -> None:
+        self.action_read()
+
+    def action_read(self) -> None:
+        self._say("Reading each worker's stacks…")
+        self.run_worker(self._load(), exclusive=True)
+
+    def action_copy(self) -> None:
+        if self._text:
+            self.copy(self._text)
+
+    def _say(self, words: str) -> None:
+        self.query_one(Static).update(self.paint(Span(words, "muted")))
+
+    async def _load(self) -> None:
+        installing = partial(self._say, "Installing py-spy under ~/.tpu-tui, where it is missing…")
+        dump = await read_dump(self._workbench, self._group, installing)
+        self._text = dump.text
+        text = self.paint(Span(dump.summary, "warn bold" if dump.odd else "plain bold"))
+        for problem in dump.problems:
+            text += self.paint("\n") + self.paint_error(problem)
+        text += self.paint(*(Span(f"\n{note}", "warn") for note in dump.notes))
+        for stack in dump.stacks:
+            who, command = dump.heading(stack)
+            tone = "warn" if stack.odd else "accent" if stack.main else "muted"
+            frames = Span("\n".join(frame_lines(stack)), "plain" if stack.main else "muted")
+            heading = Span(f"\n\n{'▲ ' * stack.odd}{who}", f"{tone} bold")
+            text += self.paint(heading, Span(f"\n  $ {command}\n", "muted"), frames)
+        self.query_one(Static).update(text)
+
+
+class QuotaSheet(Dialog[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter,Q", "back")]
+    keys = "↑↓ scroll · esc back"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(f"Quota · {session.settings.project}")
+        self._session = session
+
+    def body(self) -> ComposeResult:
+        yield page(Static(self.paint(Span("Asking Google for the limits…", "muted"))))
+
+    def on_mount(self) -> None:
+        self.run_worker(self._load())
+
+    async def _load(self) -> None:
+        try:
+            text = self.paint(*await in_thread(lambda: list(self._spans())))
+        except TpuTuiError as error:
+            text = self.paint_error(error, "\n\n")
+        self.query_one(Static).update(text)
+
+    def _spans(self) -> Iterator[Span]:
+        settings = self._session.settings
+        snapshot = Session(replace(settings, zones=())).fleet()  # a region's use is in all of its zones
+        found = quotas.look_up(self._session, snapshot.tpus)
+        rooms = sorted(found.rooms(settings.zones), key=lambda room: not room.used)
+        rooms += [] if settings.zones else found.defaults()
+        if problem := snapshot.problem():
+            yield Span(f"Use may be higher than shown. {problem.message}\n\n", "warn")
+        yield Span(f"{'ZONE':19}{'QUOTA':24}{'':{_GAUGE}}{'USED':>6}{'LIMIT':>7}{'LEFT':>7}\n", "muted bold")
+        for room in rooms:
+            yield from _room_spans(room)
+        yield Span(
+            "\nA TPU uses the number in its type. Use is approximate.\nQuota is not capacity.", "muted"
+        )
+
+
+def _room_spans(room: quotas.Room) -> Iterator[Span]:
+    """What is left may be the region's remainder, which is the smaller."""
+    name = room.metric.removeprefix("tpu-").replace("-preemptible", "")
+    name = name.replace("v5s-litepod", "v5e").replace("v4s-pod", "v4").replace("-", " ")
+    full = 0 if room.left is None else math.ceil(_GAUGE * room.used / max(1, room.used + room.left))
+    limit, left = ("none" if number is None else f"{number:,}" for number in (room.limit, room.left))
+    yield Span(f"{'any other' if room.zone == quotas.OTHER_ZONES else room.zone:19}", "muted")
+    yield Span(f"{name:13}", "plain bold")
+    yield Span(f"{'spot' if room.spot else 'on-demand':11}", "teal" if room.spot else "muted")
+    yield from (Span("━" * full, "bad" if room.left == 0 else "good"), Span("━" * (_GAUGE - full), "field"))
+    yield Span(f"{room.used:>6,}{limit:>7}")
+    yield Span(f"{'any' if room.left is None else left:>7}\n", "bad bold" if room.left == 0 else "plain bold")
+
+
 class KeyHelp(Protocol):
     """What the help needs of an action."""
 
@@ -161,15 +273,19 @@ class Help(Dialog[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("question_mark", "back")]
     keys = "↑↓ scroll · esc back"
 
-    def __init__(self, actions: Iterable[KeyHelp]) -> None:
+    def __init__(self, actions: Iterable[KeyHelp], *, of_runs: bool) -> None:
         super().__init__("Keys", "wide")
+        self._of_runs = of_runs
         self._groups: dict[str, dict[str, str]] = {}
         for action in actions:
             self._groups.setdefault(action.group, {})[action.shown_keys] = action.help
 
     def body(self) -> ComposeResult:
         blocks, groups = [], list(self._groups.items())
-        for group, keys in [*groups[:3], ("Filter", _FILTER_HELP), *groups[3:]]:
+        if self._of_runs:  # their keys come first
+            groups.sort(key=lambda group: "runs" not in group[0].lower())
+        groups.insert(3 - self._of_runs, ("Filter", _RUN_FILTER_HELP if self._of_runs else _FILTER_HELP))
+        for group, keys in groups:
             width = max(9, *map(len, keys))
             lines = [
                 s
@@ -177,9 +293,14 @@ class Help(Dialog[None]):
                 for s in (Span(f"\n{key:{width}}  ", "accent bold"), Span(text))
             ]
             blocks.append(self.paint(Span(group, "muted bold"), *lines, "\n\n"))
-        starts = [0, 2, 6] if self.app.size.width >= _THREE_COLUMNS else [0, 3]
-        self.set_class(len(starts) == 3, "widest")
-        columns = [self.paint().join(blocks[start:end]) for start, end in pairwise([*starts, len(blocks)])]
+        count = 3 if self.app.size.width >= _THREE_COLUMNS else 2
+        self.set_class(count == 3, "widest")
+        tops = [0, *accumulate(block.plain.count("\n") for block in blocks)]
+        splits = ((0, *cuts, len(blocks)) for cuts in combinations(range(1, len(blocks)), count - 1))
+        evenest = min(
+            splits, key=lambda edges: max(tops[end] - tops[start] for start, end in pairwise(edges))
+        )
+        columns = [self.paint().join(blocks[start:end]) for start, end in pairwise(evenest)]
         for column in columns:
             column.rstrip()
         yield page(Container(*map(Static, columns), id="columns"))

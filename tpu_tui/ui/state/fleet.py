@@ -1,7 +1,6 @@
 """Everything that the main screen shows: the fleet, and what this machine knows about each TPU."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,22 +10,21 @@ from tpu_tui.fleet import snapshot
 from tpu_tui.fleet.select import Use, fits
 from tpu_tui.model import Key, Ref, Scope, Tpu
 from tpu_tui.ops.costs import Price, cost
-from tpu_tui.ops.monitoring.noticer import BAD_EVENTS, Recap, clock_time, summed_up
 from tpu_tui.ops.monitoring.sampler import Sampler, can_sample
 from tpu_tui.ops.monitoring.use import use_of
-from tpu_tui.ops.records import history
-from tpu_tui.ops.records.history import Event
 from tpu_tui.ops.records.statuses import LOGIN_NOTE, UNFINISHED
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.telemetry.readings import Activity
 from tpu_tui.reservations.reservation import Reservation
-from tpu_tui.settings import Settings
 from tpu_tui.ui.background import explained
 from tpu_tui.ui.spans import Span
+from tpu_tui.ui.state.past import Past
 
 if TYPE_CHECKING:  # the first frame needs no job and no API
     from tpu_tui.fleet.poller import Poller
     from tpu_tui.ops.records.journal import Job, Progress
+    from tpu_tui.ops.runs.rows import RunRow
+    from tpu_tui.ui.state.runs import RunsState
 
 # What a row or a job's task is about. A name alone does not say: a node and a queued resource can
 # share one, and two requests can ask for the same node.
@@ -55,66 +53,6 @@ def feed_key(scope: Scope, tpu: Tpu) -> FeedKey:
     if len(tpu.node_names) == 1:
         return FeedKey(Key(scope, "node", Ref(tpu.zone, tpu.node_names[0])), request)
     return FeedKey(Key(scope, tpu.kind, tpu.ref), request)
-
-
-# The project's history as the screen shows it, and the summary of what happened while the app was shut.
-
-
-_NOTE_OPEN_SECONDS = 60
-
-
-class Summary(NamedTuple):
-    since: str  # a clock time
-    text: str
-    troubling: bool
-
-
-class Past:
-    """`read` and `leave` block. They replace whole values, so the screen may look while they run."""
-
-    def __init__(self) -> None:
-        self.events: Sequence[Event] = ()  # newest first
-        self.summary: Summary | None = None
-        self.summary_seen = False
-        self.caught_up: float | None = None  # when the first listing had been compared with the last one
-        self._by_ref: dict[Ref, list[Event]] = {}
-        self._recap: Recap | None = None
-        self._read_from: object = None
-        self._noted_open = time.monotonic()
-
-    def about(self, tpu: Tpu) -> Sequence[Event]:
-        """Newest first. A request's story includes its nodes', and a node's its request's."""
-        refs = {*tpu.refs, Ref(tpu.zone, tpu.queued_resource)}
-        found = [self._by_ref[ref] for ref in refs if ref in self._by_ref]
-        if len(found) == 1:
-            return found[0]
-        return sorted((event for events in found for event in events), key=lambda event: -event.time)
-
-    def read(self, settings: Settings) -> None:
-        if not settings.project:
-            return
-        recap = self._recap = self._recap or Recap(settings)
-        if time.monotonic() - self._noted_open > _NOTE_OPEN_SECONDS:
-            self._noted_open = time.monotonic()
-            self.leave()
-        source = history.revision(settings)
-        if source == self._read_from:
-            return
-        events = history.read(settings)
-        by_ref = defaultdict(list)
-        for event in reversed(events):
-            by_ref[event.ref].append(event)
-        self.events, self._by_ref, self._read_from = events[::-1], dict(by_ref), source
-        # A run's end in the night is recorded when it is first sampled, but bears its own time.
-        missed = [event for event in events if recap.since <= event.time <= (self.caught_up or time.time())]
-        if text := summed_up(missed):
-            troubling = any(event.event in BAD_EVENTS for event in missed)
-            self.summary = Summary(clock_time(recap.since), text, troubling)
-
-    def leave(self) -> None:
-        """An app that never saw the fleet has told the user nothing, so it does not count as a visit."""
-        if self._recap and self.caught_up:
-            self._recap.still_open()
 
 
 # Everything that the main screen shows: the fleet, and what this machine knows about each TPU.
@@ -157,6 +95,7 @@ class FleetState:
         self.run_summaries: dict[FeedKey, Span] = {}
         self.sampler: Sampler | None = None  # from the first listing on
         self.past = Past()
+        self.runs: RunsState | None = None  # once they have been read
         self.dismissed: set[str] = set()
         self._latest_change: dict[Key, JobTask] = {}
         self._latest_watch: dict[Key, JobTask] = {}
@@ -197,7 +136,7 @@ class FleetState:
     def read_local(self) -> None:
         """What cannot be read is named, and hides nothing else."""
         problems = []
-        for read in (self._read_jobs, self._read_reservations, self._read_history):
+        for read in (self._read_jobs, self._read_reservations, self._read_runs, self._read_history):
             try:
                 problems += read()
             except (OSError, TpuTuiError) as error:
@@ -258,6 +197,24 @@ class FleetState:
         """What the app's own deploy or copy has to say, which outweighs a sample."""
         return self.run_summaries.get(feed_key(self.scope, tpu)) if self.run_summaries else None
 
+    @property
+    def failed_runs(self) -> frozenset[str]:
+        return self.runs.failed if self.runs else frozenset()
+
+    def count_failed(self, samples: Iterable[Activity]) -> int:
+        """Those that are on TPUs now, and the recent ones whose TPUs have gone, or gone on to other work."""
+        tags = [sample.verdict.tag for sample in samples if sample.failed]
+        return len(self.failed_runs | {tag.run for tag in tags if tag}) + tags.count(None)
+
+    def watched_run(self, tpu: Tpu) -> "RunRow | None":
+        watched = self.runs.watched if self.runs else {}
+        return watched.get(tpu.ref) or (
+            watched.get(Ref(tpu.zone, tpu.queued_resource)) if tpu.queued_resource else None
+        )
+
+    def tpus_of(self, run: "RunRow | None") -> list[Tpu]:
+        return self.runs.tpus_of(self.snapshot, run) if self.runs and run else []
+
     def holder(self, tpu: Tpu) -> Reservation | None:
         holds = [held for held in self.reservations if held.covers(tpu.ref)]
         return max(holds, key=lambda held: held.alive, default=None)
@@ -315,8 +272,17 @@ class FleetState:
         return self.session.reservations.unreadable()
 
     def _read_history(self) -> list[TpuTuiError]:
-        self.past.read(self.session.settings)
+        if self.session.settings.project:
+            self.past.read(self.session.settings, self.runs.rows if self.runs else ())
         return []
+
+    def _read_runs(self) -> list[TpuTuiError]:
+        from tpu_tui.ui.state.runs import RunsState
+
+        if not self.session.settings.project:
+            return []
+        self.runs = self.runs or RunsState(self.session)
+        return self.runs.read(self.past.last_open(self.session.settings))
 
     def _latest_of(self, tpu: Tpu, latest: dict[Key, JobTask]) -> JobTask | None:
         if not latest:

@@ -99,7 +99,7 @@ class Header(Bar):
         self._counts: Counter[str] = Counter()
         self._chips = 0
         self._burn = ""
-        self._turns = -1
+        self._turns: object = None
         self._troubles: list[Item] = []
 
     def update(self, state: FleetState, tpus: Sequence[Tpu]) -> None:
@@ -138,15 +138,15 @@ class Header(Bar):
 
     def _count(self, state: FleetState, tpus: Sequence[Tpu]) -> None:
         if tpus is not self._counted:
-            self._counted, self._turns = tpus, -1
+            self._counted, self._turns = tpus, None
             real = [tpu for tpu in tpus if tpu.state != ABSENT]
             self._counts = Counter(tpu.state for tpu in real)
             self._chips = sum(tpu.chips for tpu in real if tpu.workers and not tpu.hopeless)
             self._burn = burn_rate(state.session.settings, real).short if real else ""
-        if state.sampler and self._turns != state.sampler.turns:
-            self._turns = state.sampler.turns
+        if self._turns != (turns := (state.sampler and state.sampler.turns, state.failed_runs)):
+            self._turns = turns
             samples = [sample for tpu in tpus if (sample := state.activity_of(tpu))]
-            failed = sum(sample.failed for sample in samples)
+            failed = state.count_failed(samples)
             stalled = sum(sample.stalled for sample in samples)
             idle = sum(sample.idle_since is not None for sample in samples)
             troubles = (

@@ -15,7 +15,7 @@ from tpu_tui.ui.spans import Paragraph, Span, with_keys
 from tpu_tui.ui.state.fleet import ABSENT, FleetState
 from tpu_tui.ui.widgets.bars import set_border
 from tpu_tui.ui.widgets.looks import block, doing, health_span, idle_span, joined, state_span
-from tpu_tui.ui.widgets.table import Column, Table
+from tpu_tui.ui.widgets.table import Column, MainTable
 
 # The fleet table's columns.
 
@@ -123,17 +123,13 @@ def _use(state: FleetState, tpu: Tpu) -> Span | list[Span]:
 # The table of TPUs, with its filter and marks.
 
 
-class FleetTable(Table[Tpu]):
+class FleetTable(MainTable[Tpu]):
     def __init__(self, state: FleetState) -> None:
         super().__init__(fleet_columns(state, self.dropped), self._row_id, id="fleet")
         self.sorted_by = self.columns[0]
-        self.query_text = ""
-        self.marks: set[tuple[object, ...]] = set()
         self.all: list[Tpu] = []
         self.spell_out = True  # the cursor's activity, on the lower border
         self._state = state
-        self._displaced_from: Tpu | None = None  # by a filter that is being typed
-        self._marked: tuple[list[Tpu], int, list[Tpu]] | None = None  # rows, count of marks, those marked
         self._built_with: object = None
         self._built_from: tuple[object, ...] = ()
         self._shared: set[Ref] = set()  # names that several rows have
@@ -141,15 +137,11 @@ class FleetTable(Table[Tpu]):
     @property
     def targets(self) -> list[Tpu]:
         """What a key acts on: the marked rows that the filter shows, else the cursor's."""
-        if not self.marks:
-            return [self.current] if self.current else []
-        # Every hint in the footer asks, at every key.
-        if not (self._marked and self._marked[0] is self.rows and self._marked[1] == len(self.marks)):
-            self._marked = (self.rows, len(self.marks), [tpu for tpu in self.rows if self.marked(tpu)])
-        return self._marked[2]
+        return self.marked_rows if self.marks else [self.current] if self.current else []
 
-    def marked(self, row: Tpu) -> bool:
-        return _mark(row) in self.marks
+    def marks_of(self, row: Tpu) -> set[Hashable]:
+        """With the id in it, a mark never passes to a newer TPU of the same name."""
+        return set() if row.state == ABSENT else {(row.kind, row.zone, row.name, row.id)}
 
     def dimmed(self, row: Tpu) -> bool:
         return self._state.snapshot.is_stale(row)
@@ -158,50 +150,10 @@ class FleetTable(Table[Tpu]):
         key = super().sort_key(row)
         return None if key is None else (key, natural_key(row.name), row.zone)
 
-    def toggle_mark(self) -> None:
-        if (tpu := self.current) and tpu.state != ABSENT:
-            self.marks ^= {_mark(tpu)}
-            self._marked = None
-            self.move(1)
-
-    def toggle_all_marks(self) -> None:
-        """Marks the rows that the filter shows or, if they are all marked, unmarks them."""
-        shown = {_mark(tpu) for tpu in self.rows if tpu.state != ABSENT}
-        self.marks = self.marks - shown if shown <= self.marks else self.marks | shown
-        self._marked = None
-
     def bring_into_view(self, tpus: Sequence[Tpu]) -> None:
         """Put the cursor on one of these, since the panes follow it."""
         if tpus and not (self.current and _full_id(self.current) in map(_full_id, tpus)):
             self.select(self._row_id(tpus[0]))
-
-    def reverse(self) -> None:
-        assert self.sorted_by
-        self.sort(self.sorted_by)
-
-    def sort_by_next(self) -> None:
-        assert self.sorted_by
-        self.sort(self.columns[(self.columns.index(self.sorted_by) + 1) % len(self.columns)])
-
-    def filter(self, text: str) -> None:
-        """A half-typed word may hide the cursor's row, so the cursor goes back once that row does."""
-        self.query_text = text
-        chosen = self._displaced_from or self.current
-        self._rebuild()
-        if chosen and _mark(chosen) in map(_mark, self.rows):
-            self.select(self._row_id(chosen))
-            return
-        if self.current is None and self.rows:  # the user's own doing, unlike a refresh
-            self.select(self._row_id(self.rows[0]))
-        self._displaced_from = chosen
-
-    def select(self, identity: Hashable) -> None:
-        self.settle()
-        super().select(identity)
-
-    def settle(self) -> None:
-        """The row that the cursor is on now is the user's choice."""
-        self._displaced_from = None
 
     def update(self) -> None:
         state = self._state
@@ -211,21 +163,13 @@ class FleetTable(Table[Tpu]):
             self._built_from = source
             self._take(state.tpus())
         elif self._outdated():
-            self._rebuild()
+            self.rebuild()
         else:
             self.redraw()
-        count = f"{len(self.rows)} of {len(self.all)}" if self.query_text else str(len(self.all))
-        hidden = len(self.marks) - len(self.targets) if self.marks else 0
-        details = {
-            f"/{self.query_text}": self.query_text,
-            f"{len(self.marks) - hidden} marked": self.marks,
-            f"{hidden} hidden or gone, and left out": hidden,
-        }
         # The column is often too narrow for a whole error, so the cursor's row gets the border as well.
         doing = self._cut_activity(self.current) if self.current and self.spell_out else ""
-        set_border(
-            self, [(f"TPUs ({count})", "bold")], [text for text, shown in details.items() if shown], doing
-        )
+        title = [(f"TPUs ({self.count_of(len(self.rows), len(self.all))})", "bold")]
+        set_border(self, title, self.details, doing)
 
     def _cut_activity(self, tpu: Tpu) -> str:
         """Empty if its cell has room for it. A cell that stands in for the use column has more to hold."""
@@ -249,12 +193,12 @@ class FleetTable(Table[Tpu]):
         shared = {Ref(*name) for name, rows in names.items() if rows > 1}
         was, changed = self.current, shared ^ self._shared
         self.all, self._shared = tpus, shared
-        self._rebuild()
+        self.rebuild()
         if was and was.ref in changed and _full_id(was) in map(_full_id, tpus):
             self.select(self._row_id(was))
             self.redraw()
 
-    def _rebuild(self) -> None:
+    def rebuild(self) -> None:
         self.empty = self._why_empty()
         self._built_with = self._state.use_revision
         fits = matcher(self.query_text, self._state.use_of)
@@ -280,8 +224,3 @@ class FleetTable(Table[Tpu]):
 
 def _full_id(tpu: Tpu) -> tuple[object, ...]:
     return tpu.ref, tpu.kind, tpu.queued_resource
-
-
-def _mark(tpu: Tpu) -> tuple[object, ...]:
-    """With the id in it, a mark never passes to a newer TPU of the same name."""
-    return tpu.kind, tpu.zone, tpu.name, tpu.id

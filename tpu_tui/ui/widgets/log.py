@@ -59,7 +59,8 @@ class LogPane(Guarded, Widget, can_focus=True):
             modes.append("loading…")
         elif self.buffer and self.buffer.has_older:
             modes.append("more above")
-        return modes + [mode for mode, on in (("folded", self.fold), ("wrapped", self.wrap)) if on]
+        modes += [mode for mode, on in (("folded", self.fold), ("wrapped", self.wrap)) if on]
+        return [*modes, self.buffer.progress.words] if self.buffer and self.buffer.progress else modes
 
     def attach(self, buffer: LogBuffer | None, workers: int) -> None:
         """`buffer` is the live log."""

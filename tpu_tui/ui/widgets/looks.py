@@ -6,13 +6,19 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 from statistics import fmean
+from typing import TYPE_CHECKING
 
+from tpu_tui import clock
 from tpu_tui.fleet.details import age
 from tpu_tui.model import DEAD_STATES, QUEUE_STATES, Phase, Tpu
+from tpu_tui.ops.records.last_words import event_words
 from tpu_tui.remote.telemetry.readings import Activity
 from tpu_tui.text import one_line, short_duration, time_left
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT, FleetState, JobTask
+
+if TYPE_CHECKING:  # the first frame needs no run
+    from tpu_tui.ops.records.mirror import Mirror
 
 # How states, jobs and events look. Each is a word and a symbol first, and a colour second.
 
@@ -36,13 +42,13 @@ JOB_LOOKS = {
     "pending": ("·", "muted"),
 }
 _EVENT_LOOKS = {
-    **dict.fromkeys(("run_failed", "failed", "preempted", "login"), ("✗", "bad")),
-    **dict.fromkeys(("stalled", "stood_down", "unwatched", "expired"), ("▲", "warn")),
+    **dict.fromkeys(("run_failed", "failed", "preempted", "login", "diverged"), ("✗", "bad")),
+    **dict.fromkeys(("stalled", "unwatched", "expired", "mirror_paused"), ("▲", "warn")),
     **dict.fromkeys(("kept", "interrupted", "notify_failed"), ("!", "warn")),
     **dict.fromkeys(("recovered", "run_restarted"), ("↻", "teal")),
     **dict.fromkeys(("created", "started"), ("●", "good")),
-    **dict.fromkeys(("deleted", "stopped", "run_killed"), ("■", "muted")),
-    "run_finished": ("✓", "good"),
+    **dict.fromkeys(("deleted", "stopped", "run_killed", "watch_ended"), ("■", "muted")),
+    **dict.fromkeys(("run_finished", "finished"), ("✓", "good")),
     "deployed": ("▸", "accent"),
     "waiting": ("◌", "violet"),
 }
@@ -63,17 +69,16 @@ def health_span(tpu: Tpu) -> Span:
     return Span(f"▲ {tpu.health.removeprefix('UNHEALTHY_').lower()}", "warn")
 
 
-def event_span(event: str) -> Span:
-    symbol, tone = _EVENT_LOOKS.get(event, ("·", "muted"))
-    return Span(f"{symbol} {event.replace('_', ' ')}", tone)
+def event_span(event: str, message: str) -> Span:
+    words = event_words(event, message)
+    symbol, tone = _EVENT_LOOKS.get(words.replace(" ", "_"), ("·", "muted"))
+    return Span(f"{symbol} {words}", tone)
 
 
 # Numbers drawn with characters.
 
 
 _BLOCKS = "▁▂▃▄▅▆▇"  # no full block, so that rows do not run together
-_BRAILLE = 0x2800
-_DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # a cell's bits: by column, from the top
 
 
 def block(percent: float) -> str:
@@ -84,39 +89,19 @@ def blocks(percents: Sequence[float | None]) -> str:
     return "".join(" " if percent is None else block(percent) for percent in percents)
 
 
-def extent(values: Sequence[float]) -> tuple[float, float] | None:
-    """The lowest and highest. None if there is nothing but nan and infinity."""
-    finite = [value for value in values if math.isfinite(value)]
-    return (min(finite), max(finite)) if finite else None
-
-
 @lru_cache(64)
 def sparkline(values: tuple[float, ...], width: int) -> str:
     shares = _shares(values, min(width, len(values)))
     return blocks([None if share is None else 100 * share for share in shares])
 
 
-@lru_cache(64)
-def curve(values: tuple[float, ...], width: int, height: int) -> list[str]:
-    """Lines of braille, from the top. The curve has a gap where the values are nan or infinite."""
-    cells = [[0] * width for _ in range(height)]
-    lowest = 4 * height - 1
-    ys = [None if share is None else round((1 - share) * lowest) for share in _shares(values, 2 * width)]
-    for x, (before, y) in enumerate(pairwise([None, *ys])):
-        if y is not None:
-            start = y if before is None or before == y else before + (1 if y > before else -1)
-            for dot in range(min(start, y), max(start, y) + 1):
-                cells[dot // 4][x // 2] |= _DOTS[x % 2][dot % 4]
-    return ["".join(chr(_BRAILLE + bits) if bits else " " for bits in row) for row in cells]
-
-
 def _shares(values: Sequence[float], count: int) -> list[float | None]:
     """`count` evenly spaced points, each from 0 for the lowest value to 1 for the highest."""
-    if (bounds := extent(values)) is None:
+    if not (finite := [value for value in values if math.isfinite(value)]):
         return [None] * count
-    low, high = bounds[0] / 2, bounds[1] / 2  # halved, so that their difference cannot overflow
+    low, high = min(finite) / 2, max(finite) / 2  # halved, so that their difference cannot overflow
     shares = [0.5 + 0 * value if low == high else (value / 2 - low) / (high - low) for value in values]
-    points = _averaged(shares, count) if len(shares) >= count else _stretched(shares, count)
+    points = _averaged(shares, count)
     return [max(0.0, min(point, 1.0)) if math.isfinite(point) else None for point in points]
 
 
@@ -124,15 +109,6 @@ def _averaged(shares: Sequence[float], count: int) -> list[float]:
     edges = [number * len(shares) // count for number in range(count + 1)] if count else []
     groups = ([share for share in shares[a:b] if math.isfinite(share)] for a, b in pairwise(edges))
     return [fmean(group) if group else math.nan for group in groups]
-
-
-def _stretched(shares: Sequence[float], count: int) -> list[float]:
-    points = []
-    for number in range(count):
-        whole, part = divmod(number * (len(shares) - 1) / (count - 1), 1)
-        before = shares[int(whole)]
-        points.append(before + (shares[int(whole) + 1] - before) * part if part else before)
-    return points
 
 
 # What a TPU is doing, in words: its job, its babysitter, its run, and what the cloud has to say.
@@ -184,6 +160,16 @@ def idle_span(sample: Activity | None) -> Span | None:
     if sample is None or (seconds := sample.idle_seconds) is None:
         return None
     return Span(f"idle {short_duration(seconds)}" if seconds >= 60 else "idle", "warn")
+
+
+def mirror_spans(mirror: "Mirror") -> list[Span]:
+    """How much a preemption would cost now."""
+    age = "" if mirror.taken is None else f"{time_left(max(0, clock.now() - mirror.taken))} old"
+    return [
+        Span(text, tone)
+        for text, tone in ((age, "plain"), (mirror.paused and f"paused: {mirror.paused}", "warn"))
+        if text
+    ]
 
 
 def _job(change: JobTask, *, named: bool = False) -> Span:

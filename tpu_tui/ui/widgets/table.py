@@ -3,7 +3,7 @@
 Textual's DataTable takes 100 ms for any update at 2,000 rows, and its cursor follows the row number.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from operator import itemgetter
@@ -108,13 +108,20 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
     def dimmed(self, row: T) -> bool:
         return False
 
+    def widest(self, column: Column[T]) -> int:
+        return column.most
+
+    def stays(self, column: Column[T]) -> bool:
+        """However narrow the table is."""
+        return column is self.sorted_by
+
     def sort_key(self, row: T) -> Any:
         assert self.sorted_by
         return (self.sorted_by.key or self.sorted_by.text)(row)
 
     def show(self, rows: Sequence[T]) -> None:
         before = self._positions.get(self._cursor)
-        self.rows = self._ordered(rows) if self.sorted_by else list(rows)
+        self.rows = self.ordered(rows) if self.sorted_by else list(rows)
         self._positions = {self._identity(row): position for position, row in enumerate(self.rows)}
         if self._cursor is None and self.rows:
             self._cursor = self._identity(self.rows[0])
@@ -195,7 +202,7 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
         self.move(-1)
         self.post_message(self.Moved())
 
-    def _ordered(self, rows: Sequence[T]) -> list[T]:
+    def ordered(self, rows: Sequence[T]) -> list[T]:
         keyed = [(self.sort_key(row), row) for row in rows]
         known = sorted(
             (pair for pair in keyed if pair[0] is not None), key=itemgetter(0), reverse=self.descending
@@ -211,7 +218,7 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
             widest = max([self._wanted.get(number, 0), *map(_width, {cells[number] for cells in rows})])
             if widest or not column.shrinks or column is self.sorted_by:
                 widest = max(widest, column.least, len(column.title) + (column is self.sorted_by))
-            self._wanted[number] = min(widest, max(column.most, column.least))
+            self._wanted[number] = min(widest, max(self.widest(column), column.least))
 
     def _fit_columns(self) -> None:
         """Minor columns give way to all of the filling column's text, and the others to its first part."""
@@ -232,7 +239,7 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
             needed = whole if column.priority >= MINOR else first_part
             if not column.priority or spare() >= needed:
                 break
-            if column is self.sorted_by:
+            if self.stays(column):
                 continue
             dropped.add(column.title)
             if column.shrinks:
@@ -272,6 +279,105 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
         gutter = (Span("▌" if here else " ", "accent"), Span("✓" if self.marked(row) else " ", "warn bold"))
         on = ("cursor" if self.has_focus else "surface") if here else ""
         return _draw(gutter, cells, self._slots, dark, on, scroll)
+
+
+class MainTable(Table[T]):
+    """A table at the top of the screen, with its filter and marks."""
+
+    def __init__(self, columns: Sequence[Column[T]], identity: Callable[[T], Hashable], id: str) -> None:
+        super().__init__(columns, identity, id)
+        self.query_text = ""
+        self.marks: set[Hashable] = set()
+        self._displaced_from: T | None = None  # by a filter that is being typed
+        self._marked: tuple[list[T], int, list[T]] | None = None  # rows, count of marks, those marked
+
+    def marks_of(self, row: T) -> set[Hashable]:
+        """What marking this row marks."""
+        raise NotImplementedError
+
+    def update(self) -> None:
+        """Follow the state."""
+        raise NotImplementedError
+
+    def rebuild(self) -> None:
+        """Show the rows that the filter lets through."""
+        raise NotImplementedError
+
+    @property
+    def markable(self) -> Iterable[T]:
+        return self.rows
+
+    @property
+    def marked_rows(self) -> list[T]:
+        """Those that the filter shows. Every hint in the footer asks, at every key."""
+        if not self.marks:
+            return []
+        if not (self._marked and self._marked[0] is self.rows and self._marked[1] == len(self.marks)):
+            self._marked = (self.rows, len(self.marks), list(filter(self.marked, self.markable)))
+        return self._marked[2]
+
+    @property
+    def details(self) -> list[str]:
+        """For the border."""
+        hidden = len(self.marks) - len(self.marked_rows)
+        details = {
+            f"/{self.query_text}": self.query_text,
+            f"{len(self.marks) - hidden} marked": self.marks,
+            f"{hidden} hidden or gone, and left out": hidden,
+        }
+        return [text for text, shown in details.items() if shown]
+
+    def count_of(self, shown: int, every: int) -> str:
+        return f"{shown} of {every}" if self.query_text else str(every)
+
+    def marked(self, row: T) -> bool:
+        return bool(self.marks and (own := self.marks_of(row)) and own <= self.marks)
+
+    def toggle_mark(self) -> None:
+        if (row := self.current) is not None and (own := self.marks_of(row)):
+            self._toggle(own)
+            self.move(1)
+
+    def toggle_all_marks(self) -> None:
+        """Marks the rows that the filter shows or, if they are all marked, unmarks them."""
+        self._toggle({mark for row in self.markable for mark in self.marks_of(row)})
+
+    def reverse(self) -> None:
+        assert self.sorted_by
+        self.sort(self.sorted_by)
+
+    def sort_by_next(self) -> None:
+        assert self.sorted_by
+        self.sort(self.columns[(self.columns.index(self.sorted_by) + 1) % len(self.columns)])
+
+    def filter(self, text: str) -> None:
+        """A half-typed word may hide the cursor's row, so the cursor goes back once that row does."""
+        self.query_text = text
+        chosen = self._displaced_from or self.current
+        self.rebuild()
+        if chosen is not None and self._identity(chosen) in self._positions:
+            self.select(self._identity(chosen))
+            return
+        if self.current is None and self.rows:  # the user's own doing, unlike a refresh
+            self.select(self._identity(self.rows[0]))
+        self._displaced_from = chosen
+
+    def select(self, identity: Hashable) -> None:
+        self.settle()
+        super().select(identity)
+
+    def settle(self) -> None:
+        """The row that the cursor is on now is the user's choice."""
+        self._displaced_from = None
+
+    def _toggle(self, marks: set[Hashable]) -> None:
+        self.marks = self.marks - marks if marks <= self.marks else self.marks | marks
+        self._marked = None
+
+
+def fold_mark(*, inner: bool, unfolded: bool | None) -> Span:
+    """What leads a row's name. `unfolded` is None for a row with nothing under it."""
+    return Span("    " if inner else "  " if unfolded is None else "▾ " if unfolded else "▸ ", "accent")
 
 
 def _width(cell: Cell) -> int:
