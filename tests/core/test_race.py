@@ -124,7 +124,7 @@ def test_a_provisioning_loser_outlives_the_race_a_cancel_and_a_kill(sim, goes_on
         job = won_beside_a_provisioning_loser(sim)
         losing = race_of(job)
         assert f"Job {losing.id} goes on withdrawing it from {EUROPE}" in job.tasks[0].hint
-        until(lambda: losing.refresh().detail == "waiting while PROVISIONING")
+        until(lambda: losing.refresh().detail == "lost; waiting while PROVISIONING")
         assert [tpu.zone for tpu in session().find(["pod"], certain=True)] == [EAST]
         said = run_cli(
             "create", "pod", "--replace", "--queued", "--accelerator-type=v6e-4", f"--zone={EUROPE}", code=1

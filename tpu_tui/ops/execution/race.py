@@ -238,6 +238,10 @@ def _bring_up(work: Work, step: Create) -> None:
 class _Loser(Work):
     """Nobody confirms its delete, so any sign that the user has settled on this TPU stops that."""
 
+    def note(self, text: str, *, until: float | None = None, since: float | None = None) -> None:
+        shown = text if text in ("", LOGIN_NOTE) else f"lost; {text}"
+        super().note(shown, until=until, since=since)
+
     def _guarded(self, change: Change) -> tuple[Ref, ...]:
         locks = [held for held in self.session.reservations.all() if held.alive]
         for ref in self.progress.task.creates[0].refs:

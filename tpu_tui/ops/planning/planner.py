@@ -477,9 +477,10 @@ def _bill_of_each(settings: Settings, specs: Sequence[Spec]) -> list[str]:
         if rate is None:
             notes.append(f"Cost: unknown for {what} in {zones}.")
         else:
-            basis = "your prices" if rate.own else f"list prices of {PRICES_DATE}"
             whole = rate._replace(per_hour=rate.per_hour * count)
-            notes.append(f"Cost: {whole.phrase} for {what} in {zones} (by {basis}).")
+            notes.append(f"Cost: {whole.phrase} for {what} in {zones}.")
+    if any(rate and not rate.own for _, rate in alike):
+        notes.append(f"Cost: each only while ready, estimated from list prices of {PRICES_DATE}.")
     return notes
 
 

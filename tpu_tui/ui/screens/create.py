@@ -126,6 +126,7 @@ _MORE = {key: row for key, row in FIELDS.items() if row.label and key != "api"}
 _ONLY_WITH = {"max_run_duration": FLEX_START, "reservation": "reserved"}  # shown with that scheduling
 _APIS = {"tpu": "Cloud TPU", "compute": "Compute Engine, which has TPU7x"}
 _PICKED = ("zone", "accelerator_type", "version", "scheduling")
+_ANYWHERE = "# With no other zones, it races wherever the type is offered and has quota. Review shows where."
 _NOTHING = [(Content("…"), "")]
 
 
@@ -330,7 +331,7 @@ class CreateForm(Dialog[Plan]):
         self.action_yes()
 
     def action_copy(self) -> None:
-        if self.draft:
+        if self.draft and not self._races_anywhere:
             self.copy(flag_to_a_line(self.draft.commands()))
 
     def action_yes(self) -> None:
@@ -355,12 +356,9 @@ class CreateForm(Dialog[Plan]):
             if not self._value("zone") and (problem := self._zones_error or self._bad_default_zone):
                 raise problem
             if all(map(self._value, _PICKED)):
-                planner, name, options = self._request()
-                self.draft = draft_create(
-                    planner, name, replace(options, race=False) if self._races_anywhere else options
-                )
-            script = _script(self.draft, self._races_anywhere) if self.draft else "Choose a zone and a type."
-            text = self.paint_shell(script)
+                self.draft = draft_create(*self._request())
+            script = _script(self.draft) if self.draft else "Choose a zone and a type."
+            text = self.paint_shell(_ANYWHERE if self.draft and self._races_anywhere else script)
         except TpuTuiError as error:
             text = self.paint_error(error)
             if isinstance(error, BadCreateOption):
@@ -407,12 +405,8 @@ class CreateForm(Dialog[Plan]):
         return value.strip() if isinstance(value, str) else value
 
 
-def _script(draft: Plan, races_anywhere: bool) -> str:
+def _script(draft: Plan) -> str:
     notes = [note for note in draft.tasks[0].notes if not note.startswith("Cost: ")]  # it has its own line
-    if races_anywhere:
-        notes.append(
-            "With no other zones, it races wherever the type is offered and has quota. Review shows where."
-        )
     return "".join(f"# {note}\n" for note in notes) + flag_to_a_line(draft.commands())
 
 
