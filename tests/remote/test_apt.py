@@ -13,6 +13,8 @@ from tests.remote.support import notes, printed, running, write
 from tests.support.helpers import TPU_TUI, eventually, need
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.remote.deploys.phases import execute_setup
+from tpu_tui.remote.logs.buffer import LogBuffer
+from tpu_tui.settings import load_settings
 
 WAITING = "waiting for apt's lock, which another process holds"
 INSTALL = "apt-get -qq install -y"
@@ -88,6 +90,16 @@ async def test_one_that_is_turned_away_deep_in_a_script_runs_again(set_up, apt, 
 async def test_a_setup_that_does_not_need_the_lock_is_not_kept_waiting(set_up, apt, log, command, code):
     apt.hold()
     assert (await set_up(command), notes(log)) == (code, [])
+
+
+async def test_apts_refusal_is_seen_with_a_log_that_keeps_nothing_as_a_jobs_does(pair, bench, tmp_path):
+    link, printed = (await bench.pod(pair)).links[0], []
+    await link.connect(60)
+    command = "[ -e tried ] || { touch tried; echo 'E: Could not get lock /mine'; seq 3; exit 100; }"
+    launch = {"command": command, "folder": str(tmp_path), "env": {}, "defaults": {}}
+    log = LogBuffer(1, keep_file=False, on_lines=printed.extend)
+    assert await execute_setup(link, log, load_settings(), **launch) == 0
+    assert any("will run again" in line.text for line in printed)
 
 
 async def test_the_wait_and_the_tries_have_a_bound(set_up, apt, log):

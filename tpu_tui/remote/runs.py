@@ -15,18 +15,24 @@ from tpu_tui.remote.worker.login import STALE
 from tpu_tui.text import one_line
 
 GRACE_SECONDS = 5  # between TERM and KILL
+_TAIL_BYTES = 1 << 16
 
 
-async def execute(link: Link, log: LogBuffer, *, secrets: Sequence[str] = (), **launch: Any) -> int:
-    """Run a command to its end. It is never sent twice, and cancelling this ends it."""
+async def execute(
+    link: Link, log: LogBuffer, *, secrets: Sequence[str] = (), tail: bytearray | None = None, **launch: Any
+) -> int:
+    """Run a command to its end. It is never sent twice, and cancelling this ends it.
+
+    `tail` gets the end of its output, which the log need not keep.
+    """
+
+    def take(data: bytes) -> None:
+        log.feed(link.number, data, stream)
+        if tail is not None:
+            tail[:] = (tail + data)[-_TAIL_BYTES:]
+
     stream = token_hex(4)
-    send = partial(
-        link.call,
-        "execute",
-        on_output=lambda data: log.feed(link.number, data, stream),
-        secrets=list(secrets),
-        **launch,
-    )
+    send = partial(link.call, "execute", on_output=take, secrets=list(secrets), **launch)
     try:
         return int(await _on_current_login(link, send))
     finally:
