@@ -65,7 +65,7 @@ def test_a_launcher_is_watched_for_as_long_as_what_it_started_lives(pod):
     until(lambda: len(calls(pod, "get")) > before + 15 or job.refresh().status != "running")
     assert job.refresh().status == "running"
     go()
-    assert "run has ended" in ended(job).message
+    assert ended(job).message.startswith("Finished.")
 
 
 def test_it_recovers_though_the_folder_that_it_was_started_in_is_gone(pod, tmp_path, monkeypatch):

@@ -431,6 +431,8 @@ def _on_existing(planner: Planner, launch: Launch, rows: list[Tpu]) -> Task:
     if policy.when_done == "delete":
         losses.append("At the end, its boot disks. Attached data disks stay.")
     notes = ["It already exists, and is used with the settings that it has."]
+    if found.starts and (launch.again or launch.lanes):
+        notes.append("What an earlier run of this work wrote there is first moved to ~/tpu-tui-set-aside/.")
     if found.holders:
         notes.append(f"{held_words(found.holders)}. The run waits until they are free.")
     watch = _watch(launch, subject.target, spec, policy, run_id)

@@ -49,7 +49,8 @@ if TYPE_CHECKING:
     from tpu_tui.ops.runs.workers import Workers
 
 _NOUNS = {RECOVERY: "recovery", FIRST: "launch"}
-_SHORT_RESTS = 5  # each twice the last, up to the interval
+_SHORTEST_REST = 1.0  # each is twice the last, up to the interval
+_CALM = 30  # looks
 
 
 def watch_job(session: Session, job: Job) -> None:
@@ -73,7 +74,7 @@ class Controller:
         self._child, self._plans = ChildJob(work), ChildPlans(work, step)
         self._sweep, self._lane = sweep, Lane(work, step, sweep, self._observer) if step.queue else None
         self._idle_timer = IdleTimer(step.interval)
-        self._calm_looks = _SHORT_RESTS  # since the workers last had news
+        self._calm_looks = _CALM  # since the workers last had news
         self._dumped = ("", False)  # the start whose stacks were last saved, and whether it had timed out
         self._last_up = ""  # the id of the TPU, if the last read showed it ready
         self._retries = Retries(work, step.interval)
@@ -87,6 +88,8 @@ class Controller:
                 self._child.cancel()
             if "_workers" in vars(self):
                 self._workers.close()
+            with suppress(OSError):
+                self._run.update(self._status.with_tenure(None, self._clock.now()))
             is_cancelled = (self._work.progress.stop or {}).get("status") == "cancelled"
             if not (is_cancelled and self._last_up and self._status.open_attempt):  # else it runs on
                 settle_mirror(self._work.session, self._run, final=False)
@@ -220,7 +223,7 @@ class Controller:
         """After news from the workers, rests begin short. But a read that lags gets time to pass."""
         machine, interval, began = self._status.machine, self._step.interval, self._clock.awake()
         in_doubt = bool(machine.doubt and not machine.was_dead)
-        shortest = interval / 2**_SHORT_RESTS
+        shortest = min(_SHORTEST_REST, interval)
         self._calm_looks += 1
         seconds = 0 if at_once else interval if in_doubt else backoff(shortest, self._calm_looks, interval)
         stage, cancel_asked = self._child.stage, self._run.asked_to_cancel

@@ -181,7 +181,8 @@ class Ending:
         is_launch = work.job.plan.action == "launch"
         only_watched = not is_launch and terms == RunPolicy()
         answers_for_run = is_launch or not (only_watched or status.outcome == "given_up")
-        word = _OUTCOME_WORDS.get(status.outcome, "ended") if answers_for_run else "ended"
+        lost_only_a_tpu = status.outcome == "given_up" and not answers_for_run
+        word = "ended" if lost_only_a_tpu else _OUTCOME_WORDS.get(status.outcome, "ended")
         word, cause = "failed" if self.failed and word != "finished" else word, self.reason
         finished = status.outcome == "finished"
         if in_turn is not None:

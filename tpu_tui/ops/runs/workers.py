@@ -17,6 +17,7 @@ from tpu_tui.ops.execution.work import Work
 from tpu_tui.ops.records.runs import Run, Status
 from tpu_tui.ops.runs.decision import Rules, World, must_stop_run
 from tpu_tui.ops.runs.reporting import lacking_words
+from tpu_tui.ops.workers.clearing import clear_after
 from tpu_tui.ops.workers.deployer import is_deploying
 from tpu_tui.ops.workers.groups import each_member
 from tpu_tui.ops.workers.log_copies import copy_logs
@@ -27,7 +28,6 @@ from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.remote.runs import kill_run
 from tpu_tui.remote.status import RunStatus, combined, verdict
 from tpu_tui.remote.telemetry.readings import STALL_SECONDS, diagnose
-from tpu_tui.remote.transfer.paths import wanted_paths
 from tpu_tui.storage import write_atomic
 from tpu_tui.text import exact_duration
 
@@ -188,14 +188,14 @@ class Workers:
     def clear_after(self, last: Run, members: Sequence[Tpu]) -> bool:
         """Take what it wrote out of the next run's way. Whether its code and setup are left as they were."""
         terms, all_is_home = last.spec.terms, not last.status.keep_because
-        wanted = [(path.name, path.places) for path in wanted_paths(terms.pull, last.spec.folder)]
         would_go = terms.when_done == "delete" and last.status.outcome != "killed"
-        what = {"run": last.id, "folder": last.spec.folder, "wanted": wanted}
         may_go = {"pulled_may_go": all_is_home, "rest_may_go": all_is_home and would_go}
 
         async def clear(tpu: Tpu) -> bool:
             pod = await self._bench.pod(tpu)
-            intact, errors = await pod.each(lambda link: link.ask("clear_after", **what, **may_go))
+            intact, errors = await pod.each(
+                lambda link: clear_after(link, last, terms.pull, last.spec.folder, **may_go)
+            )
             if errors:
                 raise combined(f"Cannot clear away what run {last.id} wrote on {tpu.name}", errors)
             return all(intact.values())

@@ -55,6 +55,14 @@ def clear_after(run: str, folder: str, wanted: list[Any], pulled_may_go: bool, r
         for entry in _under(os.path.realpath(state.at_home(folder)), known):
             if entry.path not in known or is_the_runs(entry.path):
                 _take_away(entry.path, run, rest_may_go)
+    elif folder and os.path.exists(state.path("began", os.path.basename(run))):  # then times must tell
+        root = os.path.realpath(state.at_home(folder))
+        entries = list(_under(root, None)) if os.path.isdir(root) else []
+        for path in filter(is_the_runs, [entry.path for entry in entries]):
+            _take_away(path, run, False)
+            with suppress(OSError):  # an empty step folder would pass for a checkpoint
+                while (path := os.path.dirname(path)) != root:
+                    os.rmdir(path)
     return intact and all(map(os.path.lexists, known))
 
 
