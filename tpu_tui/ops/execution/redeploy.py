@@ -11,6 +11,7 @@ from tpu_tui.ops.execution.work import TimedOut, Work
 from tpu_tui.ops.records.journal import Started
 from tpu_tui.ops.records.plan import Redeploy, Target
 from tpu_tui.ops.records.runs import Run, Runs
+from tpu_tui.ops.workers.clearing import make_way
 from tpu_tui.ops.workers.deployer import Part
 from tpu_tui.ops.workers.workbench import Workbench
 from tpu_tui.remote.deploys.progress import DeployResult
@@ -67,6 +68,8 @@ async def _deploy(work: Work, tpus: Sequence[Tpu], step: Redeploy, run: Run | No
     async with Workbench(work.session) as bench:
         try:
             joint = bench.joint_deploy(parts)
+            if run and work.job.plan.parent and not step.start_only:
+                await asyncio.gather(*(make_way(work.session, bench, run, tpu) for tpu in tpus))
             if run:
                 results = await joint.of_run(
                     run, start_only=step.start_only, watched=bool(work.job.plan.parent)
