@@ -16,15 +16,7 @@ from tpu_tui.ops.session import Session
 from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import ConnectionLost, Unreachable, WorkerRun
 from tpu_tui.remote.transfer.fetch import ResultsPull
-from tpu_tui.remote.transfer.mirror import (
-    Contents,
-    Source,
-    Store,
-    WorkerCopy,
-    publish,
-    put_back,
-    snapshot,
-)
+from tpu_tui.remote.transfer.mirror import Contents, Source, Store, WorkerCopy, publish, put_back, snapshot
 from tpu_tui.remote.transfer.paths import size_text, wanted_paths
 from tpu_tui.remote.transfer.pull import finish_in_thread
 from tpu_tui.remote.worker.landing import DISK_FULL
@@ -33,6 +25,7 @@ from tpu_tui.text import one_line, time_left
 _SHORTEST_PATIENCE = 2.0
 _TRIES_IN_INTERVAL = 5  # after a failure
 _FAILURES = 3  # in a row, before the user is told
+_LONG_TROUBLE = 900  # seconds of lost connections, after which the user is told too
 _SPARE_BYTES = 10**9  # of this disk, or a twentieth of a small one: journals and logs need room too
 _GLANCE = 0.25
 _OVER_LIMIT, _NO_ROOM, _FAILING = "over max_mirror_gb", "too little room here", "copies keep failing"
@@ -57,6 +50,7 @@ class Mirrorer:
         self._paths = tuple(wanted_paths(run.spec.terms.pull, run.spec.folder))
         self._sources = [Source(pod.tpu.name, link) for pod in _in_order(pods) for link in pod.links]
         self._store, self._record, self._failures = Store(mirror_folder(run)), read_mirror(run), 0
+        self._worked_at = self._clock.awake()
 
     async def keep_up(self, is_wanted: Callable[[], bool]) -> None:
         """A cancel ends it sooner, unless that is lost among the errors of a dying TPU."""
@@ -74,10 +68,13 @@ class Mirrorer:
         try:
             async with self._store.turn():
                 await self._copy()
-            self._failures = 0
+            self._failures, self._worked_at = 0, self._clock.awake()
         except _Pause as pause:
+            self._failures, self._worked_at = 0, self._clock.awake()
             await self._pause(pause.reason, pause.detail)
-        except (_NotRunning, ConnectionLost, Unreachable):  # the controller says what has become of the run
+        except (_NotRunning, ConnectionLost, Unreachable) as error:  # most often, a preemption has begun
+            if self._clock.awake() - self._worked_at > self._settings.mirror_interval + _LONG_TROUBLE:
+                await self._pause(_FAILING, one_line(error.message))
             return False
         except (TpuTuiError, OSError) as error:
             self._failures += 1
@@ -99,11 +96,8 @@ class Mirrorer:
             raise TpuTuiError(f"Cannot write in {self._store.folder}: {error.strerror}.") from error
 
     async def _copy(self, *, going: bool = True) -> None:
-        store, run, patience = (
-            self._store,
-            self._run,
-            max(self._settings.mirror_interval / 2, _SHORTEST_PATIENCE),
-        )
+        store, run = self._store, self._run
+        patience = max(self._settings.mirror_interval / 2, _SHORTEST_PATIENCE)
         earlier = await asyncio.to_thread(store.read)
         in_use = earlier.sizes if earlier else {}
         async with snapshot(
@@ -169,9 +163,8 @@ class Mirrorer:
             if record.taken is not None:
                 outlook = f"The last copy stays, and is {time_left(self._clock.now() - record.taken)} old."
             paths = ", ".join(self._run.spec.terms.pull)
-            await asyncio.to_thread(
-                self._tell, f"Copying {paths} from {self._run.spec.name} has paused. {outlook} {detail}"
-            )
+            text = f"Copying {paths} from {self._run.spec.name} has paused. {outlook} {detail}"
+            await asyncio.to_thread(self._tell, text)
 
     async def _note(self, record: Mirror) -> None:
         self._record = record
@@ -196,10 +189,8 @@ class Mirroring:
             await self.stop()
         if members and not self._task:
             mirrorer = await self._mirrorer(run, members)
-            self._task, self._subject = (
-                asyncio.create_task(mirrorer.keep_up(lambda: self._subject is subject)),
-                subject,
-            )
+            self._subject = subject
+            self._task = asyncio.create_task(mirrorer.keep_up(lambda: self._subject is subject))
 
     async def copy_now(self, run: Run, members: Sequence[Tpu]) -> None:
         await self.stop()
