@@ -52,9 +52,9 @@ def test_one_that_goes_on_in_the_background_has_not_failed():
     assert history.read(settings) == []
 
 
-def test_a_kept_tpu_comes_first_in_the_recap():
+def test_a_kept_tpu_comes_right_after_the_outcomes():
     events = [history.Event(1, *POD, what, "") for what in ("run_failed", "interrupted", "kept")]
-    assert summed_up(events) == "kept: pod; job interrupted on pod; run failed on pod"
+    assert summed_up(events) == "run failed on pod; kept: pod; job interrupted on pod"
     assert "kept" in BAD_EVENTS
 
 

@@ -1,27 +1,23 @@
-"""Runs that are over, stored as a controller stores them."""
+"""Stored runs with curves, and sweeps of them."""
 
-import time
+from dataclasses import replace
 
+from tests.runs.support import HOUR, stored
 from tpu_tui.ops.records.curves import record_text
-from tpu_tui.ops.records.runs import Machine, RunAttempt, Runs, RunSpec, Status, Tenure, new_run_id
-
-ZONE = "us-central2-b"  # where a v4-8 costs $12.88 an hour
+from tpu_tui.ops.records.runs import new_run_id
 
 
-def store_run(settings, name, outcome="finished", why="", *, hours_ago=2, losses=(), env=None, **spec):
+def store_run(settings, name, outcome="finished", why="", *, hours_ago=2, losses=(), **spec):
     """It lasted an hour. `losses` has a `{step: loss}` for each attempt; all but the last were preempted."""
-    began, count = time.time() - hours_ago * 3600, max(1, len(losses))
-    spec = {"command": "python3 train.py", "env": env or {}, "scheduling": "on-demand"} | spec
-    run = Runs(settings).create(RunSpec(new_run_id(), name, "launch", "me", began, (ZONE,), "v4-8", **spec))
-    attempts = [
-        RunAttempt(f"{run.id}{n}", ZONE, "1", began + 3600 * n / count, began + 3600 * (n + 1) / count, cause)
-        for n, cause in enumerate([*["preempted"] * (count - 1), outcome])
-    ]
-    for number, points in enumerate(losses):
+    run = stored(name, outcome, why=why, ago=hours_ago, settings=settings, **spec)
+    last, attempts = run.status.attempts[0], []
+    for number, points in enumerate(losses, 1):
+        began, ended = (last.began + HOUR * part / len(losses) for part in (number - 1, number))
+        cause = last.cause if number == len(losses) else "preempted"
+        attempts.append(replace(last, start=f"start{number}", began=began, ended=ended, cause=cause))
         text = "".join(f"step {step} loss {loss}\n" for step, loss in points.items())
-        record_text(run.folder, number + 1, attempts[number].start, text)
-    tenure = Tenure("1", name, ZONE, "v4-8", "on-demand", began, began + 3600)
-    run.update(Status(Machine("1", ZONE), tuple(attempts), outcome, why, tenures=(tenure,)))
+        record_text(run.folder, number, attempts[-1].start, text)
+    run.update(replace(run.status, attempts=tuple(attempts) or (last,)))
     return run
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 from tests.support.helpers import run_cli
 from tests.support.isolation import isolation
 from tests.support.pilot import running_demo
+from tests.tools.gallery import sweep_is_drawn
 from tests.tools.pictures import capture, picture, save_animation
 
 FOLDER = Path(__file__).parents[2] / "screenshots"
-STILL, ANIMATED = (160, 42), (140, 40)
+STILL, ANIMATED = (160, 45), (140, 42)
 MOST_ANIMATION_BYTES = 1_500_000
 captured = {}  # drawn after the app has ended, since drawing would hold up its loop until samples time out
 
@@ -22,7 +23,7 @@ async def shoot(user, name):
 
 
 async def tour(user):
-    """The morning: what ran, what broke and why, what is idle, and bringing a preempted TPU back."""
+    """The morning: what ran, what broke and why, which run was best, what is idle, and what is dead."""
     frames = []
 
     async def film(seconds, *keys, sees=()):
@@ -34,8 +35,10 @@ async def tour(user):
     await film(3.5, "g")
     await film(0.4, "j")
     await film(3, "j", sees=["Last lines"])
-    await film(3, "h", sees=["EVENT"])
-    await film(0.4, "0", "slash")
+    await film(1.5, "R", "G", sees=["─↻─"])
+    await film(4, "enter")
+    await film(2.5, "j", sees=["Attempts"])
+    await film(0.4, "f", "R", "slash")
     for key in "idl":
         await film(0.15, key)
     await film(2, "e", "enter")
@@ -56,6 +59,10 @@ async def tour(user):
 
 
 async def stills(user):
+    await user.press("R", "G", "enter")
+    await user.sees("─↻─")
+    await shoot(user, "runs")
+    await user.press("R")
     await user.go_to("diffusion-xl")
     await user.press("n")
     await user.sees("--version=")
@@ -79,10 +86,11 @@ async def stills(user):
 
 async def main():
     async with running_demo(STILL, told=True, refresh_interval="1") as (user, _):
-        await user.sees("running 4/4", "1 failed run", "% busy", "┤")
+        await user.sees("running 4/4", "3 failed runs", "% busy", "┤")
+        await user.until(lambda: sweep_is_drawn(user))
         await user.until(lambda: all(user.main.state.activity_of(t) for t in sampled(user)))
         await asyncio.to_thread(run_cli, "babysit", "diffusion-xl", "--yes", "--detach")
-        await user.sees("watched")
+        await user.sees_row("diffusion-xl", "watched")
         await shoot(user, "fleet")
         await user.pilot.resize_terminal(*ANIMATED)
         frames = await tour(user)

@@ -25,7 +25,9 @@ ROWS = {
     "start/stop": "off",
     "cancel job": "slow",
     "load more": "image",
-    "cancel run": "again",
+    "rerun": "again",
+    "vary": "doomed",
+    "cancel run": "off",
 }
 # What is typed into a prompt, by the first word of its heading.
 ANSWERS = {"Run": ":", "Push": "code", "Pull": "data.txt"}
@@ -95,8 +97,6 @@ async def test_every_action_runs_to_its_end(ssh_sim, monkeypatch, finished):
     async def prepare(action):
         if action.label == "restore":
             await user.until(lambda: settled() and not user.row("doomed"))
-        elif action.label in ("vary", "attempt"):
-            await user.until(lambda: not any(job.plan.action == "launch" for job, _ in main.state.watches))
         elif action.label == "cancel job":
             await user.until(settled)
             sim.fail("stockout", times=None)
@@ -105,8 +105,9 @@ async def test_every_action_runs_to_its_end(ssh_sim, monkeypatch, finished):
             await asyncio.to_thread(run_cli, "deploy", "live")
         elif action.label == "load more":
             await asyncio.to_thread(run_cli, "deploy", "image", "--run", "seq 5000")
-        elif action.label == "cancel run":
-            await asyncio.to_thread(run_cli, "deploy", "again", "--run", "sleep 600")
+        elif action.label in ("rerun", "vary", "cancel run"):
+            run = "sleep 600" if action.label == "cancel run" else "true"
+            await asyncio.to_thread(run_cli, "deploy", ROWS[action.label], "--run", run)
         main.focus_pane("fleet")
         name = ROWS.get(action.label, "live")
         await user.sees_row(name)

@@ -54,7 +54,9 @@ async def test_a_sweep_is_one_row_that_unfolds_sorts_filters_and_sums(sim, size)
         assert names(user) == ["lr", "lr-2"]
         await user.press("slash", "x")
         await user.sees("No run fits this filter.")
-        await user.press("escape", "escape")
+        await user.press("backspace", "escape")
+        assert user.main.runs.run.name == "lr-2"
+        await user.press("escape")
         await user.sees("TPUs (0)")
 
 
@@ -70,7 +72,9 @@ async def test_marked_runs_are_drawn_together_and_one_run_has_its_whole_story(si
         assert "LR=1 " in line_of(user, "a") and "SEED" not in line_of(user, "a")
         await user.press("enter")
         await user.sees("a · run ", "LR=1 SEED=7", "$12.88", "✓ finished")
-        await user.press("escape", "space", "space")
+        await user.press("escape", "a", "k", "enter")
+        await user.sees("Attempt 1 of 2", "The log of attempt 1 of run")
+        await user.press("0", "space", "space")
         await user.sees("2 marked", "loss · 2 runs · $25.76", "─ 800")
         assert re.findall(r"━ (LR=\d) +([\d.]+)", user.screen) == [("LR=2", "2.500"), ("LR=1", "3.125")]
         await user.press("v")

@@ -51,6 +51,8 @@ class LogFlows:
 
     async def show_attempt(self, row: RunRow, number: int | None = None) -> None:
         """By default the latest, which is the live log while the run is on its TPU."""
+        if number is None and (self._pane.past or (self._host.runs.run or row).id != row.id):
+            return  # an attempt has been chosen since, or the cursor has moved on
         if self._tpu and number in (None, row.attempts):
             self._pane.past = None
             self._host.update()

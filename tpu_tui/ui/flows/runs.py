@@ -89,8 +89,9 @@ class RunFlows(PlanFlows):
 
     async def cancel(self) -> None:
         host = self._host
-        going = [row for row in host.runs.targets if not row.over] or host.runs.targets
-        plan = await in_thread(lambda: plan_cancel(self._session, going))
+        ids = {row.id for row in host.runs.targets if not row.over}
+        rows = await in_thread(self._state.index.rows)  # those on screen are up to a second old
+        plan = await in_thread(lambda: plan_cancel(self._session, [row for row in rows if row.id in ids]))
         question = Question(plan.title, "\n".join(plan.lines), "End it", no="Go back", typed=plan.typed)
         if await self._ask(question):
             host.runs.marks.clear()

@@ -85,7 +85,7 @@ class LogsPane(Pane):
 
     def update(self, state: FleetState, tpu: Tpu | None, feed: Feed | None) -> list[str]:
         run = self.runs.run if self.runs else None
-        viewed = (tpu.ref if tpu else None, run and (run.id, run.attempts))
+        viewed = (tpu.ref if tpu else None, run and (run.id, run.attempts, run.state))
         if viewed != self._viewed:
             self._viewed, self._copy_sought, self.widget.past = viewed, False, None
             self.widget.only, self.widget.search = None, ""

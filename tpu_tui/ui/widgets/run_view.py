@@ -48,7 +48,7 @@ _CAUSES = {
 def attempt_spans(row: RunRow, attempt: RunAttempt) -> list[Span]:
     """When it began, how long it lasted, and the cause of its end."""
     cause: str = attempt.cause or ("" if row.state == "running" else row.state)
-    words, (symbol, tone) = _CAUSES.get(cause) or (cause, RUN_LOOKS[cause])
+    words, (symbol, tone) = _CAUSES.get(cause) or (cause, RUN_LOOKS.get(cause, RUN_LOOKS["unknown"]))
     took = time_left((attempt.ended or row.ended or row.last_known or clock.now()) - attempt.began)
     when = Span(f"{clock_time(attempt.began)} {took:>7}  ", "muted")
     detail = row.reason if attempt.detail.startswith("its run has") and cause == row.state else attempt.detail
@@ -81,13 +81,14 @@ class RunView:
         variables = [
             f"{name}={value}" for name, value in row.env.items() if not name.startswith("TPU_SWEEP_")
         ]
+        so_far = "until it was last seen" if row.last_known else "" if row.over else "so far"
         facts = {
             "Command": [Span(row.command)],
             "With": [Span(" ".join(variables))],
             "Code": self._code(),
             "TPU": [Span(row.tpu), Span(row.accelerator_type, "muted"), Span(row.zone, "muted")],
             "Time": self._time(),
-            "Cost": [self._cost(), Span("" if row.over or row.cost is None else "so far", "muted")],
+            "Cost": [self._cost(), Span(so_far if row.cost is not None else "", "muted")],
             "Results": [Span(from_home(row.results))] if row.results else self._no_results(),
             "Copy": mirror_spans(self._detail.mirror) if self._detail and not row.over else [],
             "Bucket": [Span(row.checkpoints)],
@@ -130,8 +131,9 @@ class RunView:
         row = self._row
         if row.started is None or (seconds := row.seconds(clock.now())) is None:
             return [Span(f"launched {clock_time(row.created)}", "muted")]
-        until = f"to {clock_time(row.ended)}" if row.ended else "on"
-        return [Span(f"{clock_time(row.started)} {until}", "muted"), Span(time_left(seconds))]
+        began = clock_time(row.started)
+        when = f"{began} to {clock_time(row.ended)}" if row.ended and not row.last_known else f"from {began}"
+        return [Span(when, "muted"), Span(time_left(seconds))]
 
     def _cost(self) -> Span:
         return Span(spend.short) if (spend := self._row.spend) else Span("price unknown", "muted")

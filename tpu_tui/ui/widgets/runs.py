@@ -55,7 +55,8 @@ def cost_span(entry: Entry) -> Span:
         return Span("?", "muted")
     if spend.unpriced:
         return Span(f"{spend._replace(unpriced=0).short}+?" if spend.dollars else "?")
-    return Span(spend.short, "plain" if spend.dollars else "muted")
+    unseen = any(row.last_known and row.attempts for row in entry.runs)  # it may have gone on since
+    return Span(spend.short + "+" * unseen, "plain" if spend.dollars else "muted")
 
 
 def _loss(entry: Entry) -> float | None:
@@ -146,7 +147,8 @@ class RunTable(MainTable[Entry]):
 
     def filter(self, text: str) -> None:
         if bool(text) != bool(self.query_text):
-            self._toggled.clear()
+            chosen = None if text else self._displaced_from or self.current  # it must not fold out of sight
+            self._toggled = {self._sweeps[chosen.id].id} if chosen and chosen.id in self._sweeps else set()
         super().filter(text)
 
     def sort(self, column: Column[Entry]) -> None:
