@@ -133,3 +133,22 @@ def test_a_queued_run_and_one_that_waits_for_capacity_are_cancelled(ssh_sim):
     run_cli("runs", "cancel", "lr", "--yes")
     ended(job)
     assert (set(states().values()), ssh_sim.nodes()) == ({"cancelled"}, [])
+
+
+def test_a_rerun_on_the_same_tpu_sets_aside_the_only_copy_of_the_first_results(ssh_sim):
+    ssh_sim.add_node("pod")
+    home = ssh_sim.worker_home("pod", 0)
+    run_cli("deploy", "pod", "--run=echo input > data")
+    until(lambda: states() == {"pod": "finished"})
+    run_cli("deploy", "pod", "--run=mkdir saves && echo $TPU_RUN_ID $(cat data code.txt) > saves/1")
+    first = until(lambda: (row := listed()[0])["state"] == "finished" and row["id"])
+    assert "tpu-tui-set-aside" in run_cli("runs", "rerun", first, "--yes").stderr
+    assert (home / "tpu-tui-set-aside" / first / "project/saves/1").read_text() == f"{first} input one\n"
+    assert (home / "project/saves/1").read_text() == f"{listed()[0]['id']} input one\n"
+
+
+def test_a_rerun_on_a_sweeps_kept_tpu_sees_no_other_members_results(ssh_sim):
+    run = "--run=mkdir -p out; echo $LR >> out/result"
+    run_cli("launch", "lr", *NEW, run, "--each=LR=1,2", "--parallel=1", "--pull=out", "--yes")
+    run_cli("runs", "rerun", "lr-0", "--env=LR=3", "--yes")
+    assert (results("lr-0"), results("lr-1"), len(ssh_sim.nodes())) == (["1\n", "3\n"], ["2\n"], 1)

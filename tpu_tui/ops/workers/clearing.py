@@ -35,12 +35,12 @@ async def clear_after(
 
 
 async def make_way(session: Session, bench: Workbench, run: Run, tpu: Tpu) -> None:
-    """Before a rerun, or a sweep's member, first starts on a TPU that another job's run has had.
+    """Before a rerun, or a run of a queue, first starts on a TPU that another job's run has had.
 
     It removes nothing, since the copy here of those results may have gone by now.
     """
     spec, runs = run.spec, Runs(session.settings)
-    if not ((spec.rerun_of or spec.sweep) and spec.replaces) or run.status.starts:
+    if not ((spec.rerun_of or spec.parallel) and spec.replaces) or run.status.starts:
         return
     first = runs.get(spec.rerun_of) if runs.has(spec.rerun_of) and not spec.sweep else None
 
