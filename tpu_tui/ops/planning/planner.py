@@ -480,7 +480,7 @@ def _bill_of_each(settings: Settings, specs: Sequence[Spec]) -> list[str]:
             whole = rate._replace(per_hour=rate.per_hour * count)
             notes.append(f"Cost: {whole.phrase} for {what} in {zones}.")
     if any(rate and not rate.own for _, rate in alike):
-        notes.append(f"Cost: each only while ready, estimated from list prices of {PRICES_DATE}.")
+        notes[-1] += f" These are estimates from list prices of {PRICES_DATE}."
     return notes
 
 
