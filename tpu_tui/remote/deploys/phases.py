@@ -32,7 +32,7 @@ _TRIES = 4  # an update takes the locks a few times in a row; more than that is 
 # Python and grep both read these two. A setup that ends the holder must not be kept waiting for it.
 _USES_APT = r"\b(apt|aptitude|dpkg)\b"
 _SEES_TO_THE_LOCK = r"(kill|stop|disable|mask).*(unattended-upgr|apt-daily)|kill(all)? .*\b(apt|dpkg)\b"
-_TURNED_AWAY = re.compile(r"E: .*Could not get lock /|dpkg.* locked by another process")
+_TURNED_AWAY = re.compile(rb"E: .*Could not get lock /|dpkg.* locked by another process")
 _HELD = 75
 # Only root may open the locks, but anyone may see who holds a lock on an inode.
 _PROBE = f"""
@@ -51,10 +51,9 @@ async def execute_setup(link: Link, log: LogBuffer, settings: Settings, **launch
         if probe and await _is_held(link, launch, probe):
             log.note("waiting for apt's lock, which another process holds", link.number)
             await _wait(link, launch, settings, deadline)
-        first_line = log.window.end
-        code = await execute(link, log, **launch)
-        printed = (line.text for line in log.window.since(first_line) if line.worker == link.number)
-        if not (code and tries_left and any(map(_TURNED_AWAY.search, printed))):
+        printed = bytearray()
+        code = await execute(link, log, tail=printed, **launch)
+        if not (code and tries_left and _TURNED_AWAY.search(printed)):
             break
         log.note("apt's lock was taken, so the setup will run again", link.number)
         await asyncio.sleep(settings.poll_interval)
@@ -93,7 +92,8 @@ async def _wait(link: Link, launch: dict[str, Any], settings: Settings, deadline
 
 async def _is_held(link: Link, launch: dict[str, Any], probe: str) -> bool:
     with closing(LogBuffer(keep_file=False)) as unseen:
-        return await execute(link, unseen, **launch | {"command": probe}) == _HELD
+        probing: dict[str, Any] = launch | {"command": probe}
+        return await execute(link, unseen, **probing) == _HELD
 
 
 # Waiting for a worker's startup script, which may mount the disk or install what the setup needs.
