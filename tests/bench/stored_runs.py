@@ -5,7 +5,7 @@ import subprocess
 import time
 from statistics import median
 
-from tests.bench.fleet import ROUNDS, project
+from tests.bench.fleet import ROUNDS, p95, project
 from tests.bench.terminal import Program
 from tests.runs.support import aged, stored
 from tests.support.helpers import TPU_TUI, run_cli
@@ -40,7 +40,50 @@ def stored_runs():
             few, many = map(median, zip(*rounds[1:], strict=True))
             times = f"{many:.2f} s with {MANY:,} runs, {few:.2f} s with {FEW}"
             yield f"{name}: {times}; {many / few:.2f}x (target {target}x)"
+        yield from _keys(homes[1])
         yield f"  at a load of {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores"
+
+
+def _keys(env):
+    """From a key to its repaint. Each step down in the runs also brings a sweep's curves."""
+
+    def summed_up(what, presses):
+        delays = []
+        for key, text in presses:
+            app.idle(0.1)
+            delays.append(app.press(key).shows(text))
+        return f"  {what}: median {median(delays) * 1000:.0f} ms, 95% under {p95(delays):.0f} ms"
+
+    with Program(TPU_TUI, **env) as app:
+        app.shows("failed runs")
+        app.press("\x1b").idle(3)
+        there_and_back = [*range(1, 20), *range(18, -1, -1)]
+        keys = ["j"] * 19 + ["k"] * 19
+        yield f"Keys, with {MANY:,} runs (target 50 ms):"
+        yield summed_up(
+            "moving among TPUs", [(k, f"▌ tpu-{n:04}") for k, n in zip(keys, there_and_back, strict=True)] * 2
+        )
+        yield f"  opening the runs: {app.press('R').shows(f'Runs ({MANY})') * 1000:.0f} ms"
+        yield summed_up("moving among runs", [("j", f"▌ ▸ lr{number} ") for number in range(1, 77)])
+        yield summed_up("unfolding and folding", [("f", "▾ lr76"), ("f", "▸ lr76")] * 10)
+        titles = (
+            "CAUSE",
+            "RUN",
+            "STATE",
+            "VARIABLES",
+            "LOSS",
+            "COST",
+            "TOOK",
+            "ATTEMPTS",
+            "TPU",
+            "ID",
+            "AGE",
+        )
+        yield summed_up("sorting", [("o", f"{title}↑") for title in titles] * 2)
+        app.press("/").idle(0.5)
+        query = "lr1 failed loss<3"
+        yield summed_up("filtering", [(query[n], f"/{query[: n + 1]}".strip()) for n in range(len(query))])
+        yield f"  {app.megabytes:.0f} MB"
 
 
 def _home_with(count, scratch):
