@@ -3,8 +3,8 @@
 import difflib
 import re
 import shlex
+import time
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from functools import lru_cache
 
 from tpu_tui.errors import BadInput
@@ -86,7 +86,7 @@ def time_left(seconds: float) -> str:
 def iso_time(timestamp: float | None) -> str | None:
     if timestamp is None:
         return None
-    return datetime.fromtimestamp(timestamp, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(timestamp))
 
 
 def plural(count: int, noun: str) -> str:

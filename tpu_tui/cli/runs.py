@@ -22,6 +22,7 @@ from tpu_tui.cli.common import (
 from tpu_tui.cli.jobs import carry_out
 from tpu_tui.errors import BadInput, Refused, TpuTuiError
 from tpu_tui.fleet.poller import in_background
+from tpu_tui.loading import bulk_import
 from tpu_tui.model import Json
 from tpu_tui.ops import costs
 from tpu_tui.ops.monitoring.noticer import clock_time
@@ -119,7 +120,8 @@ def runs(session: Session, since: float | None, query: str, sort: str, format: s
             )
         return
     require_answerable(query)
-    index, now = _opened(session), session.clock.now()
+    with bulk_import():  # thousands of rows are also many objects and no garbage
+        index, now = _opened(session), session.clock.now()
     rows = sorted_by(sort, index.rows())  # a key that the filter leaves no value of is still a key
     if since is not None:
         rows = [row for row in rows if row.ended is None or row.ended >= now - since]
@@ -128,7 +130,8 @@ def runs(session: Session, since: float | None, query: str, sort: str, format: s
     if query.strip():
         rows = list(filter(matcher(query), rows))
     if format == "json":  # a run to a line
-        click.echo("[\n" + ",\n".join([json.dumps(row.record()) for row in rows]) + "\n]" if rows else "[]")
+        encode = json.JSONEncoder(check_circular=False).encode
+        click.echo("[\n" + ",\n".join([encode(row.record()) for row in rows]) + "\n]" if rows else "[]")
     else:
         _print_rows(rows, now)
     _tell_problems(index)
