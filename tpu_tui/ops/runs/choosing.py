@@ -183,9 +183,14 @@ _COMPARISON = re.compile(r"([\w./-]+)([<>]=?)\$?(.+)")
 SORT_KEYS = (*_AMOUNTS, *_FIELDS, "variables")
 
 
-def matcher(query: str) -> Callable[[RunRow], bool]:
-    """Any text is a query, since the live filter sees every half-typed one."""
-    tests = [(negated, _test(word)) for negated, word in query_words(query)]
+def all_text(row: RunRow) -> str:
+    """What a plain word is looked for in."""
+    return " ".join([*(field(row) for field in _FIELDS.values()), row.variables]).lower()
+
+
+def matcher(query: str, text_of: Callable[[RunRow], str] = all_text) -> Callable[[RunRow], bool]:
+    """Any text is a query, since the live filter sees every half-typed one. That keeps each run's text."""
+    tests = [(negated, _test(word, text_of)) for negated, word in query_words(query)]
     return lambda row: all(test(row) != negated for negated, test in tests)
 
 
@@ -236,7 +241,7 @@ def _in_order(value: str) -> tuple[int, Any]:
     return (1, natural_key(value)) if (number := _number(value)) is None else (0, number)
 
 
-def _test(word: str) -> Callable[[RunRow], bool]:
+def _test(word: str, text_of: Callable[[RunRow], str]) -> Callable[[RunRow], bool]:
     if comparison := _comparison(word):
         return comparison
     key, colon, wanted = word.partition(":")
@@ -250,7 +255,7 @@ def _test(word: str) -> Callable[[RunRow], bool]:
         return lambda row: _has_value(row, key, wanted)
     if flag := _FLAGS.get(word):
         return flag
-    return lambda row: word in " ".join([*(field(row) for field in _FIELDS.values()), row.variables]).lower()
+    return lambda row: word in text_of(row)
 
 
 def _has_value(row: RunRow, key: str, wanted: str) -> bool:
