@@ -15,6 +15,7 @@ from tests.support.isolation import isolation
 from tests.support.pilot import running_app, running_demo
 from tests.support.scenes import configure, kill_runner, start_job
 from tests.tools.pictures import capture, picture
+from tpu_tui.ops.records.curves import read_latest
 
 SIZES, THEMES = ((160, 45), (80, 24)), ("dark", "light")
 
@@ -63,8 +64,8 @@ SCENES = {
     "runs-marked": ("lab-0", "R", "slash", ">wd=0.1 !1e-2", "enter", "ctrl+a", "?marked"),
     "runs-help": ("lab-0", "R", "question_mark", "?Rerun"),
     "runs-log": ("lab-0", "R", "slash", ">nan", "enter", "G", "l", "?not live"),
-    "run-sheet": ("lab-0", "R", "slash", ">attempts>1 finished", "enter", "G", "d", "?step-0"),
-    "attempts": ("lab-0", "R", "slash", ">attempts>1 finished", "enter", "G", "a", "?which"),
+    "run-sheet": ("lab-0", "R", "slash", ">attempts>1", "enter", "G", "d", "?step-0"),
+    "attempts": ("lab-0", "R", "slash", ">attempts>1", "enter", "G", "a", "?which"),
     "curves": ("lab-0", "R", "slash", ">sweep:lr", "enter", "g", "v", "?Curves"),
     "rerun": ("lab-0", "R", "slash", ">nan", "enter", "g", "r", "?2 runs on"),
     "cancel-run": ("lab-0", "R", "slash", ">sweep:lr running", "enter", "G", "x", "?Go back"),
@@ -176,8 +177,9 @@ async def play(user, demo, row, *steps):
 
 def sweep_is_drawn(user):
     """Once its two real runs have caught up with the night's."""
-    rows = user.main.state.runs.rows
-    return sum(row.state == "running" and row.attempts == 2 and row.loss < 4.5 for row in rows) == 2
+    runs = user.main.state.runs
+    going = [read_latest(runs.index.folder / row.id) for row in runs.rows if row.sweep and not row.over]
+    return sum((latest.step or 0) >= 1500 for latest in going) == 2
 
 
 async def shoot_all(size, theme, wanted, shots, holder):

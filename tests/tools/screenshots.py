@@ -37,7 +37,7 @@ async def tour(user):
     await film(3, "j", sees=["Last lines"])
     await film(1.5, "R", "G", sees=["─↻─"])
     await film(4, "enter")
-    await film(2.5, "j", sees=["Attempts"])
+    await film(2.5, "j", "j", "j", sees=["Attempts"])
     await film(0.4, "f", "R", "slash")
     for key in "idl":
         await film(0.15, key)

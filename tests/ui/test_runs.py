@@ -38,7 +38,7 @@ async def test_the_demo_opens_mid_story_and_the_deploy_dialog_leads_with_what_wi
             await user.sees("recovered", "loss", "8 runs finished: lr-sweep ×7", "2 runs failed: lr-sweep")
             await user.press("R", "G")
             await user.sees("2 running · 1 waiting · 2 failed · 7 finished", "LR=1e-3 WD=0.1  ★", "─↻─")
-            await user.press("enter", "j", "l")
+            await user.press("enter", *"jjjjj", "l")
             await user.sees("Attempt 1 of 1", "step   840/3000  loss nan")
             await user.press("0", "R")
             Path("prepare.py").unlink()

@@ -22,25 +22,23 @@ from tpu_tui.remote.logs.lines import Piece
 
 NAME, ZONE, TYPE = "lr-sweep", "us-central1-a", "v5litepod-8"
 TPUS = (f"{NAME}-0", f"{NAME}-1")
-_AXES = ("LR=1e-2,3e-3,1e-3,3e-4,1e-4,3e-5", "WD=0.1,0.01")
+_AXES = ("LR=3e-4,1e-3,1e-2,3e-3,1e-4,3e-5", "WD=0.1,0.01")
 _COMMIT = "4f2a9c1e7b6d05a8c3e1f09b7d24a6c85e30f1b2"
 _STEPS, _LOG_EVERY, _STEP_SECONDS = 3000, 10, 2.1
-_HOURS_AGO = 8.6
+_HOURS_AGO = 7.6
 _BETWEEN_RUNS, _RECOVERY = 8.0, 420.0  # seconds
 _NAN = "FloatingPointError: loss is NaN"
-# For each run that has begun: the step at which each of its attempts ended, and why.
+# For each run that is over: the step at which each of its attempts ended, and why.
 _NIGHT: Sequence[Sequence[tuple[int, Cause]]] = (
+    [(_STEPS, "finished")],
+    [(1270, "preempted"), (_STEPS, "finished")],
+    [(1820, "preempted"), (_STEPS, "finished")],
+    [(_STEPS, "finished")],
     [(840, "failed")],
     [(610, "failed")],
     [(_STEPS, "finished")],
     [(_STEPS, "finished")],
-    [(1270, "preempted"), (_STEPS, "finished")],
     [(_STEPS, "finished")],
-    [(_STEPS, "finished")],
-    [(_STEPS, "finished")],
-    [(_STEPS, "finished")],
-    [(1480, "preempted")],
-    [(900, "preempted")],
 )
 
 LossAt = Callable[[int, float, float], float]
@@ -87,14 +85,14 @@ class _Lane:
             saved.write_text(f'{{"step": {last}}}')
             run.update(replace(status, outcome="finished", why="its run has ended", brought=("checkpoints",)))
             self._tell("run_finished", f"{run.spec.name}: its run has finished.")
-        elif cause == "failed":
+        else:
             run.update(replace(status, outcome="failed", why=f"its run has failed: {_NAN}"))
             self._tell("run_failed", f"{run.spec.name}: its run has failed: {_NAN}.")
         self.now += _BETWEEN_RUNS
 
     def _attempt(self, run: Run, first: int, last: int, cause: Cause) -> None:
         began, start, status = self.now, new_run_id(), run.status
-        self.now = min(began + (last - first) * _STEP_SECONDS, time.time() - 2 * _RECOVERY)
+        self.now += (last - first) * _STEP_SECONDS
         attempt = RunAttempt(start, ZONE, self._tpu_id, began, self.now, cause, _NAN * (cause == "failed"))
         tenure = Tenure(self._tpu_id, self._ref.name, ZONE, TYPE, "spot", began, self.now)
         run.update(replace(status, attempts=(*status.attempts, attempt), tenures=(*status.tenures, tenure)))

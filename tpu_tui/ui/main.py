@@ -164,7 +164,8 @@ class MainScreen(Guarded, Screen[None]):
         self._show_summary()
         self._share_height()
         self._monitor.look_at(fleet.visible_rows, tpu)
-        offered = sorted((a for a in ACTIONS if a.footer and self.pane in a.panes), key=lambda a: a.footer)
+        here = (a for a in ACTIONS if a.footer and self.pane in a.panes and a.label != self.pane)
+        offered = sorted(here, key=lambda a: a.footer)
         self._footer.set([self._hint(a) for a in offered], [self._hint(BY_LABEL["help"])])
 
     def _offer_projects(self) -> None:

@@ -41,7 +41,7 @@ def take_chips(held: ExitStack) -> int:
 
 def loss_at(step: int, rate: float = RATE, decay: float = DECAY) -> float:
     """The same on every worker, as after an all-reduce. A sweep can find the best rate, which is 1e-3."""
-    floor = 1.9 + 0.3 * math.log10(rate / 1e-3) ** 2 + 2.5 * abs(decay - 0.1)
+    floor = 1.9 + 0.6 * math.log10(rate / 1e-3) ** 2 + 2.5 * abs(decay - 0.1)
     noise = random.Random(f"{step} {rate} {decay}").gauss(0, 0.012)
     return floor + 8.5 / math.sqrt(1 + step / 25 * (rate / 3e-4) ** 0.1) + noise
 

@@ -105,7 +105,7 @@ class RunFlows(PlanFlows):
             return
         attempts = (await in_thread(lambda: Runs(self._session.settings).get(row.id))).status.attempts
         options = [
-            ([Span(str(number)), Span("".join(span.text for span in attempt_spans(row, attempt)))], number)
+            ([Span(str(number)), *attempt_spans(row, attempt)], number)
             for number, attempt in enumerate(attempts, 1)
         ]
         if number := await self._ask(

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
 from tpu_tui.errors import TpuTuiError
@@ -16,7 +17,7 @@ from tpu_tui.ops.records.mirror import Mirror, read_mirror
 from tpu_tui.ops.records.runs import Run
 from tpu_tui.ops.records.uptime import note_listing
 from tpu_tui.ops.runs import unwatched
-from tpu_tui.ops.runs.choosing import STATES, Sweep, grouped
+from tpu_tui.ops.runs.choosing import STATES, Sweep, all_text, grouped
 from tpu_tui.ops.runs.index import RunIndex
 from tpu_tui.ops.runs.rows import FAILED, RunRow
 from tpu_tui.ops.session import Session
@@ -33,6 +34,7 @@ class Entry:
     def __init__(self, of: RunRow | Sweep, variables: str = "", members: Sequence["Entry"] = ()) -> None:
         self.of, self.variables, self.members = of, variables, members
         self.run = of if isinstance(of, RunRow) else None
+        self.text = all_text(self.run) if self.run else ""  # for the filter, which must not wait for it
         self.id = self.run.id if self.run else f"{of.name} {of.job}"
 
     @classmethod
@@ -48,6 +50,10 @@ class Entry:
     @cached_property
     def state(self) -> str:
         return self.of.state
+
+    @cached_property
+    def over(self) -> bool:
+        return all(row.over for row in self.runs)
 
     @cached_property
     def counts(self) -> dict[str, int]:
@@ -145,7 +151,8 @@ class RunsState:
 
         def entry(of: RunRow | Sweep) -> Entry:
             if isinstance(of, Sweep):
-                members, old = list(map(entry, of.members)), before.get(f"{of.name} {of.job}")
+                members = sorted(map(entry, of.members), key=attrgetter("name_order"))
+                old = before.get(f"{of.name} {of.job}")
                 new = old if old and old.members == members else Entry.of_sweep(members)
             else:
                 words = of.variables if of.sweep else values_of(of, varied.get(of.command, ()))

@@ -109,8 +109,9 @@ def _dots(
         before = round(start)
         for x in range(left + 1, right + 1):
             y = round(start + (end - start) * (x - left) / (right - left))
-            first = before + (y > before) - (y < before)
-            yield from ((x, dot) for dot in range(max(0, min(first, y)), min(down - 1, max(first, y)) + 1))
+            for dot in range(before + 1, y + 1) if y > before else range(y, max(before, y + 1)):
+                if 0 <= dot < down:
+                    yield x, dot
             before = y
 
 

@@ -50,9 +50,9 @@ def attempt_spans(row: RunRow, attempt: RunAttempt) -> list[Span]:
     cause: str = attempt.cause or ("" if row.state == "running" else row.state)
     words, (symbol, tone) = _CAUSES.get(cause) or (cause, RUN_LOOKS.get(cause, RUN_LOOKS["unknown"]))
     took = time_left((attempt.ended or row.ended or row.last_known or clock.now()) - attempt.began)
-    when = Span(f"{clock_time(attempt.began)} {took:>7}  ", "muted")
+    when = [Span(clock_time(attempt.began), "muted"), Span(took.rjust(7), "muted")]
     detail = row.reason if attempt.detail.startswith("its run has") and cause == row.state else attempt.detail
-    return [when, *joined([Span(f"{symbol} {words}", tone), Span(detail, "muted")])]
+    return [*when, Span(f"{symbol} {words}", tone), Span(detail, "muted")]
 
 
 def from_home(path: str) -> str:
@@ -100,7 +100,10 @@ class RunView:
     def attempts(self) -> list[Line]:
         attempts = self._detail.run.status.attempts if self._detail else ()
         return [
-            [Span(f"{number:<3}", "accent"), *attempt_spans(self._row, attempt)]
+            [
+                Span(f"{text}  ", tone)
+                for text, tone in (Span(str(number), "accent"), *attempt_spans(self._row, attempt))
+            ]
             for number, attempt in enumerate(attempts, 1)
         ]
 

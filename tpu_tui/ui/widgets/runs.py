@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from tpu_tui import clock
 from tpu_tui.ops.costs import total
@@ -13,7 +14,7 @@ from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.state.runs import Entry
 from tpu_tui.ui.widgets.bars import set_border
 from tpu_tui.ui.widgets.looks import joined
-from tpu_tui.ui.widgets.table import Column, MainTable, fold_mark
+from tpu_tui.ui.widgets.table import Cell, Column, MainTable, fold_mark
 
 RUN_LOOKS = {
     "running": ("●", "accent"),
@@ -24,6 +25,7 @@ RUN_LOOKS = {
     **dict.fromkeys(("killed", "replaced", "cancelled"), ("■", "muted")),
 }
 _NONE = Span("–", "muted")
+_KEPT_ROWS = 512
 _NARROW = 110
 _MOST_WHEN_NARROW = 19  # of a name, and of the variables, so that the loss and the cost stay in view
 
@@ -83,7 +85,9 @@ class RunTable(MainTable[Entry]):
         self._runs: list[Entry] = []  # the same, with each as its members
         self._sweeps: dict[str, Entry] = {}  # by the ids of their members
         self._toggled: set[str] = set()
+        self._texts: dict[str, str] = {}
         self._count, self._cost = 0, ""
+        self._kept_cells = lru_cache(_KEPT_ROWS)(lambda entry, *_: MainTable.cells(self, entry))
 
     def _columns(self) -> list[Column[Entry]]:
         def finite_loss(entry: Entry) -> float | None:
@@ -159,6 +163,7 @@ class RunTable(MainTable[Entry]):
         runs = self._state.runs
         if runs and runs.entries is not self._entries:
             self._entries, self._count = runs.entries, len(runs.rows)
+            self._texts = {each.id: each.text for entry in runs.entries for each in entry.members or (entry,)}
             self.rebuild()
         else:
             self.empty = self._why_empty()
@@ -174,6 +179,13 @@ class RunTable(MainTable[Entry]):
         self.empty = self._why_empty()
         self.show(self._shown)
 
+    def cells(self, row: Entry) -> tuple[Cell, ...]:
+        """A sweep's are slow to work out, so they are kept with all that they depend on."""
+        if not row.over:
+            return super().cells(row)
+        age, narrow = short_duration(clock.now() - row.created), self.size.width < _NARROW
+        return self._kept_cells(row, age, narrow, self._unfolded(row), self._is_best(row), bool(self._sweeps))
+
     def widest(self, column: Column[Entry]) -> int:
         return column.most if column.fills or self.size.width >= _NARROW else _MOST_WHEN_NARROW
 
@@ -187,8 +199,7 @@ class RunTable(MainTable[Entry]):
         for entry in super().ordered(rows):
             lines.append(entry)
             if entry.members and self._unfolded(entry):
-                members = sorted(entry.members, key=lambda member: member.name_order)
-                lines += members if self.sorted_by is self._by_age else super().ordered(members)
+                lines += entry.members if self.sorted_by is self._by_age else super().ordered(entry.members)
         return lines
 
     def _unfolded(self, sweep: Entry) -> bool:
@@ -196,7 +207,7 @@ class RunTable(MainTable[Entry]):
         return (sweep.id in self._toggled) != bool(self.query_text)
 
     def _matching(self) -> Iterable[Entry]:
-        fits = matcher(self.query_text)
+        fits = matcher(self.query_text, lambda row: self._texts[row.id])
         for entry in self._entries or ():
             if entry.run:
                 if fits(entry.run):

@@ -128,7 +128,7 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
         if before is not None and (after := self._positions.get(self._cursor)) is not None:
             self._top += after - before  # the cursor's row keeps its place on screen
         self._wanted = {}
-        self._measure([self._cells(row) for row in self.rows[:_MEASURED_ROWS]])
+        self._measure([self.cells(row) for row in self.rows[:_MEASURED_ROWS]])
         self.redraw()
 
     def sort(self, column: Column[T]) -> None:
@@ -156,11 +156,11 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
             self._top = min(max(self._top, position - room + 1), position)
         self._top = max(0, min(self._top, len(self.rows) - room))
         if visible := self.visible_rows:
-            cells, dropped = [self._cells(row) for row in visible], self._dropped
+            cells, dropped = [self.cells(row) for row in visible], self._dropped
             self._measure(cells)
             self._fit_columns()
             if dropped != self._dropped:  # a cell may speak for a column that has given way
-                cells = [self._cells(row) for row in visible]
+                cells = [self.cells(row) for row in visible]
             draw = partial(self._line, self.app.current_theme.dark)
             lines = [self._heading(), *map(draw, visible, cells, self._scroll_marks(room))]
         else:
@@ -209,7 +209,7 @@ class Table(Guarded, Widget, Generic[T], can_focus=True):
         )
         return [row for _, row in known] + [row for key, row in keyed if key is None]
 
-    def _cells(self, row: T) -> tuple[Cell, ...]:
+    def cells(self, row: T) -> tuple[Cell, ...]:
         return tuple([column.spans(row) for column in self.columns])
 
     def _measure(self, rows: list[tuple[Cell, ...]]) -> None:
