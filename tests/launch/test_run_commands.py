@@ -152,3 +152,15 @@ def test_a_rerun_on_a_sweeps_kept_tpu_sees_no_other_members_results(ssh_sim):
     run_cli("launch", "lr", *NEW, run, "--each=LR=1,2", "--parallel=1", "--pull=out", "--yes")
     run_cli("runs", "rerun", "lr-0", "--env=LR=3", "--yes")
     assert (results("lr-0"), results("lr-1"), len(ssh_sim.nodes())) == (["1\n", "3\n"], ["2\n"], 1)
+
+
+def test_a_failed_member_is_rerun_on_another_tpu_while_its_sweep_goes_on(ssh_sim):
+    run = '--run=[ $LR = 2 ] && exec sleep 600; [ -n "$FIX" ]'
+    run_cli("launch", "lr", *NEW, run, "--each=LR=1,2", "--parallel=1", "--yes", "--detach")
+    until(lambda: states() == {"lr-0": "failed", "lr-1": "running"})
+    run_cli("runs", "rerun", "lr", "--failed", "--env=FIX=yes", "--yes")
+    assert {(row["name"], row["state"], row["tpu"]) for row in listed()} == {
+        ("lr-0", "failed", "lr-0"),
+        ("lr-1", "running", "lr-0"),
+        ("lr-0", "finished", "lr-1"),
+    }

@@ -180,6 +180,7 @@ class Launch:
     home: str = ""  # where the results' own folder is, if not in the working folder
     parallel: int | None = None
     again: tuple[Again, ...] = ()  # in place of `each` and `count`
+    busy: frozenset[str] = frozenset()  # the names that its lanes pass over
 
     @property
     def members(self) -> dict[str, dict[str, str]]:
@@ -198,8 +199,9 @@ class Launch:
         """The names of the TPUs on which its runs take turns. Empty if each has its own."""
         if self.parallel is None or (self.parallel >= len(self.members) and not self.again):
             return ()
-        count = min(self.parallel, len(self.members))
-        return tuple(f"{split_pattern(self.name)[1]}-{number}" for number in range(count))
+        names = (f"{split_pattern(self.name)[1]}-{number}" for number in itertools.count())
+        free = (name for name in names if name not in self.busy)
+        return tuple(itertools.islice(free, min(self.parallel, len(self.members))))
 
 
 def plan_launch(planner: Planner, launch: Launch, about_code: Sequence[str] | None = None) -> Plan:

@@ -117,7 +117,12 @@ def _planned(planner: Planner, group: Sequence[_Repeat], env: Mapping[str, str])
     code = replace(first.code, recipe=replace(recipe, env=recipe.secret_env | shared))
     tpu = first.tpu or CreateOptions(spec.zones[0], spec.accelerator_type)
     name, parallel = spec.sweep or spec.name, max(each.parallel for each in specs) or None
-    launch = Launch(name, code.recipe, tpu, first.terms, home=first.home, parallel=parallel, again=again)
+    # The rest of its sweep may still be going on the TPUs that it had.
+    going = (progress for _, progress in planner.session.jobs.tasks() if progress.unfinished)
+    busy = frozenset(ref.name for progress in going for ref in progress.task.claims)
+    launch = Launch(
+        name, code.recipe, tpu, first.terms, home=first.home, parallel=parallel, again=again, busy=busy
+    )
     plan = plan_launch(planner, launch, _about(code, [each.id for each in specs]))
     if first.tpu is None and not plan.tasks[0].watch.target.id:
         message = f"The TPU of run {spec.id} is gone, and its settings were not saved."
