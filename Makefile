@@ -27,6 +27,7 @@ soak: .venv/installed-dev .venv/jax/installed
 	$(BIN)/python -m tests.soak.locks
 	$(BIN)/python -m tests.soak.resume .venv/jax/bin/python
 	$(BIN)/python -m tests.soak.race
+	$(BIN)/python -m tests.soak.sweep
 
 bench: .venv/bench/installed
 	.venv/bench/bin/python -m tests.bench $(ARGS)
