@@ -318,3 +318,10 @@ def test_every_recovery_is_justified(interruptible, unhealthy_after, history):
             assert not sight.deleted_by
             assert gone or sight.id == before.id or sight.ours
         last_read = sight.state
+
+
+def test_a_start_that_a_cancel_overtook_is_still_the_runs_own():
+    going = RunSight(Verdict("running", "late", alive=True, complete=True), "ours", ("late",))
+    world = World(TpuSight("READY", "tpu"), going, cancel_asked=True)
+    status, order = decide(Status(Machine("tpu"), owed="start"), world, rules_for(DELETE), 1)
+    assert (order.action, status.starts, status.attempts[0].cause) == ("collect", ("late",), "cancelled")

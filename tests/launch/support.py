@@ -101,3 +101,6 @@ def stray(sim, name="pod"):
     finally:
         holder.kill()
         holder.wait()
+
+
+NO_CHIPS = "echo \"RuntimeError: Unable to initialize backend 'tpu': TPU initialization failed\"; exit 1"

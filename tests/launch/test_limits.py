@@ -9,6 +9,7 @@ from tests.launch.in_process import HOUR, hours_until, is_over, launch, watching
 from tests.launch.support import (
     HOLD,
     NEW,
+    NO_CHIPS,
     RESULT,
     TO_THE_END,
     counted,
@@ -29,7 +30,6 @@ from tpu_tui.ops.records.runs import Runs
 from tpu_tui.remote.logs.copies import run_copies
 
 TO_HOME = {"pull": ("out",), "to": "../home-results", "when_done": "delete"}
-NO_CHIPS = "echo \"RuntimeError: Unable to initialize backend 'tpu': TPU initialization failed\"; exit 1"
 
 
 def is_running(job):
@@ -165,3 +165,10 @@ def test_a_dropped_connection_prompts_a_look_long_before_the_interval(ssh_sim, o
     ssh_sim.preempt("pod", outcome=outcome)
     until(lambda: starts() == 2)
     assert causes(job)[0] == "preempted"
+
+
+def test_a_cancel_ends_the_wait_for_idleness(ssh_sim):
+    job = start_job("launch", "pod", *NEW, f"--run={HOLD}; {RESULT}", "--idle-timeout=2h", *TO_THE_END)
+    until(lambda: "idle" in job.refresh().tasks[0].note)
+    run_cli("runs", "cancel", job.id, "--yes")
+    assert (job.refresh().status, result(), ssh_sim.nodes()) == ("done", "one\n", [])

@@ -1,11 +1,16 @@
 """A sweep whose runs take turns on a few TPUs."""
 
+import time
 from pathlib import Path
 
+import pytest
+
 from tests.launch.in_process import HOUR, hours_until, is_over, launch
-from tests.launch.support import HOLD, NEW, TO_THE_END, events
+from tests.launch.support import HOLD, NEW, NO_CHIPS, TO_THE_END, events, stray
+from tests.remote.support import listing, write
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import calls, ended, kill_runner, session, start_job
+from tpu_tui.ops.costs import billed_for
 from tpu_tui.ops.records.runs import Runs
 
 # Each run records where it ran and what it found there, and waits for its own `go` if there is a `hold`.
@@ -69,7 +74,7 @@ def test_on_a_tpu_that_stays_what_was_not_fetched_is_set_aside_and_edited_code_i
 def test_a_tpu_that_holds_a_result_which_was_not_fetched_goes_on_but_is_kept_at_the_end(ssh_sim):
     run = f"{HOLD}; if [ $A = a ]; then echo 1 > elsewhere; else echo 2 > out/result; fi"
     job = sweep(*TO_THE_END, values="a,b", parallel=1, run=run)
-    assert "left results in ~/tpu-tui-set-aside" in ended(job).message
+    assert "left results on it" in ended(job).message
     assert (states(job)["b"], "kept" in events(job)) == ("finished", True)
     assert list(ssh_sim.worker_home("pod-0", 0).glob("tpu-tui-set-aside/*/project/elsewhere"))
 
@@ -114,13 +119,24 @@ def test_an_end_that_a_preemption_puts_in_doubt_is_run_again_and_a_settled_one_i
     assert (job.succeeded, ssh_sim.nodes()) == (True, [])
 
 
-def test_a_setup_that_reads_a_swept_variable_is_repeated(ssh_sim):
-    setup = f"--setup=echo $A >> {Path.cwd().parent}/setups"
-    job = start_job("launch", "pod", *NEW, setup, f"--run={HOLD}; sleep 0.2", "--each=A=a,b", "--parallel=1")
-    assert (ended(job).status, lines("setups")) == ("done", ["a", "b"])
+@pytest.mark.parametrize(
+    ("pull", "setup", "run"),
+    [
+        ("out", "bash outer.sh", "cat cfg > out/result"),
+        ("out", "mkdir -p out; echo $A > out/cfg-$A", "echo $A > out/result"),
+        ("out", "mkdir -p ~/big out; ln -sfn ~/big out/ckpt", "echo $A > out/ckpt/$A"),
+        ("~/*.txt", "true", "echo $A >> ~/result.txt"),
+    ],
+)
+def test_a_runs_results_are_all_its_own(ssh_sim, pull, setup, run):
+    write(Path.cwd(), {"outer.sh": "sh ./inner.sh", "inner.sh": "mkdir -p out; echo $A > cfg"})
+    work = [f"--setup={setup}", f"--run={HOLD}; {run}", "--each=A=a,b", "--parallel=1"]
+    job = start_job("launch", "pod", *NEW, *work, f"--pull={pull}", *TO_THE_END[1:])
+    assert ended(job).status == "done"
+    assert set(listing(Path("../home-results/pod-1")).values()) == {"b\n"}
 
 
-def test_a_run_that_is_killed_by_hand_makes_way_for_the_next_and_loses_nothing(ssh_sim):
+def test_a_run_that_is_killed_by_hand_makes_way_for_the_next(ssh_sim):
     Path("../hold-a").touch()
     Path("../hold-b").touch()
     job = sweep(*TO_THE_END, values="a,b", parallel=1)
@@ -128,4 +144,63 @@ def test_a_run_that_is_killed_by_hand_makes_way_for_the_next_and_loses_nothing(s
     run_cli("kill", "pod-0")
     until(lambda: started() == ["a", "b"])
     assert (states(job)["a"], Path("../home-results/pod-0/out/a").exists()) == ("killed", True)
-    assert list(ssh_sim.worker_home("pod-0", 0).glob("tpu-tui-set-aside/*/project/ckpt/a"))
+
+
+def hold(*values):
+    for value in values:
+        Path(f"../hold-{value}").touch()
+
+
+def test_a_lock_holds_up_no_run_and_a_stray_only_while_it_lasts(ssh_sim):
+    hold("a")
+    job = sweep("--pull=out", values="a,b", parallel=1)
+    until(lambda: started() == ["a"])
+    run_cli("lock", "pod-0")
+    with stray(ssh_sim, "pod-0"):
+        Path("../hold-a").unlink()
+        until(lambda: "the next run waits" in job.refresh().tasks[0].note)
+    assert (ended(job).status, started()) == ("done", ["a", "b"])
+
+
+def test_a_deploy_by_hand_takes_the_tpu_out_of_the_sweep_and_mixes_nothing(ssh_sim):
+    hold("b")
+    job = sweep(*TO_THE_END, values="a,b,c", parallel=1)
+    until(lambda: started() == ["a", "b"])
+    run_cli("deploy", "pod-0", "--run=echo mine > out/mine; exec sleep 600")
+    assert "2 of 3 runs did not finish (pod-1, pod-2)" in ended(job).message
+    until(lambda: states(job) == {"a": "finished", "b": "replaced", "c": "failed"})
+    assert "mine" not in str(listing(Path("../home-results")))
+    assert ("kept" in events(job), len(ssh_sim.nodes())) == (True, 1)
+
+
+def test_at_the_cap_on_recoveries_the_sweep_ends_and_says_so(ssh_sim, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_MAX_RECOVERIES_PER_DAY", "1")
+    hold("a")
+    job = sweep(*TO_THE_END, values="a,b", parallel=1)
+    for count in (1, 2):
+        until(lambda: started() == ["a"] * count)  # noqa: B023
+        ssh_sim.preempt("pod-0")
+    assert "the most allowed" in ended(job).message
+    assert (job.succeeded, ssh_sim.nodes()) == (False, [])
+
+
+def test_a_tpu_with_earlier_runs_files_is_not_replaced_for_its_chips(ssh_sim):
+    run = f"if [ $A = b ]; then {NO_CHIPS}; fi; {HOLD}; echo $A > model.bin; sleep 0.3"
+    ended(job := sweep(values="a,b", parallel=1, run=run))
+    assert states(job) == {"a": "finished", "b": "failed"}
+    assert list(ssh_sim.worker_home("pod-0", 0).rglob("model.bin"))
+
+
+def test_a_deleted_tpu_costs_no_more_and_the_last_tpu_answers_for_what_never_ran(ssh_sim):
+    hold("a", "b")
+    job = sweep(*TO_THE_END, values="a,b,c", parallel=2)
+    until(lambda: list(states(job).values()).count("running") == 2)
+    run_cli("delete", "pod-0", "--yes")
+    until(lambda: job.refresh().tasks[0].status != "running")
+    [lost] = [run for run in runs(job).values() if run.status.machine.name == "pod-0"]
+    assert billed_for(lost, time.time() + HOUR) == billed_for(lost, time.time())
+    runs(job)["c"].ask_to_cancel()
+    for value in "ab":
+        Path(f"../hold-{value}").unlink()
+    until(is_over(job))
+    assert "1 of 2 runs did not finish (pod-2)" in job.tasks[1].message

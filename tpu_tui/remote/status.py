@@ -169,7 +169,7 @@ class Verdict:
     used_chips: bool = False  # if not, a finished run may yet turn out to have launched its work elsewhere
     no_chips: bool = False
     logged_in: bool = False
-    silent: float = field(default=0, compare=False)  # seconds since any worker wrote, if all have answered
+    silent: float = field(default=0, compare=False)  # seconds since any worker that answers last wrote
     worker: int | None = None  # the one that `detail` is about
 
 
@@ -215,7 +215,7 @@ def verdict(statuses: Sequence[RunStatus], names: Sequence[str] = ()) -> Verdict
         used_chips=any(run.used_chips for run in runs),
         no_chips=any(run.no_chips and run.run == newest.run for run in runs) if newest else False,
         logged_in=any(run.logins for run in runs),
-        silent=min((run.silent or 0 for run in runs), default=0),
+        silent=min((run.silent or 0 for run in runs if run.state != "unknown"), default=0),
         worker=blamed.run.worker if blamed else None,
     )
 

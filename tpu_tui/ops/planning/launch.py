@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -41,7 +42,6 @@ from tpu_tui.remote.deploys.preview import recipe_lines
 from tpu_tui.remote.deploys.recipes import MASK, Recipe
 from tpu_tui.remote.deploys.store import Blobs, DeployStore, StoredDeploy
 from tpu_tui.remote.status import WorkerRun
-from tpu_tui.remote.worker.files import SETUP_SCRIPT
 from tpu_tui.settings import full_zones
 from tpu_tui.text import one_line
 
@@ -256,12 +256,19 @@ def _with_sweep_table(session: Session, plan: Plan, launch: Launch, fleet: Seque
             rows.append(SweepRow(name, shown, "" if launch.lanes else planned[name]))
     totals = [f"Each run also gets {INDEX_VARIABLE} and {COUNT_VARIABLE}."]
     if launch.lanes:
-        totals.append("Each TPU is set up once, and takes the next run when the last one's results are home.")
+        totals.append("Each TPU takes the next run when the last one's results are home.")
+        if launch.recipe.setup_command:
+            totals.append(
+                "It is set up once, unless the setup or a script in it names one of those variables."
+            )
     totals += [total_cost(session, plan.tasks), *quota_notes(session, plan.tasks, fleet)]
     return replace(plan, sweep=tuple(rows), totals=tuple(totals))
 
 
 # Recording a launch's runs.
+
+_OWN_VARIABLES = (INDEX_VARIABLE, CHECKPOINTS_VARIABLE, "TPU_RUN_ID")
+_MOST_SCRIPT_BYTES = 200_000
 
 
 class Confirmed(NamedTuple):
@@ -317,7 +324,7 @@ def _record(session: Session, plan: Plan, launch: Launch, code: StoredDeploy | N
     runs, members = Runs(session.settings), launch.members
     store = DeployStore(session.settings, plan.tasks[0].ref)
     snapshot = code or store.capture(launch.recipe, select(launch.recipe, session.settings))
-    setup = _setup_text(snapshot)
+    setup = _setup_text(snapshot) if launch.lanes else ""
 
     def record(spec: RunSpec, task: Task, member: str, machine: Machine, names: Sequence[str]) -> None:
         own = replace(snapshot, recipe=snapshot.recipe.override(env=members.get(member, {})))
@@ -326,9 +333,7 @@ def _record(session: Session, plan: Plan, launch: Launch, code: StoredDeploy | N
             describing(spec, slices),
             sweep=split_pattern(launch.name)[1] if launch.is_sweep else "",
             swept=swept,
-            own_setup=any(
-                re.search(rf"\b{name}\b", setup) for name in (*swept, INDEX_VARIABLE, CHECKPOINTS_VARIABLE)
-            ),
+            own_setup=any(re.search(rf"\b{name}\b", setup) for name in (*swept, *_OWN_VARIABLES)),
             rerun_of=next((each.rerun_of for each in launch.again if each.name == member), ""),
         )
         run = runs.create(spec)
@@ -361,8 +366,14 @@ def _swept(launch: Launch, member: str) -> tuple[str, ...]:
 
 
 def _setup_text(code: StoredDeploy) -> str:
-    script = code.before_setup.get(SETUP_SCRIPT)
-    return Blobs().read(script[0]).decode(errors="replace") if script else code.recipe.setup
+    """With that of each of the code's files that it names, and of those that they name."""
+    unread, texts = {**code.files, **code.before_setup}, [code.recipe.setup_command]
+    for text in texts:
+        words = {posixpath.basename(word) for word in re.findall(r"[\w./-]+", text)}
+        words |= {"Makefile"} if "make" in words else set()
+        for path in [path for path in unread if posixpath.basename(path) in words]:
+            texts.append(Blobs().read(unread.pop(path)[0], _MOST_SCRIPT_BYTES).decode(errors="replace"))
+    return "\n".join(texts)
 
 
 def _run_spec(session: Session, watch: Watch, job_id: str) -> RunSpec:

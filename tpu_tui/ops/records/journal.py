@@ -204,6 +204,7 @@ class Progress:
         return (
             isinstance(watch := self.task.steps[-1], Watch)
             and watch.deploy is not None
+            and not watch.queue  # its runs have their turns
             and self.status == "running"
             and not self.stop
         )

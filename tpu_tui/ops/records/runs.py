@@ -101,6 +101,7 @@ class Machine:
     unhealthy_since: float | None = None
     name: str = ""  # for a run of a queue, whose own name it does not have
     uncleared: str = ""  # the run that had it before, until its files are out of the way
+    has_set_aside: bool = False  # what such runs wrote, and may be nowhere else
     leftovers: str = ""  # what says that the results of an earlier run of its sweep are still on it
 
 

@@ -104,6 +104,8 @@ class Cancellation:
             yield f"Resumes job {job.id} to do this{also}."
         if row.state in ("running", "unknown"):
             yield f"Stops it: TERM, and KILL after {exact_duration(self.session.settings.stop_grace)}."
+        elif target.run.status.outcome:
+            yield "Ends the wait for --idle-timeout."
         else:
             yield "Keeps it from starting."
         if target.by == "us":
@@ -124,7 +126,9 @@ def plan_cancel(session: Session, rows: Sequence[RunRow]) -> Cancellation:
     for row in rows:
         watch = watches.of(run := runs.get(row.id))
         would_come_back = watch and watch.progress.status == "interrupted" and row.last_known
-        if run.status.outcome or (row.over and not would_come_back):
+        if watch and _lingers(run, watch):
+            targets.append(Target(row, run, watch, "its watch"))
+        elif run.status.outcome or (row.over and not would_come_back):
             skipped.append(f"Run {row.id} ({row.name}) is over already: {row.state}.")
         elif watch and watch.progress.status == "running":
             targets.append(Target(row, run, watch, "its watch"))
@@ -141,6 +145,12 @@ def plan_cancel(session: Session, rows: Sequence[RunRow]) -> Cancellation:
             skipped[0] if len(skipped) == 1 else "None of those runs is going.", "See: tpu-tui runs"
         )
     return Cancellation(session, tuple(targets), tuple(skipped))
+
+
+def _lingers(run: Run, watch: JobTask) -> bool:
+    """It is over, and its TPU is waiting out --idle-timeout."""
+    waits = bool(run.status.outcome) and run.spec.terms.idle_timeout is not None
+    return waits and watch.progress.status == "running" and has_its_turn(run, watch)
 
 
 def _may_resume(session: Session, job: Job, rows: Sequence[RunRow]) -> bool:

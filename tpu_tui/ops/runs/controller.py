@@ -75,6 +75,7 @@ class Controller:
         self._sweep, self._lane = sweep, Lane(work, step, sweep, self._observer) if step.queue else None
         self._idle_timer = IdleTimer(step.interval)
         self._calm_looks = _CALM  # since the workers last had news
+        self._all_answered = self._clock.now()
         self._dumped = ("", False)  # the start whose stacks were last saved, and whether it had timed out
         self._last_up = ""  # the id of the TPU, if the last read showed it ready
         self._retries = Retries(work, step.interval)
@@ -88,12 +89,16 @@ class Controller:
                 self._child.cancel()
             if "_workers" in vars(self):
                 self._workers.close()
-            with suppress(OSError):
-                self._run.update(self._status.with_tenure(None, self._clock.now()))
-            is_cancelled = (self._work.progress.stop or {}).get("status") == "cancelled"
-            if not (is_cancelled and self._last_up and self._status.open_attempt):  # else it runs on
+            stop, now = (self._work.progress.stop or {}).get("status"), self._clock.now()
+            status = self._status.with_tenure(None, now)
+            with suppress(OSError):  # "done" is the user's delete, which ends the run too
+                self._run.update(
+                    status.with_attempt_ended("cancelled", "", now) if stop == "done" else status
+                )
+            in_turn = self._lane.close() if self._lane else None
+            if not (stop == "cancelled" and self._last_up and self._status.open_attempt):  # else it runs on
                 settle_mirror(self._work.session, self._run, final=False)
-        return ending.announce(self._work, self._run, self._lane.runs_ended() if self._lane else None)
+        return ending.announce(self._work, self._run, in_turn)
 
     @property
     def _status(self) -> Status:
@@ -261,7 +266,7 @@ class Controller:
             self._last_up = tpu.id if tpu.state == "READY" else ""
             self._remember(self._status.with_tenure(self._tenure(tpu), self._clock.now()))
         run, terms = self._look_at_run(tpu) if tpu.state is not None else RunSight(), self._terms
-        may_end_it = bool(self._status.outcome) and (terms.when_done != "keep" or self._lane)
+        may_end_it = bool(self._status.outcome) and terms.when_done != "keep"
         locks_matter = may_end_it or terms.idle_timeout is not None or run.verdict.no_chips
         locks = tuple(locks_on(session, observer.saved.spec.refs)) if locks_matter else ()
         return replace(
@@ -283,6 +288,7 @@ class Controller:
         if self._lane is None:
             return world
         others_wait = self._lane.others_wait(out_of_money=is_spent(world, self._terms))
+        others_wait &= self._follows_run  # a stand-in that is over has nothing to hand on
         return replace(world, others_wait=others_wait, unsettled=bool(self._lane.unsettled))
 
     def _tenure(self, tpu: TpuSight) -> Tenure | None:
@@ -309,8 +315,14 @@ class Controller:
         sight = sight_of(self._work.session, self._run, members, statuses)
         if not (follows and sight.verdict.state == "running" and sight.whose == "ours"):
             return sight
+        now = self._clock.now()
+        if sight.verdict.complete:
+            self._all_answered = now
+        else:  # one that does not answer may be the one that prints
+            silent = min(sight.verdict.silent, now - self._all_answered)
+            sight = replace(sight, verdict=replace(sight.verdict, silent=silent))
         stalled = self._workers.is_stalled(members, statuses)
-        hung = is_hung(self._status, sight.verdict, self._terms, self._clock.now())
+        hung = is_hung(self._status, sight.verdict, self._terms, now)
         dump = (sight.verdict.start if stalled or hung else "", hung)
         if dump[0] and dump != self._dumped and not self._status.outcome:
             self._workers.save_stacks(self._run, members)
@@ -415,7 +427,7 @@ class Controller:
     def _catch_up_with_deploys(self) -> bool:
         """Whether one has replaced the run since the last look."""
         before = self._run
-        if self._follows_run:
+        if self._follows_run and not self._lane:
             if self._terms.pull:
                 self._workers.mirror(before, [])  # its copy may change hands
             self._run = latest_run(self._work, self._step, before)

@@ -20,6 +20,7 @@ READ_ONLY = "read-only mode is on"
 CANCELLED = "you cancelled it"
 AWAITS_IDLE = "its run is over; waiting until it has been idle for"
 _DAY = 86400
+_WHILE_RUNNING = ("stalled",)  # the causes for which a run that is still going has failed
 _IMPOSED = ("out_of_time", "cancelled")  # outcomes that hold whatever the run is doing
 # In settle times. Bad health can be the first sign of a preemption, and a command that succeeds with no
 # chips and no results may only have launched a container.
@@ -358,7 +359,9 @@ def is_hung(status: Status, seen: Verdict, terms: RunPolicy, now: float) -> bool
 def _is_the_machines_fault(status: Status, world: World, rules: Rules, now: float) -> bool:
     """And the run may have another. An earlier start on this one may have left what only --pull can save."""
     seen = world.run.verdict
-    may_change = status.machine.created_by_run and not (status.changed_machine or status.machine.leftovers)
+    may_change = status.machine.created_by_run and not (
+        status.changed_machine or status.machine.has_set_aside
+    )
     loses_nothing = len(status.starts) == 1 or bool(rules.terms.pull)
     in_use = seen.strays or seen.logged_in or world.locks or not seen.complete
     return (
@@ -431,7 +434,7 @@ def _wind_up(status: Status, about_tpu: Order, world: World, rules: Rules, now: 
     if tpu.state is None or tpu.busy or tpu.id != status.machine.id:
         return Decision(status, Order("wait", about_tpu.reason))
     if tpu.state == "READY":
-        return _wind_up_ready(status, world, rules)
+        return _wind_up_ready(status, world, rules, now)
     if about_tpu.action != "wait" and tpu.state not in ("UNKNOWN", "STOPPED"):  # dead, or gone
         if results_are_lost(status, rules.terms):
             return _recover(reopened(status), about_tpu._replace(action="recover"), world, rules, now)
@@ -450,15 +453,18 @@ def results_are_lost(status: Status, terms: RunPolicy) -> bool:
     return status.outcome == "finished" and bool(terms.pull) and not (status.fetched or status.collected)
 
 
-def _wind_up_ready(status: Status, world: World, rules: Rules) -> Decision:
+def _wind_up_ready(status: Status, world: World, rules: Rules, now: float) -> Decision:
     sight, state = world.run, world.run.verdict.state
     if sight.deploying:
         return Decision(status, Order("wait", "a deploy is under way"))
-    was_hung = bool(status.attempts) and status.attempts[-1].cause == "stalled"
+    if status.owed and status.outcome in _IMPOSED and not set(sight.starts) <= set(status.starts):
+        begun = on_started(status, sight.starts, now)  # just as it was being ended
+        status = replace(begun.with_attempt_ended(status.outcome, status.why, now), collected=False)
+    condemned = bool(status.attempts) and status.attempts[-1].cause in _WHILE_RUNNING
     if sight.whose == "ours" and status.outcome in _IMPOSED:
         if state == "finished" and not (status.collected or status.owed) and rules.follows_run:
             return Decision(reopened(status), _MAKING_SURE)
-    elif sight.whose == "ours" and state == "running" and status.outcome != "given_up" and not was_hung:
+    elif sight.whose == "ours" and state == "running" and status.outcome != "given_up" and not condemned:
         return Decision(reopened(status), Order("wait", "its run is at work after all"))
     return _finish(status, world, rules)
 
@@ -474,8 +480,8 @@ def _let_go(status: Status, sight: RunSight | None, world: World, rules: Rules) 
     terms = rules.terms
     if sight is None and world.tpu.state != "STOPPED":  # whatever was on its disks has gone
         status = replace(status, keep_because="", machine=replace(status.machine, leftovers=""))
-    if world.others_wait and world.tpu.state != "STOPPED" and _is_free_for_another(status, sight, world):
-        return Decision(status, Order("hand_on"))
+    if world.others_wait and (order := _for_the_next_run(status, sight, world)):
+        return Decision(status, order)
     if world.unsettled and sight and not is_spent(world, terms):
         return Decision(status, _MAKING_SURE)
     if world.tpu.state == GONE or (
@@ -495,11 +501,16 @@ def _let_go(status: Status, sight: RunSight | None, world: World, rules: Rules) 
     return Decision(status, Order("keep", against.why))
 
 
-def _is_free_for_another(status: Status, sight: RunSight | None, world: World) -> bool:
-    """What the run has left behind is set aside for it, and so is no objection."""
-    cleared = replace(status, keep_because="", machine=replace(status.machine, leftovers=""))
-    cleared = replace(cleared, outcome="ended") if status.outcome == "killed" else cleared
-    return objection(cleared, sight, world.locks, world.untouched) is None
+def _for_the_next_run(status: Status, sight: RunSight | None, world: World) -> Order | None:
+    """None if the TPU is no longer the sweep's to use. What this run has left on it will be set aside."""
+    if world.tpu.state == "STOPPED" or status.outcome == "replaced" or world.run.whose == "foreign":
+        return None
+    over = replace(status, outcome="ended", keep_because="", machine=replace(status.machine, leftovers=""))
+    if (against := objection(over, sight, (), world.untouched)) is None:
+        return Order("hand_on")
+    if against.transient:
+        return None if world.out_of_tries else Order("try_again", against.why)
+    return Order("wait", f"the next run waits. {against.why}".rstrip("."))
 
 
 def _may_linger(status: Status, world: World, terms: RunPolicy) -> bool:

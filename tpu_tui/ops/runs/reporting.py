@@ -197,7 +197,9 @@ class Ending:
             work.record(kept=Kept(self.kept_id or status.machine.id, self.kept_because, work.clock.now()))
             work.alert("kept", f"Kept {place.name}, which is still billed. {self.kept_because}")
             delete = own_command("delete", place, work.settings.project)
-            hint = f"{hint}\nTo try the end again: tpu-tui jobs resume {work.job.id}. Or: {delete}".strip()
+            again = f"To try the end again: tpu-tui jobs resume {work.job.id}. Or: {delete}"
+            by_hand = f"Pull what you need of those, and then: {delete}"
+            hint = f"{hint}\n{by_hand if self.kept_because == status.machine.leftovers else again}".strip()
         work.alert("stood_down", f"{place.name} {text}")
         work.has_said_why = True
         succeeded, text = finished and not (self.kept_because or self.failed), text[0].upper() + text[1:]

@@ -15,7 +15,7 @@ from tpu_tui.ops.costs import billed_for, total
 from tpu_tui.ops.execution.work import Work
 from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.records.mirror import mirror_folder
-from tpu_tui.ops.records.plan import Watch
+from tpu_tui.ops.records.plan import UNSEEN, Watch
 from tpu_tui.ops.records.runs import Machine, Run, Runs, Status
 from tpu_tui.ops.runs.decision import (
     CANCELLED,
@@ -42,6 +42,9 @@ class Sweep:
         for run_id in dict.fromkeys(each for progress in job.tasks for each in _planned(progress)):
             with suppress(OSError, TpuTuiError):  # its controller says so, or it never had a record
                 self._runs[run_id] = Runs(session.settings).get(run_id)
+        self._lanes = {
+            n: each.task.watch.queue for n, each in enumerate(job.tasks) if each.status == "running"
+        }
         queued = {run_id for progress in job.tasks for run_id in progress.task.watch.queue}
         taken = {progress.facts.get("run_id") for progress in job.tasks if progress.status == "running"}
         self._waiting = [
@@ -78,6 +81,12 @@ class Sweep:
             if run := next(iter(self.waiting(queue, tpu)), None):
                 self._waiting.remove(run)
             return run
+
+    def lane_ends(self, number: int) -> bool:
+        """Whether that task was the last of its queue's."""
+        with self._lock:
+            queue = self._lanes.pop(number)
+            return queue not in self._lanes.values()
 
     def put_back(self, run: Run) -> None:
         """It has waited longest, and has work to go on from."""
@@ -154,7 +163,7 @@ class Lane:
         """Before that status is written."""
         settles = status.since + self._work.settings.settle_time
         by_itself = status.outcome in ("finished", "failed", "ended") and status.seen == status.outcome
-        if by_itself and status.starts and run.id in self._step.queue and self._work.clock.now() < settles:
+        if by_itself and status.starts and self._work.clock.now() < settles:
             self._work.record(unsettled={**self.unsettled, run.id: (status.machine.id, settles)})
 
     def next_run(self, run: Run, world: World, *, is_lost: bool) -> Run:
@@ -178,15 +187,8 @@ class Lane:
         if (run := self._sweep.take(self._step.queue, self._observer.saved.spec)) is None:
             return last
         try:
-            machine, now = last.status.machine, self._work.clock.now()
-            uncleared = last.id if last.status.starts else machine.uncleared
-            machine = replace(machine, name=self._step.spec.name, uncleared=uncleared)
-            if last.status.keep_because:
-                left = f"Run {last.id} left results in ~/{_SET_ASIDE}. {last.status.keep_because}"
-                machine = replace(machine, leftovers=machine.leftovers or left)
-            earlier = last.status.starts or last.spec.replaces
-            run.come_after(earlier, force=last.spec.force and not last.status.starts)
-            status = on_new_tpu(run.status, machine, True, now)
+            run.come_after(_starts_there(last), force=last.spec.force and not last.status.starts)
+            status = on_new_tpu(run.status, self._machine_after(last), True, self._work.clock.now())
             set_up = last.id in self._step.queue and last.status.owed != "deploy" and not run.spec.own_setup
             run.update(replace(status, owed="start" if set_up else "deploy"))
             self._leave(last, run)
@@ -198,18 +200,30 @@ class Lane:
     def give_up_tpu(self, run: Run) -> Run:
         """The stand-in gets it, to bring it back or let it go."""
         stand_in, status, now = self._runs.get(self._step.run), run.status, self._work.clock.now()
-        machine, past = replace(status.machine, leftovers="", uncleared=""), stand_in.status
+        machine, past = self._machine_after(run), stand_in.status  # it may yet prove to be alive
+        stand_in.come_after(_starts_there(run), force=False)
         stand_in.update(
             Status(machine, tenures=past.tenures, recoveries=past.recoveries, clock_from=now, started=False)
         )
         if results_are_lost(status, run.spec.terms):
             run.update(reopened(status))
         self._leave(run, stand_in)
-        if not run.status.outcome and run.id in self._step.queue:
+        if not run.status.outcome:
             self._queue_again(run, "its TPU was lost")
-        elif not run.status.outcome:  # a deploy by hand, which has no place in the queue
-            run.update(run.status.over("given_up", "its TPU was lost", now))
         return stand_in
+
+    def _machine_after(self, last: Run) -> Machine:
+        status, machine = last.status, replace(last.status.machine, name=self._step.spec.name)
+        if not status.starts:
+            return machine
+        left = f"Run {last.id} left results on it; see ~/{_SET_ASIDE}. {status.keep_because}"
+        stays = bool(status.keep_because) or last.spec.terms.when_done != "delete"
+        return replace(
+            machine,
+            uncleared=last.id,
+            has_set_aside=machine.has_set_aside or stays,
+            leftovers=machine.leftovers or (left if status.keep_because else ""),
+        )
 
     def _leave(self, last: Run, run: Run) -> None:
         last.update(last.status.with_tenure(None, self._work.clock.now()))
@@ -241,8 +255,14 @@ class Lane:
         run.update(on_new_tpu(run.status.with_attempt_ended("preempted", why, now), Machine(), True, now))
         self._sweep.put_back(run)
 
-    def runs_ended(self) -> list[Run]:
-        """On this TPU. The job's first task also answers for those that ended in the queue."""
-        own = (self._step.spec.name,) if self._work.number else (self._step.spec.name, "")
+    def close(self) -> list[Run]:
+        """The runs that it answers for: those that ended here and, if it is the last, those with no TPU."""
+        own = [self._step.spec.name, *([""] if self._sweep.lane_ends(self._work.number) else [])]
         runs = map(self._runs.get, filter(self._runs.has, self._step.queue))
-        return [run for run in runs if run.status.outcome and run.status.machine.name in own]
+        return [run for run in runs if run.status.machine.name in own]
+
+
+def _starts_there(last: Run) -> tuple[str, ...]:
+    """That the next run may end. A start that was cut short leaves the one before it on some workers."""
+    before = [each for each in last.spec.replaces if each != UNSEEN or not last.status.starts]
+    return (*last.status.starts[-2:], *(before[:2] if last.status.starts else before))

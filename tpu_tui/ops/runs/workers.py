@@ -188,8 +188,7 @@ class Workers:
     def clear_after(self, last: Run, members: Sequence[Tpu]) -> bool:
         """Take what it wrote out of the next run's way. Whether its code and setup are left as they were."""
         terms, all_is_home = last.spec.terms, not last.status.keep_because
-        would_go = terms.when_done == "delete" and last.status.outcome != "killed"
-        may_go = {"pulled_may_go": all_is_home, "rest_may_go": all_is_home and would_go}
+        may_go = {"pulled_may_go": all_is_home, "rest_may_go": all_is_home and terms.when_done == "delete"}
 
         async def clear(tpu: Tpu) -> bool:
             pod = await self._bench.pod(tpu)

@@ -30,7 +30,14 @@ async def clear_after(
     wanted = [(path.name, path.places) for path in wanted_paths(pulled, folder)]
     may_go = {"pulled_may_go": pulled_may_go, "rest_may_go": rest_may_go}
     return bool(
-        await link.ask("clear_after", run=last.id, folder=folder if whole else "", wanted=wanted, **may_go)
+        await link.ask(
+            "clear_after",
+            run=last.id,
+            folder=folder if whole else "",
+            wanted=wanted,
+            own_setup=last.spec.own_setup and bool(last.spec.parallel),
+            **may_go,
+        )
     )
 
 

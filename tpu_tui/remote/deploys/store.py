@@ -72,8 +72,10 @@ class Blobs:
     def pack(self, digests: Iterable[str]) -> "Pack":
         return Pack([f"{self.folder}/{name}" for name in digests])
 
-    def read(self, digest: str) -> bytes:
-        return isal_zlib.decompress((self.folder / digest).read_bytes())
+    def read(self, digest: str, most: int) -> bytes:
+        """Its beginning."""
+        with (self.folder / digest).open("rb") as blob:
+            return isal_zlib.decompressobj().decompress(blob.read(most), most)
 
     def sizes(self) -> dict[str, int]:
         return {entry.name: entry.stat().st_size for entry in os.scandir(private_dir(self.folder))}
