@@ -113,7 +113,7 @@ async def test_in_the_demo_a_preempted_run_comes_back_by_itself():
         await user.press("2")
         await user.sees("DUTY % BY CHIP", "GiB", "train.py")
         await user.press("K", "y")
-        await user.toasted("its run has ended")
+        await user.toasted("it was killed")
         await user.sees("no workload", "idle")
 
 

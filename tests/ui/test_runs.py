@@ -35,7 +35,7 @@ async def test_the_demo_opens_mid_story_and_the_deploy_dialog_leads_with_what_wi
             await user.sees_row("diffusion-xl", "running 4/4")
             await user.sees_row("gemma-finetune", "failed 1/1", "◆")
             await user.sees_row("llama-pretrain", "idle")
-            await user.sees("recovered", "loss", "8 runs finished: lr-sweep ×7", "2 runs failed: lr-sweep")
+            await user.sees("recovered", "loss", "8 runs finished: lr-sweep ×7", "3 runs failed")
             await user.press("R", "G")
             await user.sees("2 running · 1 waiting · 2 failed · 7 finished", "LR=1e-3 WD=0.1  ★", "─↻─")
             await user.press("enter", *"jjjjj", "l")

@@ -137,7 +137,7 @@ def test_the_demo_leaves_no_process_or_file(tmp_path, monkeypatch, ending):
         window.press("b")
         window.sees("After each recovery")
         window.press("Enter")
-        window.sees("Stands down")
+        window.sees("It also ends if")
         window.press("y")
         window.sees("watched")
         if ending == "quit":

@@ -239,7 +239,7 @@ class JobsPane(Pane):
         ids = {job.id for job in state.jobs}
         above = {job.id: job.listed_under for job in state.jobs if job.listed_under in ids}
         self._owners = {job: above.get(owner, owner) for job, owner in above.items()}  # a recovery can race
-        self._own, rows = {}, []
+        self._own, rows = {}, list["Job"]()
         for job in state.jobs:
             if job.id in above:
                 self._own.setdefault(self._owners[job.id], []).append(job)
