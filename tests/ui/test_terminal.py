@@ -139,7 +139,7 @@ def test_the_demo_leaves_no_process_or_file(tmp_path, monkeypatch, ending):
         window.press("Enter")
         window.sees("It also ends if")
         window.press("y")
-        window.sees("watched")
+        window.sees("Jobs (2)")  # the sweep, and this babysitter
         if ending == "quit":
             window.quit()
             until(lambda: not processes())
