@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_tui.errors import BadInput
-from tpu_tui.ops.runs.choosing import grouped, matcher, named, require_answerable, sorted_by
-from tpu_tui.ops.runs.rows import RunRow
+from tpu_tui.ops.ledger.choosing import grouped, matcher, named, require_answerable, sorted_by
+from tpu_tui.ops.ledger.rows import RunRow
 
 
 def member(run_id, name, state, created, rate, loss, job="j1", **more):

@@ -9,9 +9,9 @@ import pytest
 from tests.runs.support import V4_8, aged, listed, stored
 from tests.support.helpers import run_cli
 from tests.support.scenes import ZONE, session
+from tpu_tui.ops.ledger.index import RunIndex
 from tpu_tui.ops.records.curves import record_text
 from tpu_tui.ops.records.sightings import Sighting, last_sighting
-from tpu_tui.ops.runs.index import RunIndex
 from tpu_tui.storage import cache_dir
 
 pytestmark = pytest.mark.usefixtures("sim")

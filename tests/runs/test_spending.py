@@ -12,10 +12,10 @@ from tests.support.helpers import run_cli
 from tests.support.scenes import SPOT, ZONE, session
 from tpu_tui import clock
 from tpu_tui.model import Ref
+from tpu_tui.ops.ledger.index import RunIndex
+from tpu_tui.ops.ledger.spending import spending
 from tpu_tui.ops.records import history, uptime
 from tpu_tui.ops.records.runs import all_runs_folder
-from tpu_tui.ops.runs.index import RunIndex
-from tpu_tui.ops.runs.spending import spending
 from tpu_tui.text import iso_time
 
 pytestmark = pytest.mark.usefixtures("sim")

@@ -25,6 +25,12 @@ from tpu_tui.fleet.poller import in_background
 from tpu_tui.loading import bulk_import
 from tpu_tui.model import Json
 from tpu_tui.ops import costs
+from tpu_tui.ops.ledger.cancelling import plan_cancel
+from tpu_tui.ops.ledger.choosing import counted, matcher, named, one_named, require_answerable, sorted_by
+from tpu_tui.ops.ledger.index import RunIndex
+from tpu_tui.ops.ledger.rows import FAILED, RunRow, without_outcome
+from tpu_tui.ops.ledger.spending import Charge, Sum, Unknown, spending
+from tpu_tui.ops.ledger.unwatched import note_seen, tpus_of
 from tpu_tui.ops.monitoring.noticer import clock_time
 from tpu_tui.ops.monitoring.sampler import needs_tunnel, sample_once
 from tpu_tui.ops.planning.planner import Options, Planner
@@ -33,12 +39,6 @@ from tpu_tui.ops.planning.terms import TERMS
 from tpu_tui.ops.records.mirror import read_mirror
 from tpu_tui.ops.records.plan import RunPolicy
 from tpu_tui.ops.records.runs import Run, RunAttempt, Runs
-from tpu_tui.ops.runs.cancelling import plan_cancel
-from tpu_tui.ops.runs.choosing import counted, matcher, named, one_named, require_answerable, sorted_by
-from tpu_tui.ops.runs.index import RunIndex
-from tpu_tui.ops.runs.rows import FAILED, RunRow, without_outcome
-from tpu_tui.ops.runs.spending import Charge, Sum, Unknown, spending
-from tpu_tui.ops.runs.unwatched import note_seen, tpus_of
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.deploys.recipes import not_set
 from tpu_tui.text import (

@@ -25,6 +25,8 @@ from tpu_tui.fleet.select import (
 from tpu_tui.model import Json, Tpu, chip_count, split_type
 from tpu_tui.ops import costs
 from tpu_tui.ops.catalog import Catalog
+from tpu_tui.ops.ledger.index import RunIndex
+from tpu_tui.ops.ledger.unwatched import note_seen
 from tpu_tui.ops.monitoring.noticer import clock_time
 from tpu_tui.ops.monitoring.quotas import Quotas, Room, look_up
 from tpu_tui.ops.monitoring.sampler import can_sample, needs_tunnel, sample_once
@@ -33,8 +35,6 @@ from tpu_tui.ops.records import history
 from tpu_tui.ops.records.jobs import interruption_words
 from tpu_tui.ops.records.last_words import event_words
 from tpu_tui.ops.records.statuses import UNFINISHED
-from tpu_tui.ops.runs.index import RunIndex
-from tpu_tui.ops.runs.unwatched import note_seen
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.evidence import held_words
 from tpu_tui.remote.telemetry.readings import FAILED_STATES, Activity

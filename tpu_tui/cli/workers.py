@@ -268,8 +268,8 @@ def logs(
     If the TPU is gone or out of reach, it prints the copy that launch or babysit brought home.
     """
     with bulk_import():
-        from tpu_tui.ops.runs.choosing import one_named
-        from tpu_tui.ops.runs.index import RunIndex
+        from tpu_tui.ops.ledger.choosing import one_named
+        from tpu_tui.ops.ledger.index import RunIndex
         from tpu_tui.ops.workers.log_copies import RunLogs, find_logged
         from tpu_tui.ops.workers.run_logs import find_attempt, wait_for_start
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Phase, Tpu
+from tpu_tui.ops.ledger.rows import RunRow
 from tpu_tui.ops.records.runs import Runs
-from tpu_tui.ops.runs.rows import RunRow
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.logs.copies import RunCopy, run_copies
 from tpu_tui.remote.logs.lines import WHOLE, Extent

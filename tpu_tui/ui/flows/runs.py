@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from tpu_tui.errors import TpuTuiError
+from tpu_tui.ops.ledger.cancelling import plan_cancel
+from tpu_tui.ops.ledger.rows import FAILED, RunRow
 from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.planning.rerun import Rerun, plan_rerun
 from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.records.runs import Runs
-from tpu_tui.ops.runs.cancelling import plan_cancel
-from tpu_tui.ops.runs.rows import FAILED, RunRow
 from tpu_tui.remote.deploys.recipes import MASK
 from tpu_tui.text import natural_key, plural
 from tpu_tui.ui.background import in_thread

@@ -8,7 +8,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Static
 
-from tpu_tui.ops.runs.rows import RunRow
+from tpu_tui.ops.ledger.rows import RunRow
 from tpu_tui.text import natural_key, one_line, plural
 from tpu_tui.ui.background import Wakeup, in_thread, repeat
 from tpu_tui.ui.screens.dialogs import FRAME_EDGES, FRAME_WIDTH, Dialog, page

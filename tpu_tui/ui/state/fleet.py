@@ -22,8 +22,8 @@ from tpu_tui.ui.state.past import Past
 
 if TYPE_CHECKING:  # the first frame needs no job and no API
     from tpu_tui.fleet.poller import Poller
+    from tpu_tui.ops.ledger.rows import RunRow
     from tpu_tui.ops.records.journal import Job, Progress
-    from tpu_tui.ops.runs.rows import RunRow
     from tpu_tui.ui.state.runs import RunsState
 
 # What a row or a job's task is about. A name alone does not say: a node and a queued resource can

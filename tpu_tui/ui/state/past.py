@@ -14,7 +14,7 @@ from tpu_tui.text import one_line, plural
 from tpu_tui.ui.spans import Span
 
 if TYPE_CHECKING:  # the first frame needs no run
-    from tpu_tui.ops.runs.rows import RunRow
+    from tpu_tui.ops.ledger.rows import RunRow
 
 _NOTE_OPEN_SECONDS = 60
 _SAME_END_WITHIN = 3600  # by which an event can trail the end that a run's record gives

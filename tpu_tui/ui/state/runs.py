@@ -12,14 +12,14 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.costs import Spend
+from tpu_tui.ops.ledger import unwatched
+from tpu_tui.ops.ledger.choosing import STATES, Sweep, all_text, grouped
+from tpu_tui.ops.ledger.index import RunIndex
+from tpu_tui.ops.ledger.rows import FAILED, RunRow
 from tpu_tui.ops.records.curves import Latest, Point, read_curves, read_latest
 from tpu_tui.ops.records.mirror import Mirror, read_mirror
 from tpu_tui.ops.records.runs import Run
 from tpu_tui.ops.records.uptime import note_listing
-from tpu_tui.ops.runs import unwatched
-from tpu_tui.ops.runs.choosing import STATES, Sweep, all_text, grouped
-from tpu_tui.ops.runs.index import RunIndex
-from tpu_tui.ops.runs.rows import FAILED, RunRow
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.telemetry.readings import Activity
 from tpu_tui.text import natural_key

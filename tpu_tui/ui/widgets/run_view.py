@@ -9,9 +9,9 @@ from rich.cells import cell_len
 
 from tpu_tui import clock
 from tpu_tui.ops.costs import total
+from tpu_tui.ops.ledger.rows import RunRow
 from tpu_tui.ops.monitoring.noticer import clock_time
 from tpu_tui.ops.records.runs import RunAttempt
-from tpu_tui.ops.runs.rows import RunRow
 from tpu_tui.text import plural, time_left
 from tpu_tui.ui.spans import Span, fitted
 from tpu_tui.ui.state.runs import Detail, by_state, differing, values_of

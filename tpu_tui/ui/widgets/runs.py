@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from tpu_tui import clock
 from tpu_tui.ops.costs import total
-from tpu_tui.ops.runs.choosing import STATES, matcher, sort_value
-from tpu_tui.ops.runs.rows import FAILED, RunRow
+from tpu_tui.ops.ledger.choosing import STATES, matcher, sort_value
+from tpu_tui.ops.ledger.rows import FAILED, RunRow
 from tpu_tui.text import natural_key, plural, short_duration, time_left
 from tpu_tui.ui.spans import Paragraph, Span, with_keys
 from tpu_tui.ui.state.fleet import FleetState

@@ -10,7 +10,7 @@ from tpu_tui import clock
 from tpu_tui.errors import BadInput
 from tpu_tui.fleet.select import COMPARISONS, FOREIGN, ordered, query_words, sort_order
 from tpu_tui.ops.costs import Spend, total
-from tpu_tui.ops.runs.rows import FAILED, RowState, RunRow
+from tpu_tui.ops.ledger.rows import FAILED, RowState, RunRow
 from tpu_tui.text import natural_key, parse_duration, plural, suggestion
 
 # A sweep as one row.

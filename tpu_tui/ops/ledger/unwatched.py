@@ -9,11 +9,11 @@ from tpu_tui import clock
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Tpu
+from tpu_tui.ops.ledger.index import RunIndex
+from tpu_tui.ops.ledger.rows import RunRow
 from tpu_tui.ops.records import uptime
 from tpu_tui.ops.records.runs import Run, State
 from tpu_tui.ops.records.sightings import Sighting, last_sighting, note_sighting
-from tpu_tui.ops.runs.index import RunIndex
-from tpu_tui.ops.runs.rows import RunRow
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.status import verdict
 from tpu_tui.remote.telemetry.readings import Activity

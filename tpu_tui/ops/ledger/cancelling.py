@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 
 from tpu_tui.errors import Refused, TpuTuiError
 from tpu_tui.model import Ref, Tpu
+from tpu_tui.ops.ledger.rows import RunRow, Watches, has_its_turn
+from tpu_tui.ops.ledger.unwatched import tpus_of
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.jobs import JobTask
 from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.records.runs import Run, Runs
-from tpu_tui.ops.runs.rows import RunRow, Watches, has_its_turn
-from tpu_tui.ops.runs.unwatched import tpus_of
 from tpu_tui.ops.session import Session
 from tpu_tui.text import exact_duration, plural
 

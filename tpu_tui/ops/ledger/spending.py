@@ -11,13 +11,13 @@ from typing import Literal, NamedTuple
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Ref, is_request
 from tpu_tui.ops.costs import Billed, Period, Spend, billed_for, outside, total
+from tpu_tui.ops.ledger.index import RunIndex
 from tpu_tui.ops.records import history, uptime
 from tpu_tui.ops.records.history import Event
 from tpu_tui.ops.records.plan import owner_label
 from tpu_tui.ops.records.runs import Run
 from tpu_tui.ops.records.saved_specs import asked_specs
 from tpu_tui.ops.records.sightings import last_sighting
-from tpu_tui.ops.runs.index import RunIndex
 from tpu_tui.ops.session import Session
 
 _TOO_SHORT_TO_NAME = 300.0  # seconds

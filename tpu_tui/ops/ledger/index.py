@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from tpu_tui import __version__
 from tpu_tui.errors import TpuTuiError
+from tpu_tui.ops.ledger.rows import RunRow, Standing, Watches, row_of, standing_of
 from tpu_tui.ops.records.curves import Latest, read_latest
 from tpu_tui.ops.records.runs import Run, Runs
-from tpu_tui.ops.runs.rows import RunRow, Standing, Watches, row_of, standing_of
 from tpu_tui.ops.session import Session
 from tpu_tui.storage import cache_dir, file_key, unreadable_file, write_atomic
 

@@ -1,0 +1,1 @@
+"""Looking back at runs and their cost, and cancelling them. `runs/` is what sees one through."""
