@@ -8,7 +8,7 @@ import re
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -99,13 +99,20 @@ def lock_file(path: Path) -> Iterator[int]:
 
 
 def lock_waits(descriptor: int, patience: float, refusal: TpuTuiError) -> Iterator[float]:
-    """Takes the lock. While another has it, yields the seconds for the caller to sleep, in its own way."""
-    deadline, failures = time.monotonic() + patience, 0
+    """Takes the lock. While another has it, yields the seconds for the caller to sleep, in its own way.
+
+    The patience is for one holder. Each stamps the file, or newcomers could starve a long waiter.
+    """
+    holder, deadline, failures = -1, 0.0, 0
     while not _flock(descriptor, fcntl.LOCK_EX):
+        if (stamp := os.fstat(descriptor).st_mtime_ns) != holder:
+            holder, deadline, failures = stamp, time.monotonic() + patience, 0
         if time.monotonic() > deadline:
             raise refusal
         failures += 1
         yield backoff(0.002, failures, 0.1, spread=True)
+    with suppress(OSError):
+        os.utime(descriptor)
 
 
 def try_flock(path: Path, *, shared: bool = False) -> int | None:

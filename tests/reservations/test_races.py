@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import pytest
@@ -11,8 +12,9 @@ from tests.reservations import older_script
 from tests.reservations.support import BIG, BOXES, end, registry, slot_file
 from tests.soak.locks import Racer, soak
 from tests.support.helpers import until
-from tpu_tui.errors import Reserved
+from tpu_tui.errors import Reserved, TpuTuiError
 from tpu_tui.reservations.reservation import current_requester
+from tpu_tui.storage import lock_file, lock_waits
 
 pytestmark = pytest.mark.slow
 
@@ -121,3 +123,17 @@ def test_the_older_cleanup_never_trips_on_what_we_write():
             slot_file("../seen").touch()
     assert writer.returncode == 0
     assert {(0, writer.pid), (1, writer.pid)} <= seen
+
+
+def test_a_waiter_gives_up_on_one_holder_but_not_on_a_lock_that_keeps_changing_hands(tmp_path):
+    path, refusal = tmp_path / "lock", TpuTuiError("It is stuck.")
+    with lock_file(path) as waiter:
+        waits = lock_waits(waiter, 0.05, refusal)
+        for _ in range(3):
+            with lock_file(path) as holder:
+                assert list(lock_waits(holder, 0, refusal)) == []
+                next(waits)
+                time.sleep(0.06)  # past its patience
+        with lock_file(path) as holder, pytest.raises(TpuTuiError, match="stuck"):
+            list(lock_waits(holder, 0, refusal))
+            list(waits)
