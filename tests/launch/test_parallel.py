@@ -116,6 +116,8 @@ def test_an_end_that_a_preemption_puts_in_doubt_is_run_again_and_a_settled_one_i
         hours_until(here, is_over(job), most=1)
     causes = {value: [each.cause for each in run.status.attempts] for value, run in runs(job).items()}
     assert causes == {"a": ["finished"], "b": ["preempted", "finished"], "c": ["preempted", "finished"]}
+    b, c = (runs(job)[value].status.attempts[0] for value in "bc")
+    assert b.ended <= c.began  # or both would be billed for the same minutes
     assert (job.succeeded, ssh_sim.nodes()) == (True, [])
 
 

@@ -190,9 +190,13 @@ class Ending:
             finished = not (lacking or self.failed or status.outcome in ("given_up", "out_of_time"))
             word = ("finished" if in_turn else "ended") if finished else "failed"
             cause = _in_turn_words(len(in_turn), lacking, "" if status.starts and not self.failed else cause)
-        text = " ".join([f"{word}: {cause}." if cause else f"{word}.", *self._sentences(status, terms)])
-        logs = f"See: {own_command('logs', place, work.settings.project)}"
-        hint = self.hint or (logs if status.attempts else "")
+        one_of_many = in_turn is not None and status.starts
+        about_run = () if one_of_many else _result_words(status, terms, self.kept_because)
+        text = " ".join(
+            filter(None, [f"{word}: {cause}." if cause else f"{word}.", *about_run, self._fate_words])
+        )
+        logs = f"See: {own_command('logs', place, work.settings.project)}" if status.attempts else ""
+        hint = self.hint or ("See: tpu-tui runs" if in_turn else logs)
         if self.kept_because:
             work.record(kept=Kept(self.kept_id or status.machine.id, self.kept_because, work.clock.now()))
             work.alert("kept", f"Kept {place.name}, which is still billed. {self.kept_because}")
@@ -208,16 +212,19 @@ class Ending:
         work.record(succeeded=succeeded)
         return text
 
-    def _sentences(self, status: Status, terms: RunPolicy) -> Iterator[str]:
-        if status.brought:
-            yield f"Fetched {', '.join(status.brought)} to {terms.to}."
-        if (lacking := lacking_words(status)) not in self.kept_because:
-            yield lacking
-        yield from status.remarks
+    @property
+    def _fate_words(self) -> str:
         if self.kept_because:
-            yield f"{self.kept_because.rstrip('.')}. The TPU was kept, and is still billed."
-        elif self.fate:
-            yield f"The TPU is {self.fate}."
+            return f"{self.kept_because.rstrip('.')}. The TPU was kept, and is still billed."
+        return f"The TPU is {self.fate}." if self.fate else ""
+
+
+def _result_words(status: Status, terms: RunPolicy, kept_because: str) -> Iterator[str]:
+    if status.brought:
+        yield f"Fetched {', '.join(status.brought)} to {terms.to}."
+    if (lacking := lacking_words(status)) not in kept_because:
+        yield lacking
+    yield from status.remarks
 
 
 def _in_turn_words(count: int, lacking: Sequence[str], reason: str) -> str:

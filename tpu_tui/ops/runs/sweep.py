@@ -209,7 +209,7 @@ class Lane:
             run.update(reopened(status))
         self._leave(run, stand_in)
         if not run.status.outcome:
-            self._queue_again(run, "its TPU was lost")
+            self._queue_again(run, "its TPU was lost", now)
         return stand_in
 
     def _machine_after(self, last: Run) -> Machine:
@@ -240,9 +240,10 @@ class Lane:
             if went_down or tpu_id != current.status.machine.id:
                 run = current if run_id == current.id else self._runs.get(run_id)
                 if run.status.outcome and run.status.machine.id == tpu_id:
+                    ended = run.status.since  # from then on, the TPU was billed to the next run
                     run.update(reopened(run.status))
                     if run is not current:
-                        self._queue_again(run, "its TPU went down just after its end")
+                        self._queue_again(run, "its TPU went down just after its end", ended)
             elif now < settles or tpu.state != "READY" or tpu.unhealthy:
                 left[run_id] = (tpu_id, settles)
             elif run_id != current.id:
@@ -250,9 +251,9 @@ class Lane:
         if left.keys() != self.unsettled.keys():
             self._work.record(unsettled=left)
 
-    def _queue_again(self, run: Run, why: str) -> None:
-        now = self._work.clock.now()
-        run.update(on_new_tpu(run.status.with_attempt_ended("preempted", why, now), Machine(), True, now))
+    def _queue_again(self, run: Run, why: str, ended: float) -> None:
+        status = run.status.with_attempt_ended("preempted", why, ended)
+        run.update(on_new_tpu(status, Machine(), True, self._work.clock.now()))
         self._sweep.put_back(run)
 
     def close(self) -> list[Run]:
