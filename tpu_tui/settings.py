@@ -126,6 +126,26 @@ def region_of(zone: str) -> str:
     return zone.rpartition("-")[0]
 
 
+# How a folder in a bucket is spelled.
+
+BUCKET = r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]"
+_LONGEST_FOLDER = 800  # an object's name has at most 1,024 bytes
+
+
+def bucket_folder(text: str, example: str) -> str:
+    """`gs://B[/P]`, with no slash at its end."""
+    if not (match := re.fullmatch(rf"(?i:gs)://({BUCKET})(/.*)?", text)):
+        hint = f"Write it like gs://my-bucket/{example}. A bucket's name is in lower case."
+        raise BadInput(f"{text[:100]!r} is not a folder in a bucket.", hint)
+    parts = [part for part in (match[2] or "").split("/") if part]
+    path = "/".join([match[1], *parts])
+    odd = re.search(r"[\s*?#$\[\]{}]", path) or {".", ".."} & set(parts)
+    if odd or not path.isprintable() or len(path.encode()) > _LONGEST_FOLDER:
+        hint = f"Leave out spaces, wildcards and variables, and keep it to {_LONGEST_FOLDER} bytes."
+        raise BadInput(f"{text[:100]!r} is not a plain path.", hint)
+    return f"gs://{path}"
+
+
 # Layered settings: flag, `TPU_TUI_<KEY>`, config.toml, then gcloud's configuration.
 
 
@@ -154,6 +174,7 @@ class Settings:
     names: tuple[str, ...] = _key((), "Names that `create` picks from when it is given none")
     pool: str = _key("", "This machine owns the TPUs `<pool>-<index>`; empty means its own name")
     lock_dir: str = _key("", "The folder of named locks; several users of a machine may share one")
+    team_bucket: str = _key("", "`gs://BUCKET[/PATH]`, where a team keeps its locks and its runs' status")
     read_only: bool = _key(False, "Refuse every change to the cloud and to workers")
     refresh_interval: float = _key(5.0, "Seconds between refreshes of the table", least=0.01)
     theme: str = _key("dark", "The app's colours", choices=("dark", "light"))
@@ -330,6 +351,8 @@ def _valid(key: str, value: Any, source: str) -> Any:
         raise BadInput(f"{where} holds a control character.", "Type it again.")
     if isinstance(value, tuple):
         return tuple(item.strip() for item in value if item.strip())
+    if key == "team_bucket" and value.strip():
+        return _team_folder(value.strip(), where)
     if key == "family" and value.strip().lower() == "v5e":
         return "v5litepod"
     if rules["choices"]:
@@ -345,6 +368,13 @@ def _zones(value: Any, where: str) -> tuple[str, ...]:
     listed = value if isinstance(value, str) else checked(value, tuple[str, ...], where)
     try:
         return full_zones(listed)
+    except BadInput as error:
+        raise BadInput(f"{where}: {error.message}", error.hint) from error
+
+
+def _team_folder(text: str, where: str) -> str:
+    try:
+        return bucket_folder(text, "tpu-tui")
     except BadInput as error:
         raise BadInput(f"{where}: {error.message}", error.hint) from error
 

@@ -68,7 +68,7 @@ def when_recorded(job, attempts):
         (["gs://east"], {"scopes": ("storage-ro",), "api": "compute"}, "are devstorage.read_only"),
         ([""], {}, "names no folder"),
         (["s3://east"], {}, "is not a folder in a bucket"),
-        (["gs://east/$USER"], {}, "cannot hold checkpoints"),
+        (["gs://east/$USER"], {}, "is not a plain path"),
     ],
 )
 def test_the_plan_refuses(folders, options, words):

@@ -7,6 +7,7 @@ and on locations. It also drops fields that a recreate must keep, such as the bo
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -34,11 +35,14 @@ class Http:
         self._session = self.new_session()
 
     def new_session(
-        self, check: Callable[[requests.Response], None] = lambda reply: None
+        self, check: Callable[[requests.Response], None] = lambda reply: None, timeout: float | None = None
     ) -> requests.Session:
         """A session with our login and transport. `check` sees each reply before its caller does."""
         session = _LoggedInSession(self.login, self._token_request, check)
-        self._transport.carry(session)
+        if timeout is None:
+            self._transport.carry(session)
+        else:
+            Transport(replace(self._settings, request_timeout=timeout), self._network).carry(session)
         return session
 
     def log_in(self) -> str:

@@ -22,6 +22,7 @@ from tpu_tui.settings import Endpoints, Settings, is_loopback
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.compute.source import Compute
+    from tpu_tui.cloud.team_bucket import TeamBucket
     from tpu_tui.cloud.tpu_api.source import TpuApi
 
 _RUNTIMES = {"v5p": "v2-alpha-tpuv5", "v5litepod": "v2-alpha-tpuv5-lite", "v6e": "v2-alpha-tpuv6e"}
@@ -75,6 +76,13 @@ class Sources:
     def storage(self) -> Storage:
         self._require_on("storage", "Cloud Storage")
         return Storage(self._settings, self.tpu_api.http)
+
+    @cached_property
+    def team_bucket(self) -> "TeamBucket":
+        from tpu_tui.cloud.team_bucket import TeamBucket
+
+        self._require_on("storage", "Cloud Storage")
+        return TeamBucket(self._settings, self.tpu_api.http)
 
     def _is_on(self, service: str) -> bool:
         """Beside a TPU endpoint on this machine, Google's own service is never what is meant."""

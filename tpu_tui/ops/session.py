@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tpu_tui.cloud.source import Source
     from tpu_tui.cloud.sources import Sources
     from tpu_tui.cloud.storage import Storage
+    from tpu_tui.cloud.team_bucket import TeamBucket
     from tpu_tui.cloud.tpu_api.source import TpuApi
     from tpu_tui.ops.records.jobs import Jobs
     from tpu_tui.ops.records.saved_specs import SavedSpecs
@@ -96,6 +97,11 @@ class Session:
     @property
     def storage(self) -> "Storage":
         return self._sources.storage
+
+    @property
+    def team_bucket(self) -> "TeamBucket":
+        """Only if that setting names one."""
+        return self._sources.team_bucket
 
     def how_it_ended(
         self, kind: Kind, ref: Ref, created: float | None, related: Sequence[str] = ()

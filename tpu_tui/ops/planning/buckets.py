@@ -17,7 +17,6 @@ from tpu_tui.ops.records.plan import RunPolicy, Task, Watch
 from tpu_tui.ops.records.runs import Runs
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.checkpoints import (
-    BUCKET,
     CHECKPOINTS_VARIABLE,
     Folder,
     folder_for,
@@ -27,6 +26,7 @@ from tpu_tui.ops.workers.checkpoints import (
     too_far,
 )
 from tpu_tui.remote.deploys.recipes import Recipe
+from tpu_tui.settings import BUCKET
 
 _WRITING_SCOPES = {
     "cloud-platform",

@@ -1,6 +1,5 @@
 """A run's own path in a bucket. It follows from the run's terms and from where it first started."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,11 +9,10 @@ from tpu_tui.errors import BadInput, CloudError, Refused
 from tpu_tui.ops.records.plan import RunPolicy
 from tpu_tui.ops.records.runs import Run
 from tpu_tui.ops.session import Session
-from tpu_tui.settings import region_of
+from tpu_tui.settings import bucket_folder, region_of
 
 CHECKPOINTS_VARIABLE = "TPU_CHECKPOINT_DIR"
-BUCKET = r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]"
-_MOST_FOLDERS, _LONGEST = 16, 800  # an object's name has at most 1,024 bytes
+_MOST_FOLDERS = 16
 
 
 class Folder(NamedTuple):
@@ -35,21 +33,9 @@ class Folder(NamedTuple):
 
 def parse_folders(texts: Sequence[str]) -> tuple[str, ...]:
     """Each text is a comma list."""
-    folders = []
-    for text in filter(None, map(str.strip, ",".join(texts).split(","))):
-        match = re.fullmatch(rf"(?i:gs)://({BUCKET})(/.*)?", text)
-        if not match:
-            hint = "Write it like gs://my-bucket/checkpoints. A bucket's name is in lower case."
-            raise BadInput(f"{text[:100]!r} is not a folder in a bucket.", hint)
-        parts = [part for part in (match[2] or "").split("/") if part]
-        path = "/".join([match[1], *parts])
-        odd = re.search(r"[\s*?#$\[\]{}]", path) or {".", ".."} & set(parts)
-        if odd or not path.isprintable() or len(path.encode()) > _LONGEST:
-            hint = (
-                "Use a plain path, with no spaces, wildcards or variables. Each run gets a folder under it."
-            )
-            raise BadInput(f"{text[:100]!r} cannot hold checkpoints.", hint)
-        folders.append(f"gs://{path}")
+    folders = [
+        bucket_folder(text.strip(), "checkpoints") for text in ",".join(texts).split(",") if text.strip()
+    ]
     if texts and not folders:  # as from a variable that is not set
         raise BadInput("--checkpoints names no folder.", "Write it like gs://my-bucket/checkpoints.")
     if len(set(folders)) > _MOST_FOLDERS:
