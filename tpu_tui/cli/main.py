@@ -45,7 +45,8 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "The app": {"app": ("top", "demo", "sim")},
     "Looking": {
         "fleet": ("list", "describe", "zones", "types", "versions"),
-        "status": ("status", "history", "quota"),
+        "status": ("status", "quota"),
+        "history": ("history",),
         "runs": ("runs", "cost"),
     },
     "Changing": {

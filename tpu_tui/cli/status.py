@@ -1,4 +1,4 @@
-"""The morning's questions: status, history and quota."""
+"""The morning's questions: status and quota."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import click
 
-from tpu_tui.cli.common import DURATION, command, emit, format_option, say
+from tpu_tui.cli.common import command, emit, format_option, say
 from tpu_tui.cloud.sources import usual_api
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.fleet.select import (
@@ -27,20 +27,17 @@ from tpu_tui.ops import costs
 from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.ledger.index import RunIndex
 from tpu_tui.ops.ledger.unwatched import note_seen
-from tpu_tui.ops.monitoring.noticer import clock_time
 from tpu_tui.ops.monitoring.quotas import Quotas, Room, look_up
 from tpu_tui.ops.monitoring.sampler import can_sample, needs_tunnel, sample_once
 from tpu_tui.ops.monitoring.use import status_record, use_of
-from tpu_tui.ops.records import history
 from tpu_tui.ops.records.jobs import interruption_words
-from tpu_tui.ops.records.last_words import event_words
 from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.evidence import held_words
 from tpu_tui.remote.telemetry.readings import FAILED_STATES, Activity
-from tpu_tui.text import iso_time, plural, shell_word, short_duration, suggestion
+from tpu_tui.text import plural, shell_word, short_duration, suggestion
 
-# The morning's questions: status and history.
+# The status command.
 
 
 _COLUMNS = ("name", "zone", "type", "state", "run", "duty", "idle", "$/hour", "watched", "last_line")
@@ -104,34 +101,6 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
             say(f"An older version runs job {job.id}. Take it over: tpu-tui jobs resume {job.id}")
     if problem:
         raise problem
-
-
-@command("history")
-@click.argument("tpus", nargs=-1, metavar="[TPU]...")
-@click.option("--since", type=DURATION, help="Only this far back, such as 12h.")
-@format_option
-def history_(session: Session, tpus: tuple[str, ...], since: float | None, format: str) -> None:
-    """List what has happened, also to TPUs that are gone."""
-    settings = session.settings
-    project = settings.require_project()
-    session.jobs.tell_of_interruptions(session.jobs.all())
-    events = history.read(settings, 0 if since is None else time.time() - since)
-    if settings.zones:
-        events = [event for event in events if event.zone in settings.zones]
-    if tpus:
-        refs = {event.ref for event in events}
-        meant = {ref for ref in refs if any(fits(Tpu(project, *ref), pattern) for pattern in tpus)}
-        events = [event for event in events if event.ref in meant]
-    shown_time = iso_time if format == "json" else clock_time
-    records = [
-        {"time": shown_time(e.time), "zone": e.zone, "name": e.name, "event": e.event, "message": e.message}
-        for e in events
-    ]
-    if format == "text":
-        for record in records:
-            if record["event"] == "stood_down":
-                record["event"] = event_words("stood_down", str(record["message"]))
-    emit(format, records, ["time", "zone", "name", "event", "message"])
 
 
 def _require_matches(patterns: Sequence[str], rows: Sequence[Tpu], listed: Sequence[Tpu]) -> None:
