@@ -139,6 +139,7 @@ class Options:
     only_preempted: bool = False
     fallback_zones: tuple[str, ...] = ()
     race: bool = False
+    for_watch: bool = False  # whose the TPU is was settled when the watch was confirmed
 
 
 class _Needless(Exception):

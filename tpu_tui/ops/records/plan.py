@@ -11,6 +11,8 @@ from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import gcloud_lines
 from tpu_tui.cloud.trace import HIDDEN, must_be_hidden
 from tpu_tui.errors import Refused
+from tpu_tui.fleet.owners import OWNER_LABEL as OWNER_LABEL
+from tpu_tui.fleet.owners import owner_label as owner_label
 from tpu_tui.model import Key, Kind, Ref, Requester, Scope, is_request, tpu_variables
 from tpu_tui.settings import Endpoints
 from tpu_tui.text import exact_duration, plural, shell_comment, shell_line
@@ -18,7 +20,7 @@ from tpu_tui.text import exact_duration, plural, shell_comment, shell_line
 # The steps that plans are made of. Their class and field names are part of the journal's format.
 
 
-RUN_LABEL, OWNER_LABEL = "tpu-tui-run", "tpu-tui-owner"
+RUN_LABEL = "tpu-tui-run"
 UNSEEN = "*"  # in place of a start's id, where a plan could not read the workers
 _NO_RACE_IN_SHELL = "gcloud cannot race. These send the same requests, but would keep every TPU that comes:"
 
@@ -308,11 +310,6 @@ def with_labels(step: Step, run_id: str, owner: str) -> Step:
 
 def unlabelled(spec: Spec) -> Spec:
     return spec.edited(Edit(remove_labels=(RUN_LABEL, OWNER_LABEL)))
-
-
-def owner_label(owner: str) -> str:
-    """A label's value takes only lower-case letters, digits, _ and -."""
-    return re.sub(r"[^a-z0-9_-]", "-", owner.lower().replace("@", "_"))[:63]
 
 
 # A frozen plan has three readers: the dialog shows it, --dry-run prints it, the runner runs it.

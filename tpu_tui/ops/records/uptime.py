@@ -13,9 +13,9 @@ from typing import Literal, NamedTuple
 
 from tpu_tui import clock, codec
 from tpu_tui.errors import TpuTuiError
+from tpu_tui.fleet.owners import OWNER_LABEL
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Phase, Tpu
-from tpu_tui.ops.records.plan import OWNER_LABEL
 from tpu_tui.settings import Settings
 from tpu_tui.storage import file_key, lock_file, lock_waits, state_dir, write_atomic
 
