@@ -180,7 +180,7 @@ def test_a_run_that_someone_forces_in_ends_the_watch_and_keeps_the_tpu(ssh_sim):
 
 def test_a_spot_tpu_that_a_person_deletes_between_two_looks_stays_deleted(ssh_sim):
     kill_runner(job := launched(*NEW, counted()))
-    run_cli("delete", "pod", "--yes", env=colleague(ssh_sim))
+    run_cli("delete", "pod", "--yes", "--force", env=colleague(ssh_sim))
     run_cli("jobs", "resume", "--yes")
     assert "colleague@example.com deleted it" in ended(job).message
     assert (ssh_sim.nodes(), told()["preempted"]) == ([], [])

@@ -190,7 +190,7 @@ class Night:
                 run = "--run=exec 9<~/dev/accel1; mkdir -p out; echo theirs > out/model; sleep 86400"
                 self.as_colleague("deploy", name, run, "--force", **self.rng.choice(({}, shares_our_login)))
             elif misfortune == "their deletes":
-                self.as_colleague("delete", name, "--yes")
+                self.as_colleague("delete", name, "--yes", "--force")
             elif misfortune == "their namesakes":
                 self.take_name(name)
             else:

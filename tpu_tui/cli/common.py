@@ -41,7 +41,7 @@ yes_option = click.option(
     "--yes", "-y", "--quiet", "-q", "yes", is_flag=True, help="Do not ask. This overrides no guard."
 )
 dry_run_option = click.option("--dry-run", is_flag=True, help="Change nothing; print a shell script.")
-force_option = click.option("--force", is_flag=True, help="Override someone's reservation.")
+force_option = click.option("--force", is_flag=True, help="Override someone's reservation or ownership.")
 
 
 class HandedOver(NamedTuple):

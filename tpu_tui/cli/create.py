@@ -15,6 +15,7 @@ from tpu_tui.cli.common import (
     GroupedCommand,
     command,
     emit,
+    force_option,
     format_option,
     say,
 )
@@ -285,7 +286,7 @@ _GROUPS: FlagGroups = {
     "Most used": ("--accelerator-type", "--zone", "--spot", "--queued", "--version", "--preset", "--retry",
                   "--async", "--dry-run", "--yes"),
     "More about the TPU": (*TPU_FLAGS, ...),
-    "General": GLOBAL_FLAGS,
+    "General": ("--force", *GLOBAL_FLAGS),
     "gcloud's rarer flags": RARE_FLAGS,
 }
 # fmt: on
@@ -295,6 +296,7 @@ _GROUPS: FlagGroups = {
 @click.argument("name", required=False)
 @create_flags
 @click.option("--replace", is_flag=True, help="Replace a dead TPU of this name; accept a living one.")
+@force_option
 @retry_options
 @plan_options
 @planning

@@ -7,8 +7,9 @@ import click
 from tpu_tui.cli.common import command, emit, format_option
 from tpu_tui.errors import BadInput, Gone
 from tpu_tui.fleet import details
-from tpu_tui.fleet.select import fits, matcher, require_answerable
+from tpu_tui.fleet.select import Use, fits, matcher, require_answerable
 from tpu_tui.model import Api, Tpu, chip_count
+from tpu_tui.ops.monitoring.owners import Owners
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import full_zones
 from tpu_tui.text import natural_key
@@ -22,24 +23,28 @@ _api_option = click.option(
 def print_fleet(
     session: Session, tpus: tuple[str, ...], query: str = "", silent: bool = False, format: str = "text"
 ) -> None:
+    def use(tpu: Tpu) -> Use:
+        return Use(owner=owner.name, mine=owner.mine) if (owner := owners.of(tpu)) else Use()
+
     require_answerable(query, knows_use=False)
-    snapshot = session.fleet()
-    wanted = matcher(query)
+    snapshot, owners = session.fleet(), Owners(session)
+    wanted = matcher(query, use)
     rows = [t for t in snapshot.tpus if wanted(t) and (not tpus or any(fits(t, name) for name in tpus))]
     rows.sort(key=lambda tpu: (natural_key(tpu.name), tpu.zone))
     if format == "json":
-        emit(format, [details.record(tpu) for tpu in rows], ())
+        emit(format, [details.record(tpu, use(tpu).owner) for tpu in rows], ())
     elif silent:
         click.echo("".join(f"{tpu.name}\n" for tpu in rows), nl=False)
     else:
-        emit(format, [_text_row(tpu) for tpu in rows], _COLUMNS)
+        shown = [_text_row(tpu, use(tpu).owner) for tpu in rows]
+        emit(format, shown, (*_COLUMNS, "owner") if any(row["owner"] for row in shown) else _COLUMNS)
     if problem := snapshot.problem():
         raise problem
 
 
 @command("list")
 @click.argument("tpus", nargs=-1, metavar="[TPU]...")
-@click.option("--filter", "query", default="", metavar="Q", help="Such as 'state:ready zone:eu !team=ml'.")
+@click.option("--filter", "query", default="", metavar="Q", help="Such as 'mine state:ready !team=ml'.")
 @click.option("--silent", is_flag=True, help="Print only names.")
 @format_option
 def list_(session: Session, tpus: tuple[str, ...], query: str, silent: bool, format: str) -> None:
@@ -104,8 +109,8 @@ def versions(session: Session, format: str, api: Api = "tpu") -> None:
     emit(format, records, ["zone", "runtime_version"])
 
 
-def _text_row(tpu: Tpu) -> dict[str, object]:
-    return details.record(tpu) | {
+def _text_row(tpu: Tpu, owner: str) -> dict[str, object]:
+    return details.record(tpu, owner) | {
         "type": tpu.accelerator_type,
         "runtime": tpu.runtime_version,
         "age": details.age(tpu),

@@ -211,6 +211,7 @@ def sweep(session: Session, tpus: tuple[str, ...], yes: bool, dry_run: bool, det
 @click.option(
     "--deploy", is_flag=False, flag_value="", metavar="[RECIPE]", help="Repeat the last deploy afterwards."
 )
+@force_option
 @yes_option
 @dry_run_option
 @policy_flags(BABYSIT_TERMS)

@@ -40,7 +40,7 @@ from tpu_tui.text import plural, shell_word, short_duration, suggestion
 # The status command.
 
 
-_COLUMNS = ("name", "zone", "type", "state", "run", "duty", "idle", "$/hour", "watched", "last_line")
+_COLUMNS = ("name", "zone", "type", "state", "run", "duty", "idle", "$/hour", "watched")
 _WATCH_WORDS = {"watched": "yes", "interrupted_job": "interrupted", "kept": "kept"}
 _REASONS_TOLD = 3
 
@@ -75,7 +75,9 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
         return watch.job.id if watch and watch.progress.status == "interrupted" else None
 
     def use(tpu: Tpu) -> Use:
-        return use_of(session.settings, tpu, activities.get(tpu), watched(tpu))
+        activity = activities.get(tpu)
+        owner = state.owners.of(tpu, activity.users if activity else None)
+        return use_of(session.settings, tpu, activity, watched(tpu), owner)
 
     rows = [tpu for tpu in state.tpus() if tpu.state != ABSENT or awaited(tpu)]
     problem = state.snapshot.problem()
@@ -85,7 +87,7 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
     note_seen(session, RunIndex(session), state.snapshot, activities.get)
     rows = sorted_by(sort, filter(matcher(query, use), rows), use)
     records = [
-        status_record(session.settings, tpu, activities.get(tpu), watched(tpu))
+        status_record(session.settings, tpu, activities.get(tpu), use(tpu))
         | {"kept": state.why_kept(tpu) or None, "interrupted_job": interrupted_job(tpu)}
         for tpu in rows
     ]
@@ -124,7 +126,8 @@ def _sample(session: Session, tpus: Sequence[Tpu], *, asked: bool) -> Mapping[Tp
 
 def _print_table(session: Session, tpus: Sequence[Tpu], records: Sequence[Json]) -> None:
     rows = [_text_row(session, tpu, record) for tpu, record in zip(tpus, records, strict=True)]
-    emit("text", rows, _COLUMNS, fit=True)
+    owner = ["owner"] if any(row["owner"] for row in rows) else []
+    emit("text", rows, (*_COLUMNS, *owner, "last_line"), fit=True)
     failed = sum(record["run"] in FAILED_STATES for record in records)
     idle = sum(record["idle_seconds"] is not None for record in records)
     rate = costs.burn_rate(session.settings, tpus).short
@@ -157,6 +160,7 @@ def _text_row(session: Session, tpu: Tpu, record: Json) -> Json:
         "idle": None if idle is None else short_duration(idle),
         "$/hour": "?" if price is None else price.short if price.per_hour or price.own else None,
         "watched": next((word for key, word in _WATCH_WORDS.items() if record[key]), None),
+        "owner": record["owner"],
         "last_line": record["last_line"],
     }
 

@@ -18,7 +18,7 @@ def address(tpu: Tpu) -> str:
     return next((worker.external_ip or worker.internal_ip for worker in tpu.workers), "")
 
 
-def record(tpu: Tpu) -> Json:
+def record(tpu: Tpu, owner: str) -> Json:
     """Scripts depend on these keys."""
     return {
         "name": tpu.name,
@@ -40,6 +40,7 @@ def record(tpu: Tpu) -> Json:
         "queued_resource": tpu.queued_resource or None,
         "api": tpu.api,
         "managed_by": tpu.managed_by or None,
+        "owner": owner or None,
     }
 
 

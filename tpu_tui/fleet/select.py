@@ -90,6 +90,8 @@ class Use(NamedTuple):
     idle_seconds: float | None = None
     watched: bool = False
     cost_per_hour: float | None = None
+    owner: str = ""
+    mine: bool = False
 
 
 T = TypeVar("T")
@@ -118,17 +120,18 @@ _AMOUNTS: dict[str, Callable[[Use], float | None]] = {
     "idle": lambda use: use.idle_seconds,
     "cost": lambda use: use.cost_per_hour,
 }
+_MINE = ("mine", "is:mine")
 COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _RUN_ORDER = ("failed", "lost", "ended", "running", "killed", "replaced", "finished")
 # gcloud's operators and globs. No name or label can hold them, so they would find nothing, or with ! all.
 FOREIGN = re.compile(r"""[<>~()*?"'\[]|!=|^-[\w.]+[:=]|^is:|^(OR|NOT)$""")
-SORT_KEYS = (*_FIELDS, "age", "run", *_AMOUNTS)
+SORT_KEYS = (*_FIELDS, "age", "run", "owner", *_AMOUNTS)
 
 
 def matcher(query: str, use_of: UseOf | None = None) -> Callable[[Tpu], bool]:
     """Any text is a query, since the live filter sees every half-typed one.
 
-    With `use_of`, words such as `idle` and `run:failed` also find TPUs by their use.
+    With `use_of`, words such as `idle`, `run:failed` and `mine` find TPUs by their use.
     """
     tests = [(negated, _either_test(word, use_of)) for negated, word in query_words(query)]
     return lambda tpu: all(test(tpu) != negated for negated, test in tests)
@@ -144,7 +147,7 @@ def require_answerable(query: str, *, knows_use: bool) -> None:
     """For a command, whose empty answer a script would believe."""
     for word in (word.lstrip("!") for word in query.split()):
         if not _use_test(word.lower()):
-            if FOREIGN.search(word):
+            if FOREIGN.search(word) and word.lower() not in _MINE:
                 hint = "Every word must hold. Write them like: state:ready,creating zone:eu !team=ml"
                 raise BadInput(f"A filter cannot have {word[:80]!r}.", hint)
         elif not knows_use:
@@ -163,7 +166,8 @@ def depends_on_use(query: str) -> bool:
 
 def without_use(query: str) -> str:
     """The words that the listing alone decides. A TPU that they rule out need not be sampled."""
-    return " ".join(word for word in query.split() if not _use_test(word.lower().lstrip("!")))
+    words = [(word, word.lower().lstrip("!")) for word in query.split()]
+    return " ".join(word for word, bare in words if not (_use_test(bare) or _owner_test(bare)))
 
 
 def sorted_by(order: str, tpus: Iterable[Tpu], use_of: UseOf) -> list[Tpu]:
@@ -195,6 +199,8 @@ def _sort_value(key: str, tpu: Tpu, use_of: UseOf) -> Any:
         return natural_key(_FIELDS[key](tpu))
     if key == "age":
         return None if tpu.created is None else -tpu.created
+    if key == "owner":
+        return use_of(tpu).owner or None
     if key == "run":
         run = use_of(tpu).run
         return _RUN_ORDER.index(run) if run in _RUN_ORDER else None
@@ -203,10 +209,22 @@ def _sort_value(key: str, tpu: Tpu, use_of: UseOf) -> Any:
 
 def _either_test(word: str, use_of: UseOf | None) -> Callable[[Tpu], bool]:
     """A word that is about use still finds the names and labels that spell it."""
-    by_listing, by_use = _test(word), _use_test(word)
+    by_listing, by_use = _test(word), _use_test(word) or _owner_test(word)
     if use_of is None or by_use is None:
         return by_listing
+    if word in _MINE:  # or another person's `minerva` would be among the user's own
+        return lambda tpu: by_use(use_of(tpu))
     return lambda tpu: by_use(use_of(tpu)) or by_listing(tpu)
+
+
+def _owner_test(word: str) -> Callable[[Use], bool] | None:
+    """From the start, or else `owner:ana` would find Diana's."""
+    if word in _MINE:
+        return lambda use: use.mine
+    if not word.startswith("owner:"):
+        return None
+    choices = tuple(filter(None, word.removeprefix("owner:").split(","))) or ("",)
+    return lambda use: bool(use.owner) and use.owner.lower().startswith(choices)
 
 
 def _use_test(word: str) -> Callable[[Use], bool] | None:

@@ -77,8 +77,8 @@ class Simulator(Api):
             self._started = started.pop_all()
         self.url = f"http://{LOOPBACK}:{server.port}/"
         self.env = pointing_at(self.url, self.project, OWNER, self._identity.secret, self.root)
-        if self._ssh:
-            self.env |= self._workers.settings
+        # With no workers, their address would lead to this machine's own sshd.
+        self.env |= self._workers.settings if self._ssh else {"TPU_TUI_SSH_PORT": "9"}
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.monitoring.idleness import IdleMemory
+from tpu_tui.ops.monitoring.owners import Owners
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.connections import Connections
 from tpu_tui.ops.workers.curve_feed import keep_sampled
@@ -46,6 +47,7 @@ class Prober:
         self._session, self._settings = session, session.settings
         self._connections = Connections(session, None, keyring)
         self._memory = IdleMemory(session.settings)
+        self._owners = Owners(session)
         self._slots = asyncio.Semaphore(MAX_WORKERS_AT_ONCE)
         self._refusals: dict[tuple[Ref, str], _Refusal] = {}
         self._plots: dict[Ref, _Plot] = {}
@@ -67,7 +69,8 @@ class Prober:
         finally:
             if not keep:
                 await self.hang_up(tpu)
-        activity = replace(sample.activity, idle_since=self._memory.idle_since(tpu, sample))
+        users = self._owners.note(tpu, sample.activity.status.workers, self._login(tpu, sample.activity))
+        activity = replace(sample.activity, idle_since=self._memory.idle_since(tpu, sample), users=users)
         if curves and plot.run_id in (None, activity.run_id):
             # Often only one worker prints, and it need not be the first.
             worker = plot.worker if activity.curves else sample.talkative
@@ -92,14 +95,27 @@ class Prober:
         await self._connections.drop(tpu)
 
     async def save_now_and_then(self) -> None:
-        if self._memory.unsaved and time.monotonic() - self._saved_at > _SAVE_SECONDS:
+        if (
+            self._memory.unsaved or self._owners.unsaved
+        ) and time.monotonic() - self._saved_at > _SAVE_SECONDS:
             self._saved_at = time.monotonic()
-            await asyncio.to_thread(self._memory.save)
+            await asyncio.to_thread(self._save)
 
     async def close(self) -> None:
         await self._connections.close()
-        if self._memory.unsaved:
-            await asyncio.to_thread(self._memory.save)
+        if self._memory.unsaved or self._owners.unsaved:
+            await asyncio.to_thread(self._save)
+
+    def _save(self) -> None:
+        self._memory.save()
+        self._owners.save()
+
+    def _login(self, tpu: Tpu, activity: Activity) -> str:
+        """Ours. It is read only if there are processes to tell from our own."""
+        with suppress(TpuTuiError):
+            if activity.strays and (pin := Pins(self._settings, tpu).get(activity.strays[0].worker)):
+                return pin.user
+        return ""
 
     def _logins(self, tpu: Tpu) -> list[int | None]:
         """When each worker's pin was written. Only a login writes one, so a change means that a key works."""

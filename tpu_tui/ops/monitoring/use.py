@@ -1,26 +1,28 @@
-"""A TPU's sample, watch and cost together: what is filtered, sorted and printed."""
+"""A TPU's sample, watch, owner and cost together: what is filtered, sorted and printed."""
 
 from tpu_tui.fleet import details
 from tpu_tui.fleet.select import Use
 from tpu_tui.model import Json, Tpu
 from tpu_tui.ops.costs import cost
+from tpu_tui.ops.monitoring.owners import Owner
 from tpu_tui.remote.telemetry.readings import Activity
 from tpu_tui.settings import Settings
 
 
-def use_of(settings: Settings, tpu: Tpu, activity: Activity | None, watched: bool) -> Use:
+def use_of(
+    settings: Settings, tpu: Tpu, activity: Activity | None, watched: bool, owner: Owner | None
+) -> Use:
     price = cost(settings, tpu)
-    per_hour = price.per_hour if price else None
+    rest = (watched, price.per_hour if price else None, *((owner.name, owner.mine) if owner else ("", False)))
     if activity is None:
-        return Use(watched=watched, cost_per_hour=per_hour)
-    return Use(activity.run, activity.stalled, activity.duty, activity.idle_seconds, watched, per_hour)
+        return Use(None, False, None, None, *rest)
+    return Use(activity.run, activity.stalled, activity.duty, activity.idle_seconds, *rest)
 
 
-def status_record(settings: Settings, tpu: Tpu, activity: Activity | None, watched: bool) -> Json:
+def status_record(settings: Settings, tpu: Tpu, activity: Activity | None, use: Use) -> Json:
     """Scripts depend on these keys."""
-    use, price = use_of(settings, tpu, activity, watched), cost(settings, tpu)
-    seen = activity or Activity(0.0)
-    return details.record(tpu) | {
+    price, seen = cost(settings, tpu), activity or Activity(0.0)
+    return details.record(tpu, use.owner) | {
         "run": use.run,
         "run_summary": seen.status.summary if use.run else None,
         "run_seconds": _rounded(seen.run_age),
@@ -29,7 +31,7 @@ def status_record(settings: Settings, tpu: Tpu, activity: Activity | None, watch
         "stalled": use.stalled,
         "duty": _rounded(use.duty),
         "idle_seconds": _rounded(use.idle_seconds),
-        "watched": watched,
+        "watched": use.watched,
         "cost_per_hour": use.cost_per_hour,
         "cost_at_most": price.at_most if price else None,
         "sample_error": seen.error or None,

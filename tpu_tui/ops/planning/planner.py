@@ -12,12 +12,15 @@ from tpu_tui.cloud.shapes import Reading
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import paths_of_delete
 from tpu_tui.errors import CloudError, Gone, Refused, Reserved, TpuTuiError
+from tpu_tui.fleet.owners import OWNER_LABEL
 from tpu_tui.fleet.select import NoSuchTpu, fits, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Api, Key, Kind, Phase, Ref, Requester, Tpu, api_of, is_request, member_kind
 from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.costs import PRICES_DATE, Price, bill_note, price
+from tpu_tui.ops.monitoring.owners import Owner, Owners
 from tpu_tui.ops.monitoring.quotas import Quotas, look_up
+from tpu_tui.ops.monitoring.sampler import can_sample
 from tpu_tui.ops.records.jobs import Awaited, awaited
 from tpu_tui.ops.records.plan import (
     CallOff,
@@ -82,11 +85,11 @@ class Subject:
 
 
 def read_subject(session: Session, rows: list[Tpu], *, whole: bool) -> Subject:
-    """Read afresh what these rows, which share an owner, stand for. `whole` insists on every slice."""
+    """Read afresh what these rows, which share a resource, stand for. `whole` insists on every slice."""
     first = rows[0]
     source = session.source(first.kind)
-    owner = _owner(session, first)
-    resource = owner or source.read(first.kind, first.ref)
+    request = _request_of(session, first)
+    resource = request or source.read(first.kind, first.ref)
     if resource is None:
         raise Gone(first.ref)
     resource.tpu.require_unmanaged()
@@ -99,13 +102,13 @@ def read_subject(session: Session, rows: list[Tpu], *, whole: bool) -> Subject:
             raise Gone(row.ref)
     named = {row.name for row in rows}
     slices = resource.tpu.node_names if resource.tpu.being_created else [node.tpu.name for node in nodes]
-    if whole and owner and (siblings := [name for name in slices if name not in named]):
-        message = f"{first.name} shares the queued resource {owner.tpu.name} with {', '.join(siblings)}."
-        raise Refused(message, f"Slices go together: choose all of them, or name {owner.tpu.name}.")
+    if whole and request and (siblings := [name for name in slices if name not in named]):
+        message = f"{first.name} shares the queued resource {request.tpu.name} with {', '.join(siblings)}."
+        raise Refused(message, f"Slices go together: choose all of them, or name {request.tpu.name}.")
     return Subject(resource, nodes, capture(source, resource, nodes))
 
 
-def by_owner(tpus: Sequence[Tpu]) -> list[tuple[Ref, list[Tpu]]]:
+def by_resource(tpus: Sequence[Tpu]) -> list[tuple[Ref, list[Tpu]]]:
     groups: dict[tuple[Kind, Ref], list[Tpu]] = {}
     for tpu in tpus:
         kind = "queued_resource" if tpu.queued_resource else tpu.kind
@@ -113,7 +116,7 @@ def by_owner(tpus: Sequence[Tpu]) -> list[tuple[Ref, list[Tpu]]]:
     return [(rows[0].ref, rows) for rows in groups.values()]
 
 
-def _owner(session: Session, row: Tpu) -> Reading | None:
+def _request_of(session: Session, row: Tpu) -> Reading | None:
     """Its absence is confirmed, or a slice would be planned for as a node that stands alone."""
     if not row.queued_resource:
         return None
@@ -125,6 +128,8 @@ def _owner(session: Session, row: Tpu) -> Reading | None:
 
 
 T = TypeVar("T")
+Attempt = Task | TpuTuiError | None  # None if there is nothing to do
+_UNREAD = "Not all of its workers could be read, so another person's work there may not show."
 
 
 @dataclass(frozen=True)
@@ -146,6 +151,19 @@ class _Needless(Exception):
     """There is nothing to do for this target, and nothing wrong with that."""
 
 
+def owner_words(owners: Sequence[Owner]) -> str:
+    return ", ".join(dict.fromkeys(owner.words for owner in owners))
+
+
+def _harms(task: Task, step: Step) -> bool:
+    """Whether the TPU's owner would lose it, its work or their claim to it."""
+    if isinstance(step, Update):
+        return bool(step.edit.detach) or OWNER_LABEL in (*step.edit.labels, *step.edit.remove_labels)
+    if isinstance(step, Watch):
+        return step.policy.when_done != "keep"
+    return isinstance(step, Delete | Power) and bool(task.endangered(step.change))
+
+
 def claims_of(specs: Iterable[Spec]) -> tuple[Ref, ...]:
     return tuple(dict.fromkeys(ref for spec in specs for ref in spec.refs))
 
@@ -165,6 +183,11 @@ class Planner:
         self.catalog = Catalog(session.cloud)
         self._catalogs: dict[Api, Catalog] = {"tpu": self.catalog}
         self.allows_zone: Callable[[str], bool] = lambda zone: True  # of those that a race finds by itself
+        self._behind: dict[Target, list[Tpu]] = {}  # the TPUs that each target stood for when it was read
+
+    @cached_property
+    def owners(self) -> Owners:
+        return Owners(self.session)
 
     @cached_property
     def quotas(self) -> Quotas | None:
@@ -196,7 +219,7 @@ class Planner:
             undo = restore_command(subject.spec, self.session.settings.project)
             return self._task(subject, steps, losses=subject.losses + lost, undo=undo)
 
-        return self.plan(action, by_owner(tpus), task)
+        return self.plan(action, by_resource(tpus), task)
 
     def sweep(self, fleet: Snapshot, patterns: Sequence[str] = ()) -> Plan:
         """Delete the dead requests, which hold quota. The plan may have no task."""
@@ -242,7 +265,7 @@ class Planner:
             return replace(task, claims=claims_of(specs))
 
         chosen = [tpu for tpu in tpus if tpu.preempted or not self.options.only_preempted]
-        return self.plan(action, by_owner(chosen), task)
+        return self.plan(action, by_resource(chosen), task)
 
     def power(self, tpus: Sequence[Tpu], *, on: bool) -> Plan:
         def task(rows: list[Tpu]) -> Task:
@@ -251,6 +274,7 @@ class Planner:
             if reason := tpu.why_not_power:
                 raise Refused(f"Cannot {'start' if on else 'stop'} {tpu.name}: {reason}.")
             power = Power(Target(tpu.kind, tpu.ref, tpu.id), on)
+            self._behind[power.target] = [tpu]
             bill = (bill_note(self.session.settings, tpu.accelerator_type, tpu.scheduling, tpu.zone),)
             return Task(
                 tpu.ref,
@@ -272,7 +296,8 @@ class Planner:
                 self.require_offered(spec)
             notes = ("It gets its saved settings and a fresh boot disk.",)
             steps, claims = self.bring_up([spec]), claims_of([spec])
-            return Task(spec.ref, summary_of(spec), steps, claims, notes, overrides=self._unsupported(spec))
+            task = Task(spec.ref, summary_of(spec), steps, claims, notes, overrides=self._unsupported(spec))
+            return replace(task, owner=owner_words(self.owners.labelled(spec.labels)))
 
         return self.plan("restore", [(each.spec.ref, each.spec) for each in saved], task)
 
@@ -301,9 +326,10 @@ class Planner:
                 policy or RunPolicy(),
                 run or new_run_id(),
             )
-            return self._task(subject, (watch,), tuple(notes))
+            held = map(self.overridden, subject.spec.refs) if watch.policy.may_end_runs else ()
+            return self._task(subject, (watch,), tuple(notes), overrides=tuple(filter(None, held)))
 
-        return self.plan("babysit", by_owner(tpus), task)
+        return self.plan("babysit", by_resource(tpus), task)
 
     def bring_up(self, specs: Sequence[Spec], *, race: bool = False) -> tuple[Step, ...]:
         options = self.options
@@ -326,13 +352,17 @@ class Planner:
             raise Refused(f"{spec.ref} already exists, and is {found.tpu.state}.", hint)
 
     def subject(self, rows: list[Tpu], *, whole: bool = True) -> Subject:
-        """Read afresh what these rows, which share an owner, stand for. `whole` insists on every slice."""
-        return read_subject(self.session, rows, whole=whole)
+        """Read afresh what these rows, which share a resource, stand for. `whole` insists on every slice."""
+        subject = read_subject(self.session, rows, whole=whole)
+        nodes = [node.tpu for node in subject.nodes]
+        self._behind |= {Target(node.kind, node.ref, node.id): [node] for node in nodes}
+        self._behind[subject.target] = nodes or [replace(subject.resource.tpu, labels=subject.spec.labels)]
+        return subject
 
     def plan(self, action: str, items: Sequence[tuple[Ref, T]], build: Callable[[T], Task]) -> Plan:
         """A target that is refused is skipped. If all are, the first refusal is raised, except in a sweep."""
 
-        def attempt(item: tuple[Ref, T]) -> Task | TpuTuiError | None:
+        def attempt(item: tuple[Ref, T]) -> Attempt:
             try:
                 task = self._guarded(_confirmed(build, item[1]))
                 return self._unless_busy(task, watching=action in ("babysit", "launch"))
@@ -342,7 +372,7 @@ class Planner:
                 return error
 
         with ThreadPoolExecutor(8) as pool:
-            results = list(pool.map(attempt, items))
+            results = self._with_owners(action, list(pool.map(attempt, items)))
         tasks = tuple(result for result in results if isinstance(result, Task))
         refused = [(i[0], r) for i, r in zip(items, results, strict=True) if isinstance(r, TpuTuiError)]
         if refused and not tasks and action != "sweep":
@@ -413,6 +443,42 @@ class Planner:
         return replace(
             task, steps=tuple(steps), notes=tuple(dict.fromkeys(notes)), overrides=tuple(overrides)
         )
+
+    def _with_owners(self, action: str, results: list[Attempt]) -> list[Attempt]:
+        """One look at the workers serves all the tasks, so that a glob takes no longer than a name."""
+        if self.options.for_watch or action == "recover":
+            return results
+        at_risk = [tpu for each in results if isinstance(each, Task) for tpu in self._tpus_of(each, _harms)]
+        wanted = list(filter(can_sample, at_risk)) if self.session.settings.sample_use else []
+        unread = self.owners.look(wanted) if wanted else set()
+
+        def owned(task: Task) -> Task | Reserved:
+            shown = [owner for tpu in self._tpus_of(task) if (owner := self.owners.of(tpu))]
+            harmed = self._tpus_of(task, _harms)
+            owners = [owner for tpu in harmed for owner in self.owners.all_of(tpu)]
+            try:
+                overrides = self.taken_from(task.ref, owners, may_force=action != "sweep")
+            except Reserved as error:
+                return error
+            notes = [_UNREAD] if unread.intersection(harmed) and not overrides else []
+            if overrides and task.creates and (heirs := self.owners.labelled(task.creates[0].labels)):
+                notes.append(f"By its label, the new TPU belongs to {heirs[0].words}.")
+            task = replace(task, notes=(*task.notes, *notes), overrides=(*task.overrides, *overrides))
+            return replace(task, owner=owner_words(shown) or task.owner)
+
+        return [owned(each) if isinstance(each, Task) else each for each in results]
+
+    def _tpus_of(self, task: Task, counts: Callable[[Task, Step], bool] = lambda *_: True) -> list[Tpu]:
+        aimed = [step for step in task.steps if isinstance(step, Delete | Power | Update | Watch)]
+        return [tpu for step in aimed if counts(task, step) for tpu in self._behind.get(step.target, ())]
+
+    def taken_from(self, ref: Ref, owners: Sequence[Owner], *, may_force: bool = True) -> list[str]:
+        """The other people whom --force overrides. Without it, any is an error."""
+        others = {owner.name: owner for owner in reversed(owners) if not owner.mine}
+        messages = [f"{ref.name} belongs to {name}, {owner.why}." for name, owner in reversed(others.items())]
+        if messages and not (self.options.force and may_force):
+            raise Reserved(" ".join(messages), "Ask them, or override with --force.")
+        return messages
 
     def own_locks(self, refs: Iterable[Ref]) -> list[str]:
         """They stop no command of the user's, who may all the same have forgotten them."""
@@ -556,11 +622,13 @@ def plan_delete(planner: Planner, rows: Sequence[Tpu]) -> Plan:
 def _call_off(planner: Planner, row: Tpu, about: list[Awaited]) -> Task:
     specs = tuple({(spec.kind, spec.zone): spec for each in about for spec in each.specs}.values())
     names = [ref for spec in specs for ref in spec.refs]
-    overrides = tuple(filter(None, map(planner.overridden, names)))
+    owners = planner.owners.all_of(replace(row, labels=row.labels or specs[0].labels))
+    overrides = (*filter(None, map(planner.overridden, names)), *planner.taken_from(row.ref, owners))
     jobs = ", ".join(f"{each.job.id} ({each.job.plan.action})" for each in about)
     losses = ("The boot disks, and whatever is running. Attached data disks stay.",) if row.id else ()
     notes = (f"Ends these jobs' work on it: {jobs}.", *planner.own_locks(names))
-    return Task(row.ref, summary_of(specs[0], row.state), (CallOff(specs),), (), notes, losses, overrides)
+    task = Task(row.ref, summary_of(specs[0], row.state), (CallOff(specs),), (), notes, losses, overrides)
+    return replace(task, owner=owner_words(owners[:1]))
 
 
 def _slices_go_together(request: str) -> Refused:

@@ -9,7 +9,7 @@ from tpu_tui.cloud.trace import HIDDEN, must_be_hidden
 from tpu_tui.errors import BadInput, CloudError, Failure, Refused
 from tpu_tui.model import Tpu, split_type
 from tpu_tui.ops.planning.gcloud_syntax import BadCreateOption, parse_list, parse_map
-from tpu_tui.ops.planning.planner import Planner, Subject, by_owner, claims_of, summary_of
+from tpu_tui.ops.planning.planner import Planner, Subject, by_resource, claims_of, summary_of
 from tpu_tui.ops.planning.tpu_values import (
     checked_description,
     checked_labels,
@@ -150,7 +150,7 @@ _LONGEST_SHOWN = 60
 
 def plan_update(planner: Planner, tpus: Sequence[Tpu], edit: Edit) -> Plan:
     """A TPU that is already as asked gets no task."""
-    plan = planner.plan("update", by_owner(tpus), lambda rows: _task(planner, rows, edit))
+    plan = planner.plan("update", by_resource(tpus), lambda rows: _task(planner, rows, edit))
     return replace(plan, tasks=tuple(task for task in plan.tasks if task.steps))
 
 

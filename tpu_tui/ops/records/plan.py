@@ -245,6 +245,7 @@ class Watch:
     replaces: tuple[str, ...] = ()  # the starts that the plan found on the workers, or UNSEEN
     force: bool = False  # some are another person's, and the user has overridden that
     queue: tuple[str, ...] = ()  # the runs that take turns on this TPU and its like; `run` is then a stand-in
+    takes_over: str = ""  # the id of a watch on another machine, which the user has overridden
     activity = "watching"
 
     @property
@@ -327,6 +328,7 @@ class Task:
     losses: tuple[str, ...] = ()
     overrides: tuple[str, ...] = ()  # guards that the user chose to override
     undo: str = ""
+    owner: str = ""  # of the TPU that is there, in words
 
     @property
     def watch(self) -> Watch:
@@ -338,6 +340,7 @@ class Task:
     @property
     def lines(self) -> list[str]:
         return [
+            *([f"Owner: {self.owner}"] if self.owner else []),
             *(f"{number}. {step.title}" for number, step in enumerate(self.steps, 1)),
             *(f"Note: {note}" for note in self.notes),
             *(f"Lost: {loss}" for loss in self.losses),

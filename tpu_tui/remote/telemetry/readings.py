@@ -90,6 +90,14 @@ def diagnose(
 FAILED_STATES = ("failed", "lost")
 
 
+class Users(NamedTuple):
+    """The people whom a TPU's workers showed."""
+
+    at: float = 0.0
+    working: tuple[str, ...] = ()  # they have a live run, or hold chips
+    last: str = ""  # who began the latest run
+
+
 @dataclass(frozen=True)
 class Activity:
     """Its times are by this machine's clock."""
@@ -108,6 +116,7 @@ class Activity:
     duty: float | None = None  # percent
     stalled: bool = False  # the run has long been silent, and its chips are idle
     idle_since: float | None = None  # None unless it is known to be idle
+    users: Users | None = None
     error: str = ""  # why something is unknown
 
     @cached_property

@@ -66,7 +66,7 @@ class LaunchFlows(PlanFlows):
             choices = [([Span(words)], key) for key, words in _AFTER_RECOVERY.items()]
             if (choice := await self._ask(Choice("After each recovery", choices))) is None:
                 return
-        options = Options(deploy=None if choice == "only" else "")
+        options = Options(force=True, deploy=None if choice == "only" else "")
         if choice == "more":
             dialog = self._policy_form(fresh, options)
         else:
@@ -79,7 +79,8 @@ class LaunchFlows(PlanFlows):
         text = f"The watch of {names_of(tpus)} ended with its last run, so nothing watches this new one."
         if not await self._ask(Question("Watch it again?", text, "Watch", danger=False, no="Not now")):
             return
-        if plan := await self._ask(self._watch_dialog(tpus, Options(deploy=""), self._last_policy(tpus))):
+        options = Options(force=True, deploy="")
+        if plan := await self._ask(self._watch_dialog(tpus, options, self._last_policy(tpus))):
             await self._start(plan)
 
     def _last_policy(self, tpus: Sequence[Tpu]) -> RunPolicy:

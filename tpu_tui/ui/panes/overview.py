@@ -68,7 +68,9 @@ class Overview:
         tpu = self._tpu
         brief = [Span(tpu.accelerator_type), Span(tpu.zone), Span(tpu.scheduling), *self._cost()[:1]]
         lines = [
-            labelled("TPU", joined([*brief, lock_span(self._state, tpu)])),
+            labelled(
+                "TPU", joined([*self._owner(others_only=True)[:1], *brief, lock_span(self._state, tpu)])
+            ),
             *self._run(width, compact=True),
         ]
         printed = bool(self._sample and self._sample.lines)
@@ -88,6 +90,7 @@ class Overview:
             "State": [listed_state(self._state, tpu), *health],
             "Type": [Span(tpu.accelerator_type), size] if tpu.accelerator_type else [],
             "Zone": [Span(tpu.zone), api],
+            "Owner": self._owner(),
             "Terms": [Span(tpu.scheduling), Span(tpu.reservation, "muted"), until],
             "Cost": self._cost(),
             "Created": [Span(clock_time(tpu.created)), Span(f"{age(tpu)} ago", "muted")]
@@ -101,6 +104,11 @@ class Overview:
         }
         lines = {label: joined(parts) for label, parts in facts.items() if label not in without}
         return [labelled(label, spans) for label, spans in lines.items() if spans]
+
+    def _owner(self, *, others_only: bool = False) -> Line:
+        if (owner := self._state.owner_of(self._tpu)) is None or (owner.mine and others_only):
+            return []
+        return [Span(owner.words)] if owner.mine else [Span(owner.name, "violet"), Span(owner.why, "muted")]
 
     def _cost(self) -> Line:
         price = self._state.cost_of(self._tpu)
@@ -206,6 +214,7 @@ class Overview:
         ending = {"ctrl+d": "delete it"} if tpu.why_not_power else {"t": "stop it"}
         # Its chips may be busy with a program that we did not start, or be held for someone.
         unused = self._sample and self._sample.idle_since is not None and not state.holder(tpu)
+        unused = unused and not self._owner(others_only=True)
         return {
             "p": "deploy code and start a run",
             "s": "open a shell",

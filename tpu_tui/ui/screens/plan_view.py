@@ -22,7 +22,7 @@ _NONE = Span("–", "muted")
 _LABELLED_NOTE = re.compile(r"(Cost|Quota|Repeats|Source|Files|Prelude|Setup|Run|Variables): (.*)", re.DOTALL)
 _COST = re.compile(r"(.*? an hour|none|unknown\.|free)(.*)", re.DOTALL)
 _DIFFERENCE_TONES = {"+ ": "good", "- ": "bad", "~ ": "warn"}
-_GIVE_WAY = ("TYPE", "$/HOUR", "ZONE", "STATE")
+_GIVE_WAY = ("TYPE", "$/HOUR", "ZONE", "STATE", "OWNER")
 _GAP = "  "
 _KINDS = ("held", "lost", "cost", "note")  # of remark, the weightiest first
 
@@ -48,6 +48,8 @@ def single_lines(task: Task, standing: RowFacts) -> Iterator[Line]:
     yield Line(
         None, [Span(task.ref.name, "plain bold"), Span(f"  {task.ref.zone} · {task.summary}", "muted")]
     )
+    if task.owner:
+        yield Line(Span("Owner", "muted bold"), [Span(task.owner)])
     now = [span for span in (standing.run, standing.lock) if span]
     if now:
         yield Line(Span("Now", "muted bold"), [Span(span.text + _GAP, span.tone) for span in now])
@@ -102,10 +104,13 @@ def target_table(tasks: Sequence[Task], standings: Sequence[RowFacts], width: in
         "STATE": [each.state or Span("new", "muted") for each in standings],
         "$/HOUR": [Span(each.bill.short) if each.bill else _NONE for each in standings],
         "RUN": [each.run or _NONE for each in standings],
+        "OWNER": [Span(task.owner) if task.owner else _NONE for task in tasks],
         "LOCK": [each.lock or _NONE for each in standings],
     }
     if not any(each.bill for each in standings):
         del columns["$/HOUR"]
+    if not any(task.owner for task in tasks):
+        del columns["OWNER"]
     widths = {
         heading: max(len(heading), *(cell_len(one_line(cell.text)) for cell in cells))
         for heading, cells in columns.items()

@@ -10,6 +10,7 @@ from tpu_tui.fleet import snapshot
 from tpu_tui.fleet.select import Use, fits
 from tpu_tui.model import Key, Ref, Scope, Tpu
 from tpu_tui.ops.costs import Price, cost
+from tpu_tui.ops.monitoring.owners import Owner, Owners
 from tpu_tui.ops.monitoring.sampler import Sampler, can_sample
 from tpu_tui.ops.monitoring.use import use_of
 from tpu_tui.ops.records.statuses import LOGIN_NOTE, UNFINISHED
@@ -95,6 +96,7 @@ class FleetState:
         self.run_summaries: dict[FeedKey, Span] = {}
         self.sampler: Sampler | None = None  # from the first listing on
         self.past = Past()
+        self.owners = Owners(self.session)
         self.runs: RunsState | None = None  # once they have been read
         self.dismissed: set[str] = set()
         self._latest_change: dict[Key, JobTask] = {}
@@ -128,7 +130,7 @@ class FleetState:
         if unchanged:
             new = replace(new, nodes=old.nodes, queued=old.queued)  # so that `is` tells the screen
         self.snapshot, self.problem = new, new.problem()
-        self._listed_from = began
+        self._listed_from, self.owners = began, Owners(self.session)  # a plan or a command may have seen more
         if not self.problem and (not unchanged or time.time() - self._cached_at > _RECACHE_SECONDS):
             snapshot.remember_listing(settings, new)
             self._cached_at = time.time()
@@ -160,13 +162,18 @@ class FleetState:
     def cost_of(self, tpu: Tpu) -> Price | None:
         return Price(0.0) if tpu.state == ABSENT else cost(self.session.settings, tpu)
 
+    def owner_of(self, tpu: Tpu) -> Owner | None:
+        sample = self.activity_of(tpu)
+        return self.owners.of(tpu, sample.users if sample else None)
+
     def use_of(self, tpu: Tpu) -> Use:
-        return use_of(self.session.settings, tpu, self.activity_of(tpu), self.watch_of(tpu) is not None)
+        watched = self.watch_of(tpu) is not None
+        return use_of(self.session.settings, tpu, self.activity_of(tpu), watched, self.owner_of(tpu))
 
     @property
     def use_revision(self) -> object:
         """Differs whenever `use_of` may."""
-        return self.sampler and self.sampler.taken, tuple(self._latest_watch)
+        return self.sampler and self.sampler.taken, tuple(self._latest_watch), self.owners
 
     def has_job(self, tpu: Tpu) -> bool:
         change, watch = self.change_of(tpu), self.watch_of(tpu)
@@ -325,7 +332,7 @@ class FleetState:
                     tpu = Saved(spec, "", 0).as_tpu(self.session.settings.project)
                     request = spec.name if tpu.is_request else ""
                     tpu = replace(tpu, name=task.ref.name, state=ABSENT, queued_resource=request)
-                    rows[spec.kind, spec.ref] = StandIn(tpu, task.claims)
+                    rows[spec.kind, spec.ref] = StandIn(replace(tpu, labels=spec.labels), task.claims)
         return tuple(rows.values())
 
 

@@ -20,7 +20,7 @@ from tpu_tui.ui.widgets.table import Column, MainTable
 # The fleet table's columns.
 
 
-BY_SAMPLES = ("USE", "ACTIVITY")  # a new sample can change their order
+BY_SAMPLES = ("USE", "OWNER", "ACTIVITY")  # a new sample can change their order
 _RUN_ORDER = ("failed", "lost", "ended", "running", "killed", "replaced", "finished")
 _PROGRESS_BAR = re.compile(r"\|?[\u2500-\u259f]{2,} *\|?")  # it would push the numbers out of sight
 _NOTHING = Span("")
@@ -42,6 +42,10 @@ def fleet_columns(state: FleetState, dropped: Callable[[str], bool] = lambda _: 
 
     def cost_order(tpu: Tpu) -> float | None:
         return price.per_hour if (price := state.cost_of(tpu)) else None
+
+    def owner_order(tpu: Tpu) -> tuple[bool, str] | None:
+        """The user's own first."""
+        return (not owner.mine, owner.name) if (owner := state.owner_of(tpu)) else None
 
     def activity_cell(tpu: Tpu) -> list[Span]:
         terse, sample = dropped("USE"), state.activity_of(tpu)
@@ -71,6 +75,7 @@ def fleet_columns(state: FleetState, dropped: Callable[[str], bool] = lambda _: 
         Column("IP", lambda t: Span(address(t), "muted"), 10, key=lambda t: natural_key(address(t))),
         Column("~$/H", lambda t: cost_span(state, t), 4, right=True, key=cost_order),
         Column("USE", lambda t: _use(state, t), 2, least=8, key=use_order),
+        Column("OWNER", lambda t: _owner(state, t), 6, most=14, key=owner_order, shrinks=True),
         Column("LOCK", lambda t: lock_span(state, t), 7, most=16, shrinks=True),
         Column("ACTIVITY", activity_cell, 0, least=12, most=72, fills=True, key=activity_order),
     ]
@@ -102,10 +107,19 @@ def cost_span(state: FleetState, tpu: Tpu) -> Span:
     return Span(price.short, "muted") if price.own else _NOTHING
 
 
+def _owner(state: FleetState, tpu: Tpu) -> Span:
+    """Cut to its first character, it still marks other people's TPUs."""
+    if (owner := state.owner_of(tpu)) is None:
+        return _NOTHING
+    return Span(" you", "muted") if owner.mine else Span(f"@{owner.name.partition('@')[0]}", "violet")
+
+
 def _strays(state: FleetState, tpu: Tpu) -> list[Span]:
     if not (sample := state.activity_of(tpu)) or not sample.strays or state.change_of(tpu):
         return []
-    first = sample.strays[0]
+    first, owner = sample.strays[0], state.owner_of(tpu)
+    if owner and owner.sign == "at work" and not owner.mine:  # no stray, but a run in another home
+        return [Span(f"in use by {first.user}: {first.command[:40]}", "violet")]
     return [Span(f"held by {first.user}'s {first.command[:30]}; free ends it", "warn")]
 
 
