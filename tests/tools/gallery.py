@@ -94,6 +94,7 @@ SCENES = {
     "release": ("lab-0", "4", "?Reservations (2)", "G", "x", "?is held by"),
     "history": ("lab-0", "h", "?MESSAGE"),
     "event": ("lab-0", "h", "enter", "?c copy"),
+    "audit": ("diffusion-xl", "A", "?just now"),
     "raw": ("lab-1", "d", "?Topology", "r", "?acceleratorType"),
     "describe": ("moe-ablation", "d", "?Symptoms"),
     "help": ("lab-0", "question_mark", "?Reimage"),

@@ -1,14 +1,14 @@
-"""Who or what ended a TPU, from the audit log. A whole project may ask 60 times a minute, so never poll."""
+"""Who did what to a TPU, from the audit log. A whole project may ask 60 times a minute, so never poll."""
 
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tpu_tui.cloud.shapes import WrongShape, timestamp
-from tpu_tui.errors import CloudError, Failure
+from tpu_tui.errors import CloudError, Failure, TpuTuiError
 from tpu_tui.model import Json, Kind, Ref, Tpu, api_of
 from tpu_tui.settings import Settings, region_of
 from tpu_tui.text import iso_time, one_line
@@ -18,16 +18,40 @@ if TYPE_CHECKING:
 
 ROLE = "roles/logging.viewer"
 _LOGS = 'logName:("cloudaudit.googleapis.com%2Factivity" OR "cloudaudit.googleapis.com%2Fsystem_event")'
-_MOST_PAGES = 5
+MOST_PAGES = 5
 _MOST_NAMES = 128  # a filter may have 20,000 characters
+_LONGEST_NAMES = 15_000  # characters of those
+_LONGEST_TEXT = 320
+_KINDS: dict[str, Kind] = {
+    "nodes": "node",
+    "queuedResources": "queued_resource",
+    "instances": "instance",
+    "instanceGroupManagers": "slice",
+}
+_RESOURCE = re.compile(rf"/(?:locations|zones|regions)/([^/]+)/({'|'.join(_KINDS)})/([^/]+)\Z")
+_TPU_MACHINE = re.compile(r"(?:^|/)(?:ct[0-9]|tpu)[^/]*\Z")
 _CREATE_SECONDS = 10  # how far a create's entry may be from the create time of what it made
-_Act = Literal["created", "deleted", "taken", "revived"]
 # By the last word of a method's name, which is the same in every version of an API.
-_ACTS: dict[str, _Act] = {
+_EVENTS = {
     **dict.fromkeys(("CreateNode", "CreateQueuedResource", "insert"), "created"),
     **dict.fromkeys(("DeleteNode", "DeleteQueuedResource", "delete"), "deleted"),
-    **dict.fromkeys(("terminate", "preempted", "hostError", "terminateOnHostMaintenance"), "taken"),
-    **dict.fromkeys(("restart", "StartNode", "automaticRestart", "start"), "revived"),
+    **dict.fromkeys(("StopNode", "stop", "guestTerminate"), "stopped"),
+    **dict.fromkeys(("StartNode", "start"), "started"),
+    **dict.fromkeys(("UpdateNode", "setLabels", "setMetadata", "attachDisk", "detachDisk"), "updated"),
+    **dict.fromkeys(("setDeletionProtection", "resize"), "updated"),
+    **dict.fromkeys(("ResetQueuedResource", "reset"), "reset"),
+    **dict.fromkeys(("terminate", "hostError", "terminateOnHostMaintenance"), "terminated"),
+    **dict.fromkeys(("restart", "automaticRestart", "recreateInstance"), "restarted"),
+    **dict.fromkeys(("deferredDelete", "deferredStop"), "expired"),
+    "preempted": "preempted",
+}
+_GOOGLES_OWN = ("terminated", "preempted", "expired", "restarted")
+_Act = Literal["created", "deleted", "taken", "revived"]
+_ACTS: dict[str, _Act] = {
+    "created": "created",
+    "deleted": "deleted",
+    **dict.fromkeys(("terminated", "preempted"), "taken"),
+    **dict.fromkeys(("restarted", "started"), "revived"),
 }
 _GOOGLE = re.compile(
     r"system@google\.com|service-\d+@(cloud-tpu|compute-system|gcp-sa-tpu)\.iam\.gserviceaccount\.com"
@@ -40,6 +64,32 @@ class End:
     cause: Literal["deleted", "taken"]  # by a person or their tool; by Google
     by: str  # the account, which an entry may leave out
     time: float
+
+
+@dataclass(frozen=True)
+class Call:
+    """One thing that someone asked for, or that Google did."""
+
+    time: float  # when it was asked for
+    ended: float
+    path: str
+    kind: Kind
+    ref: Ref  # a regional group has its region for a zone
+    method: str
+    event: str  # as the history calls it
+    by: str  # the account, which an entry may leave out
+    by_google: bool
+    operation: str
+    outcome: Literal["done", "failed", "open"]
+    detail: str  # why it failed, or why Google ended it
+    makes_tpu: bool  # Compute Engine's other entries do not tell a TPU from any other VM
+
+
+@dataclass(frozen=True)
+class Found:
+    calls: Sequence[Call] = ()  # oldest first
+    pages: int = 0  # how many of the project's calls it took
+    problem: TpuTuiError | None = None  # why there may be more
 
 
 class _Deed(NamedTuple):
@@ -66,7 +116,7 @@ class AuditLog:
             terms.append(f'timestamp>="{iso_time(created - _CREATE_SECONDS)}"')
         query = {"filter": " AND ".join(terms), "pageSize": 1000}
         entries: list[Any] = []
-        for _ in range(_MOST_PAGES):  # an empty page with a token is not the end
+        for _ in range(MOST_PAGES):  # an empty page with a token is not the end
             page = self._page(query)
             entries += page.get("entries") or ()
             deeds = sorted(_deeds(entries, own, others))
@@ -75,6 +125,28 @@ class AuditLog:
                 return _first_end(_in_its_life(deeds, created))
             query["pageToken"] = page["nextPageToken"]
         raise CloudError(Failure.OUTAGE, "The audit log's search did not finish.", "Try again later.")
+
+    def search(self, names: Sequence[str], zones: Sequence[str], since: float) -> Found:
+        """The newest calls, at least about what begins with one of `names`; a leading `*` is any beginning.
+
+        Trouble ends the search, and what it has found by then is kept.
+        """
+        query = {"filter": " AND ".join(_search_terms(names, zones, since)), "pageSize": 1000}
+        entries: list[Any] = []
+        pages, problem = 0, None
+        try:
+            while not pages or query["pageToken"]:  # an empty page with a token is not the end
+                if pages == MOST_PAGES:
+                    message = f"The search of the audit log was cut after {MOST_PAGES} calls."
+                    raise TpuTuiError(message, "Narrow it: tpu-tui history --audit TPU --since 12h")
+                pages += 1
+                page = self._page(query)
+                entries += page.get("entries") or ()
+                query["pageToken"] = page.get("nextPageToken")
+        except TpuTuiError as error:
+            problem = error
+        calls = (call for call in _calls(entries) if not (call.kind == "instance" and _by_a_group(call)))
+        return Found(sorted(calls, key=lambda call: call.time), pages, problem)
 
     def _page(self, query: Json) -> Json:
         project = self._settings.project
@@ -93,6 +165,10 @@ class AuditLog:
             if error.kind is Failure.PERMISSION and "roles/tpu.admin" in error.hint:
                 message = f"Reading the audit log needs {ROLE}. {error.message}"
                 raise CloudError(error.kind, message, error.hint.replace("roles/tpu.admin", ROLE)) from error
+            if error.kind is Failure.RATE_LIMIT:
+                error.hint = "The whole project may read its logs 60 times a minute. Try again in a minute."
+            elif error.kind is Failure.API_DISABLED:  # for a reply that names no service
+                error.hint = error.hint.replace("enable tpu.", "enable logging.")
             raise
 
 
@@ -120,23 +196,82 @@ def _paths(kind: Kind, ref: Ref, related: Sequence[str]) -> tuple[list[str], lis
             return [f"{scope}/instanceGroupManagers/{ref.name}" for scope in scopes], members
 
 
+def _search_terms(names: Sequence[str], zones: Sequence[str], since: float) -> Iterator[str]:
+    def any_of(field: str, values: Iterable[str]) -> str:
+        return f"protoPayload.{field}:({' OR '.join(map(json.dumps, values))})"
+
+    yield from (_LOGS, f'timestamp>="{iso_time(since)}"', any_of("methodName", _EVENTS))
+    yield 'protoPayload.serviceName=("tpu.googleapis.com" OR "compute.googleapis.com")'
+    yield any_of("resourceName", (f"/{collection}/" for collection in _KINDS))
+    # What groups do to their VMs would fill the pages, in a project that has a cluster.
+    by_group = any_of("authenticationInfo.principalEmail", ["@cloudservices.gserviceaccount.com"])
+    yield f"NOT ({by_group} AND {any_of('resourceName', ['/instances/'])})"
+    if zones:
+        places = dict.fromkeys(place for zone in zones for place in (zone, region_of(zone)))
+        yield any_of("resourceName", (f"/{place}/" for place in places))
+    pieces = [name[1:] for name in names if name.startswith("*")]
+    starts = [f"/{each}/{name}" for name in names if not name.startswith("*") for each in _KINDS]
+    if names and all(pieces) and len(named := any_of("resourceName", pieces + starts)) < _LONGEST_NAMES:
+        yield named
+
+
+def _calls(entries: list[Any]) -> Iterator[Call]:
+    """A call usually has two entries, of which the last has its outcome."""
+    joined: dict[tuple[str, ...], list[Any]] = {}
+    for number, entry in enumerate(entries):
+        method = _text(entry, "protoPayload.methodName").rpartition(".")[2]
+        resource = _RESOURCE.search(_text(entry, "protoPayload.resourceName"))
+        if method in _EVENTS and resource and _time(entry):
+            operation = _text(entry, "operation.id") or str(number)
+            joined.setdefault((method, resource[0], operation), []).append(entry)
+    for (method, path, _), parts in joined.items():
+        yield _call(method, path, parts)
+
+
+def _call(method: str, path: str, entries: list[Any]) -> Call:
+    def said(field: str) -> str:
+        return _short(max(_text(entry, field) for entry in entries))
+
+    def marked(place: str) -> bool:
+        return any(_field(entry, f"operation.{place}") is True for entry in entries)
+
+    *_, zone, collection, name = path.split("/")
+    event, by = _EVENTS[method], said("protoPayload.authenticationInfo.principalEmail")
+    googles = event in _GOOGLES_OWN
+    failed = not googles and any(map(_failed, entries))
+    if event == "deleted" and _GOOGLE.fullmatch(by) and not failed:
+        event = "terminated"
+    times = [_time(entry) for entry in entries]
+    return Call(
+        time=min(times),
+        ended=max(times),
+        path=path,
+        kind=_KINDS[collection],
+        ref=Ref(_short(zone), _short(name)),
+        method=method,
+        event=event,
+        by=by,
+        by_google=googles or bool(_GOOGLE.fullmatch(by)),
+        operation=said("operation.id"),
+        outcome="failed" if failed else "open" if marked("first") and not marked("last") else "done",
+        detail=said("protoPayload.status.message" if failed else "protoPayload.metadata.terminateReason"),
+        makes_tpu=bool(_TPU_MACHINE.search(said("protoPayload.request.machineType"))),
+    )
+
+
+def _by_a_group(call: Call) -> bool:
+    """Whoever told the group to is on the group's own entry."""
+    return bool(_GROUP.fullmatch(call.by))
+
+
 def _deeds(entries: list[Any], own: list[str], parts: list[str]) -> Iterator[_Deed]:
     """What was done and has not failed, dated by when it was asked for."""
-    calls: dict[tuple[_Act, str, str], list[tuple[float, Any]]] = {}
-    for number, entry in enumerate(entries):
-        act = _ACTS.get(_text(entry, "protoPayload.methodName").rpartition(".")[2])
-        name = _text(entry, "protoPayload.resourceName")
-        if act and (time := _time(entry)) and _is_about(name, act, own, parts):
-            operation = _text(entry, "operation.id") or str(number)
-            calls.setdefault((act, name.rpartition("/")[2], operation), []).append((time, entry))
-    for (act, _, _), call in calls.items():
-        if act != "taken" and any(_failed(entry) for _, entry in call):
+    for call in _calls(entries):
+        act = _ACTS.get(call.event)
+        if not act or call.outcome == "failed" or (act == "deleted" and _by_a_group(call)):
             continue
-        by = max(_text(entry, "protoPayload.authenticationInfo.principalEmail") for _, entry in call)
-        if act == "deleted" and _GROUP.fullmatch(by):
-            continue  # whoever told the group to is on the group's own entry
-        cause = "taken" if act == "deleted" and _GOOGLE.fullmatch(by) else act
-        yield _Deed(min(time for time, _ in call), cause, one_line(by)[:320])
+        if _is_about(call.path, act, own, parts):
+            yield _Deed(call.time, act, call.by)
 
 
 def _is_about(name: str, act: _Act, own: list[str], parts: list[str]) -> bool:
@@ -179,7 +314,11 @@ def _time(entry: Any) -> float:
         time = timestamp(_field(entry, "timestamp"))
     except WrongShape:
         return 0
-    return float(time.seconds + time.nanos / 1e9)
+    return float(time.seconds + time.nanos / 1e9) if 0 < time.seconds < 1e11 else 0
+
+
+def _short(text: str) -> str:
+    return one_line(text)[:_LONGEST_TEXT]
 
 
 def _text(entry: Any, path: str) -> str:

@@ -118,6 +118,7 @@ class AuditLog:
 
     def __init__(self, project: str) -> None:
         self.readable = True  # else the caller lacks roles/logging.viewer
+        self.enabled = True  # the Cloud Logging API
         self.delay = 0.0  # seconds until an entry can be read
         self.empty_pages = 0  # how many a search gives, each with a token, before its first entries
         self.calls_a_minute = 60
@@ -198,6 +199,12 @@ class AuditLog:
     def _admit(self, resources: list[object] | None) -> None:
         if not resources:
             raise invalid("At least one resource name is required.")
+        if not self.enabled:
+            raise ApiError(
+                "PERMISSION_DENIED",
+                f"Cloud Logging API has not been used in project {self._project} before or it is disabled.",
+                ErrorInfo={"reason": "SERVICE_DISABLED", "domain": "googleapis.com"},
+            )
         ours = (f"projects/{self._project}", f"projects/{PROJECT_NUMBER}")
         if not self.readable or any(resource not in ours for resource in resources):
             raise ApiError("PERMISSION_DENIED", "Permission denied for all log views.")

@@ -2,7 +2,7 @@
 
 from operator import methodcaller
 
-from tpu_tui.model import Tpu
+from tpu_tui.model import Ref, Tpu
 from tpu_tui.ui.flows.action import (
     PANES_OF_GROUP,
     Action,
@@ -22,6 +22,7 @@ from tpu_tui.ui.flows.lazy import (
     launch_flows,
     lock_flows,
     run_flows,
+    show_audit,
     switch_project,
     tpu_flows,
     worker_flows,
@@ -135,6 +136,20 @@ def _tpu_is_gone(host: ActionScreen) -> str:
     return no_run(host) or ("" if host.state.tpus_of(host.runs.run) else "it has no TPU now")
 
 
+def _place(host: ActionScreen) -> Ref | None:
+    """The cursor's TPU, or that of the cursor's run. It need not exist any more."""
+    if host.table is host.fleet:
+        return host.viewed.ref if host.viewed else None
+    run = host.runs.run
+    return Ref(run.zone, run.tpu) if run and run.zone and run.tpu else None
+
+
+def _no_place(host: ActionScreen) -> str:
+    if _place(host):
+        return ""
+    return nothing_viewed(host) if host.table is host.fleet else no_run(host) or "it has had no TPU"
+
+
 def _open_run(host: ActionScreen) -> object:
     if host.runs.run:
         return run_flows(host).describe()
@@ -157,6 +172,8 @@ _TABLES = (
     Action("TPUs and runs", ("O",), "reverse", "Reverse the order", lambda host: host.table.reverse()),
     Action("TPUs and runs", ("Q",), "quota", "Quota, and how much is left",
            lambda host: tpu_flows(host).quota(), why_not=_no_project),
+    Action("TPUs and runs", ("A",), "audit", "Who created, stopped or deleted it",
+           lambda host: show_audit(host, _place(host)), why_not=_no_place),
 )
 _RUNS = (
     Action("Runs", ("R",), "TPUs", "Back to the TPUs", lambda host: host.focus_pane("fleet"), footer=3),

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tpu_tui.model import Ref
 from tpu_tui.ui.flows.action import ActionScreen
 
 if TYPE_CHECKING:
@@ -51,3 +52,10 @@ async def switch_project(host: ActionScreen) -> None:
     from tpu_tui.ui.flows import projects
 
     await projects.switch_project(host)
+
+
+async def show_audit(host: ActionScreen, ref: Ref | None) -> None:
+    from tpu_tui.ui.screens.sheets import AuditSheet
+
+    if ref:
+        await host.ask(AuditSheet(host.state, ref))

@@ -7,6 +7,7 @@ from tpu_tui.ops.monitoring.noticer import clock_time
 from tpu_tui.ops.records.history import Event
 from tpu_tui.ops.records.last_words import event_words
 from tpu_tui.ui.flows.action import Action, ActionScreen
+from tpu_tui.ui.flows.lazy import show_audit
 from tpu_tui.ui.panes.pane import Pane
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.feeds import Feed
@@ -27,6 +28,11 @@ async def _read(host: ActionScreen) -> None:
         await host.ask(Excerpt(f"{clock_time(event.time)} · {event.ref}", event.message))
 
 
+async def _audit(host: ActionScreen) -> None:
+    event = host.pane_of(HistoryPane).widget.current
+    await show_audit(host, event.ref if event else None)
+
+
 def _no_event(host: ActionScreen) -> str:
     return "" if host.pane_of(HistoryPane).widget.current else "no event is selected"
 
@@ -41,6 +47,7 @@ class HistoryPane(Pane):
         Action(title, ("slash",), "find", "Find events by their words", lambda host: host.open_search(),
                footer=2),
         Action(title, ("enter", "d"), "read", "Read the whole message", _read, why_not=_no_event, footer=3),
+        Action(title, ("A",), "who did it", "Who did what to its TPU", _audit, why_not=_no_event, footer=4),
     )
     # fmt: on
 

@@ -1,5 +1,6 @@
-"""Dialogs that only show something: a TPU, an event, Host entries, the keys."""
+"""Dialogs that only show something: a TPU, an event, who did what, Host entries, the keys."""
 
+import asyncio
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -7,29 +8,38 @@ from functools import partial
 from itertools import accumulate, combinations, pairwise
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
+from rich.table import Table
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.widgets import Static
 
+from tpu_tui import clock
+from tpu_tui.cloud.audit import Found
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet import details
-from tpu_tui.model import Group, Json, Tpu
+from tpu_tui.model import Group, Json, Ref, Tpu
 from tpu_tui.ops.monitoring import quotas
+from tpu_tui.ops.monitoring.audit_trail import GOOGLE, AuditQuery, Line, shortfall
+from tpu_tui.ops.monitoring.noticer import clock_time
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.stacks import frame_lines, read_dump
+from tpu_tui.text import short_duration
 from tpu_tui.ui.background import in_thread
 from tpu_tui.ui.screens.dialogs import Dialog, page
 from tpu_tui.ui.screens.plan_view import Code
 from tpu_tui.ui.spans import Span
+from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.theme import style_of
-from tpu_tui.ui.widgets.looks import state_span
+from tpu_tui.ui.widgets.looks import event_span, state_span
 
 if TYPE_CHECKING:
     from tpu_tui.ops.workers.workbench import Workbench
 
 _THREE_COLUMNS = 160
 _GAUGE = 10
+_MOST_EVENTS = 200
+_FOUR_COLUMNS = 110
 _FILTER_HELP = {
     "llama 10.1": "Every word must appear",
     "state:preempted": "Also health: zone: type: name:",
@@ -37,6 +47,7 @@ _FILTER_HELP = {
     "zone:eu,asia": "Either one",
     "team=ml": "A label; label:team for any",
     "run:failed": "Also idle, stalled and watched",
+    "mine": "Your TPUs; owner:ana finds Ana's",
     "idle>1h": "Also duty<5 and cost>=10",
     "!state:ready": "Not",
 }
@@ -126,6 +137,72 @@ class Excerpt(Dialog[None]):
 
     def action_copy(self) -> None:
         self.copy(self._text)
+
+
+class AuditSheet(Dialog[None]):
+    """Its own key does not close it, so holding that down opens it once."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("c", "copy"), Binding("enter", "back")]
+    keys = "c copy · ↑↓ scroll · esc back"
+
+    def __init__(self, state: FleetState, ref: Ref) -> None:
+        super().__init__(f"Who did it · {ref}", "wide")
+        self._past, self._ref = state.past, ref
+        self._query = AuditQuery(state.session, [str(ref)], (*state.snapshot.nodes, *state.snapshot.queued))
+        self._lines: list[Line] = []
+
+    def body(self) -> ComposeResult:
+        yield page(Static(id="answer"), Static(id="events"))
+
+    def on_mount(self) -> None:
+        self.run_worker(self._load())
+
+    def action_copy(self) -> None:
+        rows = ((clock_time(line.time), line.event, line.by, line.message) for line in self._lines)
+        self.copy("\n".join(map("\t".join, rows)))
+
+    async def _load(self) -> None:
+        await self._show(Found(), "Asking the audit log…")
+        try:
+            asked = self._past.audit_answers.about(self._ref, self._query)
+        except TpuTuiError as error:
+            await self._show(Found(problem=error), "")
+            return
+        found = await asyncio.shield(asyncio.wrap_future(asked.answer))  # it outlives this dialog
+        age = clock.now() - asked.at
+        when = "just now" if age < 5 else f"{short_duration(age)} ago"
+        await self._show(found, f"With the audit log since {clock_time(self._query.since)}, read {when}.")
+
+    async def _show(self, found: Found, news: str) -> None:
+        trail = await in_thread(lambda: self._query.trail(self._past.events[::-1], found))
+        self._lines = trail.lines[::-1]
+        problem = shortfall(found)
+        answer = self.paint_error(problem) if problem else self.paint(Span(news, "muted"))
+        self.query_one("#answer", Static).update(answer + "\n")
+        answered = found.pages and not problem
+        nothing = self.paint(f"Nothing is recorded of {self._ref.name}." if answered else "")
+        self.query_one("#events", Static).update(self._table() if self._lines else nothing)
+
+    def _table(self) -> Table:
+        """On a narrow screen, each message goes under its account."""
+        wide = self.app.size.width >= _FOUR_COLUMNS
+        table = Table.grid(padding=(0, 2))
+        titles = ("TIME", "EVENT", "BY", "MESSAGE")[: 3 + wide]
+        for title in titles:
+            most = 36 if wide and title == "BY" else None
+            table.add_column(no_wrap=title in titles[:2], overflow="fold", max_width=most)
+        table.add_row(*(self.paint(Span(title, "muted bold")) for title in titles))
+        for line in self._lines[:_MOST_EVENTS]:
+            tone = "violet" if line.by == GOOGLE else "plain bold"
+            by = self.paint(Span(line.by, tone) if line.by else Span("–", "muted"))
+            message = self.paint(line.message)
+            cells = [self.paint(Span(clock_time(line.time), "muted"))]
+            cells.append(self.paint(event_span(line.event, line.message)))
+            cells += [by, message] if wide else [by + "\n" + message if line.by else message]
+            table.add_row(*cells)
+        if (older := len(self._lines) - _MOST_EVENTS) > 0:
+            table.caption = self.paint(Span(f"and {older} older ones, which c copies too", "muted"))
+        return table
 
 
 class HostEntries(Dialog[None]):

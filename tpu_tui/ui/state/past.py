@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from tpu_tui.model import Ref, Tpu
@@ -15,6 +16,7 @@ from tpu_tui.ui.spans import Span
 
 if TYPE_CHECKING:  # the first frame needs no run
     from tpu_tui.ops.ledger.rows import RunRow
+    from tpu_tui.ops.monitoring.audit_trail import Answers
 
 _NOTE_OPEN_SECONDS = 60
 _SAME_END_WITHIN = 3600  # by which an event can trail the end that a run's record gives
@@ -48,6 +50,12 @@ class Past:
         self._read_from: object = None
         self._summed_from: tuple[Sequence[Event], Sequence[RunRow]] = ((), ())
         self._noted_open = time.monotonic()
+
+    @cached_property
+    def audit_answers(self) -> "Answers":
+        from tpu_tui.ops.monitoring.audit_trail import Answers
+
+        return Answers()
 
     def about(self, tpu: Tpu) -> Sequence[Event]:
         """Newest first. A request's story includes its nodes', and a node's its request's."""

@@ -42,10 +42,10 @@ JOB_LOOKS = {
     "pending": ("·", "muted"),
 }
 _EVENT_LOOKS = {
-    **dict.fromkeys(("run_failed", "failed", "preempted", "login", "diverged"), ("✗", "bad")),
+    **dict.fromkeys(("run_failed", "failed", "preempted", "terminated", "login", "diverged"), ("✗", "bad")),
     **dict.fromkeys(("stalled", "unwatched", "expired", "mirror_paused"), ("▲", "warn")),
     **dict.fromkeys(("kept", "interrupted", "notify_failed"), ("!", "warn")),
-    **dict.fromkeys(("recovered", "run_restarted"), ("↻", "teal")),
+    **dict.fromkeys(("recovered", "run_restarted", "restarted", "reset"), ("↻", "teal")),
     **dict.fromkeys(("created", "started"), ("●", "good")),
     **dict.fromkeys(("deleted", "stopped", "run_killed", "watch_ended"), ("■", "muted")),
     **dict.fromkeys(("run_finished", "finished"), ("✓", "good")),
