@@ -4,6 +4,8 @@ import json
 import socket
 import string
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import asyncssh
 import pytest
@@ -15,9 +17,10 @@ from tests.support.helpers import run_cli, until
 from tests.support.pilot import running_app
 from tests.support.scenes import SPOT, ended, happened, listed, session, start_job
 from tpu_tui.fleet.owners import OWNER_LABEL, owner_in, owner_label
+from tpu_tui.model import Tpu
 from tpu_tui.ops.monitoring import owners
 from tpu_tui.ops.planning.planner import Planner
-from tpu_tui.storage import cache_dir
+from tpu_tui.storage import cache_dir, file_key
 from tpu_tui.text import one_line
 
 ME, ANA = "owner@example.com", "ana.b@my-lab.edu"
@@ -163,6 +166,7 @@ def test_a_run_makes_a_hand_made_tpu_its_owners_and_list_remembers_it(ssh_sim, w
     with_their_run(ssh_sim, who)
     assert owners_in("list") == {"pod": None}
     assert owners_in("status", "--filter=owner:colleague") == owners_in("list") == {"pod": name}
+    assert "tpu-tui free" not in run_cli("status").stderr
     assert owners_in("status", "--filter=mine", env=who(ssh_sim)) == {"pod": "colleague@example.com"}
 
 
@@ -193,12 +197,27 @@ def test_what_was_last_seen_counts_while_the_workers_cannot_be_read(ssh_sim, mon
     assert "may not show" in run_cli("delete", "pod", "--yes").stderr
 
 
+@pytest.mark.parametrize(("hours", "name"), [(23, "colleague@shared"), (25, None)])
+def test_a_stored_sighting_opens_and_is_believed_for_a_day(hours, name):
+    here, sample = session(), json.loads((Path(__file__).parent / "samples/owners-1.json").read_text())
+    [(key, seen)] = sample["tpus"].items()
+    seen[0] = time.time() - hours * 3600
+    (folder := cache_dir() / "owners").mkdir(parents=True)
+    (folder / f"{file_key(*here.settings.scope)}.json").write_text(json.dumps(sample))
+    zone, tpu_name, tpu_id = key.split("/")
+    tpu, known = Tpu("p", zone, tpu_name, id=tpu_id, state="READY"), owners.Owners(here)
+    assert [owner.name for owner in known.all_of(tpu)] == ([name] if name else [])
+    assert known.of(replace(tpu, id="a later one")) is None
+
+
 def test_the_look_adds_no_key(ssh_sim, monkeypatch, tmp_path):
     ssh_sim.add_node("pod")
     asyncssh.generate_private_key("ssh-ed25519").write_private_key(tmp_path / "unknown-key")
     monkeypatch.setenv("TPU_TUI_SSH_KEY", str(tmp_path / "unknown-key"))
     assert "may not show" in run_cli("delete", "pod", "--dry-run").stdout
-    assert {request.method for request in ssh_sim.requests} == {"GET"}
+    assert "ssh-keys" not in {**ssh_sim.project_metadata, **ssh_sim.nodes()[0].get("metadata", {})}
+    run_cli("run", "pod", "true")
+    assert "may not show" not in run_cli("delete", "pod", "--dry-run").stdout
 
 
 def test_workers_that_never_answer_hold_up_a_plan_once(ssh_sim, monkeypatch):

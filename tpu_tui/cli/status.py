@@ -27,6 +27,7 @@ from tpu_tui.ops import costs
 from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.ledger.index import RunIndex
 from tpu_tui.ops.ledger.unwatched import note_seen
+from tpu_tui.ops.monitoring.owners import Owner
 from tpu_tui.ops.monitoring.quotas import Quotas, Room, look_up
 from tpu_tui.ops.monitoring.sampler import can_sample, needs_tunnel, sample_once
 from tpu_tui.ops.monitoring.use import status_record, use_of
@@ -97,12 +98,20 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
         _print_table(session, rows, records)
         for tpu in rows:
             if (activity := activities.get(tpu)) and activity.strays:
-                say(f"{tpu.name} is in use. {held_words([each.words() for each in activity.strays])}")
+                _tell_of_holders(tpu, activity, state.owners.of(tpu, activity.users))
     for job in state.jobs:
         if job.outdated:
             say(f"An older version runs job {job.id}. Take it over: tpu-tui jobs resume {job.id}")
     if problem:
         raise problem
+
+
+def _tell_of_holders(tpu: Tpu, activity: Activity, owner: Owner | None) -> None:
+    """Another person's run is no stray, for the user to end."""
+    if owner and owner.sign == "at work" and not owner.mine:
+        say(f"{tpu.name} is in use by {owner.name}: {activity.strays[0].command}")
+    else:
+        say(f"{tpu.name} is in use. {held_words([each.words() for each in activity.strays])}")
 
 
 def _require_matches(patterns: Sequence[str], rows: Sequence[Tpu], listed: Sequence[Tpu]) -> None:
