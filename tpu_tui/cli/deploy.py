@@ -179,6 +179,11 @@ class _DeployCommand:
         except TpuTuiError as error:
             report(error)
             return error.exit_code
+        if self.session.settings.team_bucket:
+            from tpu_tui.ops.ledger.publishing import publish_briefly
+
+            if trouble := await asyncio.to_thread(publish_briefly, self.session):
+                say(trouble)
         return max(await asyncio.gather(*map(partial(self._conclude, bench), group.members, results, logs)))
 
     async def _conclude(self, bench: "Workbench", tpu: Tpu, result: DeployResult, log: LogBuffer) -> int:

@@ -26,10 +26,12 @@ from tpu_tui.loading import bulk_import
 from tpu_tui.model import Json
 from tpu_tui.ops import costs
 from tpu_tui.ops.ledger.cancelling import plan_cancel
-from tpu_tui.ops.ledger.choosing import counted, matcher, named, one_named, require_answerable, sorted_by
+from tpu_tui.ops.ledger.choosing import NoSuchRun, counted, matcher, one_named, require_answerable, sorted_by
 from tpu_tui.ops.ledger.index import RunIndex
+from tpu_tui.ops.ledger.publishing import publish_briefly
 from tpu_tui.ops.ledger.rows import FAILED, RunRow, without_outcome
-from tpu_tui.ops.ledger.spending import Charge, Sum, Unknown, spending
+from tpu_tui.ops.ledger.spending import Charge, Spending, Sum, Unknown, spending
+from tpu_tui.ops.ledger.team import MOST_RUNS, TeamRun, TeamRuns, named_elsewhere, named_here, newest_first
 from tpu_tui.ops.ledger.unwatched import note_seen, tpus_of
 from tpu_tui.ops.monitoring.noticer import clock_time
 from tpu_tui.ops.monitoring.sampler import needs_tunnel, sample_once
@@ -73,7 +75,13 @@ def _opened(session: Session) -> RunIndex:
     settings.require_project()
     if (rows := [row for _, row in index.unwatched()]) and (why := _failure_of(look)):
         say(f"Cannot look at {plural(len(rows), 'run')} that nothing watches. {why}")
+    _publish(session, index)
     return index
+
+
+def _publish(session: Session, index: RunIndex) -> None:
+    if trouble := publish_briefly(session, index):
+        say(trouble)
 
 
 def _failure_of(look: Callable[[], TpuTuiError | None]) -> str:
@@ -84,12 +92,6 @@ def _failure_of(look: Callable[[], TpuTuiError | None]) -> str:
     except TimeoutError:
         return "There was no answer in time."
     return problem.message if problem else ""
-
-
-def _named(index: RunIndex, ids: Sequence[str], *, every_try: bool = False) -> list[RunRow]:
-    if problem := next((index.problems[each] for each in ids if each in index.problems), None):
-        raise problem
-    return named(index.rows(), ids, every_try=every_try)
 
 
 def _tell_problems(index: RunIndex) -> None:
@@ -110,36 +112,49 @@ def _tell_problems(index: RunIndex) -> None:
 @click.option(
     "--sort", default="age", metavar="KEY", help="Such as loss, cost or a variable; -cost reverses."
 )
+@click.option("--team", is_flag=True, help="Everyone's, from the team's bucket.")
 @format_option
-def runs(session: Session, since: float | None, query: str, sort: str, format: str) -> None:
+def runs(session: Session, since: float | None, query: str, sort: str, team: bool, format: str) -> None:
     """List every run, newest first, with or without its TPU."""
     if subcommand := click.get_current_context().invoked_subcommand:
-        if (since, query, sort, format) != (None, "", "age", "text"):
+        if (since, query, sort, team, format) != (None, "", "age", False, "text"):
             raise BadInput(
                 f"Flags before `{subcommand}` are for the list.", f"See: tpu-tui runs {subcommand} -h"
             )
         return
     require_answerable(query)
+    if team and not session.settings.team_bucket:
+        hint = "Set one up: tpu-tui team setup gs://BUCKET"
+        raise BadInput("No team bucket is set, so only this machine's runs are known.", hint)
     with bulk_import():  # thousands of rows are also many objects and no garbage
         index, now = _opened(session), session.clock.now()
-    rows = sorted_by(sort, index.rows())  # a key that the filter leaves no value of is still a key
+        rows, others, trouble = index.rows(), TeamRuns(session, index), None
+        if team:
+            trouble = others.read()
+            rows = newest_first([*rows, *(run.row for run in others.runs())])
+    rows = sorted_by(sort, rows)  # a key that the filter leaves no value of is still a key
     if since is not None:
         rows = [row for row in rows if row.ended is None or row.ended >= now - since]
     if zones := session.settings.zones:
-        rows = [row for row in rows if row.zone in zones]
+        rows = [row for row in rows if row.zone in zones or (row.elsewhere and not row.zone)]
     if query.strip():
         rows = list(filter(matcher(query), rows))
     if format == "json":  # a run to a line
         encode = json.JSONEncoder(check_circular=False).encode
         click.echo("[\n" + ",\n".join([encode(row.record()) for row in rows]) + "\n]" if rows else "[]")
     else:
-        _print_rows(rows, now)
+        _print_rows(rows, now, owners=team)
     _tell_problems(index)
+    if others.cut_at is not None:
+        say(f"Of the team's runs, only the latest {MOST_RUNS:,} are read: from {clock_time(others.cut_at)}.")
+    if trouble:  # or a script would take these for all
+        raise TpuTuiError(f"Those are only this machine's runs. {trouble.message}", trouble.hint)
 
 
-def _print_rows(rows: Sequence[RunRow], now: float) -> None:
-    titles = ("id", "name", "state", "variables", "loss", "tries", "time", "cost", "age", "cause")
-    print_table(titles, [_cells(row, now) for row in rows], fit=True)
+def _print_rows(rows: Sequence[RunRow], now: float, *, owners: bool) -> None:
+    titles = ("state", "variables", "loss", "tries", "time", "cost", "age", "cause")
+    cells = [(row.id, row.name, *[row.owner] * owners, *_cells(row, now)) for row in rows]
+    print_table(("id", "name", *["owner"] * owners, *titles), cells, fit=True)
     if rows:
         spend = costs.total([row.spend for row in rows])
         say(f"\n{plural(len(rows), 'run')}: {counted(rows)}. {spend.short}\n{costs.CAVEAT}")
@@ -148,8 +163,6 @@ def _print_rows(rows: Sequence[RunRow], now: float) -> None:
 def _cells(row: RunRow, now: float) -> tuple[str, ...]:
     loss, seconds, spend = row.loss, row.seconds(now), row.spend
     return (
-        row.id,
-        row.name,
         row.state,
         row.variables,
         "" if loss is None else f"{loss:.4g}",
@@ -175,7 +188,15 @@ def _cause(row: RunRow) -> str:
 def show(session: Session, run_id: str, format: str) -> None:
     """Show a run's terms, code, attempts, results and cost."""
     index = _opened(session)
-    row = one_named(_named(index, [run_id]), run_id)
+    if problem := index.problems.get(run_id):
+        raise problem
+    try:
+        row = one_named(index.rows(), run_id)
+    except NoSuchRun as missing:
+        found = {run.row.id: run for run in named_elsewhere(session, index, missing)}
+        row = one_named([run.row for run in found.values()], run_id)
+        _show_elsewhere(found[row.id], session.clock.now(), format)
+        return
     run, now = Runs(session.settings).get(row.id), session.clock.now()
     if format == "json":
         terms = {term.key: getattr(run.spec.terms, term.key) for term in TERMS}
@@ -183,36 +204,63 @@ def show(session: Session, run_id: str, format: str) -> None:
         more = {"terms": terms, "attempt_history": attempts, "code_kept": has_code(run)}
         click.echo(json.dumps(row.record() | more, indent=2))
         return
-    facts = {label: one_line(text) for label, text in _facts(run, row, now).items() if text}
-    lines = [f"Run {row.id} ({row.name}): {row.state}", *(f"  {k + ':':13}{v}" for k, v in facts.items())]
-    click.echo(printable("\n".join(lines)))
+    _print_run(row, _own_facts(run, row, now), run.status.attempts, now)
     if run.status.attempts:
-        click.echo()
-        cells = [(str(n), *_attempt_cells(each, row, now)) for n, each in enumerate(run.status.attempts, 1)]
-        print_table(("attempt", "began", "time", "zone", "end"), cells)
         say(f"\nFor an attempt's log: tpu-tui logs --run {row.id} --attempt N")
 
 
-def _facts(run: Run, row: RunRow, now: float) -> dict[str, str]:
-    spec, status, seconds = run.spec, run.status, row.seconds(now)
+def _show_elsewhere(run: TeamRun, now: float, format: str) -> None:
+    row = run.row
+    if format == "json":
+        history = [_attempt_record(attempt, row) for attempt in run.attempts]
+        more = {"terms": None, "attempt_history": history, "code_kept": None}
+        click.echo(json.dumps(row.record() | more, indent=2))
+        return
+    _print_run(row, _facts(row, now) if run.status else {"Cause": row.reason}, run.attempts, now)
+    say(f"\nIt is {row.whose}. Only its status is shared.")
+
+
+def _print_run(row: RunRow, facts: dict[str, str], attempts: Sequence[RunAttempt], now: float) -> None:
+    lines = [f"  {label + ':':13}{one_line(text)}" for label, text in facts.items() if text]
+    click.echo(printable("\n".join([f"Run {row.id} ({row.name}): {row.state}", *lines])))
+    if attempts:
+        click.echo()
+        first = max(1, row.attempts - len(attempts) + 1)
+        cells = [(str(n), *_attempt_cells(each, row, now)) for n, each in enumerate(attempts, first)]
+        print_table(("attempt", "began", "time", "zone", "end"), cells)
+
+
+def _facts(row: RunRow, now: float) -> dict[str, str]:
+    seconds = row.seconds(now)
     commit = f"commit {row.commit[:10]}{', with uncommitted changes' * row.dirty}"
-    copy = "its frozen copy is kept" if has_code(run) else "its frozen copy is gone, so it cannot be rerun"
-    tpu = (row.tpu and f"{row.zone}/{row.tpu}", row.accelerator_type, spec.scheduling)
     so_far = " until it was last seen" if row.last_known else "" if row.over else " so far"
     return {
         "Cause": _cause(row),
-        "Command": row.command,
+        "Script" if row.elsewhere else "Command": row.command,
         "Variables": shell_line(f"{name}={value}" for name, value in row.env.items()),
         "Latest": ", ".join(f"{name} {value:.6g}" for name, value in row.metrics.items()),
-        "Code": f"{commit if row.commit else 'no commit'}; {copy}",
-        "TPU": " · ".join(filter(None, tpu)),
-        "Terms": shell_line(_flags(spec.terms)) if spec.job else "",
-        "Sweep": f"{row.sweep}, on at most {plural(spec.parallel, 'TPU')}" if spec.parallel else row.sweep,
+        "Code": commit if row.commit else "no commit",
+        "TPU": " · ".join(filter(None, (row.tpu and f"{row.zone}/{row.tpu}", row.accelerator_type))),
+        "Terms": "",
+        "Sweep": row.sweep,
         "Rerun of": row.rerun_of,
-        "Begun by": f"{row.owner}, with {spec.origin}, at {clock_time(row.created)}",
+        "Begun by": f"{row.owner}, at {clock_time(row.created)}",
         "Job": row.job,
         "Time": "" if seconds is None else time_left(seconds),
         "Cost": f"{row.spend.short}{so_far} (an estimate)" if row.spend else "no known price",
+    }
+
+
+def _own_facts(run: Run, row: RunRow, now: float) -> dict[str, str]:
+    """With what only its record here can add."""
+    spec, status, facts = run.spec, run.status, _facts(row, now)
+    copy = "its frozen copy is kept" if has_code(run) else "its frozen copy is gone, so it cannot be rerun"
+    return facts | {
+        "Code": f"{facts['Code']}; {copy}",
+        "TPU": " · ".join(filter(None, (facts["TPU"], spec.scheduling))),
+        "Terms": shell_line(_flags(spec.terms)) if spec.job else "",
+        "Sweep": f"{row.sweep}, on at most {plural(spec.parallel, 'TPU')}" if spec.parallel else row.sweep,
+        "Begun by": f"{row.owner}, with {spec.origin}, at {clock_time(row.created)}",
         "Results": _results(run, row, now),
         "Lacking": ", ".join((*status.missing, *status.empty)),
         "Checkpoints": row.checkpoints,
@@ -260,7 +308,11 @@ def _attempt_cells(attempt: RunAttempt, row: RunRow, now: float) -> tuple[str, .
 def _attempt_record(attempt: RunAttempt, row: RunRow) -> Json:
     ended, cause, detail = _ending(attempt, row)
     times = {"start_time": iso_time(attempt.began), "end_time": iso_time(ended)}
-    return times | {"zone": attempt.zone, "cause": cause or None, "reason": without_outcome(detail) or None}
+    return times | {
+        "zone": attempt.zone or None,
+        "cause": cause or None,
+        "reason": without_outcome(detail) or None,
+    }
 
 
 # Repeating and ending runs.
@@ -289,7 +341,7 @@ def rerun(
         raise not_set(missing)
     pairs = (each.partition("=") for each in env)
     variables = {name: value if equals else os.environ[name] for name, equals, value in pairs}
-    rows = _named(_opened(session), ids)
+    rows = named_here(session, _opened(session), ids)
     if failed:
         if not (chosen := [row for row in rows if row.state in FAILED]):
             say(f"None of those has failed: {counted(rows)}.")
@@ -313,7 +365,7 @@ def rerun(
 def cancel(session: Session, ids: tuple[str, ...], yes: bool, dry_run: bool, detach: bool) -> None:
     """Stop a run, fetch what there is and apply its --when-done."""
     index = _opened(session)
-    rows = _named(index, ids, every_try=True)
+    rows = named_here(session, index, ids, every_try=True)
     plan = plan_cancel(
         session, [row for row in rows if row.id in ids or not row.over or row.last_known] or rows[-1:]
     )
@@ -332,6 +384,8 @@ def cancel(session: Session, ids: tuple[str, ...], yes: bool, dry_run: bool, det
     except KeyboardInterrupt:
         say("\nWhat was asked for goes on. See it with: tpu-tui runs")
         failed = True
+    else:
+        _publish(session, index)
     raise click.exceptions.Exit(failed)
 
 
@@ -363,7 +417,7 @@ def cost(session: Session, since: float, by: str, format: str) -> None:
     if why := _failure_of(lambda: session.fleet().problem()):
         say(f"Cannot see all that is up now. {why}")
     index, keys = _opened(session), _GROUPINGS[by]
-    spent = spending(session, index, session.clock.now() - since)
+    spent = _spent(session, index, session.clock.now() - since)
     sums = spent.by(lambda charge: tuple(key(charge) for key in keys.values()))
     if format == "json":
         rows = [
@@ -383,6 +437,19 @@ def cost(session: Session, since: float, by: str, format: str) -> None:
         say(f"\nSince {clock_time(spent.since)}. The idle cost is part of the cost.\n{costs.CAVEAT}")
         _tell_unknown(spent.unknown)
     _tell_problems(index)
+
+
+def _spent(session: Session, index: RunIndex, since: float) -> Spending:
+    team, unread = TeamRuns(session, index), []
+    if session.settings.team_bucket and (trouble := team.read()):
+        say(f"{trouble.message} {trouble.hint}")
+        why = "the team's bucket cannot be read, so others' runs count only as far as listings here saw them"
+        unread = [Unknown(since, session.clock.now(), why)]
+    elif team.cut_at is not None:
+        why = f"only the team's latest {MOST_RUNS:,} runs are read, and an earlier one may have gone on"
+        unread = [Unknown(since, session.clock.now(), why)]
+    spent = spending(session, index, since, team.runs())
+    return spent._replace(unknown=[*unread, *spent.unknown])
 
 
 def _sum_cells(part: Sum) -> tuple[str, ...]:

@@ -26,6 +26,7 @@ from tpu_tui.model import Json, Tpu, chip_count, split_type
 from tpu_tui.ops import costs
 from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.ledger.index import RunIndex
+from tpu_tui.ops.ledger.publishing import publish_briefly
 from tpu_tui.ops.ledger.unwatched import note_seen
 from tpu_tui.ops.monitoring.owners import Owner
 from tpu_tui.ops.monitoring.quotas import Quotas, Room, look_up
@@ -85,7 +86,9 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
     if not problem:
         _require_matches(tpus, rows, state.snapshot.tpus)
     activities = _sample(session, list(filter(matcher(without_use(query)), rows)), asked=bool(tpus))
-    note_seen(session, RunIndex(session), state.snapshot, activities.get)
+    note_seen(session, index := RunIndex(session), state.snapshot, activities.get)
+    if trouble := publish_briefly(session, index):
+        say(trouble)
     rows = sorted_by(sort, filter(matcher(query, use), rows), use)
     records = [
         status_record(session.settings, tpu, activities.get(tpu), use(tpu))

@@ -270,6 +270,7 @@ def logs(
     with bulk_import():
         from tpu_tui.ops.ledger.choosing import one_named
         from tpu_tui.ops.ledger.index import RunIndex
+        from tpu_tui.ops.ledger.team import named_here
         from tpu_tui.ops.workers.log_copies import RunLogs, find_logged
         from tpu_tui.ops.workers.run_logs import find_attempt, wait_for_start
 
@@ -302,7 +303,8 @@ def logs(
 
     found, all_began = None, True
     if tpu is None:
-        run = Runs(session.settings).get(one_named(RunIndex(session).rows(), run_id or "").id)
+        rows = named_here(session, RunIndex(session), [run_id or ""])
+        run = Runs(session.settings).get(one_named(rows, run_id or "").id)
         found = find_attempt(session, wait_for_start(session, run, attempt, say) if follow else run, attempt)
         group = Group(tuple(found.tpus))
     else:

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.loading import bulk_import
 from tpu_tui.ops.execution.race import outlast_races
 from tpu_tui.ops.execution.runner import run_job
+from tpu_tui.ops.ledger.publishing import publishing
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import Plan, Redeploy
 from tpu_tui.ops.runs.controller import watch_job
@@ -39,7 +40,9 @@ def main(folder: str) -> None:
         with suppress(OSError):  # on a full disk, since the SSH library loads with a temporary file
             _load_all_that_it_needs(plan)
             break
-    (watch_job if plan.watches else run_job)(session, job)
+    has_runs = not plan.parent and any(progress.run_ids for progress in job.refresh().tasks)
+    with publishing(session) if plan.watches or has_runs else nullcontext():
+        (watch_job if plan.watches else run_job)(session, job)
     outlast_races(job)
 
 

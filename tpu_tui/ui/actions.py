@@ -8,6 +8,7 @@ from tpu_tui.ui.flows.action import (
     Action,
     ActionScreen,
     WhyNot,
+    elsewhere,
     managed,
     no_attempt,
     no_run,
@@ -124,7 +125,7 @@ def _no_runs(host: ActionScreen) -> str:
 
 def _none_is(*, over: bool) -> WhyNot:
     def why_not(host: ActionScreen) -> str:
-        if reason := _no_runs(host):
+        if reason := _no_runs(host) or elsewhere(host, or_marked=True):
             return reason
         fits = any(row.over == over for row in host.runs.targets)
         return "" if fits else "it is still going" if over else "it is over"

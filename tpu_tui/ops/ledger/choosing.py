@@ -95,6 +95,12 @@ def counted(rows: Iterable[RunRow]) -> str:
 _SHORTEST_PREFIX = 4
 
 
+class NoSuchRun(BadInput):
+    def __init__(self, word: str, hint: str) -> None:
+        super().__init__(f"There is no run {word[:80]!r}.", hint)
+        self.word = word
+
+
 def named(rows: Sequence[RunRow], words: Iterable[str], *, every_try: bool = False) -> list[RunRow]:
     """Each word is an id or its start, a job's id, or the name of a sweep or a run. `rows` are newest first.
 
@@ -132,7 +138,7 @@ def _meant(rows: Sequence[RunRow], word: str, every_try: bool) -> list[RunRow]:
         )
     if not found:
         near = suggestion(word[:80], {name for row in rows[:500] for name in (row.id, row.name, row.sweep)})
-        raise BadInput(f"There is no run {word[:80]!r}.", f"{near}List them with: tpu-tui runs")
+        raise NoSuchRun(word, f"{near}List them with: tpu-tui runs")
     return found
 
 
@@ -169,6 +175,8 @@ _FLAGS: dict[str, Callable[[RunRow], bool]] = {
     "diverged": lambda row: bool(row.diverged),
     "dirty": lambda row: row.dirty,
     "watched": lambda row: row.watched,
+    "mine": lambda row: row.mine,
+    "elsewhere": lambda row: row.elsewhere,
     "rerun": lambda row: bool(row.rerun_of),
     "failed": lambda row: row.state in FAILED,
 }

@@ -82,6 +82,13 @@ class RunIndex:
     def standing(self, run: Run) -> Standing:
         return standing_of(self._settings, run, self._watches.of(run), self._session.clock.now())
 
+    def whole(self, row: RunRow) -> tuple[Run, RunRow, Standing]:
+        """Its record, and its row again, so that all three agree."""
+        with self._lock:
+            known = self._going.get(row.id) or self._record(row.id, 0)
+            standing = self.standing(known.run)
+            return known.run, row_of(self._settings, known.run, known.latest, standing), standing
+
     def look_again(self) -> None:
         """After changing a run that may have been over."""
         if self._full_look:

@@ -62,6 +62,13 @@ class RunRow(NamedTuple):
     dirty: bool = False
     results: str = ""  # the folder here, once something has come home
     checkpoints: str = ""
+    elsewhere: bool = False  # another machine has published it, and it has no record here
+    mine: bool = True
+
+    @property
+    def whose(self) -> str:
+        """Of a run that is elsewhere."""
+        return ("yours" if self.mine else f"{self.owner or 'someone'}'s") + ", on another machine"
 
     @property
     def over(self) -> bool:
@@ -97,7 +104,7 @@ class RunRow(NamedTuple):
             "owner": self.owner or None,
             "state": None if self.state == "unknown" else self.state,
             "reason": self.reason or None,
-            "command": self.command,
+            "command": self.command or None,
             "env": self.env,
             "commit": self.commit or None,
             "dirty": self.dirty if self.commit else None,
@@ -114,6 +121,7 @@ class RunRow(NamedTuple):
             "job": self.job or None,
             "rerun_of": self.rerun_of or None,
             "watched": self.watched,
+            "elsewhere": self.elsewhere,
         }
 
 
@@ -179,6 +187,12 @@ def standing_of(settings: Settings, run: Run, watch: JobTask | None, now: float)
     if watch and watched:
         return Standing("waiting", watch.progress.activity if its_turn else "queued", now, watched)
     return _unwatched(settings, run, watch, now)
+
+
+def is_open(run: Run, standing: Standing) -> bool:
+    """Whether its TPU may have been up for it after `known_until`."""
+    unclosed = run.status.open_attempt or any(each.ended is None for each in run.status.tenures)
+    return bool(unclosed) and not (standing.settled and standing.end_seen)
 
 
 def _unwatched(settings: Settings, run: Run, watch: JobTask | None, now: float) -> Standing:

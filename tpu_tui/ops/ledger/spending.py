@@ -1,4 +1,4 @@
-"""What a period cost, from the runs' records, the listings and the history. Everything blocks.
+"""What a period cost, from the runs' records, the team's, the listings and the history. Everything blocks.
 
 These overlap, so each TPU's time is cut at every edge, and each piece is counted once.
 """
@@ -12,6 +12,8 @@ from tpu_tui.errors import TpuTuiError
 from tpu_tui.model import Ref, is_request
 from tpu_tui.ops.costs import Billed, Period, Spend, billed_for, outside, total
 from tpu_tui.ops.ledger.index import RunIndex
+from tpu_tui.ops.ledger.rows import is_open
+from tpu_tui.ops.ledger.team import TeamRun
 from tpu_tui.ops.records import history, uptime
 from tpu_tui.ops.records.history import Event
 from tpu_tui.ops.records.plan import owner_label
@@ -21,6 +23,7 @@ from tpu_tui.ops.records.sightings import last_sighting
 from tpu_tui.ops.session import Session
 
 _TOO_SHORT_TO_NAME = 300.0  # seconds
+_UNWATCHED = "nothing watched it, and it may have been up"
 _COMES_UP = ("created", "started")
 _GOES_DOWN = ("deleted", "stopped", "preempted", "expired")
 # The first of these that covers a piece has it. "held": up for a run that is not going. "told": by history.
@@ -32,7 +35,7 @@ class Claim(NamedTuple):
     source: Source
     billed: Billed
     owner: str = ""
-    run: Run | None = None
+    run: tuple[str, str] = ("", "")  # its id and name
     unsure: bool = False
 
 
@@ -90,7 +93,7 @@ def _sum(charges: Sequence[Charge]) -> Sum:
     )
 
 
-def spending(session: Session, index: RunIndex, since: float) -> Spending:
+def spending(session: Session, index: RunIndex, since: float, team: Sequence[TeamRun] = ()) -> Spending:
     """It asks the cloud nothing, so list first."""
     settings, now = session.settings, session.clock.now()
     events: dict[Ref, list[Event]] = defaultdict(list)
@@ -98,8 +101,10 @@ def spending(session: Session, index: RunIndex, since: float) -> Spending:
         if event.event in (*_COMES_UP, *_GOES_DOWN) and not event.noticed:  # those are dated by the look
             events[event.ref].append(event)
     runs, spans = index.records(since), uptime.read(settings, since)
-    owners = {owner_label(owner): owner for owner in (session.owner, *(run.spec.owner for run in runs))}
+    people = (*(run.row.owner for run in team), session.owner, *(run.spec.owner for run in runs))
+    owners = {owner_label(owner): owner for owner in people}
     found = [
+        *(each for run in team for each in _of_team(run, now)),
         *(each for run in runs for each in _of_run(index, run, now)),
         *(each for span in spans if span.name for each in _of_span(span, events, owners, now)),
         *(each for ref, told in events.items() for each in _of_history(session, ref, told, since, now)),
@@ -109,6 +114,11 @@ def spending(session: Session, index: RunIndex, since: float) -> Spending:
         places[each.tpu or Ref("", "") if isinstance(each, Unknown) else _place(each)].append(each)
     charges: list[Charge] = []
     unknown = _unlisted(spans, (since, now))
+    unknown += [
+        Unknown(max(run.row.created, since), now, f"run {run.row.id} is left out: {run.row.reason}")
+        for run in team
+        if run.status is None
+    ]
     for ref, about in places.items():
         if not settings.zones or ref.zone in settings.zones:
             pieces = list(_pieces([each for each in about if isinstance(each, Claim)], (since, now)))
@@ -126,18 +136,45 @@ def _of_run(index: RunIndex, run: Run, now: float) -> Iterator[Claim | Unknown]:
     until, billed = standing.known_until, billed_for(run, standing.known_until)
     attempts = [(each.began, each.ended or until) for each in run.status.attempts if each.start]
     only_watches = spec.origin == "babysit" and not spec.command  # so it cannot say what the TPU did
+    named = (run.id, spec.name) if spec.command else ("", "")
     for each in billed:
-        yield Claim("watched" if only_watches else "held", each, spec.owner, run)
-        for began, ended in attempts:
-            if (start := max(began, each.began)) < (end := min(ended, each.ended)):
-                yield Claim("attempt", each._replace(began=start, ended=end), spec.owner, run)
-    is_open = run.status.open_attempt or any(each.ended is None for each in run.status.tenures)
-    if is_open and not standing.watched and not (standing.settled and standing.end_seen):
+        yield from _with_attempts(
+            Claim("watched" if only_watches else "held", each, spec.owner, named), attempts
+        )
+    if is_open(run, standing) and not standing.watched:
         seen, zone = last_sighting(run), run.status.machine.zone
         tpu = Ref(billed[-1].zone, billed[-1].name) if billed else Ref(zone, spec.name)
-        yield Unknown(
-            until, (seen and seen.over_by) or now, "nothing watched it, and it may have been up", tpu
-        )
+        yield Unknown(until, (seen and seen.over_by) or now, _UNWATCHED, tpu)
+
+
+def _of_team(run: TeamRun, now: float) -> Iterator[Claim | Unknown]:
+    if (status := run.status) is None:
+        return
+
+    def until_last_heard(began: float, ended: float) -> Period:
+        return began, run.until if status.open and ended >= status.until else min(ended, run.until)
+
+    attempts = [until_last_heard(each.began, each.ended) for each in status.attempts if each.cause != "setup"]
+    for stay in status.stays:
+        for period in stay.periods:
+            tpu = (stay.name, stay.zone, stay.accelerator_type, stay.scheduling, stay.slices)
+            billed = Billed("", *tpu, *until_last_heard(*period))
+            yield from _with_attempts(
+                Claim("held", billed, status.owner, (run.row.id, status.name)), attempts
+            )
+    place = Ref(status.zone, status.tpu or status.name)
+    if status.open and not run.row.watched:
+        yield Unknown(run.until, status.over_by or now, _UNWATCHED, place)
+    if status.cut_before:
+        yield Unknown(status.created, status.cut_before, "its run had too many attempts to publish", place)
+
+
+def _with_attempts(claim: Claim, attempts: Iterable[Period]) -> Iterator[Claim]:
+    yield claim
+    billed = claim.billed
+    for began, ended in attempts:
+        if (start := max(began, billed.began)) < (end := min(ended, billed.ended)):
+            yield claim._replace(source="attempt", billed=billed._replace(began=start, ended=end))
 
 
 def _of_span(
@@ -165,8 +202,7 @@ def _of_span(
             "up" if span.kind == "up" else "idle",
             billed,
             owners.get(span.owner, span.owner),
-            None,
-            span.unsure,
+            unsure=span.unsure,
         )
 
 
@@ -223,12 +259,11 @@ def _pieces(claims: Sequence[Claim], period: Period) -> Iterator[tuple[Claim, bo
 
 
 def _charge(session: Session, claim: Claim, idle: bool) -> Charge:
-    billed, run = claim.billed, claim.run if claim.run and claim.run.spec.command else None
+    billed = claim.billed
     spend = billed.spend(session.settings)
     if spend and claim.unsure:
         spend = spend._replace(at_most=True)
-    named = (run.id, run.spec.name) if run else ("", "")
-    return Charge(_place(claim), *named, claim.owner, billed.ended - billed.began, spend, idle)
+    return Charge(_place(claim), *claim.run, claim.owner, billed.ended - billed.began, spend, idle)
 
 
 def _in_doubt(

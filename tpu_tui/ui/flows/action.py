@@ -203,13 +203,18 @@ def no_attempt(host: ActionScreen) -> str:
         return "it is for a run, and R shows those"
     if (row := host.runs.run) is None:
         return no_run(host)
-    return "" if row.attempts else "it has not started"
+    return elsewhere(host) or ("" if row.attempts else "it has not started")
+
+
+def elsewhere(host: ActionScreen, *, or_marked: bool = False) -> str:
+    rows = host.runs.targets if or_marked else filter(None, [host.runs.run])
+    return next((f"{row.name} is {row.whose}" for row in rows if row.elsewhere), "")
 
 
 def no_run(host: ActionScreen) -> str:
     if host.runs.current is None:
         return "no run is selected"
-    return "" if host.runs.run else "this is a sweep; enter unfolds it"
+    return elsewhere(host) if host.runs.run else "this is a sweep; enter unfolds it"
 
 
 def absent(tpu: Tpu) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from tpu_tui.errors import BadInput, TpuTuiError
 from tpu_tui.model import Phase, Tpu
 from tpu_tui.ops.ledger.rows import RunRow
+from tpu_tui.ops.ledger.team import not_here
 from tpu_tui.ops.records.runs import Runs
 from tpu_tui.remote.logs.buffer import LogBuffer
 from tpu_tui.remote.logs.copies import RunCopy, run_copies
@@ -64,6 +65,8 @@ class LogFlows:
             from tpu_tui.ops.workers.run_logs import AttemptLogs
 
             try:
+                if row.elsewhere:
+                    raise not_here(row)
                 run = await in_thread(lambda: Runs(session.settings).get(row.id))
                 await AttemptLogs(session, bench, run).read(log, extent, attempt=number)
             except TpuTuiError as error:

@@ -43,7 +43,7 @@ class _RunsSheet(Dialog[None]):
         self.run_worker(repeat(self._refresh, self._due, lambda: _REFRESH_SECONDS, self.report))
 
     async def _refresh(self) -> None:
-        latest = {row.id: row for row in self._state.rows}
+        latest = {row.id: row for row in self._state.all_rows}
         self._runs = [latest.get(row.id, row) for row in self._runs]
         await in_thread(self._read)
         self._draw()
@@ -77,7 +77,8 @@ class RunSheet(_RunsSheet):
         row, width = self._runs[0], min(self.app.size.width, FRAME_WIDTH) - FRAME_EDGES
         view = RunView(row, self._details.get(row.id))
         values = [Span(f"{name} {value_span(value).text}") for name, value in row.metrics.items()]
-        lines: list[Line] = [*view.facts(width), labelled("Owner", [Span(row.owner)])]
+        lines: list[Line] = view.facts(width)
+        lines += [] if row.elsewhere else [labelled("Owner", [Span(row.owner)])]
         lines += wrapped("Latest", values, width, None)
         lines += section("Attempts", view.attempts(), width)
         lines += section("Results", [[Span(one_line(name))] for name in self._files], width)

@@ -1,21 +1,28 @@
 """The project's runs as the screen shows them. It is loaded behind the first frame."""
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
+from tpu_tui.clock import backoff
 from tpu_tui.errors import TpuTuiError
+from tpu_tui.fleet.poller import in_background
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.costs import Spend
 from tpu_tui.ops.ledger import unwatched
 from tpu_tui.ops.ledger.choosing import STATES, Sweep, all_text, grouped
 from tpu_tui.ops.ledger.index import RunIndex
+from tpu_tui.ops.ledger.published import HEARTBEAT_SECONDS
+from tpu_tui.ops.ledger.publishing import Publisher
 from tpu_tui.ops.ledger.rows import FAILED, RunRow
+from tpu_tui.ops.ledger.team import MOST_RUNS, TeamRuns, newest_first
 from tpu_tui.ops.records.curves import Latest, Point, read_curves, read_latest
 from tpu_tui.ops.records.mirror import Mirror, read_mirror
 from tpu_tui.ops.records.runs import Run
@@ -23,9 +30,13 @@ from tpu_tui.ops.records.uptime import note_listing
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.telemetry.readings import Activity
 from tpu_tui.text import natural_key
+from tpu_tui.ui.background import explained
 
 _FAILURE_COUNTED_SECONDS = 86400
 _KEPT_DETAILS = 48
+_PUBLISH_SECONDS = 5.0
+_TEAM_SECONDS = 30.0
+_ALL_OF_TEAM_SECONDS = 600.0
 
 
 class Entry:
@@ -88,12 +99,80 @@ class Detail(NamedTuple):
     mirror: Mirror
 
 
+class Team:
+    """Both ways with the team's bucket, on threads of their own, so that a slow one holds up nothing."""
+
+    def __init__(self, session: Session, index: RunIndex) -> None:
+        self._runs, self._publisher = TeamRuns(session, index), Publisher(session, index)
+        self.rows: Sequence[RunRow] = ()
+        self.note = "reading the team's…"
+        self._problem: TpuTuiError | None = None
+        self._looked = self._read_all = -math.inf
+        self._failures = 0
+        self._reading, self._publishing = _Chore(self._read), _Chore(self._publish)
+
+    @property
+    def problems(self) -> list[TpuTuiError]:
+        """Only while the runs are on screen."""
+        return [self._problem] if self._problem and time.monotonic() - self._looked < 2 else []
+
+    def look(self) -> None:
+        """The runs are on screen."""
+        self._looked = time.monotonic()
+        self._reading.start_if_due()
+
+    def keep_up(self) -> None:
+        self._publishing.start_if_due()
+
+    def _read(self) -> float:
+        lately = time.monotonic() - self._read_all < _ALL_OF_TEAM_SECONDS
+        self._problem = self._runs.read(lately=lately)
+        if not (lately or self._problem):
+            self._read_all = time.monotonic()
+        before = {row.id: row for row in self.rows}  # an unchanged row keeps its object
+        rows = [run.row for run in self._runs.runs()]
+        self.rows = [before[row.id] if before.get(row.id) == row else row for row in rows]
+        cut = "" if self._runs.cut_at is None else f"the team's latest {MOST_RUNS:,}"
+        self.note = "the team's cannot be read" if self._problem else cut
+        return _TEAM_SECONDS
+
+    def _publish(self) -> float:
+        try:
+            self._publisher.publish()
+            self._failures = 0
+        except (OSError, TpuTuiError):
+            self._failures += 1
+        return backoff(_PUBLISH_SECONDS, self._failures, HEARTBEAT_SECONDS)
+
+
+class _Chore:
+    def __init__(self, work: Callable[[], float]) -> None:
+        """`work` returns the seconds until it is due again."""
+        self._work = work
+        self._due: Future[float] | None = None
+
+    def start_if_due(self) -> None:
+        last = self._due
+        if last is None or (last.done() and time.monotonic() >= last.result()):
+            self._due = in_background(self._do)
+
+    def _do(self) -> float:
+        try:
+            return self._work() + time.monotonic()
+        except Exception as error:
+            explained(error)  # which logs a bug
+            return time.monotonic() + _TEAM_SECONDS
+
+
 class RunsState:
     """The `read` methods block, and replace whole values, so the screen may look while they run."""
 
     def __init__(self, session: Session) -> None:
         self._session, self.index = session, RunIndex(session)
-        self.rows: Sequence[RunRow] = ()  # newest first
+        self.rows: Sequence[RunRow] = ()  # this machine's, newest first
+        self.team = Team(session, self.index) if session.settings.team_bucket else None
+        self.all_rows: Sequence[RunRow] = ()  # with the team's
+        self._team_rows: Sequence[RunRow] = ()
         self.entries: Sequence[Entry] = ()
         self.failed: frozenset[str] = frozenset()  # of late, and not tried again since
         self.watched: Mapping[Ref, RunRow] = {}  # by the TPU that each is going on
@@ -103,11 +182,16 @@ class RunsState:
         self._tpus: tuple[Snapshot, RunRow, list[Tpu]] | None = None
 
     def read(self, last_open: float) -> list[TpuTuiError]:
-        if (rows := self.index.rows()) is not self.rows:
-            self.entries, self.rows = self._entries(rows), rows
+        rows, others = self.index.rows(), self.team.rows if self.team else self._team_rows
+        if rows is not self.rows or others is not self._team_rows:
+            every = newest_first({row.id: row for row in (*others, *rows)}.values()) if others else rows
+            self.all_rows, self.rows, self._team_rows = every, rows, others
+            self.entries = self._entries(every)
             self.watched = {Ref(row.zone, row.tpu): row for row in rows if row.watched and not row.over}
             self.failed = _unanswered(rows, min(last_open, time.time() - _FAILURE_COUNTED_SECONDS))
-        return list(self.index.problems.values())
+        if self.team:
+            self.team.keep_up()
+        return [*self.index.problems.values(), *(self.team.problems if self.team else ())]
 
     def read_details(self) -> bool:
         """Whether any has changed. Some are kept from before, for a cursor that comes back."""
@@ -118,8 +202,8 @@ class RunsState:
         return any(detail is not before.get(run_id) for run_id, detail in found.items())
 
     def details_of(self, ids: Iterable[str], known: Mapping[str, Detail]) -> dict[str, Detail]:
-        details = {}
-        for run_id in ids:
+        details, elsewhere = {}, {row.id for row in self._team_rows}
+        for run_id in (each for each in ids if each not in elsewhere):
             folder = self.index.folder / run_id
             with suppress(OSError, TpuTuiError):  # the index names a record that cannot be read
                 stamp, detail = folder.stat().st_mtime_ns, known.get(run_id)
@@ -137,7 +221,7 @@ class RunsState:
     def tpus_of(self, fleet: Snapshot, row: RunRow) -> list[Tpu]:
         """Every hint in the footer asks, at every key."""
         if not (self._tpus and self._tpus[0] is fleet and self._tpus[1] is row):
-            self._tpus = (fleet, row, unwatched.tpus_of(fleet, row))
+            self._tpus = (fleet, row, [] if row.elsewhere else unwatched.tpus_of(fleet, row))
         return self._tpus[2]
 
     def _entries(self, rows: Sequence[RunRow]) -> list[Entry]:

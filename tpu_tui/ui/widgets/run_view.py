@@ -10,6 +10,7 @@ from rich.cells import cell_len
 from tpu_tui import clock
 from tpu_tui.ops.costs import total
 from tpu_tui.ops.ledger.rows import RunRow
+from tpu_tui.ops.ledger.team import UNREADABLE
 from tpu_tui.ops.monitoring.noticer import clock_time
 from tpu_tui.ops.records.runs import RunAttempt
 from tpu_tui.text import plural, time_left
@@ -32,6 +33,7 @@ from tpu_tui.ui.widgets.runs import RUN_LOOKS, cause_spans, run_state, state_cou
 MOST_CURVES = 24
 _CURVE_TONES = ("good", "accent", "violet", "warn", "teal", "plain")
 _OTHER_CURVES = "border"
+_NOT_SHARED = "Curves and logs stay on the machine that began a run."
 _FALLING = ("loss", "ppl", "perplexity", "err")  # in the names of values of which less is better
 _CAUSES = {
     "": ("running", RUN_LOOKS["running"]),
@@ -65,6 +67,8 @@ class RunView:
 
     def lines(self, width: int, height: int) -> list[Line]:
         if width < TWO_COLUMNS:
+            if self._row.elsewhere:
+                return self.facts(width, 1)
             lines = [*self._state(width, 2), labelled("Run", joined(self._brief()))]
             curve = self._curve(width, height - len(lines), headed=height > 12)
             return lines + (curve or self.facts(width, 1)[len(self._state(width, 1)) :])
@@ -73,6 +77,9 @@ class RunView:
         left += section("Attempts", self.attempts()[-max(1, height - len(left) - 2) :], left_width)
         right = self._curve(width - left_width - len(RULE.text), height, headed=True)
         nothing = [[Span("It has printed no value to draw." if self._detail else "", "muted")]]
+        if self._row.elsewhere:
+            nothing = [[Span(self._values(), "plain bold")]] * bool(self._row.metrics)
+            nothing += [[Span(_NOT_SHARED, "muted")]]
         return side_by_side(left, left_width, right or nothing, height)
 
     def facts(self, width: int, most: int | None = None) -> list[Line]:
@@ -83,7 +90,8 @@ class RunView:
         ]
         so_far = "until it was last seen" if row.last_known else "" if row.over else "so far"
         facts = {
-            "Command": [Span(row.command)],
+            "Owner": [Span(row.owner, "teal"), Span("on another machine", "muted")] * row.elsewhere,
+            "Script" if row.elsewhere else "Command": [Span(row.command)],
             "With": [Span(" ".join(variables))],
             "Code": self._code(),
             "TPU": [Span(row.tpu), Span(row.accelerator_type, "muted"), Span(row.zone, "muted")],
@@ -94,6 +102,8 @@ class RunView:
             "Bucket": [Span(row.checkpoints)],
             "ID": [Span(row.id), Span(row.rerun_of and f"a rerun of {row.rerun_of}", "teal")],
         }
+        if row.reason == UNREADABLE:
+            facts = {"ID": facts["ID"]}
         lines = [line for label, parts in facts.items() for line in wrapped(label, parts, width, most)]
         return self._state(width, most and most + 1) + lines
 
@@ -109,7 +119,9 @@ class RunView:
 
     def _state(self, width: int, most: int | None) -> list[Line]:
         row = self._row
-        lines = wrapped("State", [run_state(row.state), *cause_spans(row), *self._progress()], width, most)
+        since = f"last seen {clock_time(row.last_known)}" if row.state == "unknown" and row.last_known else ""
+        parts = [run_state(row.state), *cause_spans(row), Span(since, "muted"), *self._progress()]
+        lines = wrapped("State", parts, width, most)
         return lines[:most]
 
     def _progress(self) -> list[Span]:
@@ -148,13 +160,15 @@ class RunView:
         words = "none came home" if self._row.over else f"{', '.join(pull)}, at the end"
         return [Span(words if pull else "none were asked for", "muted")]
 
+    def _values(self) -> str:
+        return " · ".join(f"{key} {value_span(value).text}" for key, value in self._row.metrics.items())
+
     def _curve(self, width: int, height: int, *, headed: bool) -> list[Line]:
         curves = self._detail.curves if self._detail else {}
         if not (name := next((name for name, points in curves.items() if len(points) > 1), "")) or height < 3:
             return []
         assert self._detail
-        title = " · ".join(f"{key} {value_span(value).text}" for key, value in self._row.metrics.items())
-        top = [heading(title or name, width)] if headed else []
+        top = [heading(self._values() or name, width)] if headed else []
         return top + chart((_series(self._detail, name, "accent"),), width, height - len(top), steps=True)
 
 
@@ -202,7 +216,8 @@ class Comparison:
             if (detail := self._details.get(row.id)) and detail.curves.get(self.name)
         )
         if not series or height < 3:
-            return [[Span("" if self.names else "No value to draw has been printed.", "muted")]]
+            why = "" if self.names else "No value to draw has been printed."
+            return [[Span(_NOT_SHARED if any(row.elsewhere for row in self.runs) else why, "muted")]]
         return chart(series, width, height, steps=True, close=self._close)
 
     def _legend(self, height: int, width: int, *, brief: bool) -> list[Line]:
