@@ -7,8 +7,10 @@ from dataclasses import replace
 
 from tests.support.helpers import run_cli
 from tests.support.scenes import ZONE
+from tpu_tui.ops.ledger.published import Attempt, Published, Stay
 from tpu_tui.ops.records.runs import Machine, RunAttempt, Runs, RunSpec, Status, Tenure, new_run_id
 from tpu_tui.settings import load_settings
+from tpu_tui.text import iso_time
 
 HOUR = 3600
 V4_8 = 12.88  # dollars an hour
@@ -36,3 +38,60 @@ def aged(run):
 
 def listed(*args):
     return json.loads(run_cli("runs", "--format=json", *args).stdout)
+
+
+# The team's bucket.
+
+
+def team_of(sim, monkeypatch):
+    """Sets one up, and returns what a colleague's shell adds to ours."""
+    sim.storage.add_bucket("lab")
+    sim.storage.grant("lab", "colleague@example.com")
+    monkeypatch.setenv("TPU_TUI_TEAM_BUCKET", "gs://lab")
+    return sim.env_of()
+
+
+def objects(sim):
+    """The published runs by their names; None for one that is no JSON."""
+    found = {}
+    for name, each in dict(sim.storage.by_name["lab"].objects).items():
+        if (name := name.partition("/")[2]).startswith("runs/"):
+            text = each.data["metadata"]["tpu-tui"]
+            found[name] = json.loads(text) if text.endswith("}") else None
+    return found
+
+
+def plant(sim, name, text):
+    sim.storage.put("lab", f"{sim.project}/{name}", **{"tpu-tui": text})
+    return name
+
+
+def published_ago(sim, name, hours):
+    sim.storage.by_name["lab"].objects[f"{sim.project}/{name}"].data["updated"] = iso_time(
+        time.time() - hours * HOUR
+    )
+
+
+def going(name, ago=1, until=None, **more):
+    """The status of a colleague's watched run."""
+    began, until = round(time.time() - ago * HOUR), round(until or time.time())
+    status = Published(
+        name,
+        "ben@lab.org",
+        "running",
+        began,
+        until,
+        watched=True,
+        open=True,
+        started=began,
+        tpu=name,
+        zone=ZONE,
+        accelerator_type="v4-8",
+        script="train.py",
+        metrics={"loss": "2.5"},
+        cost=V4_8 * ago,
+        attempt_count=1,
+        attempts=(Attempt(began, until, ""),),
+        stays=(Stay(name, ZONE, "v4-8", "on-demand", 1, ((began, until),)),),
+    )
+    return replace(status, **more)
