@@ -9,7 +9,7 @@ from tests.launch.in_process import SkippingClock
 from tests.launch.support import NEW, counted, events, go, launched, starts
 from tests.runs.support import objects, team_of
 from tests.support.helpers import run_cli, until
-from tests.support.scenes import calls, ended, kill_runner
+from tests.support.scenes import calls, ended, kill_runner, start_job
 from tpu_tui.ops.ledger.index import RunIndex
 from tpu_tui.ops.ledger.publishing import Publisher
 from tpu_tui.ops.session import Session
@@ -51,7 +51,7 @@ def test_a_job_can_be_resumed_while_its_last_word_hangs(ssh_sim):
     ssh_sim.fail("hang", "upload", times=None)
     run_cli("jobs", "cancel", job.id)
     ended(job)
-    run_cli("jobs", "resume", job.id, "--async")
+    run_cli("jobs", "resume", job.id, "--async", "--yes")
     ssh_sim.clear_faults()
     go()
     assert ended(job).status == "done"
@@ -59,7 +59,7 @@ def test_a_job_can_be_resumed_while_its_last_word_hangs(ssh_sim):
 
 
 def test_one_heartbeat_does_for_a_sweep_and_a_killed_watch_is_told_of(ssh_sim, ben):
-    job = launched(*NEW, counted(), f"--each=N={','.join(map(str, range(12)))}", "--parallel=1", name="pod")
+    job = start_job("launch", "lr", *NEW, counted(), "--each=N=1,2,3,4,5,6,7,8,9,10,11,12", "--parallel=1")
     until(lambda: states(ssh_sim) == ["running", *["waiting"] * 11])
     later = Session(load_settings(), SkippingClock())
     publisher = Publisher(later, RunIndex(later))

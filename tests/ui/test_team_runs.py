@@ -33,7 +33,7 @@ async def test_everyones_runs_are_listed_only_in_their_view_and_others_are_read_
         assert listings(sim) == []
         await user.press("R")
         await user.sees("Runs (5)", "OWNER")
-        rows = re.findall(r"(big|lr ×\d|odd) +(\S+) +. (\w+)", user.screen)
+        rows = re.findall(r"(big|lr ×\d|odd) +(\S+) +[●✓?] (\w+)", user.screen)
         assert rows == [
             ("big", "ben", "running"),
             ("lr ×1", "ben", "running"),
@@ -44,7 +44,7 @@ async def test_everyones_runs_are_listed_only_in_their_view_and_others_are_read_
         await user.sees("ben@lab.org · on another machine")
         for key in "xrelat":
             await user.press(key)
-            await user.sees("big is ben@lab.org's, on another")
+            await user.toasted("big is ben@lab.org's, on another machine")
             user.app.clear_notifications()
         await user.press("enter")
         await user.sees("big · run b1", "train.py")

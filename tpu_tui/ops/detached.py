@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from tpu_tui.loading import bulk_import
 from tpu_tui.ops.execution.race import outlast_races
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.ledger.publishing import publishing
+from tpu_tui.ops.records.jobs import inherited_lock
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import Plan, Redeploy
 from tpu_tui.ops.runs.controller import watch_job
@@ -41,9 +42,11 @@ def main(folder: str) -> None:
             _load_all_that_it_needs(plan)
             break
     has_runs = not plan.parent and any(progress.run_ids for progress in job.refresh().tasks)
-    with publishing(session) if plan.watches or has_runs else nullcontext():
+    with ExitStack() as outlasting, inherited_lock(job):
+        if plan.watches or has_runs:
+            outlasting.enter_context(publishing(session))
         (watch_job if plan.watches else run_job)(session, job)
-    outlast_races(job)
+    outlast_races()
 
 
 def _load_all_that_it_needs(plan: Plan) -> None:

@@ -73,7 +73,7 @@ _TABLE_FRAME = 3  # lines: two borders and the heading
 _EMPTY_TABLE = 16  # room for an obstacle and its fix
 _SEARCH_EXAMPLES = {
     "fleet": "text, mine, run:failed, idle, state:preempted, zone:eu, team=ml, !word",
-    "runs": "text, failed, state:running, LR=3e-4, loss<2, cost>10, age<12h, !word",
+    "runs": "text, failed, mine, state:running, LR=3e-4, loss<2, cost>10, age<12h, !word",
     "history": "words in an event",
 }
 

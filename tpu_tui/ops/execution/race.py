@@ -22,7 +22,6 @@ from tpu_tui.ops.execution.delete import delete, tidy
 from tpu_tui.ops.execution.readiness import wait_ready
 from tpu_tui.ops.execution.work import READ_ONLY_NOTE, Stopped, TimedOut, Work
 from tpu_tui.ops.records import history
-from tpu_tui.ops.records.jobs import let_go
 from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.records.plan import (
     Contend,
@@ -145,13 +144,10 @@ def resume_races(session: Session, job: Job, run: RunJob) -> None:
             _revive(session, each, run)
 
 
-def outlast_races(job: Job) -> None:
+def outlast_races() -> None:
     """The last act of a job's process. A loser may not be deletable for hours."""
-    if races := [thread for thread in threading.enumerate() if thread.name == _THREAD]:
-        let_go(job)
-    while races:
+    while races := [thread for thread in threading.enumerate() if thread.name == _THREAD]:
         races[0].join()
-        races = [thread for thread in threading.enumerate() if thread.name == _THREAD]
 
 
 def _revive(session: Session, job: Job, run: RunJob) -> None:

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from tpu_tui.errors import TpuTuiError
+from tpu_tui.fleet.owners import owner_in, owner_label
 from tpu_tui.model import Ref, is_request
 from tpu_tui.ops.costs import Billed, Period, Spend, billed_for, outside, total
 from tpu_tui.ops.ledger.index import RunIndex
@@ -16,7 +17,6 @@ from tpu_tui.ops.ledger.rows import is_open
 from tpu_tui.ops.ledger.team import TeamRun
 from tpu_tui.ops.records import history, uptime
 from tpu_tui.ops.records.history import Event
-from tpu_tui.ops.records.plan import owner_label
 from tpu_tui.ops.records.runs import Run
 from tpu_tui.ops.records.saved_specs import asked_specs
 from tpu_tui.ops.records.sightings import last_sighting
@@ -201,7 +201,7 @@ def _of_span(
         yield Claim(
             "up" if span.kind == "up" else "idle",
             billed,
-            owners.get(span.owner, span.owner),
+            owners.get(span.owner) or owner_in(span.owner),
             unsure=span.unsure,
         )
 

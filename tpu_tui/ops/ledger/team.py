@@ -186,8 +186,5 @@ def named_here(
 
 
 def not_here(row: RunRow) -> Refused:
-    return Refused(
-        f"Run {row.id} ({row.name}) is {row.whose}. Only its status is shared.",
-        "Its code, logs and results are on the machine that began it, which alone can rerun or cancel it."
-        + " Use that machine, or --on HOST." * row.mine,
-    )
+    hint = "Use that machine, or --on HOST." if row.mine else "Its code, logs and results stay there."
+    return Refused(f"Run {row.id} ({row.name}) is {row.whose}.", f"Only its status is shared. {hint}")

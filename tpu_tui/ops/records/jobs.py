@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -275,13 +275,18 @@ def held(path: Path, message: str, hint: str = "See: tpu-tui jobs") -> Iterator[
         yield lock
 
 
-def let_go(job: Job) -> None:
-    """Close the lock that a runner inherited, so that its job can be resumed while the process lives on."""
-    import psutil
+@contextmanager
+def inherited_lock(job: Job) -> Iterator[None]:
+    """Closes a runner's lock at the end, so that its job can be resumed while the process lives on.
 
-    for file in psutil.Process().open_files():
-        if os.path.realpath(file.path) == os.path.realpath(job.lock_file):
-            os.close(file.fd)
+    Enter it before any thread starts, since one that looks at the job opens that file too.
+    """
+    with ExitStack() as stack:
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(descriptor), job.lock_file.stat()):
+                    stack.callback(os.close, descriptor)
+        yield
 
 
 def _end_runner(job: Job) -> None:
