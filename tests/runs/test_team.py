@@ -146,12 +146,12 @@ def test_a_write_that_arrives_late_cannot_replace_a_newer_one(sim):
     with pytest.raises(TpuTuiError):
         publish()
     publish()
+    [running] = [each.data["generation"] for each in sim.storage.by_name["lab"].objects.values()]
     note_sighting(run, Sighting("finished", "", time.time(), 1))
     shutil.rmtree(state_dir() / "published")
     publish()
-    [stored_object] = sim.storage.by_name["lab"].objects.values()
     conditions = [request.query["ifGenerationMatch"] for request in calls(sim, "upload")]
-    assert (len(conditions), stored_object.data["generation"] in conditions) == (4, False)
+    assert conditions == ["0", "0", "0", running]  # so each would now be refused
     assert [each["state"] for each in objects(sim).values()] == ["finished"]
 
 
