@@ -59,7 +59,7 @@ async def test_rows_header_filters_order_and_overview_tell_the_same_story(ssh_si
         assert (names(user)[0], names(user)[-1]) == ("spare", "off")
         await user.press("O")
         assert names(user)[-2:] == ["spare", "off"]  # unknown comes last either way
-        await user.press("o", "o")
+        await user.press(*"ooo")
         assert names(user)[:2] == ["crashed", "busy"]
 
         await user.pilot.resize_terminal(80, 24)
