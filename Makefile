@@ -25,6 +25,8 @@ soak: .venv/installed-dev .venv/jax/installed
 	$(BIN)/python -m tests.soak.babysit
 	$(BIN)/python -m tests.soak.night
 	$(BIN)/python -m tests.soak.locks
+	$(BIN)/python -m tests.soak.team
+	$(BIN)/python -m tests.soak.team --watches
 	$(BIN)/python -m tests.soak.resume .venv/jax/bin/python
 	$(BIN)/python -m tests.soak.race
 	$(BIN)/python -m tests.soak.sweep

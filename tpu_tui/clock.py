@@ -27,13 +27,18 @@ def is_checked() -> bool:
     return _checked
 
 
-def check_against(date: str) -> None:
-    """Take in the Date header of one of Google's replies."""
+def from_header(date: str) -> float:
+    """Raises ValueError."""
     from email.utils import parsedate_to_datetime  # by now the HTTP library has loaded it
 
+    return parsedate_to_datetime(date).timestamp()
+
+
+def check_against(date: str) -> None:
+    """Take in the Date header of one of Google's replies."""
     global _epoch, _checked
     with suppress(ValueError):
-        if abs(error := parsedate_to_datetime(date).timestamp() - now()) > _TOLERANCE:
+        if abs(error := from_header(date) - now()) > _TOLERANCE:
             _epoch += error
         _checked = True
 

@@ -1,6 +1,7 @@
 """Commands that set tpu-tui up: settings, checks, and the service that resumes jobs."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -16,12 +17,14 @@ from tpu_tui.cli.common import (
     report,
     say,
 )
-from tpu_tui.errors import TpuTuiError
+from tpu_tui.errors import CloudError, Failure, TpuTuiError
+from tpu_tui.ops import team
 from tpu_tui.ops.doctor import examine
 from tpu_tui.ops.hosting.service import interrupted_anywhere, resume_interrupted, service_for
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import (
     KEYS,
+    bucket_folder,
     full_zones,
     load_settings,
     merged_prices,
@@ -33,7 +36,7 @@ from tpu_tui.settings import (
     stored_setting,
 )
 from tpu_tui.storage import config_file
-from tpu_tui.text import printable, shell_comment
+from tpu_tui.text import printable, shell_comment, shell_word
 
 # Settings, the check of a whole set-up, and shell completion.
 
@@ -77,7 +80,11 @@ def set_(key: str, value: str) -> None:
         parsed = full_zones(parsed)
     elif key == "zone":
         parsed = ",".join(full_zones(parsed))
-    store_setting((key,), parsed)
+    _store(key, parsed)
+
+
+def _store(key: str, value: Any) -> None:
+    store_setting((key,), value)
     if (origin := load_settings().origins[key]) != str(config_file()):
         say(f"Stored, but {origin} overrides it.")
 
@@ -136,6 +143,47 @@ def completion(context: click.Context, shell: str) -> None:
 
 
 config = click.Group("config", [get, set_, unset, list_, path], help="Read and change settings.")
+
+
+# A team's bucket.
+
+
+@command("setup")
+@click.argument("folder", metavar="[gs://BUCKET[/PATH]]", required=False)
+def setup(session: Session, folder: str | None) -> None:
+    """Test an existing bucket, and keep the team's locks and runs there.
+
+    With no bucket, it prints the gcloud commands that make one.
+    """
+    if folder is None:
+        click.echo(_how_to_share(session, "gs://BUCKET"))
+        return
+    folder = bucket_folder(folder.strip(), "tpu-tui")
+    how = _how_to_share(session, folder)
+    try:
+        team.try_writing(Session(replace(session.settings, team_bucket=folder)))
+    except CloudError as error:
+        hints = {Failure.NOT_FOUND: how, Failure.PERMISSION: f"{error.hint}\n{how}"}
+        raise CloudError(error.kind, error.message, hints.get(error.kind, error.hint)) from error
+    _store("team_bucket", folder)
+    say(f"{folder} honours conditional writes, and is now the team_bucket.")
+    if any(held.alive and held.kind == "lock" for held in session.reservations.survey("last").holds):
+        say("The locks on this machine still count here. Lock them again for the team to see them.")
+    if any(job.plan.watches and job.status == "running" for job in session.jobs.all()):
+        say("The team sees a watch that is running now only after `jobs cancel` and `jobs resume`.")
+    click.echo(how)
+
+
+def _how_to_share(session: Session, folder: str) -> str:
+    make, grant = team.gcloud_lines(session.settings, "/".join(folder.split("/")[:3]))
+    return (
+        f"# To make the bucket, if there is none:\n{make}\n"
+        f"# To let a colleague in (or serviceAccount:EMAIL):\n{grant}\n"
+        f"# Then on each machine:\ntpu-tui team setup {shell_word(folder)}"
+    )
+
+
+team_group = click.Group("team", [setup], help="Share locks and runs with a team, through a bucket.")
 
 
 # The service that resumes jobs after a reboot.

@@ -74,7 +74,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Reservations": {
         "reservations": ("reserve", "release", "cleanup", "with-tpu", "lock", "unlock", "reservations")
     },
-    "Set-up": {"config": ("config", "doctor", "completion", "service")},
+    "Set-up": {"config": ("config", "doctor", "team", "completion", "service")},
 }
 _MODULES = {name: module for section in SECTIONS.values() for module in section for name in section[module]}
 _MODULES["handover"] = "launch"  # only --on runs it, so no section lists it

@@ -1,7 +1,6 @@
 """Commands for this machine's pool of TPUs, and for locks by name."""
 
 import sys
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,8 +49,10 @@ def release(session: Session, index: str, force: bool) -> None:
 @command("cleanup")
 def cleanup(session: Session) -> None:
     """Free the reservations of dead processes, and expired locks."""
-    for freed in session.reservations.cleanup():
+    done, refusals = locks.clean_up(session)
+    for freed in done:
         click.echo(f"Freed {freed.name} from {freed.summary}")
+    _end(refusals)
 
 
 @command("with-tpu", context_settings={"allow_interspersed_args": False})
@@ -72,7 +73,8 @@ def lock(session: Session, tpus: tuple[str, ...], duration: float | None, note: 
     wanted = [locks.as_named(tpu, tpus) for tpu in session.find(tpus)]
     done, refusals = locks.lock(session, wanted, duration=duration, note=note, force=force)
     for held in done:
-        say(f"Locked {held.zone}/{held.name} until {iso_time(held.expires) or 'you unlock it'}.")
+        whom = ", for the whole team," if held.shared else ""
+        say(f"Locked {held.zone}/{held.name}{whom} until {iso_time(held.expires) or 'you unlock it'}.")
     _end(refusals)
 
 
@@ -85,7 +87,7 @@ def unlock(session: Session, tpus: tuple[str, ...], force: bool) -> None:
     done, refusals = locks.unlock(session, named, force=force)
     for held in done:
         say(f"Unlocked {held.zone}/{held.name}.")
-    _end([*(session.reservations.unreadable() or not_locked), *refusals])
+    _end([*not_locked, *refusals])
 
 
 def _end(refusals: Sequence[TpuTuiError]) -> None:
@@ -99,8 +101,9 @@ def _end(refusals: Sequence[TpuTuiError]) -> None:
 def reservations(session: Session, format: str) -> None:
     """List who holds which TPU."""
     shown = _record if format == "json" else _row
-    emit(format, [shown(held) for held in locks.in_chosen_zones(session)], _COLUMNS)
-    _end(session.reservations.unreadable())
+    found = locks.in_chosen_zones(session)
+    emit(format, [shown(held) for held in found.holds], _COLUMNS)
+    _end(found.problems)
 
 
 def _record(held: Reservation) -> dict[str, Any]:
@@ -108,7 +111,7 @@ def _record(held: Reservation) -> dict[str, Any]:
         "name": held.name,
         "zone": held.zone or None,
         "project": held.project or None,
-        "kind": "lock" if held.index is None else "pool",
+        "kind": held.kind,
         "index": held.index,
         "user": held.user,
         "host": held.host or None,
@@ -118,11 +121,13 @@ def _record(held: Reservation) -> dict[str, Any]:
         "expires": iso_time(held.expires),
         "note": held.note or None,
         "alive": held.alive,
+        "shared": held.shared,
+        "unwatched_since": iso_time(held.unwatched_since),
     }
 
 
 def _row(held: Reservation) -> dict[str, Any]:
-    now, expires = time.time(), None
+    now, expires = held.now(), None
     if held.expires is not None:
         expires = f"in {time_left(held.expires - now)}" if held.alive else "expired"
     return {
@@ -132,6 +137,6 @@ def _row(held: Reservation) -> dict[str, Any]:
         "alive": "yes" if held.alive else "no",
         "age": short_duration(now - held.since),
         "expires": expires,
-        "note": held.note,
+        "note": held.remark,
         "command": held.command[:_COMMAND_WIDTH] + ("…" if len(held.command) > _COMMAND_WIDTH else ""),
     }

@@ -37,7 +37,7 @@ from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ops.session import Session
 from tpu_tui.ops.workers.evidence import held_words
 from tpu_tui.remote.telemetry.readings import FAILED_STATES, Activity
-from tpu_tui.text import plural, shell_word, short_duration, suggestion
+from tpu_tui.text import iso_time, plural, shell_word, short_duration, suggestion
 
 # The status command.
 
@@ -62,6 +62,7 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
     require_answerable(query, knows_use=True)
     state = FleetState(lambda: session, tpus)
     state.snapshot = session.fleet()
+    state.read_team()
     state.read_local()
 
     def awaited(tpu: Tpu) -> bool:
@@ -70,7 +71,11 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
 
     def watched(tpu: Tpu) -> bool:
         watch = state.watch_of(tpu)
-        return watch is not None and watch.progress.status == "running"
+        return (watch is not None and watch.progress.status == "running") or bool(state.watcher_of(tpu))
+
+    def on_other_machines(tpu: Tpu) -> Json:
+        since = held.unwatched_since if (held := state.team_watch(tpu)) and not watched(tpu) else None
+        return {"watched_by": state.watcher_of(tpu), "unwatched_since": iso_time(since)}
 
     def interrupted_job(tpu: Tpu) -> str | None:
         watch = state.watch_of(tpu)
@@ -93,6 +98,7 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
     records = [
         status_record(session.settings, tpu, activities.get(tpu), use(tpu))
         | {"kept": state.why_kept(tpu) or None, "interrupted_job": interrupted_job(tpu)}
+        | on_other_machines(tpu)
         for tpu in rows
     ]
     if format == "json":
@@ -102,6 +108,8 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
         for tpu in rows:
             if (activity := activities.get(tpu)) and activity.strays:
                 _tell_of_holders(tpu, activity, state.owners.of(tpu, activity.users))
+    if unknown := session.reservations.survey("last").team_problem:
+        say(f"Other machines' watches are not shown. {unknown.message}")
     for job in state.jobs:
         if job.outdated:
             say(f"An older version runs job {job.id}. Take it over: tpu-tui jobs resume {job.id}")
@@ -147,6 +155,8 @@ def _print_table(session: Session, tpus: Sequence[Tpu], records: Sequence[Json])
     for record in records:
         if record["kept"]:
             say(f"{record['name']} was kept, and is still billed. {record['kept']}")
+        if since := record["unwatched_since"]:
+            say(f"{record['name']} has been unwatched since {since}, when its watcher was last heard from.")
         if job := record["interrupted_job"]:
             say(f"The watch of {record['name']} was interrupted. To go on: tpu-tui jobs resume {job}")
     for job in session.jobs.to_resume():
@@ -171,7 +181,8 @@ def _text_row(session: Session, tpu: Tpu, record: Json) -> Json:
         "duty": unknown if duty is None else f"{duty:.0f}%",
         "idle": None if idle is None else short_duration(idle),
         "$/hour": "?" if price is None else price.short if price.per_hour or price.own else None,
-        "watched": next((word for key, word in _WATCH_WORDS.items() if record[key]), None),
+        "watched": record["watched_by"]
+        or next((word for key, word in _WATCH_WORDS.items() if record[key]), None),
         "owner": record["owner"],
         "last_line": record["last_line"],
     }

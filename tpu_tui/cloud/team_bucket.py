@@ -9,11 +9,10 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
-from tpu_tui import codec
+from tpu_tui import clock, codec
 from tpu_tui.cloud.shapes import Message, WrongShape, integer, parse, timestamp
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.settings import Settings
@@ -71,7 +70,8 @@ class TeamBucket:
 
     def __init__(self, settings: Settings, http: "Http") -> None:
         self._name, _, folder = settings.team_bucket.removeprefix("gs://").partition("/")
-        self._prefix = f"{folder}/{settings.require_project()}/".lstrip("/")
+        self.project = settings.require_project()
+        self._prefix = f"{folder}/{self.project}/".lstrip("/")
         self._objects = f"{settings.endpoints.storage}b/{self._name}/o"
         self._uploads = re.sub(r"/storage/v1/b/[^/]+/o$", r"/upload\g<0>", self._objects)
         self._http, self._patient = http, http.new_session()
@@ -156,7 +156,7 @@ def _is_policy(reply: "requests.Response") -> bool:
 
 def _date_of(reply: "requests.Response") -> float:
     try:
-        return parsedate_to_datetime(reply.headers.get("Date", "")).timestamp()
+        return clock.from_header(reply.headers.get("Date", ""))
     except ValueError as error:
         raise WrongShape("it has no date") from error
 

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from tpu_tui.cloud.account import gcloud_version
 from tpu_tui.errors import CloudError, TpuTuiError
 from tpu_tui.model import Ref
+from tpu_tui.ops import team
 from tpu_tui.ops.planning.create_options import preset
 from tpu_tui.ops.records.history import run_notifier
 from tpu_tui.ops.session import Session
@@ -46,6 +47,7 @@ def examine(open_session: Callable[[], Session], *, notify: bool = False) -> Ite
         ("API access", _api, {"project", "credentials"}),
         ("SSH key", _ssh_key, set()),
         ("lock folder", _lock_folder, set[str]()),
+        *([("team bucket", team.check, {"project", "credentials"})] if session.settings.team_bucket else []),
     ):
         try:
             if missing := " and ".join(sorted(needs & failed)):

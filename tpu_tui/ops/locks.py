@@ -4,12 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tpu_tui.errors import Refused, Reserved
+from tpu_tui.errors import CloudError, Refused, Reserved, TpuTuiError
 from tpu_tui.fleet import snapshot
 from tpu_tui.fleet.select import NoSuchTpu, fits, is_glob, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.session import Session
+from tpu_tui.reservations.leases import Freshness
+from tpu_tui.reservations.registry import Survey
 from tpu_tui.reservations.reservation import Reservation
 
 
@@ -17,7 +19,7 @@ class Outcome(NamedTuple):
     """Someone else's hold on one TPU does not stop the others."""
 
     done: list[Reservation]
-    refusals: list[Reserved]
+    refusals: list[TpuTuiError]
 
 
 def lock(
@@ -28,6 +30,8 @@ def lock(
     note: str = "",
     force: bool = False,
 ) -> Outcome:
+    if session.reservations.team:
+        session.require_writable()
     outcome = Outcome([], [])
     for ref, request in _requests(tpus).items():
         try:
@@ -35,38 +39,63 @@ def lock(
                 ref, duration=duration, note=note, force=force, queued_resource=request
             )
             outcome.done.append(held)
-        except Reserved as error:
+        except (Reserved, CloudError) as error:
             outcome.refusals.append(error)
+            if isinstance(error, CloudError):  # the rest would wait as long, to no purpose
+                break
     return outcome
 
 
 def unlock(session: Session, chosen: Sequence[Reservation], *, force: bool = False) -> Outcome:
-    """Release these, and the locks that go with them. It needs no network."""
+    """Release these, and the locks that go with them. Only a team's need the network."""
     outcome = Outcome([], [])
-    for held in _with_companions(chosen, _named_locks(session)):
+    going = _with_companions(chosen, _named_locks(session, "last").holds)
+    for held in sorted(going, key=lambda held: held.shared):
+        if held.shared:
+            session.require_writable()
         try:
             session.reservations.release(held, force=force)
             outcome.done.append(held)
-        except Reserved as error:
+        except (Reserved, CloudError) as error:
+            outcome.refusals.append(error)
+            if isinstance(error, CloudError):
+                break
+    return outcome
+
+
+def extend(session: Session, lock: Reservation, seconds: float) -> None:
+    if lock.shared:
+        session.require_writable()
+    session.reservations.extend(lock, seconds)
+
+
+def clean_up(session: Session) -> Outcome:
+    """Free what is dead or expired."""
+    outcome = Outcome(session.reservations.cleanup(), [])
+    if (team := session.reservations.team) and not session.read_only:
+        try:
+            outcome.done.extend(team.cleanup())
+        except CloudError as error:
             outcome.refusals.append(error)
     return outcome
 
 
-def locks_named(session: Session, patterns: Sequence[str]) -> tuple[list[Reservation], list[Refused]]:
-    """The locks meant, though their TPUs may be gone, and an error for each pattern with none."""
+def locks_named(session: Session, patterns: Sequence[str]) -> Outcome:
+    """The locks meant, though their TPUs may be gone, and why a pattern has none."""
     project = session.settings.require_project()
-    locks = _named_locks(session)
+    found = _named_locks(session, "fresh")
     rows = {
-        _ref(held): Tpu(project, held.zone, held.name, queued_resource=held.queued_resource) for held in locks
+        _ref(held): Tpu(project, held.zone, held.name, queued_resource=held.queued_resource)
+        for held in found.holds
     }
     meant: set[Ref] = set()
-    errors = []
+    errors: list[TpuTuiError] = []
     for pattern in patterns:
-        found = _matching(tuple(rows.values()), pattern)
-        if not found:
+        matches = _matching(tuple(rows.values()), pattern)
+        if not matches:
             errors.append(Refused(f"{pattern} is not locked.", "See what is: tpu-tui reservations"))
-        meant.update(tpu.ref for tpu in found)
-    return [held for held in locks if _ref(held) in meant], errors
+        meant.update(tpu.ref for tpu in matches)
+    return Outcome([held for held in found.holds if _ref(held) in meant], found.problems or errors)
 
 
 def as_named(tpu: Tpu, patterns: Sequence[str]) -> Tpu:
@@ -77,20 +106,24 @@ def as_named(tpu: Tpu, patterns: Sequence[str]) -> Tpu:
     return replace(tpu, node_names=tuple(name for name in tpu.node_names if name in names))
 
 
-def in_chosen_zones(session: Session) -> list[Reservation]:
+def in_chosen_zones(session: Session, how: Freshness = "fresh") -> Survey:
     """A pool slot with no zone counts in each."""
-    zones = session.settings.zones
-    return [held for held in session.reservations.all() if not zones or held.zone in ("", *zones)]
+    zones, found = session.settings.zones, session.reservations.survey(how)
+    return found._replace(holds=[held for held in found.holds if not zones or held.zone in ("", *zones)])
 
 
-def _named_locks(session: Session) -> list[Reservation]:
+def _named_locks(session: Session, how: Freshness) -> Survey:
     """Version 0.1.0 did not record a lock's request, so the last listing stands in where none is recorded."""
-    listed = _requests(snapshot.recall_listing(session.settings).tpus)
-    return [
+    listed, found = (
+        _requests(snapshot.recall_listing(session.settings).tpus),
+        in_chosen_zones(session, how),
+    )
+    locks = [
         replace(held, queued_resource=held.queued_resource or listed.get(_ref(held), ""))
-        for held in in_chosen_zones(session)
-        if held.index is None
+        for held in found.holds
+        if not (held.kind == "pool" or held.has_watcher)
     ]
+    return found._replace(holds=locks)
 
 
 def _requests(tpus: Iterable[Tpu]) -> dict[Ref, str]:

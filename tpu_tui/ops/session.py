@@ -16,8 +16,9 @@ from tpu_tui.fleet.select import NoSuchTpu, fits, is_glob, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot, recall_listing, remember_listing
 from tpu_tui.model import Api, Key, Kind, Ref, Requester, Tpu, api_of
 from tpu_tui.read_only import ReadOnlyMode
+from tpu_tui.reservations.leases import Leases
 from tpu_tui.reservations.registry import Reservations
-from tpu_tui.reservations.reservation import Pool, current_requester, host_name, user_name
+from tpu_tui.reservations.reservation import Pool, current_requester, short_host_name, user_name
 from tpu_tui.settings import Settings, full_zones
 
 if TYPE_CHECKING:
@@ -132,7 +133,14 @@ class Session:
 
     @cached_property
     def reservations(self) -> Reservations:
-        return Reservations(self.settings, self.pool)
+        if not (self.settings.team_bucket and self.settings.project):
+            return Reservations(self.settings, self.pool)
+        account = known_account(self.settings)
+        is_person = bool(account) and not account.endswith(".gserviceaccount.com")
+        user = account if is_person else _local_name()
+        return Reservations(
+            self.settings, self.pool, Leases(lambda: self.team_bucket, user, is_person=is_person)
+        )
 
     def poller(self, zones: Sequence[str] = (), known: Snapshot | None = None) -> Poller:
         """For every API. One that is given what is `known` is meant to be polled again and again."""
@@ -222,11 +230,13 @@ class Session:
     def require_writable(self) -> None:
         self._read_only.require_off()
 
-    def guard(self, ref: Ref, *, force: bool = False, requester: Requester | None = None) -> None:
-        """Raises unless this TPU may be disturbed."""
+    def guard(self, *refs: Ref, force: bool = False, requester: Requester | None = None) -> None:
+        """Raises unless these TPUs may be disturbed now."""
         self.require_writable()
-        if not force:
-            self.reservations.check(ref, requester or current_requester())
+        for ref in () if force else refs:
+            self.reservations.check(
+                ref, requester or current_requester(), "fresh" if ref == refs[0] else "recent"
+            )
 
     def _doubt(self, snapshot: Snapshot, patterns: Sequence[str]) -> CloudError | None:
         """One API's trouble holds up work on the other's TPUs only if it was last seen with a match."""
@@ -252,5 +262,4 @@ class Session:
 
 
 def _local_name() -> str:
-    """Without the host's domain, which changes with the network that a laptop is on."""
-    return f"{user_name()}@{host_name().partition('.')[0].lower()}"
+    return f"{user_name()}@{short_host_name()}"

@@ -1,16 +1,18 @@
-"""The rules of reserving, locking and releasing, over the pool slots and the lock folder."""
+"""The rules of reserving, locking and releasing, over the pool slots, the lock folder and a team's leases."""
 
 import os
 import secrets
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from tpu_tui.errors import BadInput, Refused, Reserved, TpuTuiError
+from tpu_tui.errors import BadInput, CloudError, Refused, Reserved, TpuTuiError
 from tpu_tui.model import Ref, Requester
 from tpu_tui.reservations.folders import LockFolder, Slots
+from tpu_tui.reservations.leases import Freshness, Lease, Leases, TeamView
 from tpu_tui.reservations.reservation import (
     Pool,
     Reservation,
@@ -18,6 +20,7 @@ from tpu_tui.reservations.reservation import (
     host_name,
     pid_space,
     require_process,
+    reserved,
     user_name,
 )
 from tpu_tui.settings import Settings
@@ -35,9 +38,19 @@ class NoFreeTpu(Refused):
     """Every TPU that was offered is held."""
 
 
+class Survey(NamedTuple):
+    holds: list[Reservation]
+    local_problems: list[TpuTuiError]  # these two say why there may be more
+    team_problem: CloudError | None
+
+    @property
+    def problems(self) -> list[TpuTuiError]:
+        return [*self.local_problems, *filter(None, [self.team_problem])]
+
+
 class Reservations:
-    def __init__(self, settings: Settings, pool: Pool) -> None:
-        self.pool = pool
+    def __init__(self, settings: Settings, pool: Pool, team: Leases | None = None) -> None:
+        self.pool, self.team = pool, team
         self.folder = (
             Path(os.path.expanduser(settings.lock_dir)) if settings.lock_dir else state_dir() / "locks"
         )
@@ -45,38 +58,43 @@ class Reservations:
         self._slots = Slots(pool)
         self._locks = LockFolder(self.folder, settings.endpoints.tpu, settings.project)
 
-    def all(self) -> list[Reservation]:
-        """This project's reservations or, with no project set, everyone's. Takes no mutex."""
+    def survey(self, how: Freshness = "fresh") -> Survey:
+        """This project's reservations or, with no project set, everyone's here. Takes no mutex."""
         slots: list[Reservation] = []
         claims: list[Reservation] = []
-        with suppress(OSError):
+        problems: list[TpuTuiError] = []
+        team = TeamView()
+        with _noted(problems):
             slots = self._slots.all()
-        with suppress(OSError):
+        with _noted(problems):
             claims = self._claims()
-        return self._merged(slots, claims)
+        if self.team:
+            with _noted(problems):
+                team = self.team.view(how)
+        return Survey(_in_order([*self._merged(slots, claims), *team.leases]), problems, team.problem)
 
-    def unreadable(self) -> list[TpuTuiError]:
-        """Why `all` may be incomplete."""
-        problems = []
-        for read in (self._slots.all, self._claims):
-            try:
-                read()
-            except OSError as error:
-                problems.append(_unusable(error))
-        return problems
+    def all(self) -> list[Reservation]:
+        """For a plan's words: what cannot be read is left out, and so are this machine's own watches."""
+        return [held for held in self.survey("recent").holds if not held.is_own_watch]
 
-    def check(self, ref: Ref, requester: Requester) -> None:
+    def check(self, ref: Ref, requester: Requester, how: Freshness = "recent") -> None:
         """Raise Reserved unless `requester` may disturb this TPU."""
         try:
-            holds = self._covering(ref)
+            _refuse_any(self._covering(ref), requester)
+            _refuse_any((held for held in self._leases(ref.name, how) if held.covers(ref)), requester)
         except OSError as error:
             raise Reserved(
                 f"Cannot tell who holds {ref.name}: {error.filename}: {error.strerror}.",
                 "Make it readable, or use --force to go ahead anyway.",
             ) from error
-        for held in holds:
-            if held.blocks(requester):
-                raise _reserved(held)
+
+    def other_watch(self, ref: Ref) -> Lease | None:
+        """Another machine's, whoever's that is. Raises Reserved if that cannot be told."""
+        with _explained():
+            watches = (held for held in self._leases(ref.name, "recent") if held.covers(ref))
+            return next(
+                (held for held in watches if self.team and self.team.stands_against_watch(held)), None
+            )
 
     def reserve(self, pid: int, ready: Iterable[Ref], *, command: str = "") -> Reservation:
         """Give the process the lowest free TPU among those of `ready` that are in the pool."""
@@ -90,8 +108,10 @@ class Reservations:
             command=one_line(command or command_of(pid))[:_LONGEST_TEXT],
         )
         for _ in range(_ATTEMPTS):
+            with _explained():
+                others = [held for held in self._known_leases("fresh") if held.whose == "another's"]
             with self._exclusive():
-                slot = self._take_lowest(process, offered)
+                slot = self._take_lowest(process, offered, others)
             time.sleep(_SETTLE)
             if self._slots.holds(slot):
                 return slot
@@ -103,7 +123,8 @@ class Reservations:
         """What holds a pool index: a slot in this home folder, for whichever project, or another user's."""
         with _explained():
             slot = self._slots.get(index)
-        named = (held for held in self.all() if (held.index, held.name) == (index, self.pool.tpu_name(index)))
+        holds = self.survey("last").holds
+        named = (held for held in holds if (held.index, held.name) == (index, self.pool.tpu_name(index)))
         if (slot := slot or next(named, None)) is None:
             raise Refused(f"Index {index} is not reserved.", "See what is: tpu-tui reservations")
         return slot
@@ -125,7 +146,9 @@ class Reservations:
             self._new(ref), note=one_line(note), id=secrets.token_hex(8), queued_resource=queued_resource
         )
         if duration is not None:
-            lock = replace(lock, expires=_later(lock.since, duration))
+            lock = replace(lock, expires=_later(lock.since, duration, lock.since))
+        if self.team:
+            return self._lock_for_team(self.team, lock, duration, force)
         with self._exclusive():
             holds = self._covering(ref) if force else self._clear_of_others(ref)
             earlier = [held for held in holds if held.index is None]
@@ -137,8 +160,28 @@ class Reservations:
                 self._locks.remove(held)
         return lock
 
+    def _lock_for_team(self, team: Leases, lock: Reservation, duration: float | None, force: bool) -> Lease:
+        """It takes the place of a lock from before the setting."""
+        ref = Ref(lock.zone, lock.name)
+        with _explained():
+            holds = self._covering(ref) if force else self._clear_of_others(ref)
+            earlier = [held for held in holds if held.index is None]
+            for watch in () if force else self._known_leases("recent"):
+                if watch.has_watcher and watch.covers(ref) and watch.whose == "another's":
+                    raise reserved(watch)
+            notes = (held.note for held in earlier if held.alive and held.user == lock.user)
+            lease = team.lock(ref, duration, lock.note or next(notes, ""), lock.queued_resource, force=force)
+        for held in earlier:
+            self.release(held, force=True)
+        return lease
+
     def extend(self, reservation: Reservation, seconds: float) -> Reservation:
         """Move the end of one's own lock, counting from now if it has passed."""
+        if isinstance(reservation, Lease) and self.team:
+            if reservation.is_watch:
+                raise Refused(f"That is a watch of {reservation.name}.", "Its job renews it.")
+            with _explained():
+                return self.team.extend(reservation, lambda end, now: _later(max(end, now), seconds, now))
         with self._exclusive():
             lock = self._current(reservation)
             if lock is None:
@@ -149,22 +192,27 @@ class Reservations:
                 raise Refused(f"{lock.name} is locked by {lock.summary}.", "Only they can extend the lock.")
             if not lock.alive:
                 self._clear_of_others(Ref(lock.zone, lock.name))
-            lock = replace(lock, expires=_later(max(lock.expires, time.time()), seconds), alive=True)
+            now = time.time()
+            lock = replace(lock, expires=_later(max(lock.expires, now), seconds, now), alive=True)
             self._locks.write(lock)
         return lock
 
     def release(self, reservation: Reservation, *, force: bool = False) -> None:
         """Free this very reservation; do nothing if it has gone or another has taken its place."""
+        if isinstance(reservation, Lease) and self.team:
+            with _explained():
+                self.team.release(reservation, force=force)
+            return
         with self._exclusive():
             if (held := self._current(reservation)) is None:
                 return
             elsewhere = held.index is not None and held.host != host_name()
             if held.alive and not force and (held.user != user_name() or elsewhere):
-                raise _reserved(held)
+                raise reserved(held)
             self._remove(held)
 
     def cleanup(self) -> list[Reservation]:
-        """Free what is dead or expired, in every project."""
+        """Free what is dead or expired on this machine, in every project."""
         with self._exclusive():
             self._slots.remove_drafts()
             freed = [slot for slot in self._slots.all() if not slot.alive and self._remove(slot)]
@@ -182,12 +230,29 @@ class Reservations:
             since=time.time(),
         )
 
-    def _take_lowest(self, process: Reservation, offered: list[tuple[int, Ref]]) -> Reservation:
+    def _known_leases(self, how: Freshness) -> tuple[Lease, ...]:
+        view = self.team.view(how) if self.team else TeamView()
+        if view.problem:
+            raise view.problem
+        return view.leases
+
+    def _leases(self, name: str, how: Freshness) -> tuple[Lease, ...]:
+        """For a guard, to which a lock that is unknown is held."""
+        try:
+            return self._known_leases(how)
+        except CloudError as error:
+            hint = f"{error.hint}\nOr use --force to go ahead anyway."
+            raise Reserved(f"Cannot tell who holds {name}. {error.message}", hint) from error
+
+    def _take_lowest(
+        self, process: Reservation, offered: list[tuple[int, Ref]], leases: list[Lease]
+    ) -> Reservation:
         claims = [
             claim
             for claim in self._claims()
             if claim.alive and (claim.index is not None or claim.user != process.user)
         ]
+        claims += [held for held in leases if held.alive]
         lines = []
         for index, ref in offered:
             before = self._slots.get(index)
@@ -230,7 +295,7 @@ class Reservations:
             if not (project and slot.project) or (slot.project, slot.endpoint) == (project, endpoint)
         ]
         unique = {held.id: held for held in claims + ours}
-        return sorted(unique.values(), key=lambda held: (natural_key(held.name), held.zone, held.since))
+        return _in_order(unique.values())
 
     def _covering(self, ref: Ref) -> list[Reservation]:
         return [held for held in self._merged(self._slots.all(), self._claims()) if held.covers(ref)]
@@ -239,7 +304,7 @@ class Reservations:
         holds = self._covering(ref)
         for held in holds:
             if held.alive and held.user != user_name():
-                raise _reserved(held)
+                raise reserved(held)
         return holds
 
     def _current(self, reservation: Reservation) -> Reservation | None:
@@ -264,6 +329,24 @@ class Reservations:
             yield
 
 
+def _in_order(holds: Iterable[Reservation]) -> list[Reservation]:
+    return sorted(holds, key=lambda held: (natural_key(held.name), held.zone, held.since))
+
+
+def _refuse_any(holds: Iterable[Reservation], requester: Requester) -> None:
+    for held in holds:
+        if held.blocks(requester):
+            raise reserved(held)
+
+
+@contextmanager
+def _noted(problems: list[TpuTuiError]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problems.append(_unusable(error))
+
+
 @contextmanager
 def _explained() -> Iterator[None]:
     try:
@@ -276,13 +359,8 @@ def _unusable(error: OSError) -> TpuTuiError:
     return TpuTuiError(f"Cannot use {error.filename or 'the lock files'}: {error.strerror}.", _FOLDER_HINT)
 
 
-def _reserved(held: Reservation) -> Reserved:
-    verb = "locked" if held.index is None else "reserved"
-    return Reserved(f"{held.name} is {verb} by {held.summary}.", "Ask the holder, or override with --force.")
-
-
-def _later(start: float, seconds: float) -> float:
-    if not (seconds > 0 and start + seconds - time.time() <= _LONGEST_LOCK):
+def _later(start: float, seconds: float, now: float) -> float:
+    if not (seconds > 0 and start + seconds - now <= _LONGEST_LOCK):
         raise BadInput(
             "A lock's duration must be above zero and at most ten years.",
             "Give a time like 4h, or none to hold the TPU until you unlock it.",

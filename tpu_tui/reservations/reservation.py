@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import psutil
 
 from tpu_tui import codec
-from tpu_tui.errors import BadInput
+from tpu_tui.errors import BadInput, Reserved
 from tpu_tui.model import Ref, Requester
-from tpu_tui.text import one_line, shell_line, time_left
+from tpu_tui.text import iso_time, one_line, shell_line, time_left
 
 # Telling users, machines and processes apart. Whatever cannot be judged counts as running.
 
@@ -38,6 +38,11 @@ def user_name(uid: int | None = None) -> str:
 
 def host_name() -> str:
     return socket.gethostname()
+
+
+def short_host_name() -> str:
+    """Without its domain, which changes with the network that a laptop is on."""
+    return host_name().partition(".")[0].lower()
 
 
 @cache
@@ -168,16 +173,52 @@ class Reservation:
     queued_resource: str = ""  # the request that the locked TPU is, or belongs to
 
     @property
+    def kind(self) -> str:
+        return "lock" if self.index is None else "pool"
+
+    @property
+    def shared(self) -> bool:
+        """Whether other machines see it."""
+        return False
+
+    @property
+    def has_watcher(self) -> bool:
+        """Then it is no lock that a person could take or release."""
+        return False
+
+    @property
+    def is_own_watch(self) -> bool:
+        return False
+
+    @property
+    def unwatched_since(self) -> float | None:
+        return None
+
+    def now(self) -> float:
+        """By the clock that its times are by."""
+        return time.time()
+
+    @property
     def holder(self) -> str:
         return self.user if self.pid is None else f"{self.user} (pid {self.pid})"
 
     @property
+    def remark(self) -> str:
+        if (since := self.unwatched_since) is None:
+            return self.note
+        return f"unwatched for {time_left(self.now() - since)}, since {iso_time(since)}"
+
+    @property
     def summary(self) -> str:
         """The holder and whatever helps to find them, for a message."""
-        parts = [f"{self.holder} on {self.host}" if self.host else self.holder]
+        parts = [
+            f"{self.holder} on {self.host}"
+            if self.host and not self.user.endswith(f"@{self.host}")
+            else self.holder
+        ]
         if self.expires is not None and self.alive:
-            parts.append(f"for {time_left(self.expires - time.time())} more")
-        reason = self.note or self.command
+            parts.append(f"for {time_left(self.expires - self.now())} more")
+        reason = self.remark or self.command
         return " ".join(parts) + (f": {reason[:200]}" if reason else "")
 
     def covers(self, ref: Ref) -> bool:
@@ -186,6 +227,11 @@ class Reservation:
     def blocks(self, requester: Requester) -> bool:
         in_lineage = self.host == requester.host and (self.pid, self.started) in requester.ancestors
         return self.alive and not (self.user == requester.user and (self.index is None or in_lineage))
+
+
+def reserved(held: Reservation) -> Reserved:
+    verb = {"lock": "locked", "pool": "reserved", "watch": "watched"}[held.kind]
+    return Reserved(f"{held.name} is {verb} by {held.summary}.", "Ask the holder, or override with --force.")
 
 
 _STORED = {field.name for field in fields(Reservation)} - {"alive"}

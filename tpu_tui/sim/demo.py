@@ -14,6 +14,7 @@ import asyncssh
 
 from tpu_tui.sim.compute.resources import local_time
 from tpu_tui.sim.control import home_at
+from tpu_tui.sim.identity import COLLEAGUE
 from tpu_tui.sim.records import LOOPBACK, timestamp
 from tpu_tui.sim.simulator import DEFAULT_ZONE, Simulator
 from tpu_tui.sim.workers.processes import end_marked
@@ -22,6 +23,7 @@ from tpu_tui.sim.workers.processes import end_marked
 
 
 POOL = "lab"
+TEAM_BUCKET = "demo-team"
 _SPOT = {"spot": True}
 # In each zone, on demand and spot: Google's defaults, but for room for a few of v5e's single hosts.
 _QUOTAS = {
@@ -95,6 +97,8 @@ def populate(sim: Simulator) -> None:
     sim.set_quota("tpu-v4s-pod", 64, "us-central2-b")  # v4's is 0 until it is granted
     sim.set_quota("tpu-v4s-pod-preemptible", 256, "us-central2-b")
     sim.storage.add_bucket("demo-us-central2", "us-central2")
+    sim.storage.add_bucket(TEAM_BUCKET, "us-central1")
+    sim.storage.grant(TEAM_BUCKET, COLLEAGUE)
     _populate_compute_engine(sim)
 
 

@@ -1,6 +1,7 @@
 """The steps that end a TPU, or the jobs that would bring it up."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import replace
 
 from tpu_tui.cloud.shapes import Reading
@@ -142,6 +143,9 @@ def _end_other_jobs(work: Work, step: Delete) -> None:
     for job, progress in jobs.about(work.session.key(target.kind, target.ref)):
         if job.id != work.job.id and progress.unfinished and not (progress.stop or job.plan.race_of):
             jobs.cancel(job, progress, because=f"Ended: you deleted {target.ref.name}.")
+    if (team := work.session.reservations.team) and not work.job.plan.parent:
+        with suppress(CloudError, OSError):  # then only the audit log can tell its watcher
+            team.call_off_watch(target.ref)
     for key, race in jobs.leaving().items():
         if key.ref.name == target.ref.name:  # the user takes it that nothing of this name is billed now
             jobs.call_off_race(race)

@@ -40,7 +40,8 @@ def require_evidence(session: Session, plan: Plan, step: Step, tpu: Tpu, members
         against = _others_at_work(sight) if run.spec.command and sight else ""
     else:
         untouched = not (is_its_machine and run.has_touched(up))
-        against = (objection(run.status, sight, locks_on(session, tpu.refs), untouched) or Objection("")).why
+        locks = locks_on(session, tpu.refs)
+        against = (objection(run.status, sight, locks.holders, untouched) or Objection(locks.unknown)).why
     if against:
         raise Refused(against, "It was not touched.")
 

@@ -239,7 +239,10 @@ class _Loser(Work):
         super().note(shown, until=until, since=since)
 
     def _guarded(self, change: Change) -> tuple[Ref, ...]:
-        locks = [held for held in self.session.reservations.all() if held.alive]
+        found = self.session.reservations.survey()
+        if found.team_problem:
+            raise Reserved(found.team_problem.message)
+        locks = [held for held in found.holds if held.alive and not held.is_own_watch]
         for ref in self.progress.task.creates[0].refs:
             if any(held.zone and held.covers(ref) for held in locks):  # one with no zone means the winner
                 raise Reserved(f"{ref} is reserved.")
@@ -263,7 +266,7 @@ def withdraw(work: Work) -> str:
         except TimedOut:
             continue
         except Reserved:
-            work.note("waiting while it is reserved")
+            work.note("waiting while it is, or may be, reserved")
         except TpuTuiError:
             if work.session.read_only:
                 work.note(READ_ONLY_NOTE)

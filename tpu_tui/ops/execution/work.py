@@ -187,9 +187,8 @@ class Work:
         while change.verb == "create" and unattended and self.session.read_only:
             self.note(READ_ONLY_NOTE)  # failing here would leave the TPU deleted
             self.pause(self.settings.poll_interval)
-        self.session.require_writable()
-        for ref in dict.fromkeys((*protected, *self._guarded(change))):
-            self.session.guard(ref, requester=self.job.plan.requester)
+        guarded = dict.fromkeys((*protected, *self._guarded(change)))
+        self.session.guard(*guarded, requester=self.job.plan.requester)
         if self.job.plan.parent and change.verb in ("delete", "stop") and not self._clears_failed_create:
             self._require_evidence(change)
         self.record(**facts)

@@ -156,14 +156,16 @@ class Jobs:
             job.append("start", sync=True)
             yield lock
 
-    def cancel(self, job: Job, progress: Progress | None = None, *, because: str = "") -> None:
-        """Ask a job, or one of its tasks, to stop. Given a reason, it ends for good and cannot be resumed."""
+    def cancel(
+        self, job: Job, progress: Progress | None = None, *, because: str = "", saying: str = "Cancelled."
+    ) -> None:
+        """Ask a job, or one of its tasks, to stop. With `because`, it ends for good and cannot be resumed."""
         if job.plan.race_of:
             self.call_off_race(job)
             return
         for number, each in enumerate(job.tasks):
             if each.status in UNFINISHED and (progress is None or each.task is progress.task):
-                status, message = ("done", because) if because else ("cancelled", "Cancelled.")
+                status, message = ("done", because) if because else ("cancelled", saying)
                 job.append(
                     "stop",
                     number,

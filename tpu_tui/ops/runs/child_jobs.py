@@ -161,7 +161,7 @@ class ChildPlans:
 
     def disposal(self, seen: Tpu) -> Plan:
         """Under every guard: nobody is there to override one."""
-        planner = Planner(self._work.session, requester=self._work.job.plan.requester)
+        planner = Planner(self._work.session, Options(for_watch=True), self._work.job.plan.requester)
         if self._step.policy.when_done == "stop":
             return planner.power([seen], on=False)
         plan = planner.delete([seen])

@@ -17,7 +17,7 @@ from tpu_tui.ops.execution.work import Stopped, Work
 from tpu_tui.ops.records.curves import read_latest
 from tpu_tui.ops.records.journal import Job, Progress
 from tpu_tui.ops.records.mirror import preemption_cost
-from tpu_tui.ops.records.plan import RUN_LABEL, CallOff, Power, Redeploy, RunPolicy
+from tpu_tui.ops.records.plan import RUN_LABEL, CallOff, Power, Redeploy, RunPolicy, Step
 from tpu_tui.ops.records.runs import Machine, Run, Runs, Status, Tenure
 from tpu_tui.ops.runs.child_jobs import FIRST, RECOVERY, ChildJob, ChildPlans
 from tpu_tui.ops.runs.decision import (
@@ -35,12 +35,13 @@ from tpu_tui.ops.runs.decision import (
     reopened,
     with_recovery,
 )
+from tpu_tui.ops.runs.lease import WatchLease
 from tpu_tui.ops.runs.observer import IdleTimer, Observer
 from tpu_tui.ops.runs.opening import is_handed_over, latest_run, open_run
 from tpu_tui.ops.runs.reporting import Ending, Reporter, Retries
 from tpu_tui.ops.runs.sweep import Lane, Sweep, settle_mirror
 from tpu_tui.ops.session import Session
-from tpu_tui.ops.workers.evidence import RunSight, locks_on, sight_of
+from tpu_tui.ops.workers.evidence import Locks, RunSight, locks_on, sight_of
 from tpu_tui.ops.workers.frozen import drop_secrets, prune
 from tpu_tui.remote.deploys.store import DeployStore
 from tpu_tui.remote.status import WorkerRun
@@ -56,7 +57,12 @@ _CALM = 30  # looks
 def watch_job(session: Session, job: Job) -> None:
     """Run a launch or a babysitter. The caller holds the job's lock."""
     sweep = Sweep(session, job.refresh())
-    run_job(session, job, lambda work, step: Controller(work, sweep).see_through())
+
+    def watch(work: Work, _step: Step) -> str:
+        with WatchLease(work) as lease:
+            return Controller(work, sweep, lease).see_through()
+
+    run_job(session, job, watch)
     sweep.close()
     prune(session.jobs, at_once=True)
 
@@ -64,10 +70,10 @@ def watch_job(session: Session, job: Job) -> None:
 class Controller:
     """It does the whole task: a launch's steps before the watch are its first job."""
 
-    def __init__(self, work: Work, sweep: Sweep) -> None:
+    def __init__(self, work: Work, sweep: Sweep, lease: WatchLease) -> None:
         step = work.progress.task.watch
         self._work, self._step, self._name = work, step, work.progress.task.ref.name
-        self._clock = work.clock
+        self._clock, self._lease = work.clock, lease
         self._is_launch = work.job.plan.action == "launch"
         self._run = open_run(work, step)
         self._observer = Observer(work, step, self._status.machine)
@@ -174,6 +180,7 @@ class Controller:
     def _turn(self) -> Ending | None:
         child, retries = self._child, self._retries
         retries.note_gap()
+        self._lease.confirm()
         self._note_divergence()
         if self._is_launch and not self._work.facts:
             child.begin(self._plans.first(), FIRST, self._run)
@@ -189,6 +196,8 @@ class Controller:
         gives_up_on_it = world.tpu.state == GONE and order.action in ("stand_down", "dispose")
         if gives_up_on_it and self._work.confirm(self._observer.kind, self._observer.ref, self._is_its_tpu):
             return None  # the reads that missed it were wrong
+        if order.action in ("recover", "change_machine", "deploy", "start") and not retries.backing_off:
+            self._lease.confirm(afresh=True)
         self._work.pause(0)  # a delete through tpu-tui has its own, better, words
         self._remember(status)
         if order == Order("wait") and not (world.stage or status.owed or status.outcome):
@@ -268,16 +277,17 @@ class Controller:
         run, terms = self._look_at_run(tpu) if tpu.state is not None else RunSight(), self._terms
         may_end_it = bool(self._status.outcome) and terms.when_done != "keep"
         locks_matter = may_end_it or terms.idle_timeout is not None or run.verdict.no_chips
-        locks = tuple(locks_on(session, observer.saved.spec.refs)) if locks_matter else ()
+        locks = locks_on(session, observer.saved.spec.refs) if locks_matter else Locks()
         return replace(
             self._with_own_facts(world),
             tpu=tpu,
             run=run,
-            locks=locks,
+            locks=locks.holders,
+            locks_unknown=locks.unknown,
             untouched=not self._run.has_touched(observer.members),
             trouble=self._retries.last_failure,
             out_of_tries=self._retries.out_of_tries,
-            idle_for=self._idle_timer.after(run, locks, self._clock.now()),
+            idle_for=self._idle_timer.after(run, bool(locks.holders or locks.unknown), self._clock.now()),
         )
 
     def _with_own_facts(self, world: World) -> World:

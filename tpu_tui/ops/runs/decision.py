@@ -57,6 +57,7 @@ class World:
     held_up: bool = False  # our job is in a queue, or waiting to try again
     read_only: bool = False
     locks: tuple[str, ...] = ()
+    locks_unknown: str = ""  # why there may be more
     untouched: bool = False  # we created the TPU, and have never logged in to it
     trouble: str = ""  # why our last try failed
     out_of_tries: bool = False
@@ -363,7 +364,7 @@ def _is_the_machines_fault(status: Status, world: World, rules: Rules, now: floa
         status.changed_machine or status.machine.has_set_aside
     )
     loses_nothing = len(status.starts) == 1 or bool(rules.terms.pull)
-    in_use = seen.strays or seen.logged_in or world.locks or not seen.complete
+    in_use = seen.strays or seen.logged_in or world.locks or world.locks_unknown or not seen.complete
     return (
         seen.no_chips
         and may_change
@@ -495,6 +496,8 @@ def _let_go(status: Status, sight: RunSight | None, world: World, rules: Rules) 
         if not status.idled:  # whoever was on it may have added to the results
             return Decision(replace(status, idled=True, collected=False), Order("collect"))
     if (against := objection(status, sight, world.locks, world.untouched)) is None:
+        if world.locks_unknown:
+            return Decision(status, Order("wait", world.locks_unknown))
         return Decision(status, Order("keep", world.trouble) if world.out_of_tries else Order("dispose"))
     if against.transient and not world.out_of_tries:
         return Decision(status, Order("try_again", against.why))

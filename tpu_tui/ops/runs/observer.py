@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -169,9 +168,9 @@ class IdleTimer:
         self._longest_gap = max(_LONGEST_IDLE_GAP, 3 * interval)
         self._since = self._last = -math.inf
 
-    def after(self, sight: RunSight, locks: Sequence[str], now: float) -> float:
+    def after(self, sight: RunSight, locked: bool, now: float) -> float:
         seen = sight.verdict
-        if seen.alive or seen.held_by or seen.logged_in or sight.deploying or locks:
+        if seen.alive or seen.held_by or seen.logged_in or sight.deploying or locked:
             self._last = -math.inf
         elif seen.complete:
             self._since, self._last = self._since if now - self._last <= self._longest_gap else now, now

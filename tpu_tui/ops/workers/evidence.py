@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from tpu_tui.fleet.owners import OWNER_LABEL, owner_in, owner_label
 from tpu_tui.model import Ref, Tpu
-from tpu_tui.ops.records.plan import OWNER_LABEL, UNSEEN, owner_label
+from tpu_tui.ops.records.plan import UNSEEN
 from tpu_tui.ops.records.runs import Run, Status
 from tpu_tui.ops.session import Session
 from tpu_tui.remote.status import RunStatus, Verdict, WorkerRun, verdict
@@ -71,12 +72,20 @@ def held_words(holders: Sequence[str]) -> str:
     return f"Its chips are held by {holders[0]}{more}. To end that: tpu-tui free"
 
 
-def locks_on(session: Session, refs: Iterable[Ref]) -> list[str]:
+class Locks(NamedTuple):
+    holders: tuple[str, ...] = ()
+    unknown: str = ""  # why the team's cannot be read, which may pass
+
+
+def locks_on(session: Session, refs: Iterable[Ref]) -> Locks:
     """Anyone's, the user's own too. A lock that cannot be read is not a free one."""
-    if problems := session.reservations.unreadable():
-        return [f"someone, for all that can be told. {problems[0].message}".rstrip(".")]
-    holds = [held for held in session.reservations.all() if held.alive]
-    return list(dict.fromkeys(held.summary for ref in refs for held in holds if held.covers(ref)))
+    found = session.reservations.survey()
+    if found.local_problems:
+        return Locks((f"someone, for all that can be told. {found.local_problems[0].message}".rstrip("."),))
+    if found.team_problem:
+        return Locks(unknown=f"cannot tell whether it is locked. {found.team_problem.message}".rstrip("."))
+    holds = [held for held in found.holds if held.alive and not held.is_own_watch]
+    return Locks(tuple(dict.fromkeys(held.summary for ref in refs for held in holds if held.covers(ref))))
 
 
 def whose(session: Session, run: Run, worker: WorkerRun) -> Whose:
@@ -105,7 +114,7 @@ def anothers_work(session: Session, tpu: Tpu, worker: WorkerRun, login: str) -> 
     launched_by_another = launcher not in ("", owner_label(session.owner))
     for stray in worker.strays:  # each login has its own home, so their run shows only by its chips
         if stray.user not in (login, "root") or launched_by_another:
-            who = stray.user if stray.user not in (login, "root") else launcher
+            who = stray.user if stray.user not in (login, "root") else owner_in(launcher)
             return f"a run of {who}'s: {stray.command}"[:200]
     return ""
 

@@ -33,6 +33,7 @@ def standing_of(host: ActionScreen, task: Task) -> RowFacts:
     state, names = host.state, {task.ref, *task.claims}
     rows = [tpu for tpu in host.fleet.all if tpu.ref in names]
     holds = [held for tpu in rows if (held := state.holder(tpu)) and held.alive]
+    holds += [held for tpu in rows if (held := state.team_watch(tpu)) and held.alive]
     runs = [run for tpu in rows if (run := _run(state, tpu))]
     lock = None
     if holds:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tpu_tui.cloud.changes import Edit, Editable, why_not_update
-from tpu_tui.errors import Gone
+from tpu_tui.errors import Gone, Reserved
 from tpu_tui.model import Tpu
 from tpu_tui.ops import locks
 from tpu_tui.ops.planning.new_tpu import save_preset
@@ -14,7 +14,6 @@ from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import Plan
 from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.ops.runs.opening import remaining
-from tpu_tui.reservations.registry import Reservations
 from tpu_tui.reservations.reservation import Reservation
 from tpu_tui.settings import load_settings
 from tpu_tui.text import parse_duration, plural
@@ -205,10 +204,6 @@ class LockFlows:
     def __init__(self, host: ActionScreen) -> None:
         self._host = host
 
-    @property
-    def _store(self) -> Reservations:
-        return self._host.state.session.reservations
-
     async def toggle(self) -> None:
         host = self._host
         holders = {tpu: host.state.holder(tpu) for tpu in host.targets}
@@ -228,7 +223,7 @@ class LockFlows:
         if held := self._host.reservations.current:
             prompt = Prompt(f"Extend the lock on {held.name}", {"By": entry("1h")}, parse_duration)
             if (seconds := await self._host.ask(prompt)) is not None:
-                await in_thread(lambda: self._store.extend(held, seconds))
+                await in_thread(lambda: locks.extend(self._host.state.session, held, seconds))
                 self._host.read_local_soon()
 
     async def release(self) -> None:
@@ -236,24 +231,28 @@ class LockFlows:
             await self._release([held])
 
     async def clean_up(self) -> None:
-        freed = await in_thread(self._store.cleanup)
+        freed, problems = await in_thread(lambda: locks.clean_up(self._host.state.session))
         self._host.say(f"Freed {plural(len(freed), 'reservation')}.")
         self._host.read_local_soon()
+        raise_any(problems)
 
     async def _release(self, chosen: list[Reservation]) -> None:
         """Ours go at once. A running process's, or someone else's, only after a question."""
         session = self._host.state.session
         idle = [held for held in chosen if not (held.alive and held.pid)]
-        released = (await in_thread(lambda: locks.unlock(session, idle))).done
+        released, refusals = await in_thread(lambda: locks.unlock(session, idle))
+        problems = [each for each in refusals if not isinstance(each, Reserved)]
         gone = {held.id for held in released}
-        if left := [held for held in chosen if held.id not in gone]:
+        if not problems and (left := [held for held in chosen if held.id not in gone]):
             text = "\n".join(f"{held.name} is held by {held.summary}." for held in left)
             heading = f"Release {', '.join(held.name for held in left)}?"
             if await self._host.ask(Question(heading, text, "Release")):
-                released += (await in_thread(lambda: locks.unlock(session, left, force=True))).done
+                forced, problems = await in_thread(lambda: locks.unlock(session, left, force=True))
+                released += forced
         if released:
             self._host.say(f"Released {', '.join(held.name for held in released)}.")
         self._host.read_local_soon()
+        raise_any(problems)
 
 
 def _lock_terms(duration: str, note: str) -> tuple[float | None, str]:

@@ -31,7 +31,7 @@ from tpu_tui.ui.widgets.lines import (
     side_by_side,
     wrapped,
 )
-from tpu_tui.ui.widgets.looks import doing, event_span, health_span, joined
+from tpu_tui.ui.widgets.looks import doing, event_span, health_span, joined, team_watch_span
 
 if TYPE_CHECKING:
     from tpu_tui.ui.widgets.runs import RunTable
@@ -81,7 +81,7 @@ class Overview:
     # Facts
 
     def _facts(self, without: Sequence[str] = ()) -> list[Line]:
-        tpu, held = self._tpu, self._state.holder(self._tpu)
+        tpu, held, watch = self._tpu, self._state.holder(self._tpu), self._state.team_watch(self._tpu)
         health = [health_span(tpu)] if tpu.health and tpu.state == "READY" else []
         size = Span(f"{plural(tpu.chips, 'chip')} on {plural(tpu.worker_count, 'VM')}", "muted")
         api = Span("Compute Engine" if tpu.api == "compute" else "", "muted")
@@ -101,6 +101,7 @@ class Overview:
             "Through": [Span(f"queued resource {tpu.queued_resource}")] if tpu.queued_resource else [],
             "Labels": [Span(", ".join(f"{key}={value}" for key, value in tpu.labels.items()))],
             "Lock": [lock_span(self._state, tpu), Span(held.note if held else "")],
+            "Watch": [team_watch_span(watch), Span(f"on {watch.host}", "muted")] if watch else [],
         }
         lines = {label: joined(parts) for label, parts in facts.items() if label not in without}
         return [labelled(label, spans) for label, spans in lines.items() if spans]
@@ -198,7 +199,14 @@ class Overview:
             return f"It is {tpu.phase.value}."
         if why := state.why_unknown(tpu):
             return why
+        if who := self._anothers_run:
+            return f"A run of {who}'s, in their own home folder."
         return "No run." if self._sample else "Looking at its workers…"
+
+    @property
+    def _anothers_run(self) -> str:
+        owner = self._state.owner_of(self._tpu)
+        return owner.name if owner and owner.sign == "at work" and not owner.mine else ""
 
     def _next_steps(self) -> dict[str, str]:
         """The keys that are of use for a TPU with no run, and nothing under way."""
@@ -209,12 +217,12 @@ class Overview:
             return {"r": "recreate it with the same settings", "ctrl+d": "delete it"}
         if tpu.state == "STOPPED":
             return {"t": "start it", "ctrl+d": "delete it"}
-        if tpu.phase is not Phase.READY or tpu.legacy or tpu.is_request:
+        if tpu.phase is not Phase.READY or tpu.legacy or tpu.is_request or self._anothers_run:
             return {}
         ending = {"ctrl+d": "delete it"} if tpu.why_not_power else {"t": "stop it"}
         # Its chips may be busy with a program that we did not start, or be held for someone.
         unused = self._sample and self._sample.idle_since is not None and not state.holder(tpu)
-        unused = unused and not self._owner(others_only=True)
+        unused = unused and not (self._owner(others_only=True) or state.watcher_of(tpu))
         return {
             "p": "deploy code and start a run",
             "s": "open a shell",

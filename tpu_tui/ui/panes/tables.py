@@ -55,24 +55,30 @@ def jobs_table(title: Callable[["Job"], list[Span]]) -> Table["Job"]:
 
 def reservations_table() -> Table[Reservation]:
     def state(held: Reservation) -> Span:
+        if held.kind == "watch":
+            return Span("◉ watching", "good") if held.alive else Span("○ lapsed", "warn")
         if held.alive:
             return Span("● alive" if held.pid else "● held", "good")
         return Span("✗ dead" if held.pid else "✗ expired", "bad")
 
     def expiry(held: Reservation) -> Span:
-        left = held.expires and held.expires - time.time()
+        left = held.expires and held.expires - held.now()
         return Span(f"in {time_left(left)}" if left and left > 0 else "–", "muted")
 
     table = Table[Reservation](
         [
             Column("TPU", lambda held: Span(held.name, "plain bold"), most=32),
-            Column("HOLDER", lambda held: Span(held.user, "violet")),
+            Column("HOLDER", lambda held: Span(held.user, "violet"), most=28),
+            Column("SEEN BY", lambda held: Span("the team" if held.shared else "this machine", "muted"), 3),
             Column("STATE", state),
-            Column("AGE", lambda held: Span(_since(held.since), "muted"), 1, right=True),
+            Column("AGE", lambda held: Span(short_duration(held.now() - held.since), "muted"), 1, right=True),
             Column("EXPIRES", expiry, 1),
             Column("PID", lambda held: Span(str(held.pid or "–"), "muted"), 2, right=True),
             Column(
-                "NOTE OR COMMAND", lambda held: Span(held.note or _brief(held.command)), least=16, fills=True
+                "NOTE OR COMMAND",
+                lambda held: Span(held.remark or _brief(held.command)),
+                least=16,
+                fills=True,
             ),
         ],
         lambda held: held.id,

@@ -89,6 +89,7 @@ class FleetState:
         self.problem: TpuTuiError | None = None
         self.jobs: list[Job] = []
         self.reservations: list[Reservation] = []
+        self.locks_unknown = False  # the team's, which are shown as last read
         self.local_problems: list[TpuTuiError] = []  # records and folders of ours that cannot be read
         self.changes: list[JobTask] = []  # each TPU's latest, if under way or gone wrong
         self.watches: list[JobTask] = []
@@ -135,6 +136,10 @@ class FleetState:
             snapshot.remember_listing(settings, new)
             self._cached_at = time.time()
 
+    def read_team(self) -> None:
+        """One listing, which the next `read_local` takes in."""
+        self.session.reservations.survey("fresh")
+
     def read_local(self) -> None:
         """What cannot be read is named, and hides nothing else."""
         problems = []
@@ -167,13 +172,13 @@ class FleetState:
         return self.owners.of(tpu, sample.users if sample else None)
 
     def use_of(self, tpu: Tpu) -> Use:
-        watched = self.watch_of(tpu) is not None
+        watched = self.watch_of(tpu) is not None or self.watcher_of(tpu) is not None
         return use_of(self.session.settings, tpu, self.activity_of(tpu), watched, self.owner_of(tpu))
 
     @property
     def use_revision(self) -> object:
         """Differs whenever `use_of` may."""
-        return self.sampler and self.sampler.taken, tuple(self._latest_watch), self.owners
+        return self.sampler and self.sampler.taken, tuple(self._latest_watch), self.owners, self._watchers
 
     def has_job(self, tpu: Tpu) -> bool:
         change, watch = self.change_of(tpu), self.watch_of(tpu)
@@ -223,8 +228,23 @@ class FleetState:
         return self.runs.tpus_of(self.snapshot, run) if self.runs and run else []
 
     def holder(self, tpu: Tpu) -> Reservation | None:
-        holds = [held for held in self.reservations if held.covers(tpu.ref)]
+        holds = [held for held in self.reservations if held.covers(tpu.ref) and held.kind != "watch"]
         return max(holds, key=lambda held: held.alive, default=None)
+
+    def team_watch(self, tpu: Tpu) -> Reservation | None:
+        """Another machine's. One that lapsed before this TPU was made was of a namesake."""
+        for held in self.reservations:
+            if held.kind == "watch" and not held.is_own_watch and held.covers(tpu.ref):
+                return held if held.alive or (held.unwatched_since or 0) >= (tpu.created or 0) else None
+        return None
+
+    def watcher_of(self, tpu: Tpu) -> str | None:
+        """Who watches it now, on another machine."""
+        return held.user if (held := self.team_watch(tpu)) and held.alive else None
+
+    @property
+    def _watchers(self) -> list[str]:
+        return [held.id for held in self.reservations if held.has_watcher]
 
     def notice(self) -> Span | None:
         """The one thing, if any, that needs the user's attention most."""
@@ -275,8 +295,9 @@ class FleetState:
         return self.session.jobs.unreadable()
 
     def _read_reservations(self) -> list[TpuTuiError]:
-        self.reservations = self.session.reservations.all()
-        return self.session.reservations.unreadable()
+        found = self.session.reservations.survey("last")
+        self.reservations, self.locks_unknown = found.holds, bool(found.team_problem)
+        return found.problems
 
     def _read_history(self) -> list[TpuTuiError]:
         if self.session.settings.project:

@@ -105,6 +105,7 @@ def toast_for(events: Sequence[Event]) -> tuple[str, Severity]:
 _BUSY_SECONDS = 0.25  # between looks at the journals while a job is running
 _DETAILS_SECONDS = 2  # between looks at the curves that are on screen
 _REST_SECONDS = 0.2  # for which the cursor must stay before its row is sampled
+_REFRESHES_PER_LISTING = 2  # of the team's leases, since each listing is billed
 _TOLD = ("preempted", "expired", "failed", "run_failed", "run_finished")  # of what no job reports
 
 
@@ -129,6 +130,7 @@ class Polling:
         self._every(self._read_local, self._local_due, lambda: _BUSY_SECONDS if self._busy else 1)
         self._every(self._read_details, self._details_due, lambda: _DETAILS_SECONDS)
         self._every(self._read_cloud, self._cloud_due, lambda: state.delay)
+        self._every(self._read_team, Wakeup(), lambda: _REFRESHES_PER_LISTING * state.delay)
         self._listener.spawn(self._worker_feeds.watch_chips())
 
     async def close(self) -> None:
@@ -182,6 +184,12 @@ class Polling:
             await self._worker_feeds.forget_outdated_failures()
             if state.runs:
                 await in_thread(partial(state.runs.note_seen, state.snapshot, state.activity_of))
+
+    async def _read_team(self) -> None:
+        """Apart from the others, which a bucket that hangs must not hold up."""
+        if self._state.session.settings.team_bucket:
+            await in_thread(self._state.read_team)
+            self._local_due.ring()
 
     async def _notice(self) -> None:
         state = self._state

@@ -14,7 +14,7 @@ from tpu_tui.text import natural_key
 from tpu_tui.ui.spans import Paragraph, Span, with_keys
 from tpu_tui.ui.state.fleet import ABSENT, FleetState
 from tpu_tui.ui.widgets.bars import set_border
-from tpu_tui.ui.widgets.looks import block, doing, health_span, idle_span, joined, state_span
+from tpu_tui.ui.widgets.looks import block, doing, first_name, health_span, idle_span, joined, state_span
 from tpu_tui.ui.widgets.table import Column, MainTable
 
 # The fleet table's columns.
@@ -95,8 +95,9 @@ def listed_state(state: FleetState, tpu: Tpu) -> Span:
 
 def lock_span(state: FleetState, tpu: Tpu) -> Span:
     if (held := state.holder(tpu)) is None:
-        return _NOTHING
-    return Span(f"◆ {held.user}", "violet") if held.alive else Span(f"◇ {held.user} (dead)", "muted")
+        return _UNKNOWN if state.locks_unknown else _NOTHING
+    who = first_name(held.user)
+    return Span(f"◆ {who}", "violet") if held.alive else Span(f"◇ {who} (dead)", "muted")
 
 
 def cost_span(state: FleetState, tpu: Tpu) -> Span:
@@ -111,7 +112,7 @@ def _owner(state: FleetState, tpu: Tpu) -> Span:
     """Cut to its first character, it still marks other people's TPUs."""
     if (owner := state.owner_of(tpu)) is None:
         return _NOTHING
-    return Span(" you", "muted") if owner.mine else Span(f"@{owner.name.partition('@')[0]}", "violet")
+    return Span(" you", "muted") if owner.mine else Span(f"@{first_name(owner.name)}", "violet")
 
 
 def _strays(state: FleetState, tpu: Tpu) -> list[Span]:

@@ -13,6 +13,7 @@ from tpu_tui.fleet.details import age
 from tpu_tui.model import DEAD_STATES, QUEUE_STATES, Phase, Tpu
 from tpu_tui.ops.records.last_words import event_words
 from tpu_tui.remote.telemetry.readings import Activity
+from tpu_tui.reservations.reservation import Reservation
 from tpu_tui.text import one_line, short_duration, time_left
 from tpu_tui.ui.spans import Span
 from tpu_tui.ui.state.fleet import ABSENT, FleetState, JobTask
@@ -138,6 +139,8 @@ def doing(state: FleetState, tpu: Tpu, *, terse: bool = False) -> list[Span]:
         return [*parts, _job(watch, named=True)]
     if watch:
         parts.append(_watch(watch, terse))
+    elif elsewhere := state.team_watch(tpu):
+        parts.append(team_watch_span(elsewhere, terse=terse))
     sample = state.activity_of(tpu)
     run = _run(state, tpu, sample)
     idle = idle_span(sample) if terse else None
@@ -154,6 +157,16 @@ def doing(state: FleetState, tpu: Tpu, *, terse: bool = False) -> list[Span]:
     if not run:
         parts.append(Span(tpu.detail, "muted"))
     return [part for part in parts if part.text]
+
+
+def team_watch_span(held: Reservation, *, terse: bool = False) -> Span:
+    if (since := held.unwatched_since) is not None:
+        return Span(f"○ unwatched for {time_left(held.now() - since)}", "warn")
+    return Span("◉" if terse else f"◉ watched by {first_name(held.user)}", "violet")
+
+
+def first_name(account: str) -> str:
+    return account.partition("@")[0]
 
 
 def idle_span(sample: Activity | None) -> Span | None:
