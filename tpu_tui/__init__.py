@@ -2,7 +2,7 @@
 
 import warnings
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Importing asyncssh makes cryptography warn about algorithms that we never use.
 warnings.filterwarnings("ignore", message=".*deprecated", module=r"asyncssh\.")

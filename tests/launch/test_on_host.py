@@ -142,6 +142,12 @@ def test_nothing_is_created_unless_the_host_is_fit_and_the_user_agrees(ssh_sim, 
     assert (ssh_sim.events, list(box.rglob("plan.json"))) == ([], [])
 
 
+def test_a_host_that_would_not_see_the_teams_locks_launches_nothing(ssh_sim, box):
+    run_cli("config", "set", "team_bucket", "gs://lab")
+    said = run_cli("launch", "pod", *NEW, "--run=true", "--on=box", "--yes", code=1).stderr
+    assert ("Run there: tpu-tui team setup gs://lab" in said, ssh_sim.nodes()) == (True, [])
+
+
 def test_the_app_of_the_host_opens_on_this_terminal(ssh_sim, box):
     ssh_sim.add_node("far-away")
     screen, terminal = pty.openpty()

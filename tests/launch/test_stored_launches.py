@@ -7,6 +7,7 @@ import pytest
 
 from tests.launch.support import run_of
 from tests.remote.support import write
+from tests.runs.support import listed
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import SPOT, ZONE, ended, session
 from tpu_tui.model import Ref
@@ -17,8 +18,7 @@ from tpu_tui.storage import file_key, state_dir
 SAMPLES = Path(__file__).parent / "samples"
 
 
-def restored(sim, name):
-    """The launch's job, with its TPU there and its run finished on it."""
+def unpacked(sim, name):
     sample, settings = SAMPLES / name, session().settings
     places = {
         "jobs": state_dir() / "jobs",
@@ -33,6 +33,12 @@ def restored(sim, name):
         text = path.read_text().replace("http://127.0.0.1:9/", sim.url)
         path.write_text(text.replace("/home/ada/project", str(Path.cwd())))
     [job] = session().jobs.to_resume()
+    return job
+
+
+def restored(sim, name):
+    """The launch's job, with its TPU there and its run finished on it."""
+    job, sample = unpacked(sim, name), SAMPLES / name
     sim.add_node("pod", schedulingConfig=SPOT, id=job.tasks[0].created.id)
     home = sim.worker_home("pod", 0)
     [start] = shutil.copytree(sample / "worker-runs", home / ".tpu-tui/runs").iterdir()
@@ -76,3 +82,15 @@ def test_one_of_format_2_does_not_take_a_later_run_for_its_own(ssh_sim):
     run_cli("run", "pod", "true")
     run_cli("jobs", "resume", "--yes")
     assert ("was kept" in ended(job).message, ssh_sim.removals) == (True, [])
+
+
+def test_a_sweep_that_takes_turns_goes_on_and_a_run_of_it_can_be_repeated(ssh_sim):
+    """It was killed in its second run, and its TPU has been preempted since."""
+    job = unpacked(ssh_sim, "sweep-3")
+    ssh_sim.add_node("pod-0", schedulingConfig=SPOT, id=job.tasks[0].created.id)
+    ssh_sim.preempt("pod-0")
+    run_cli("jobs", "resume", "--yes")
+    run_cli("runs", "rerun", "pod-0", "--yes")
+    runs = sorted((each["env"]["A"], each["attempts"], each["state"]) for each in listed())
+    assert runs == [("a", 1, "finished"), ("a", 1, "finished"), ("b", 2, "finished"), ("c", 1, "finished")]
+    assert ssh_sim.nodes() == []

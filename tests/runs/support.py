@@ -6,8 +6,9 @@ import time
 from dataclasses import replace
 
 from tests.support.helpers import run_cli
-from tests.support.scenes import ZONE
-from tpu_tui.ops.ledger.published import Attempt, Published, Stay
+from tests.support.scenes import ZONE, session
+from tests.support.team import share_a_bucket
+from tpu_tui.ops.ledger.published import Attempt, Published, Stay, object_name, text_of
 from tpu_tui.ops.records.runs import Machine, RunAttempt, Runs, RunSpec, Status, Tenure, new_run_id
 from tpu_tui.settings import load_settings
 from tpu_tui.text import iso_time
@@ -45,9 +46,7 @@ def listed(*args):
 
 def team_of(sim, monkeypatch):
     """Sets one up, and returns what a colleague's shell adds to ours."""
-    sim.storage.add_bucket("lab")
-    sim.storage.grant("lab", "colleague@example.com")
-    monkeypatch.setenv("TPU_TUI_TEAM_BUCKET", "gs://lab")
+    share_a_bucket(sim, monkeypatch, "gs://lab")
     return sim.env_of()
 
 
@@ -59,6 +58,11 @@ def objects(sim):
             text = each.data["metadata"]["tpu-tui"]
             found[name] = json.loads(text) if text.endswith("}") else None
     return found
+
+
+def publish_as_given(run_id, status):
+    """A run that has no record here."""
+    session().team_bucket.put(object_name(run_id, status.created), text_of(status), None)
 
 
 def plant(sim, name, text):

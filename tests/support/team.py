@@ -9,10 +9,10 @@ from tpu_tui.sim.identity import COLLEAGUE
 LEASES = "team/demo-project/leases/us-central2-b"
 
 
-def share_a_bucket(sim, monkeypatch):
+def share_a_bucket(sim, monkeypatch, folder="gs://lab/team"):
     sim.storage.add_bucket("lab")
     sim.storage.grant("lab", COLLEAGUE)
-    monkeypatch.setenv("TPU_TUI_TEAM_BUCKET", "gs://lab/team")
+    monkeypatch.setenv("TPU_TUI_TEAM_BUCKET", folder)
 
 
 def their_machine(sim, account=COLLEAGUE):

@@ -6,13 +6,12 @@ import time
 
 import pytest
 
-from tests.runs.support import going, objects, plant, team_of
+from tests.runs.support import going, objects, plant, publish_as_given, team_of
 from tests.support.helpers import until
 from tests.support.pilot import running_app
 from tests.support.scenes import calls, session
 from tests.support.stored_runs import store_sweep
 from tpu_tui.ops.ledger.published import object_name
-from tpu_tui.ops.ledger.publishing import publish_as_given
 
 pytestmark = pytest.mark.slow
 
@@ -25,8 +24,8 @@ def listings(sim):
 async def test_everyones_runs_are_listed_only_in_their_view_and_others_are_read_only(sim, monkeypatch, size):
     team_of(sim, monkeypatch)
     store_sweep(session().settings, "lr", {"1e-3": 2.5, "3e-4": 2.25})
-    publish_as_given(session(), "b0", going("lr-0", ago=1, sweep="lr", job="bens", swept={"LR": "[/b]"}))
-    publish_as_given(session(), "b1", going("big", ago=0.5))
+    publish_as_given("b0", going("lr-0", ago=1, sweep="lr", job="bens", swept={"LR": "[/b]"}))
+    publish_as_given("b1", going("big", ago=0.5))
     plant(sim, object_name("odd", time.time() - 9e4), "{")
     async with running_app(size) as user:
         await asyncio.to_thread(until, lambda: len(objects(sim)) == 5)

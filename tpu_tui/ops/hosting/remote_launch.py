@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tpu_tui import codec
-from tpu_tui.errors import TpuTuiError
+from tpu_tui.errors import Refused, TpuTuiError
 from tpu_tui.model import Json, Ref
 from tpu_tui.ops.hosting.channel import Channel
 from tpu_tui.ops.planning.create_options import read_files
@@ -26,6 +26,7 @@ from tpu_tui.remote.transfer.paths import places_of
 from tpu_tui.remote.worker.wire import PIECE
 from tpu_tui.settings import Settings
 from tpu_tui.storage import private_dir, state_dir
+from tpu_tui.text import shell_word
 
 # They shape the TPU, so they come from the machine on which the command was typed, if they are set there.
 _SHAPING = ("zone", "family", "version", "scheduling", "on_demand_8_core")
@@ -37,6 +38,7 @@ class Request:
     about_code: tuple[str, ...]
     options: Options
     settings: Json
+    team_bucket: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ def request_for(planner: Planner, launch: Launch) -> Request:
         tuple(recipe_lines(settings, recipe)),
         planner.options,
         {key: getattr(settings, key) for key in _SHAPING if key in settings.origins},
+        settings.team_bucket,
     )
 
 
@@ -82,6 +85,9 @@ class ReceivedLaunch:
     def __init__(self, settings: Settings, channel: Channel) -> None:
         self._channel = channel
         request = codec.decode(Request, channel.receive())
+        if request.team_bucket not in ("", settings.team_bucket):
+            message = f"The host does not see the team's locks, which are in {request.team_bucket}."
+            raise Refused(message, f"Run there: tpu-tui team setup {shell_word(request.team_bucket)}")
         self.session = Session(replace(settings, **request.settings))
         policy = request.launch.policy
         if policy.to:

@@ -209,8 +209,3 @@ def publishing(session: Session) -> Iterator[None]:
     finally:
         over.set()
         thread.join(_LAST_WORD_PATIENCE)
-
-
-def publish_as_given(session: Session, run_id: str, status: Published) -> None:
-    """A run that has no record here, such as one of the demo's second person."""
-    session.team_bucket.put(object_name(run_id, status.created), text_of(status), None)
