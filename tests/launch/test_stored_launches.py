@@ -90,6 +90,7 @@ def test_a_sweep_that_takes_turns_goes_on_and_a_run_of_it_can_be_repeated(ssh_si
     ssh_sim.add_node("pod-0", schedulingConfig=SPOT, id=job.tasks[0].created.id)
     ssh_sim.preempt("pod-0")
     run_cli("jobs", "resume", "--yes")
+    assert ended(job).status == "done", job.detail
     run_cli("runs", "rerun", "pod-0", "--yes")
     runs = sorted((each["env"]["A"], each["attempts"], each["state"]) for each in listed())
     assert runs == [("a", 1, "finished"), ("a", 1, "finished"), ("b", 2, "finished"), ("c", 1, "finished")]

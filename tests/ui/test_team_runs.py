@@ -32,13 +32,13 @@ async def test_everyones_runs_are_listed_only_in_their_view_and_others_are_read_
         assert listings(sim) == []
         await user.press("R")
         await user.sees("Runs (5)", "OWNER")
-        rows = re.findall(r"(big|lr ×\d|odd) +(\S+) +[●✓?] (\w+)", user.screen)
-        assert rows == [
+        rows = [
             ("big", "ben", "running"),
             ("lr ×1", "ben", "running"),
             ("lr ×2", "you", "finished"),
             ("odd", "?", "unknown"),
         ]
+        await user.until(lambda: re.findall(r"(big|lr ×\d|odd) +(\S+) +[●✓?] (\w+)", user.screen) == rows)
         await user.press("g")
         await user.sees("ben@lab.org · on another machine")
         for key in "xrelat":

@@ -11,8 +11,7 @@ from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import gcloud_lines
 from tpu_tui.cloud.trace import HIDDEN, must_be_hidden
 from tpu_tui.errors import Refused
-from tpu_tui.fleet.owners import OWNER_LABEL as OWNER_LABEL
-from tpu_tui.fleet.owners import owner_label as owner_label
+from tpu_tui.fleet.owners import OWNER_LABEL, owner_label
 from tpu_tui.model import Key, Kind, Ref, Requester, Scope, is_request, tpu_variables
 from tpu_tui.settings import Endpoints
 from tpu_tui.text import exact_duration, plural, shell_comment, shell_line
