@@ -31,6 +31,10 @@ class Reserved(Refused):
     """Someone else holds the TPU. `--force` overrides this guard and no other."""
 
 
+class LocksUnknown(Reserved):
+    """The team's bucket cannot be read, which may pass."""
+
+
 class Gone(Refused):
     """The API has confirmed that a TPU which was there a moment ago is not."""
 

@@ -16,10 +16,11 @@ from tests.launch.support import (
     go,
     launched,
     result,
+    run_of,
     starts,
 )
 from tests.support.helpers import run_cli, until
-from tests.support.scenes import SPOT, calls, ended, kill_runner, start_job
+from tests.support.scenes import SPOT, ZONE, calls, ended, kill_runner, session, start_job
 from tests.support.team import held, my_other_machine, share_a_bucket, their_machine
 
 
@@ -93,6 +94,7 @@ def test_what_is_deleted_from_another_machine_is_not_brought_back(lab):
     kill_runner(job)
     assert "reserved by you" in run_cli("delete", "pod", "--dry-run", env=my_other_machine(lab)).stdout
     run_cli("delete", "pod", "--yes", env=my_other_machine(lab))
+    run_cli("cleanup")
     assert watches() == []
     run_cli("jobs", "resume", job.id, "--yes", "--async")
     assert ended(job).message == "Ended: owner@example.com deleted pod."
@@ -132,3 +134,70 @@ def test_a_colleagues_lock_keeps_the_tpu_at_the_end(lab):
     go()
     assert "reserved by colleague@example.com" in ended(job).message
     assert ("kept" in events(job), lab.node("pod")["state"]) == (True, "READY")
+
+
+def test_a_watch_that_began_before_the_set_up_heeds_a_lock_that_moves_to_the_bucket(lab, monkeypatch):
+    monkeypatch.delenv("TPU_TUI_TEAM_BUCKET")
+    job = launched(*NEW, counted(RESULT), *TO_THE_END)
+    run_cli("lock", "pod")
+    assert "Lock them again" in run_cli("team", "setup", "gs://lab").stderr
+    run_cli("lock", "pod")
+    until(watches)
+    go()
+    assert ("was kept" in ended(job).message, lab.removals) == (True, [])
+
+
+def test_a_request_that_ran_out_of_time_is_withdrawn_once_the_bucket_is_back(lab):
+    lab.stockout(ZONE)
+    job = start_job("launch", "pod", *NEW, "--queued", "--run=true")
+    until(lambda: lab.queued("pod"))
+    lab.fail("outage", "storage", times=None)
+    run_of(job).ask_to_cancel()
+    until(lambda: "Cannot tell who holds" in job.refresh().tasks[0].note)
+    lab.clear_faults()
+    assert ("kept" in ended(job).message, lab.queued("pod")) == (False, None)
+
+
+def test_an_idle_tpu_that_waits_for_the_bucket_says_so(lab):
+    job = launched(*NEW, counted(RESULT), *TO_THE_END, "--idle-timeout=1s")
+    lab.fail("permission", "storage", times=None)
+    go()
+    until(lambda: "cannot tell whether it is locked" in job.refresh().tasks[0].note)
+    until(lambda: "failed" in events(job))  # since it is refused its lease
+    lab.clear_faults()
+    assert (ended(job).status, lab.nodes(), events(job).count("failed")) == ("done", [], 1)
+
+
+def test_a_loser_that_waits_for_the_bucket_is_told_of(lab, monkeypatch):
+    monkeypatch.setenv("TPU_TUI_WAIT_TIMEOUT", "5")
+    zones = ("europe-west4-a", "us-east1-d")
+    with lab.hold("queue"):
+        start_job(
+            "create", "pod", "--race", "--queued", f"--zone={','.join(zones)}", "--accelerator-type=v6e-4"
+        )
+        until(lambda: all(lab.queued("pod", zone) for zone in zones))
+        lab.fail("permission", "storage", times=None)
+    until(lambda: any("waiting" in events(job) for job in session().jobs.all()))
+    lab.clear_faults()
+    until(lambda: len(lab.nodes()) == 1)
+
+
+def test_the_name_of_a_tpu_that_awaits_capacity_is_not_free(lab):
+    lab.offer("europe-west4-a", "v4")
+    babysitting(lab)
+    lab.stockout(ZONE, "v4-8")
+    lab.preempt("pod")
+    until(lambda: not lab.nodes())
+    wanted = ("pod", f"--zone=europe-west4-a,{ZONE}", "--accelerator-type=v4-16", "--dry-run")
+    for command in (["create"], ["launch", "--run=true"]):
+        assert "is watched by" in run_cli(*command, *wanted, env=their_machine(lab), code=1).stderr
+        assert "is watched by" in run_cli(*command, *wanted, "--force", env=their_machine(lab)).stdout
+
+
+def test_a_sweep_spares_a_request_whose_watcher_may_only_be_asleep(lab):
+    job = launched(*NEW, "--queued", counted())
+    kill_runner(job)
+    lab.preempt("pod")
+    until(lambda: watches()[0]["unwatched_since"])
+    run_cli("sweep", "--yes", env=my_other_machine(lab))
+    assert lab.queued("pod")

@@ -17,7 +17,7 @@ from tpu_tui.cli.common import (
     report,
     say,
 )
-from tpu_tui.errors import CloudError, Failure, TpuTuiError
+from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
 from tpu_tui.ops import team
 from tpu_tui.ops.doctor import examine
 from tpu_tui.ops.hosting.service import interrupted_anywhere, resume_interrupted, service_for
@@ -160,6 +160,9 @@ def setup(session: Session, folder: str | None) -> None:
         return
     folder = bucket_folder(folder.strip(), "tpu-tui")
     how = _how_to_share(session, folder)
+    if old := [job.id for job in session.jobs.all() if job.outdated]:
+        message = f"An older version runs job {old[0]}, and would not see the team's locks."
+        raise Refused(message, "Take it over first: tpu-tui jobs resume")
     try:
         team.try_writing(Session(replace(session.settings, team_bucket=folder)))
     except CloudError as error:
@@ -169,8 +172,6 @@ def setup(session: Session, folder: str | None) -> None:
     say(f"{folder} honours conditional writes, and is now the team_bucket.")
     if any(held.alive and held.kind == "lock" for held in session.reservations.survey("last").holds):
         say("The locks on this machine still count here. Lock them again for the team to see them.")
-    if any(job.plan.watches and job.status == "running" for job in session.jobs.all()):
-        say("The team sees a watch that is running now only after `jobs cancel` and `jobs resume`.")
     click.echo(how)
 
 

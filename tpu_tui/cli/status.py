@@ -11,6 +11,7 @@ import click
 from tpu_tui.cli.common import command, emit, format_option, say
 from tpu_tui.cloud.sources import usual_api
 from tpu_tui.errors import BadInput, TpuTuiError
+from tpu_tui.fleet.poller import in_background
 from tpu_tui.fleet.select import (
     NoSuchTpu,
     Use,
@@ -61,8 +62,8 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
     sort_order(sort)
     require_answerable(query, knows_use=True)
     state = FleetState(lambda: session, tpus)
+    team = in_background(state.read_team)
     state.snapshot = session.fleet()
-    state.read_team()
     state.read_local()
 
     def awaited(tpu: Tpu) -> bool:
@@ -94,6 +95,8 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
     note_seen(session, index := RunIndex(session), state.snapshot, activities.get)
     if trouble := publish_briefly(session, index):
         say(trouble)
+    team.result()
+    state.read_reservations()
     rows = sorted_by(sort, filter(matcher(query, use), rows), use)
     records = [
         status_record(session.settings, tpu, activities.get(tpu), use(tpu))

@@ -13,6 +13,7 @@ from tpu_tui.cloud.compute.specs import ComputeSpec
 from tpu_tui.cloud.shapes import Particulars
 from tpu_tui.cloud.source import Source, Spec
 from tpu_tui.cloud.storage import Storage
+from tpu_tui.cloud.team_bucket import TeamBucket
 from tpu_tui.cloud.tpu_api import bodies, replies
 from tpu_tui.cloud.tpu_api.commands import gcloud_line
 from tpu_tui.errors import CloudError, Failure
@@ -22,7 +23,6 @@ from tpu_tui.settings import Endpoints, Settings, is_loopback
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.compute.source import Compute
-    from tpu_tui.cloud.team_bucket import TeamBucket
     from tpu_tui.cloud.tpu_api.source import TpuApi
 
 _RUNTIMES = {"v5p": "v2-alpha-tpuv5", "v5litepod": "v2-alpha-tpuv5-lite", "v6e": "v2-alpha-tpuv6e"}
@@ -31,6 +31,7 @@ _RUNTIMES = {"v5p": "v2-alpha-tpuv5", "v5litepod": "v2-alpha-tpuv5-lite", "v6e":
 class Sources:
     def __init__(self, settings: Settings, clock: Clock) -> None:
         self._settings, self._clock = settings, clock
+        self._team_buckets: dict[str, TeamBucket] = {}
 
     def of(self, kind: Kind) -> Source:
         return self.named(api_of(kind))
@@ -77,12 +78,11 @@ class Sources:
         self._require_on("storage", "Cloud Storage")
         return Storage(self._settings, self.tpu_api.http)
 
-    @cached_property
-    def team_bucket(self) -> "TeamBucket":
-        from tpu_tui.cloud.team_bucket import TeamBucket
-
+    def team_bucket(self, folder: str) -> TeamBucket:
         self._require_on("storage", "Cloud Storage")
-        return TeamBucket(self._settings, self.tpu_api.http)
+        if folder not in self._team_buckets:
+            self._team_buckets[folder] = TeamBucket(folder, self._settings, self.tpu_api.http)
+        return self._team_buckets[folder]
 
     def _is_on(self, service: str) -> bool:
         """Beside a TPU endpoint on this machine, Google's own service is never what is meant."""

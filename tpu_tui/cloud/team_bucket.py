@@ -68,8 +68,8 @@ def record_text(record: Any, version: int) -> str:
 class TeamBucket:
     """Each call is made once. After an outage, a write may or may not have happened."""
 
-    def __init__(self, settings: Settings, http: "Http") -> None:
-        self._name, _, folder = settings.team_bucket.removeprefix("gs://").partition("/")
+    def __init__(self, url: str, settings: Settings, http: "Http") -> None:
+        self._name, _, folder = url.removeprefix("gs://").partition("/")
         self.project = settings.require_project()
         self._prefix = f"{folder}/{self.project}/".lstrip("/")
         self._objects = f"{settings.endpoints.storage}b/{self._name}/o"

@@ -1,7 +1,9 @@
 """One project and its settings, with the services that work on it. Slow imports wait until needed."""
 
 import socket
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -10,7 +12,7 @@ from tpu_tui.clock import Clock
 from tpu_tui.cloud import account
 from tpu_tui.cloud.account import known_account
 from tpu_tui.cloud.shapes import Reading
-from tpu_tui.errors import BadInput, CloudError, Failure, Refused
+from tpu_tui.errors import BadInput, CloudError, Failure, Refused, TpuTuiError
 from tpu_tui.fleet.poller import PATIENCE_SECONDS, Poller, in_background
 from tpu_tui.fleet.select import NoSuchTpu, fits, is_glob, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot, recall_listing, remember_listing
@@ -19,7 +21,8 @@ from tpu_tui.read_only import ReadOnlyMode
 from tpu_tui.reservations.leases import Leases
 from tpu_tui.reservations.registry import Reservations
 from tpu_tui.reservations.reservation import Pool, current_requester, short_host_name, user_name
-from tpu_tui.settings import Settings, full_zones
+from tpu_tui.settings import Settings, full_zones, stored_setting
+from tpu_tui.storage import config_file
 
 if TYPE_CHECKING:
     from tpu_tui.cloud.audit import AuditLog, End
@@ -40,6 +43,8 @@ class Session:
         self.clock = clock or Clock()
         self.settings = replace(settings, zones=full_zones(settings.zones))
         self._read_only = ReadOnlyMode(settings)
+        self._reservations: Reservations | None = None
+        self._choosing = threading.Lock()
 
     @cached_property
     def jobs(self) -> "Jobs":
@@ -102,7 +107,7 @@ class Session:
     @property
     def team_bucket(self) -> "TeamBucket":
         """Only if that setting names one."""
-        return self._sources.team_bucket
+        return self._sources.team_bucket(self.settings.team_bucket)
 
     def how_it_ended(
         self, kind: Kind, ref: Ref, created: float | None, related: Sequence[str] = ()
@@ -131,16 +136,27 @@ class Session:
             return Pool(name, (account.vm_metadata("instance/zone") or "").rpartition("/")[2])
         return Pool(socket.gethostname().partition(".")[0].lower())
 
-    @cached_property
+    @property
     def reservations(self) -> Reservations:
-        if not (self.settings.team_bucket and self.settings.project):
-            return Reservations(self.settings, self.pool)
+        """With the team's bucket as it is set now: a watch lasts for days, and must see a later lock."""
+        with self._choosing:
+            if self.settings.origins.get("team_bucket", str(config_file())) == str(config_file()):
+                with suppress(TpuTuiError):  # someone is editing the file, so its last word stands
+                    self._use_team_bucket(stored_setting("team_bucket") or "")
+            self._reservations = self._reservations or Reservations(self.settings, self.pool, self._leases())
+            return self._reservations
+
+    def _use_team_bucket(self, folder: str) -> None:
+        if folder != self.settings.team_bucket:
+            self.settings, self._reservations = replace(self.settings, team_bucket=folder), None
+
+    def _leases(self) -> Leases | None:
+        if not ((folder := self.settings.team_bucket) and self.settings.project):
+            return None
         account = known_account(self.settings)
         is_person = bool(account) and not account.endswith(".gserviceaccount.com")
         user = account if is_person else _local_name()
-        return Reservations(
-            self.settings, self.pool, Leases(lambda: self.team_bucket, user, is_person=is_person)
-        )
+        return Leases(lambda: self._sources.team_bucket(folder), user, is_person=is_person)
 
     def poller(self, zones: Sequence[str] = (), known: Snapshot | None = None) -> Poller:
         """For every API. One that is given what is `known` is meant to be polled again and again."""

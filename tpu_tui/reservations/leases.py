@@ -175,11 +175,11 @@ class Leases:
         self._change(lease.entry.name, terms)
 
     def cleanup(self) -> list[Lease]:
-        """Another's lapsed watch is left for a week, since it says that their TPU is unwatched."""
+        """A lapsed watch stays for a week if it tells the team, or its watcher, what became of a TPU."""
         freed = []
         for held in self._leases(self._list(_FOLDER)):
             is_news = held.is_watch and held.seen - held.entry.updated < _LAPSED_WATCH_KEPT
-            if not (held.alive or (is_news and not held.is_own_watch)):
+            if not (held.alive or (is_news and (_is_called_off(held) or not held.is_own_watch))):
                 with suppress(Outraced):  # someone has renewed it
                     self._bucket().remove(held.entry.name, held.entry.generation)
                     self._note(held.entry.name, None)
@@ -187,9 +187,15 @@ class Leases:
         return freed
 
     def watch(
-        self, ref: Ref, watch_id: str, seconds: float, note: str, members: Sequence[str], over: str = ""
+        self,
+        ref: Ref,
+        watch_id: str,
+        seconds: float,
+        note: str,
+        members: Sequence[str],
+        over: Sequence[str] = (),
     ) -> Lease:
-        """Take or renew. `over` is the id of a watch that it may displace.
+        """Take or renew. `over` has the ids of the watches that it may displace.
 
         Raises Reserved if another machine has it, and TpuDeleted if this watch has been called off.
         """
@@ -200,7 +206,7 @@ class Leases:
                 if held.terms.deleted_by:
                     raise TpuDeleted(f"{held.terms.deleted_by} deleted {ref.name}.")
                 return replace(new, since=held.since)
-            if held and self.stands_against_watch(held) and held.id != over:
+            if held and self.stands_against_watch(held) and held.id not in over:
                 raise reserved(held)
             return new
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from tpu_tui.errors import BadInput, CloudError, Refused, Reserved, TpuTuiError
+from tpu_tui.errors import BadInput, CloudError, LocksUnknown, Refused, Reserved, TpuTuiError
 from tpu_tui.model import Ref, Requester
 from tpu_tui.reservations.folders import LockFolder, Slots
 from tpu_tui.reservations.leases import Freshness, Lease, Leases, TeamView
@@ -89,7 +89,7 @@ class Reservations:
             ) from error
 
     def other_watch(self, ref: Ref) -> Lease | None:
-        """Another machine's, whoever's that is. Raises Reserved if that cannot be told."""
+        """Another machine's, whoever's that is. Raises LocksUnknown if that cannot be told."""
         with _explained():
             watches = (held for held in self._leases(ref.name, "recent") if held.covers(ref))
             return next(
@@ -242,7 +242,7 @@ class Reservations:
             return self._known_leases(how)
         except CloudError as error:
             hint = f"{error.hint}\nOr use --force to go ahead anyway."
-            raise Reserved(f"Cannot tell who holds {name}. {error.message}", hint) from error
+            raise LocksUnknown(f"Cannot tell who holds {name}. {error.message}", hint) from error
 
     def _take_lowest(
         self, process: Reservation, offered: list[tuple[int, Ref]], leases: list[Lease]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tpu_tui.cloud.shapes import Reading
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import paths_of_delete
-from tpu_tui.errors import CloudError, Failure, Refused
+from tpu_tui.errors import CloudError, Failure, LocksUnknown, Refused
 from tpu_tui.model import Kind, Ref
 from tpu_tui.ops.execution.work import LOOKS, Work
 from tpu_tui.ops.records.jobs import JobTask
@@ -110,6 +110,8 @@ def _send(work: Work, step: Delete, earlier: Deleting | None, token: str) -> Non
     change = replace(step.change, token=token, target_id=step.target.id)
     try:
         operation = work.send(change, step.protected, deleting=Deleting(step.target.id))
+    except LocksUnknown as unknown:
+        work.wait_for_locks(unknown)
     except CloudError as error:
         if error.kind is not Failure.OUTAGE and not earlier:
             work.record(deleting=None)  # a plain refusal: nothing happened
@@ -143,7 +145,8 @@ def _end_other_jobs(work: Work, step: Delete) -> None:
     for job, progress in jobs.about(work.session.key(target.kind, target.ref)):
         if job.id != work.job.id and progress.unfinished and not (progress.stop or job.plan.race_of):
             jobs.cancel(job, progress, because=f"Ended: you deleted {target.ref.name}.")
-    if (team := work.session.reservations.team) and not work.job.plan.parent:
+    if (team := work.session.reservations.team) and not (work.job.plan.parent or work.facts.get("team_told")):
+        work.record(team_told=True)
         with suppress(CloudError, OSError):  # then only the audit log can tell its watcher
             team.call_off_watch(target.ref)
     for key, race in jobs.leaving().items():

@@ -15,7 +15,7 @@ from dataclasses import replace
 from tpu_tui import __version__
 from tpu_tui.cloud.changes import Change
 from tpu_tui.cloud.source import Spec
-from tpu_tui.errors import CloudError, Failure, Refused, Reserved, TpuTuiError
+from tpu_tui.errors import CloudError, Failure, LocksUnknown, Refused, Reserved, TpuTuiError
 from tpu_tui.model import Ref, Tpu
 from tpu_tui.ops.execution.create import create, find_own, give_up_attempt, summed_up
 from tpu_tui.ops.execution.delete import delete, tidy
@@ -241,7 +241,7 @@ class _Loser(Work):
     def _guarded(self, change: Change) -> tuple[Ref, ...]:
         found = self.session.reservations.survey()
         if found.team_problem:
-            raise Reserved(found.team_problem.message)
+            raise LocksUnknown(found.team_problem.message)
         locks = [held for held in found.holds if held.alive and not held.is_own_watch]
         for ref in self.progress.task.creates[0].refs:
             if any(held.zone and held.covers(ref) for held in locks):  # one with no zone means the winner
@@ -266,7 +266,7 @@ def withdraw(work: Work) -> str:
         except TimedOut:
             continue
         except Reserved:
-            work.note("waiting while it is, or may be, reserved")
+            work.note("waiting while it is reserved")
         except TpuTuiError:
             if work.session.read_only:
                 work.note(READ_ONLY_NOTE)

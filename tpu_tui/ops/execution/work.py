@@ -1,5 +1,6 @@
 """What a step has to hand: the cloud, its journal, and ways to wait that can be cancelled."""
 
+import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tpu_tui.clock import backoff
 from tpu_tui.cloud.changes import Change
 from tpu_tui.cloud.source import Operation
-from tpu_tui.errors import CloudError, Failure, Refused, TpuTuiError
+from tpu_tui.errors import CloudError, Failure, LocksUnknown, Refused, TpuTuiError
 from tpu_tui.model import Kind, Phase, Ref
 from tpu_tui.ops.records import history
 from tpu_tui.ops.records.history import notify
@@ -193,6 +194,23 @@ class Work:
             self._require_evidence(change)
         self.record(**facts)
         return self.session.source(change.kind).begin(change)
+
+    def wait_for_locks(self, unknown: LocksUnknown) -> None:
+        """Until the team's can be read. Whatever was read before this is out of date."""
+        if not self.unattended:
+            raise unknown
+        began, pause = self.clock.awake(), self.settings.poll_interval
+        told = bool(self.job.plan.parent) and not self.job.plan.race_of  # a watch tells of its own waits
+        for failures in itertools.count(1):
+            self.note(unknown.message.rstrip("."))
+            if not told and (told := self.clock.awake() - began >= self.settings.wait_timeout):
+                self.alert(
+                    "waiting", f"{self.progress.place} is not deleted, and may be billed. {unknown.message}"
+                )
+            self.pause(backoff(pause, failures, 20 * pause))
+            if not self.session.reservations.survey().team_problem:
+                break
+        self.note("")
 
     def wait_for(self, operation: str, change: Change, over: Expected) -> Operation:
         """How an operation ends. If it never says, it yields once the resource has long been `over` it."""

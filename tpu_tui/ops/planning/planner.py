@@ -11,7 +11,7 @@ from typing import TypeVar
 from tpu_tui.cloud.shapes import Reading
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import paths_of_delete
-from tpu_tui.errors import CloudError, Gone, Refused, Reserved, TpuTuiError
+from tpu_tui.errors import CloudError, Gone, LocksUnknown, Refused, Reserved, TpuTuiError
 from tpu_tui.fleet.owners import OWNER_LABEL
 from tpu_tui.fleet.select import NoSuchTpu, fits, select, split_pattern
 from tpu_tui.fleet.snapshot import Snapshot
@@ -47,7 +47,7 @@ from tpu_tui.ops.records.plan import (
 from tpu_tui.ops.records.runs import new_run_id
 from tpu_tui.ops.records.saved_specs import Saved, capture, is_dead, live_nodes
 from tpu_tui.ops.session import Session
-from tpu_tui.reservations.reservation import current_requester
+from tpu_tui.reservations.reservation import current_requester, reserved
 from tpu_tui.settings import Settings
 
 # What an action on some rows really applies to: a TPU, or the request that owns them.
@@ -365,6 +365,9 @@ class Planner:
         def attempt(item: tuple[Ref, T]) -> Attempt:
             try:
                 task = self._guarded(_confirmed(build, item[1]))
+                if action in ("create", "restore"):  # a watched TPU that awaits capacity has only its name
+                    taken = self.other_watches(claims_of(task.creates), must_know=False)
+                    task = replace(task, overrides=(*task.overrides, *taken.values()))
                 return self._unless_busy(task, watching=action in ("babysit", "launch"))
             except _Needless:
                 return None
@@ -500,12 +503,26 @@ class Planner:
             return error.message
         return ""
 
+    def other_watches(self, refs: Iterable[Ref], *, must_know: bool) -> dict[str, str]:
+        """Those of other machines that --force overrides, in words and by id. Without it, any is an error."""
+        try:
+            watches = [held for ref in refs if (held := self.session.reservations.other_watch(ref))]
+        except LocksUnknown as unknown:
+            if must_know and not self.options.force:
+                raise
+            return {"": unknown.message} if must_know else {}
+        if watches and not self.options.force:
+            raise Reserved(reserved(watches[0]).message, "Ask them, or override with --force.")
+        return {held.id: reserved(held).message for held in watches}
+
     def _require_abandoned(self, subject: Subject) -> None:
         request = subject.resource.tpu
         if not request.dead:
             raise Refused(f"It is {request.state} now, not dead.")
-        locks = [held for held in self.session.reservations.all() if held.alive]
-        if any(held.covers(ref) for held in locks for ref in subject.spec.refs):
+        holds = [held for held in self.session.reservations.all() if any(map(held.covers, subject.spec.refs))]
+        if any(held.kind == "watch" for held in holds):  # a lapsed one's watcher may only be asleep
+            raise Refused("It is being babysat, on another machine.")
+        if any(held.alive for held in holds):
             raise Refused("It is locked.")
         watchers = self.session.jobs.about(self.session.key(request.kind, request.ref))
         if any(job.plan.watches and progress.unfinished for job, progress in watchers):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tpu_tui.cloud.source import Spec
-from tpu_tui.errors import BadInput, Refused, Reserved
+from tpu_tui.errors import BadInput, Refused
 from tpu_tui.model import Tpu, split_type
 from tpu_tui.ops.costs import dollars, price
 from tpu_tui.ops.planning.buckets import BucketNotes
@@ -15,7 +15,6 @@ from tpu_tui.ops.planning.terms import TERMS
 from tpu_tui.ops.records.plan import Plan, RunPolicy, Task, Watch
 from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.workers.checkpoints import parse_folders
-from tpu_tui.reservations.reservation import reserved
 from tpu_tui.settings import Settings
 from tpu_tui.text import exact_duration, parse_duration, plural
 
@@ -133,17 +132,19 @@ def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool, home: 
             and session.key(each.kind, each.ref) not in session.jobs.leaving()
         ):
             raise Refused(f"{each.zone} has another {spec.name}.", "Leave that zone out, or delete that one.")
-    watch, overrides = _sole_watch(planner, watch)
     to = results_folder(policy, task.ref.name, watch.run, own_folder=own_folder, home=home)
     policy = replace(policy, to=to)
     zones = tuple(dict.fromkeys((spec.zone, *policy.fallback_zones)))  # so that it may also come home
+    # Two machines that watch one TPU would undo each other's recoveries.
+    taken = planner.other_watches((spec.in_zone(zone).ref for zone in zones), must_know=True)
+    watch = replace(watch, takes_over=tuple(filter(None, taken)))
     watch = replace(watch, policy=replace(policy, fallback_zones=zones if len(zones) > 1 else ()))
     claims, notes = claims_of(map(spec.in_zone, zones)), (*task.notes, *watch_notes(session.settings, watch))
     task = replace(
         task,
         steps=(*task.steps[:-1], watch),
         claims=claims,
-        overrides=tuple(dict.fromkeys((*task.overrides, *overrides))),
+        overrides=tuple(dict.fromkeys((*task.overrides, *taken.values()))),
     )
     notes += tuple(
         f"Supersedes job {job.id} ({job.plan.action}), which was interrupted. That fetches nothing more."
@@ -152,19 +153,6 @@ def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool, home: 
     if policy.when_done != "keep":
         notes += tuple(f"{lock} While it is, the TPU is kept." for lock in planner.own_locks(spec.refs))
     return replace(task, notes=notes)
-
-
-def _sole_watch(planner: Planner, watch: Watch) -> tuple[Watch, tuple[str, ...]]:
-    """With what --force overrides. Two machines that watch one TPU would undo each other's recoveries."""
-    try:
-        if other := planner.session.reservations.other_watch(watch.spec.ref):
-            watch = replace(watch, takes_over=other.id)
-            raise Reserved(reserved(other).message, "To end that watch and begin this one, add --force.")
-    except Reserved as error:
-        if not planner.options.force:
-            raise
-        return watch, (error.message,)
-    return watch, ()
 
 
 def results_folder(policy: RunPolicy, name: str, run_id: str, *, own_folder: bool, home: str) -> str:

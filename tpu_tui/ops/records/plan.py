@@ -244,7 +244,7 @@ class Watch:
     replaces: tuple[str, ...] = ()  # the starts that the plan found on the workers, or UNSEEN
     force: bool = False  # some are another person's, and the user has overridden that
     queue: tuple[str, ...] = ()  # the runs that take turns on this TPU and its like; `run` is then a stand-in
-    takes_over: str = ""  # the id of a watch on another machine, which the user has overridden
+    takes_over: tuple[str, ...] = ()  # the ids of other machines' watches, which the user has overridden
     activity = "watching"
 
     @property

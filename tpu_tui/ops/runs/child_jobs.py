@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from tpu_tui.cloud.source import Spec
-from tpu_tui.errors import CloudError, TpuTuiError
+from tpu_tui.errors import CloudError, LocksUnknown, TpuTuiError
 from tpu_tui.model import Tpu
 from tpu_tui.ops.execution.runner import run_job
 from tpu_tui.ops.execution.work import Work
@@ -181,6 +181,7 @@ class ChildPlans:
             asked = self._work.progress.task.creates
             offering = {each.zone for each in asked if each.accelerator_type == spec.accelerator_type}
             others = [zone for zone in others if zone in offering]
+        others = [zone for zone in others if not self._is_watched_elsewhere(spec.in_zone(zone))]
         if not step.policy.race:  # a race waits for its own loser to go, and passes over any other namesake
             others = [zone for zone in others if not self._name_is_taken(spec.in_zone(zone))]
         options = Options(
@@ -191,6 +192,11 @@ class ChildPlans:
             race=step.policy.race,
         )
         return Planner(session, options, self._work.job.plan.requester)
+
+    def _is_watched_elsewhere(self, spec: Spec) -> bool:
+        with suppress(LocksUnknown):  # recovering goes on
+            return self._work.session.reservations.other_watch(spec.ref) is not None
+        return False
 
     def _name_is_taken(self, spec: Spec) -> bool:
         with suppress(CloudError):  # the create will meet that, and knows what to make of it

@@ -276,7 +276,8 @@ class Controller:
             self._remember(self._status.with_tenure(self._tenure(tpu), self._clock.now()))
         run, terms = self._look_at_run(tpu) if tpu.state is not None else RunSight(), self._terms
         may_end_it = bool(self._status.outcome) and terms.when_done != "keep"
-        locks_matter = may_end_it or terms.idle_timeout is not None or run.verdict.no_chips
+        may_be_idle = terms.idle_timeout is not None and not run.verdict.alive
+        locks_matter = may_end_it or may_be_idle or run.verdict.no_chips
         locks = locks_on(session, observer.saved.spec.refs) if locks_matter else Locks()
         return replace(
             self._with_own_facts(world),
@@ -287,7 +288,7 @@ class Controller:
             untouched=not self._run.has_touched(observer.members),
             trouble=self._retries.last_failure,
             out_of_tries=self._retries.out_of_tries,
-            idle_for=self._idle_timer.after(run, bool(locks.holders or locks.unknown), self._clock.now()),
+            idle_for=self._idle_timer.after(run, bool(locks.holders), self._clock.now()),
         )
 
     def _with_own_facts(self, world: World) -> World:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Self
 
 from tpu_tui import clock
+from tpu_tui.cloud.team_bucket import QUICK_SECONDS
 from tpu_tui.errors import CloudError, Reserved
 from tpu_tui.model import Ref
 from tpu_tui.ops.execution.work import Work
@@ -18,65 +19,73 @@ class WatchLease:
     """Without a team's bucket it does nothing. While that cannot be reached, the watch goes on without it."""
 
     def __init__(self, work: Work) -> None:
-        self._work, self._step, self._team = work, work.progress.task.watch, work.session.reservations.team
+        self._work, self._step = work, work.progress.task.watch
         self._id = f"{work.job.id}-{work.number}"
         self._gap = min(max(self._step.interval, _SHORTEST_GAP), _LONGEST_GAP)
         self._places: set[Ref] = set()  # where it may be held, since a recovery can change the zone
         self._tried = 0.0
+        self._told = False
         self._renewing, self._over = threading.Lock(), threading.Event()
 
     def __enter__(self) -> Self:
-        if self._team:
-            self._renew(self._team)
+        if team := self._team:
+            self._renew(team)
             if self._work.job.refresh().tasks[self._work.number].stop:
-                self._let_go(self._team, self._places)
+                self._let_go(team, self._places)
                 self._work.pause(0)
-            threading.Thread(target=self._keep, args=(self._team,), daemon=True).start()
+        threading.Thread(target=self._keep, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        """A bucket that hangs does not hold up the end. The lease then lapses."""
         self._over.set()
-        if self._team:
-            with self._renewing:
-                self._let_go(self._team, self._places)
+        if (team := self._team) and self._renewing.acquire(timeout=QUICK_SECONDS):
+            self._let_go(team, self._places)
+            self._renewing.release()
 
     def confirm(self, *, afresh: bool = False) -> None:
         """Raises Stopped if the TPU is no longer this machine's to watch, as it may not be after a sleep."""
         in_doubt = afresh or self._ref not in self._places or abs(clock.now() - self._tried) > 2 * self._gap
-        if self._team and in_doubt:
-            view = self._team.view("fresh")
-            is_held = any(
-                each.id == self._id and each.alive and each.covers(self._ref) for each in view.leases
-            )
-            if not (is_held or view.problem):
-                self._renew(self._team)
+        if in_doubt and (team := self._team):
+            view = team.view("fresh")
+            own = (each for each in view.leases if each.id == self._id and each.alive)
+            if not (view.problem or any(each.covers(self._ref) for each in own)):
+                self._renew(team)
             self._work.pause(0)
+
+    @property
+    def _team(self) -> Leases | None:
+        return self._work.session.reservations.team
 
     @property
     def _ref(self) -> Ref:
         return Ref(self._work.progress.place.zone, self._step.spec.name)
 
-    def _keep(self, team: Leases) -> None:
+    def _keep(self) -> None:
         """On a thread of its own, since one fetch of results can take hours."""
         while not self._over.wait(self._gap):
-            self._renew(team)
+            if team := self._team:
+                self._renew(team)
 
     def _renew(self, team: Leases) -> None:
         step, ref, note = self._step, self._ref, f"job {self._work.job.id} is watching it"
+        seconds = self._gap * _GAPS_UNTIL_LAPSE
         with self._renewing:
             if self._over.is_set():
                 return
             self._places.add(ref)
             try:
-                team.watch(
-                    ref, self._id, self._gap * _GAPS_UNTIL_LAPSE, note, step.spec.node_names, step.takes_over
-                )
+                team.watch(ref, self._id, seconds, note, step.spec.node_names, step.takes_over)
                 self._let_go(team, self._places - {ref})
             except TpuDeleted as deleted:
                 self._stand_down(deleted.message, for_good=True)
             except Reserved as taken:
                 self._stand_down(taken.message, for_good=False)
-            except (CloudError, OSError):
+            except CloudError as error:
+                if not (error.transient or self._told):
+                    self._told = True
+                    self._work.alert("failed", f"The team cannot see that {ref.name} is watched. {error}")
+            except OSError:
                 pass  # the next renewal tries again
             self._tried = clock.now()
 

@@ -143,7 +143,7 @@ class FleetState:
     def read_local(self) -> None:
         """What cannot be read is named, and hides nothing else."""
         problems = []
-        for read in (self._read_jobs, self._read_reservations, self._read_runs, self._read_history):
+        for read in (self._read_jobs, self.read_reservations, self._read_runs, self._read_history):
             try:
                 problems += read()
             except (OSError, TpuTuiError) as error:
@@ -294,7 +294,7 @@ class FleetState:
         self.stand_ins = self._stand_ins()
         return self.session.jobs.unreadable()
 
-    def _read_reservations(self) -> list[TpuTuiError]:
+    def read_reservations(self) -> list[TpuTuiError]:
         found = self.session.reservations.survey("last")
         self.reservations, self.locks_unknown = found.holds, bool(found.team_problem)
         return found.problems
