@@ -18,7 +18,7 @@ from tests.launch.support import (
     starts,
 )
 from tests.support.helpers import run_cli, until
-from tests.support.scenes import calls, ended, kill_runner, once_at, start_job
+from tests.support.scenes import calls, ended, kill_runner, once_at, session, start_job
 
 
 def outcome(job):
@@ -128,12 +128,28 @@ def test_a_login_that_expires_in_the_queue_is_notified(ssh_sim):
 
 def test_a_failure_that_is_over_leaves_the_row(ssh_sim, tmp_path):
     job = launched(*NEW, f"--setup=[ ! -e {tmp_path}/index-is-down ]", counted())
+    until(lambda: run_of(job).status.started)
     (tmp_path / "index-is-down").touch()
     ssh_sim.preempt("pod")
     until(lambda: "failed" in events(job))
     run_cli("deploy", "pod", counted())
     until(lambda: starts() >= 2)
     assert until(lambda: job.refresh().detail == "watching")
+
+
+def test_a_start_counts_though_its_job_ends_during_the_look_that_finds_the_tpu_dead(ssh_sim, tmp_path):
+    setup = f"--setup=touch {tmp_path}/set-up; until [ -e {tmp_path}/may-start ]; do sleep 0.05; done"
+    job = start_job("launch", "pod", *NEW, setup, counted())
+    until((tmp_path / "set-up").exists)
+
+    def start_and_preempt():
+        (tmp_path / "may-start").touch()
+        until(lambda: session().jobs.get(job.refresh().tasks[0].facts["recovery"]).status == "done")
+        ssh_sim.preempt("pod")
+
+    with once_at(ssh_sim, lambda request, phase: request.verb == "get", start_and_preempt):
+        until(lambda: "recovered" in events(job))
+    assert [each.cause for each in run_of(job).status.attempts] == ["preempted", ""]
 
 
 def test_max_time_keeps_a_tpu_on_which_no_result_was_found(ssh_sim):

@@ -190,6 +190,8 @@ class Controller:
             self._reporter.waiting()
             return None
         world = self._look()
+        if child.just_ended:  # during the look, and what it did must not be lost to a recovery
+            return None
         if self._changes_run(world):
             return None
         status, order = decide(self._status, world, self._rules, self._clock.now())
@@ -447,7 +449,9 @@ class Controller:
         return self._run is not before
 
     def _recover(self, reason: str, *, however_healthy: bool = False) -> None:
-        if self._child.job:  # its TPU has died already
+        if progress := self._child.progress:  # its TPU has died already
+            if progress.started and progress.started.start:
+                self._remember(on_started(self._status, [progress.started.start], self._clock.now()))
             self._child.drop()
         self._catch_up_with_deploys()
         saved = self._observer.latest_spec(self._status.machine.id)
