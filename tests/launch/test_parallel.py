@@ -169,7 +169,7 @@ def test_a_deploy_by_hand_takes_the_tpu_out_of_the_sweep_and_mixes_nothing(ssh_s
     job = sweep(*TO_THE_END, values="a,b,c", parallel=1)
     until(lambda: started() == ["a", "b"])
     run_cli("deploy", "pod-0", "--run=echo mine > out/mine; exec sleep 600")
-    assert "2 of 3 runs did not finish (pod-1, pod-2)" in ended(job).message
+    assert "2 of this TPU's 3 runs did not finish (pod-1, pod-2)" in ended(job).message
     until(lambda: states(job) == {"a": "finished", "b": "replaced", "c": "failed"})
     assert "mine" not in str(listing(Path("../home-results")))
     assert ("kept" in events(job), len(ssh_sim.nodes())) == (True, 1)
@@ -205,4 +205,4 @@ def test_a_deleted_tpu_costs_no_more_and_the_last_tpu_answers_for_what_never_ran
     for value in "ab":
         Path(f"../hold-{value}").unlink()
     until(is_over(job))
-    assert "1 of 2 runs did not finish (pod-2)" in job.tasks[1].message
+    assert "1 of this TPU's 2 runs did not finish (pod-2)" in job.tasks[1].message

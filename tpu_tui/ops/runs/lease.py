@@ -68,7 +68,8 @@ class WatchLease:
                 self._renew(team)
 
     def _renew(self, team: Leases) -> None:
-        step, ref, note = self._step, self._ref, f"job {self._work.job.id} is watching it"
+        step, ref, job = self._step, self._ref, self._work.job
+        note = f"{job.plan.action} job {job.id}"
         seconds = self._gap * _GAPS_UNTIL_LAPSE
         with self._renewing:
             if self._over.is_set():

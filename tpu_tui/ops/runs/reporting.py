@@ -228,7 +228,7 @@ def _result_words(status: Status, terms: RunPolicy, kept_because: str) -> Iterat
 
 
 def _in_turn_words(count: int, lacking: Sequence[str], reason: str) -> str:
-    runs = f"{len(lacking)} of {plural(count, 'run')} did not finish ({', '.join(lacking)})"
+    runs = f"{len(lacking)} of this TPU's {plural(count, 'run')} did not finish ({', '.join(lacking)})"
     return "; ".join(filter(None, [runs if lacking else plural(count, "run") if count else "", reason]))
 
 

@@ -191,7 +191,8 @@ def _job(change: JobTask, *, named: bool = False) -> Span:
     if progress.status == "running":
         lead = f"{job.plan.action}:" if named else f"{progress.step + 1}/{len(progress.task.steps)}"
         return Span(f"{symbol} {lead} {progress.activity}", tone)
-    return Span(f"{symbol} {job.plan.action} {progress.status}. {progress.message}".strip(". "), tone)
+    cause = progress.message.removeprefix("Failed: ")
+    return Span(f"{symbol} {job.plan.action} {progress.status}. {cause}".strip(". "), tone)
 
 
 def _watch(watch: JobTask, terse: bool) -> Span:

@@ -79,7 +79,7 @@ def _owner(entry: Entry) -> Span:
     row = entry.runs[0]
     if row.mine:
         return Span("you", "muted")
-    return Span(row.owner.partition("@")[0] or "?", "teal")
+    return Span(row.owner.partition("@")[0] or "?", "violet")
 
 
 class RunTable(MainTable[Entry]):
