@@ -49,9 +49,20 @@ class SkippingClock(Clock):
                 self._changed.wait(0.01)
         self._limit = 0.0
 
+    def _a_job_is_between_threads(self):
+        """Just begun or nearly over, it has no thread that this clock knows of. Threads come oldest first."""
+        threads = [
+            each for each in threading.enumerate() if each in self._wakes or each.name.startswith("job-")
+        ]
+        return bool(threads) and threads[-1] not in self._wakes
+
     def _skip(self):
         wakes = [wake for thread, wake in self._wakes.items() if thread.is_alive()]
-        if None in wakes or (gap := min(*wakes, self._limit) - self.awake()) <= 0:
+        if (
+            None in wakes
+            or self._a_job_is_between_threads()
+            or (gap := min(*wakes, self._limit) - self.awake()) <= 0
+        ):
             return False
         self.skipped += gap
         self._changed.notify_all()
