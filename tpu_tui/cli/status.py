@@ -122,7 +122,7 @@ def status(session: Session, tpus: tuple[str, ...], query: str, sort: str, forma
 
 def _tell_of_holders(tpu: Tpu, activity: Activity, owner: Owner | None) -> None:
     """Another person's run is no stray, for the user to end."""
-    if owner and owner.sign == "at work" and not owner.mine:
+    if owner and owner.is_another_at_work:
         say(f"{tpu.name} is in use by {owner.name}: {activity.strays[0].command}")
     else:
         say(f"{tpu.name} is in use. {held_words([each.words() for each in activity.strays])}")

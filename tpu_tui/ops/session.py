@@ -249,10 +249,10 @@ class Session:
     def guard(self, *refs: Ref, force: bool = False, requester: Requester | None = None) -> None:
         """Raises unless these TPUs may be disturbed now."""
         self.require_writable()
-        for ref in () if force else refs:
-            self.reservations.check(
-                ref, requester or current_requester(), "fresh" if ref == refs[0] else "recent"
-            )
+        if refs and not force:
+            reservations, requester = self.reservations, requester or current_requester()
+            for ref in refs:  # one listing of the team's leases serves them all
+                reservations.check(ref, requester, "fresh" if ref == refs[0] else "recent")
 
     def _doubt(self, snapshot: Snapshot, patterns: Sequence[str]) -> CloudError | None:
         """One API's trouble holds up work on the other's TPUs only if it was last seen with a match."""

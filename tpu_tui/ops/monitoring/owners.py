@@ -36,6 +36,10 @@ class Owner(NamedTuple):
     seen: float = 0.0  # when the workers showed it
 
     @property
+    def is_another_at_work(self) -> bool:
+        return self.sign == "at work" and not self.mine
+
+    @property
     def words(self) -> str:
         return f"{self.name} (you)" if self.mine else self.name
 

@@ -206,7 +206,7 @@ class Overview:
     @property
     def _anothers_run(self) -> str:
         owner = self._state.owner_of(self._tpu)
-        return owner.name if owner and owner.sign == "at work" and not owner.mine else ""
+        return owner.name if owner and owner.is_another_at_work else ""
 
     def _next_steps(self) -> dict[str, str]:
         """The keys that are of use for a TPU with no run, and nothing under way."""

@@ -119,7 +119,7 @@ def _strays(state: FleetState, tpu: Tpu) -> list[Span]:
     if not (sample := state.activity_of(tpu)) or not sample.strays or state.change_of(tpu):
         return []
     first, owner = sample.strays[0], state.owner_of(tpu)
-    if owner and owner.sign == "at work" and not owner.mine:  # no stray, but a run in another home
+    if owner and owner.is_another_at_work:  # no stray, but a run in another home
         return [Span(f"in use by {first.user}: {first.command[:40]}", "violet")]
     return [Span(f"held by {first.user}'s {first.command[:30]}; free ends it", "warn")]
 

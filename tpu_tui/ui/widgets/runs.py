@@ -13,7 +13,7 @@ from tpu_tui.ui.spans import Paragraph, Span, with_keys
 from tpu_tui.ui.state.fleet import FleetState
 from tpu_tui.ui.state.runs import Entry
 from tpu_tui.ui.widgets.bars import set_border
-from tpu_tui.ui.widgets.looks import joined
+from tpu_tui.ui.widgets.looks import first_name, joined
 from tpu_tui.ui.widgets.table import Cell, Column, MainTable, fold_mark
 
 RUN_LOOKS = {
@@ -79,7 +79,7 @@ def _owner(entry: Entry) -> Span:
     row = entry.runs[0]
     if row.mine:
         return Span("you", "muted")
-    return Span(row.owner.partition("@")[0] or "?", "violet")
+    return Span(first_name(row.owner) or "?", "violet")
 
 
 class RunTable(MainTable[Entry]):
