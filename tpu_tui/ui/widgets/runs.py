@@ -199,7 +199,9 @@ class RunTable(MainTable[Entry]):
         return self._kept_cells(row, age, narrow, self._unfolded(row), self._is_best(row), bool(self._sweeps))
 
     def widest(self, column: Column[Entry]) -> int:
-        return column.most if column.fills or self.size.width >= _NARROW else _MOST_WHEN_NARROW
+        if column.fills or self.size.width >= _NARROW:
+            return column.most
+        return len(column.title) if column.title == "OWNER" else _MOST_WHEN_NARROW
 
     def stays(self, column: Column[Entry]) -> bool:
         """That the newest come first goes without saying."""
