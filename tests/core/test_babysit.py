@@ -34,6 +34,11 @@ def recovered(job, times=1):
     assert (job.status, job.tasks[0].recoveries) == ("running", times), job.detail
 
 
+def alerts(job):
+    """Less those of a gap in its looks, which any pause of this machine gives."""
+    return [alert["what"] for alert in job.alerts if alert["what"] != "unwatched"]
+
+
 def looks(sim, count=5):
     before = len(calls(sim, "get"))
     until(lambda: len(calls(sim, "get")) >= before + count)
@@ -88,7 +93,7 @@ def test_it_pauses_while_the_login_is_expired(sim, monkeypatch, tmp_path):
     sim.expire_tokens()
     until(lambda: job.refresh().detail == "paused until you log in")
     sim.preempt("n1")
-    assert ([alert["what"] for alert in job.alerts], sim.events) == (["login"], [])
+    assert (alerts(job), sim.events) == (["login"], [])
     shutil.copy(sim.service_account_file(), key)
     recovered(job)
 
@@ -164,7 +169,7 @@ def test_a_recovery_that_cannot_work_is_reported_once_and_tried_again(sim):
     sim.preempt("n1")
     until(lambda: len(calls(sim, "create")) > 3)
     until(lambda: "no quota" in job.refresh().detail)
-    assert [alert["what"] for alert in job.alerts] == ["preempted", "failed"]
+    assert alerts(job) == ["preempted", "failed"]
     sim.clear_faults()
     recovered(job)
 

@@ -113,7 +113,8 @@ def test_without_compute_engine_everything_else_works_and_doctor_says_so(sim, re
 
 
 @pytest.mark.parametrize("trouble", ["outage", "rate_limit"])
-def test_trouble_in_compute_engine_makes_only_its_own_rows_stale(sim, trouble):
+def test_trouble_in_compute_engine_makes_only_its_own_rows_stale(sim, monkeypatch, trouble):
+    monkeypatch.setattr("tpu_tui.fleet.poller.PATIENCE_SECONDS", 60)  # a late refusal reads as an outage
     sim.add_node("n1")
     seed(sim, "slice")
     mine = session()

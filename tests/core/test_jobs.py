@@ -23,9 +23,15 @@ from tests.support.scenes import (
     settings_of,
     start_job,
 )
+from tpu_tui.clock import Clock
 from tpu_tui.cloud.changes import Change
 from tpu_tui.model import Ref
+from tpu_tui.ops.execution.runner import run_job
+from tpu_tui.ops.planning.create_fields import CreateOptions
+from tpu_tui.ops.planning.new_tpu import plan_create
 from tpu_tui.ops.planning.planner import Options, Planner
+from tpu_tui.ops.session import Session
+from tpu_tui.settings import load_settings
 from tpu_tui.sim import Simulator
 from tpu_tui.storage import state_dir
 
@@ -232,13 +238,26 @@ def test_a_tpu_deleted_while_it_is_created_stays_deleted(sim):
     assert happened(sim, "created") == ["n1"]
 
 
-def test_patience_for_an_outage_starts_afresh_each_time(sim, monkeypatch):
-    for setting in ("TPU_TUI_WAIT_TIMEOUT", "TPU_TUI_REQUEST_TIMEOUT"):
-        monkeypatch.setenv(setting, "2")
+def test_patience_for_an_outage_starts_afresh_each_time(sim):
+    class SkipsToAnOutage(Clock):
+        skipped = 0
+
+        def awake(self):
+            return super().awake() + self.skipped
+
+        def sleep(self, seconds, until=None):
+            if seconds < retry:
+                super().sleep(seconds, until)
+            else:
+                self.skipped += seconds
+                sim.fail("outage", "get")
+
+    mine = Session(load_settings(), SkipsToAnOutage())
+    retry = 2 * mine.settings.wait_timeout
+    wishes = CreateOptions(zone=ZONE, accelerator_type="v4-8")
+    plan = plan_create(Planner(mine, Options(retry=retry)), "n1", wishes)
     sim.fail("rate_limit", "create")
-    sim.fail("stockout", times=None)
-    job = start_job("create", "n1", "--zone", ZONE, "--accelerator-type=v4-8", "--retry=0.2")
-    until(lambda: job.refresh().status != "running" or job.tasks[0].seconds(0) > 4)
-    with once_at(sim, at("get", "after"), sim.clear_faults):
-        sim.fail("outage", "get")
-        assert ended(job).status == "done"
+    sim.fail("stockout")
+    with mine.jobs.created(plan) as (job, _):
+        run_job(mine, job)
+    assert (job.refresh().status, mine.clock.skipped >= retry) == ("done", True), job.detail

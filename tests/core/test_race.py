@@ -102,7 +102,8 @@ def test_types_are_tried_in_order_and_a_resume_knows_which_was_sent(sim):
         lambda r, _: r.verb == "create" and r.body["acceleratorType"] == "v3-8",
         lambda: kill_runner(session().jobs.all()[0]),
     ) as fired:
-        job = start_job("create", "pod", *types, f"--zone={EUROPE},{EAST}")
+        with sim.hold("create"):  # or the kill could come before the command has returned
+            job = start_job("create", "pod", *types, f"--zone={EUROPE},{EAST}")
         until(fired.is_set)
         ended(job)
     until(lambda: sim.node("pod"))
@@ -277,7 +278,7 @@ async def test_the_form_races_several_types_wherever_they_are_offered(sim, monke
         await user.sees("it races wherever")
         await user.press("ctrl+s")
         await user.sees("at once", "v4-8 in us-central2-b")
-        await user.press("y")
+        await user.confirm()
         await user.until(lambda: [job.status for job in session().jobs.all()] == ["done", "done"])
     assert [(node["acceleratorType"], node["runtimeVersion"]) for node in sim.nodes()] == [
         ("v4-8", "tpu-ubuntu2204-base")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -125,15 +126,21 @@ def test_the_older_cleanup_never_trips_on_what_we_write():
     assert {(0, writer.pid), (1, writer.pid)} <= seen
 
 
-def test_a_waiter_gives_up_on_one_holder_but_not_on_a_lock_that_keeps_changing_hands(tmp_path):
+def test_a_waiter_gives_up_on_one_holder_but_not_on_a_lock_that_keeps_changing_hands(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: clock.now, now=0)
+    monkeypatch.setattr("tpu_tui.storage.time", clock)
     path, refusal = tmp_path / "lock", TpuTuiError("It is stuck.")
     with lock_file(path) as waiter:
-        waits = lock_waits(waiter, 0.05, refusal)
+        waits = lock_waits(waiter, 1, refusal)
         for _ in range(3):
             with lock_file(path) as holder:
                 assert list(lock_waits(holder, 0, refusal)) == []
                 next(waits)
-                time.sleep(0.06)  # past its patience
-        with lock_file(path) as holder, pytest.raises(TpuTuiError, match="stuck"):
-            list(lock_waits(holder, 0, refusal))
-            list(waits)
+                clock.now += 2
+                time.sleep(0.06)  # so that the next holder's stamp differs
+        with lock_file(path) as holder:
+            assert list(lock_waits(holder, 0, refusal)) == []
+            next(waits)
+            clock.now += 2
+            with pytest.raises(TpuTuiError, match="stuck"):
+                next(waits)

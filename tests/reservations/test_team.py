@@ -148,15 +148,23 @@ def test_a_name_takes_one_write_a_second(lab):
         ("permission", "roles/storage.objectUser"),
         ("missing", "does not exist"),
         ("misshapen", "unreadable reply"),
-        ("hang", "timed out"),
     ],
 )
-def test_a_lock_that_cannot_be_read_is_not_free(lab, monkeypatch, fault, cause):
-    monkeypatch.setenv("TPU_TUI_REQUEST_TIMEOUT", "1" if fault == "hang" else "30")
+def test_a_lock_that_cannot_be_read_is_not_free(lab, fault, cause):
     lab.fail(fault, "storage", times=None)
     said = run_cli("delete", "pod", "--yes", code=1).stderr
     assert all(words in said for words in ("Cannot tell who holds pod", "gs://lab", cause, "--force"))
     assert lab.node("pod")
+
+
+def test_a_bucket_that_hangs_is_not_free_either(lab, monkeypatch):
+    """Only the guard is asked, since a whole command would have to read the TPU in that time too."""
+    monkeypatch.setenv("TPU_TUI_REQUEST_TIMEOUT", "0.1")
+    lab.fail("hang", "storage", times=None)
+    with pytest.raises(Reserved) as refusal:
+        session().guard(POD)
+    said = str(refusal.value)
+    assert all(words in said for words in ("Cannot tell who holds pod", "gs://lab", "timed out", "--force"))
 
 
 def test_without_the_bucket_looking_recovering_and_force_go_on(lab, monkeypatch):

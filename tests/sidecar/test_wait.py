@@ -2,10 +2,30 @@ import pytest
 
 from tests.sidecar.support import Running, reads
 from tests.support.helpers import run_cli
+from tpu_tui.clock import Clock
 from tpu_tui.errors import BadInput, CloudError, TpuTuiError
 from tpu_tui.ops.scripting.waiting import wait_until_ready
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import load_settings
+
+
+class CountsOnlySleep(Clock):
+    """So that a slow read uses up no deadline."""
+
+    slept = 0.0
+
+    def awake(self):
+        return self.slept
+
+    def sleep(self, seconds, until=None):
+        super().sleep(seconds, until)
+        self.slept += seconds
+
+
+@pytest.fixture(autouse=True)
+def patient_requests(monkeypatch):
+    """A short timeout would shorten each request's too."""
+    monkeypatch.setattr("tpu_tui.ops.scripting.waiting._SHORTEST_REQUEST", 30)
 
 
 def wait(*patterns, timeout=60, on=None, **settings):
@@ -17,7 +37,7 @@ def wait(*patterns, timeout=60, on=None, **settings):
         for words in [words for words in on if words in line]:
             on.pop(words)()
 
-    wait_until_ready(Session(load_settings(**settings)), patterns, timeout, say)
+    wait_until_ready(Session(load_settings(**settings), CountsOnlySleep()), patterns, timeout, say)
     assert not on, lines
     return lines
 
