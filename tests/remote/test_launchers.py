@@ -21,6 +21,7 @@ from tests.support.helpers import eventually, need, until
 from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.runs import worker_run
 from tpu_tui.remote.status import RunStatus, verdict
+from tpu_tui.remote.worker import processes
 from tpu_tui.remote.worker.members import _HANDOVER_SECONDS
 from tpu_tui.remote.worker.state import boot_id
 from tpu_tui.remote.worker.supervisor import LOOK_SECONDS
@@ -54,6 +55,7 @@ if "segfaults" in sys.argv:
 """
 TRACEBACK = "Traceback (most recent call last):"
 RAISED = "ValueError: bad shape"
+ONCE_LEFT = "until grep -q 0 $TPU_TUI_START/exit; do sleep 0.02; done"  # behind, by a command that succeeded
 
 
 @pytest.fixture(autouse=True)
@@ -95,10 +97,11 @@ def outside(home):
         process.wait()
 
 
-def start(command, late_seconds=300, **terms):
+def start(command, late_seconds=300, busy_share=processes._BUSY_CPU, **terms):
     terms = {"settle": 1, "env": {}, "devices": ["~/chip"], **terms}
     result(f"""
         runs.supervisor.LATE_CHIPS_SECONDS = {late_seconds}
+        processes._BUSY_CPU = {busy_share}
         runs.start("id", 0.2, command={command!r}, folder="", defaults={{}}, **{terms!r})
     """)
 
@@ -109,7 +112,7 @@ def look(boot=None):
 
 
 def when(condition):
-    return until(lambda: run if condition(run := look()) else None, 15)
+    return until(lambda: run if condition(run := look()) else None)
 
 
 def end():
@@ -131,6 +134,11 @@ def stored(name):
 
 def wait_until_the_command_has_exited():
     until(lambda: stored("exit").read_text().strip())
+
+
+def wait_until_it_is_known_for_a_launcher():
+    """It is told from a driver by how long the chips are seen to outlast it."""
+    until(lambda: json.loads(stored("facts.json").read_text()).get("outlived"))
 
 
 def at_work():
@@ -170,11 +178,11 @@ def at_work():
         ("crash; seq 10", "finished", 0, ""),
         ("python3 -c 'class A: __del__ = lambda _: 1 / 0\na = A()'", "finished", 0, ""),
         ("cat <<END\nline\nEND", "finished", 0, ""),
-        ("nohup sh -c 'sleep 0.3; exit 3' &", "failed", 3, ""),
-        ("nohup sh -c 'sleep 0.3; exit 3' | tee out &", "failed", 3, ""),
-        ("nohup sh -c 'sleep 0.3; kill -9 $$' &", "failed", 137, ""),
+        (f"nohup sh -c '{ONCE_LEFT}; exit 3' &", "failed", 3, ""),
+        (f"nohup sh -c '{ONCE_LEFT}; exit 3' | tee out &", "failed", 3, ""),
+        (f"nohup sh -c '{ONCE_LEFT}; kill -9 $$' &", "failed", 137, ""),
         ("sh -c 'sleep 0.3; kill $$' &", "finished", 0, ""),
-        ("sleep 600 & setsid -f sh -c 'sleep 0.3; exec crash'", "failed", 1, RAISED),
+        (f"sleep 600 & setsid -f sh -c '{ONCE_LEFT}; exec crash'", "failed", 1, RAISED),
         ("kill -9 $PPID; sleep 0.3; exit 4", "failed", 4, ""),
         ("kill -9 $PPID; sleep 0.3", "finished", 0, ""),
     ],
@@ -205,13 +213,40 @@ def test_the_end_of_what_used_the_chips_is_the_runs_end(command, state, left):
     start(command)
     trainer = at_work()
     if not command.endswith("& train"):
-        wait_until_the_command_has_exited()
-        time.sleep(0.6)  # a launcher is told from a driver by how long the chips outlast it
+        wait_until_it_is_known_for_a_launcher()
     tell()
     run = end()
     assert (run.state, run.alive, run.used_chips, alive(trainer)) == (state, left, True, False)
     assert kill() == left
-    assert (look().state, look().alive, look().cut) == (state, False, False)
+    run = look()
+    assert (run.state, run.alive, run.cut) == (state, False, False)
+
+
+@pytest.mark.slow
+def test_what_lets_go_of_the_chips_has_its_time_to_exit_however_long_ago_the_last_look_was(home):
+    os.mkfifo(home / "told")  # looking for a file again and again would count as work
+    start("(read 9<chip <told; exec sleep 600) &")
+    when(lambda run: run.used_chips)
+    (supervisor,) = agents(home)
+    supervisor.suspend()
+    time.sleep(1)  # all of its patience
+    (home / "told").write_text("\n")
+    when(lambda run: not run.holders)
+    let_go = time.time()
+    supervisor.resume()
+    end()
+    assert json.loads(stored("end.json").read_text())["at"] - let_go >= 1
+
+
+def test_a_holder_is_found_although_its_open_was_told_before_it_had_a_descriptor(home, monkeypatch):
+    watch = processes.ChipWatch([str(home / "chip")])
+    with open(watch.alarms[0]):
+        assert watch.holders() == set()
+        with (home / "chip").open():
+            with monkeypatch.context() as patch:
+                patch.setattr(processes, "chip_holders", lambda patterns: {})
+                assert watch.holders() == set()
+            assert watch.holders() == {os.getpid()}
 
 
 @pytest.mark.slow
@@ -259,11 +294,14 @@ def test_a_driver_ends_the_run_although_its_daemons_stay(home, monkeypatch):
 
 @pytest.mark.slow
 def test_what_is_busy_without_the_chips_is_no_helper():
-    start("touch told; train; python3 -c 'import os\nwhile not os.path.exists(\"done\"): pass' & sleep 0.5")
+    spin = "python3 -c 'import os\nwhile not os.path.exists(\"done\"): pass'"
+    start(f"touch told; train; {spin} & sleep 0.5", busy_share=0.001)  # a crowded machine gives it little
     wait_until_the_command_has_exited()
     began = time.monotonic()
     while time.monotonic() - began < 4:
-        assert (look().state, look().helper) == ("running", False)
+        time.sleep(1)
+        run = look()
+        assert (run.state, run.helper) == ("running", False)
     tell("done")
     assert end().state == "finished"
 
@@ -285,8 +323,7 @@ def test_work_in_tmux_goes_on_and_can_be_killed_but_not_the_users_own_sessions(t
     trainer = at_work()
     assert kill()
     assert (look().state, alive(trainer)) == ("killed", False)
-    sessions = subprocess.check_output(["tmux", "ls", "-F", "#S"], text=True).split()
-    assert sessions == ["later", "mine"]
+    until(lambda: subprocess.check_output(["tmux", "ls", "-F", "#S"], text=True).split() == ["later", "mine"])
 
 
 @pytest.mark.slow
@@ -321,7 +358,7 @@ def test_kill_ends_what_was_handed_to_a_daemon(outside):
     start("docker run -d image")
     container = outside()
     at_work()
-    assert kill()
+    assert kill(grace=60)
     assert (container.wait(), look().state) == (-signal.SIGTERM, "killed")
 
 
@@ -365,7 +402,7 @@ def test_a_stray_is_named_and_is_never_adopted_or_killed(outside, home, whose):
         typed = {"HOME": str(home), "SSH_CONNECTION": "127.0.0.1 1 127.0.0.1 22"}
         stray = outside(env=typed if whose == "typed later" else {"TPU_TUI_START": "/home/ann/run"})
     until(lambda: not agents(home))
-    run = look()
+    run = when(lambda run: run.strays)
     assert ([each.pid for each in run.strays], run.used_chips, run.alive) == ([stray.pid], False, False)
     assert (kill(), stray.poll()) == (False, None)
 
@@ -384,6 +421,8 @@ def kill_the_supervisor():
 def test_a_run_outlives_its_supervisors_and_keeps_its_verdict(command, state):
     start(command)
     trainer = at_work()
+    if command.endswith("&"):
+        wait_until_it_is_known_for_a_launcher()
     kill_the_supervisor()
     kill_the_supervisor()
     start(command)
@@ -451,7 +490,7 @@ def test_the_worker_that_raised_first_is_blamed_although_it_exits_last(home, mon
         "echo '*** Check failure stack trace: ***'; echo '    @ 0x7f00 (unknown)'; exit 134"
     )
     start(f"seq 50; crash; until [ -e told ]; do sleep 0.02; done; {abort}")
-    waiting = replace(when(lambda run: run.cause), worker=1)
+    waiting = replace(when(lambda run: run.cause == RAISED), worker=1)
     with monkeypatch.context() as patch:
         patch.setenv("HOME", str(write(home / "other", {"unused": ""})))
         start(f"crash; seq 50; {abort}")
@@ -505,6 +544,7 @@ def test_a_secret_is_in_no_file_and_no_report(home, supervisor_dies):
         kill_the_supervisor()
     tell()
     end()
+    until(lambda: not agents(home))  # the log's last bytes are held back until nothing can add to them
     assert stored("log").read_text().splitlines() == ["++ A='***'", "++ set +x", "***", "PIN=***", "on hf"]
     assert not [
         path for path in home.glob(".tpu-tui/runs/*/*") if path.is_file() and b"s3cret" in path.read_bytes()

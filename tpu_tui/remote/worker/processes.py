@@ -18,6 +18,7 @@ PROC = "/proc"
 KILL_SECONDS = 5
 _PR_SET_CHILD_SUBREAPER = 36
 _OPENED_OR_CLOSED = 0x38  # for inotify
+_OPENING_SECONDS = 1  # the kernel tells of an open before the process has its descriptor
 # An idle daemon stays below both: a share of one core, and bytes read and written in a second.
 _BUSY_CPU, _BUSY_BYTES = 0.2, 200_000
 
@@ -147,7 +148,8 @@ class ChipWatch:
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns, self.devices = patterns, _devices(patterns)
-        self._held: dict[int, str] | None = None
+        self._held: dict[int, str] = {}
+        self._searched_at, self._due_at = -1.0, 0.0  # it searches until the first is past the second
         self.alarms: list[int] = []  # readable when there is news
         if self.devices and (libc := _libc()) and (alarm := libc.inotify_init1(os.O_NONBLOCK)) >= 0:
             watches = [
@@ -156,12 +158,15 @@ class ChipWatch:
             self.alarms = [alarm] if min(watches) >= 0 else []
 
     def holders(self) -> set[int]:
-        news = not self.alarms
+        now = time.monotonic()
         with suppress(BlockingIOError):
             while self.alarms and os.read(self.alarms[0], 1 << 16):
-                news = True
-        if news or self._held is None or not all(fact(pid, "cmdline") for pid in self._held):
-            self._held = chip_holders(self._patterns)
+                self._due_at = now + _OPENING_SECONDS
+        is_due = not self.alarms or self._searched_at < self._due_at
+        if is_due or not all(fact(pid, "cmdline") for pid in self._held):
+            before, self._held, self._searched_at = self._held, chip_holders(self._patterns), now
+            if self._held.keys() - before.keys():  # that explains the news
+                self._due_at = now
         return set(self._held)
 
 

@@ -181,7 +181,7 @@ class _Run:
         if (held := held & self._alive) and not self._holders:
             self._failure = 0  # what failed while nothing held the chips was not the work
         self._note_outputs(held, date)
-        self._holders = held
+        was_held, self._holders = bool(self._holders), held  # until just now, as letting go brings a look
         if held:
             line = {pid for holder in held for pid in self._members.lineage(holder)} & self._alive
             self._line = (self._line & self._alive) | line
@@ -191,7 +191,7 @@ class _Run:
                 self._facts["outlived"] = True
         if self._code is not None and self._alive:
             self._facts["left_some"] = True
-        if self._effort.grew(self._alive) or held:
+        if self._effort.grew(self._alive) or held or was_held:
             self._busy_at = now
         needed = self._patience * (10 if self._code is None else 1)  # a command may only be pausing
         if not self._end:
