@@ -52,8 +52,9 @@ def pids_in(path):
 def agents(home):
     """Our agents and supervisors on one worker."""
     found = []
-    for process in psutil.process_iter():
+    for pid in psutil.pids():  # process_iter may give an earlier owner of the id, which takes no signal
         with suppress(psutil.Error):
+            process = psutil.Process(pid)
             if process.name() == "tpu-tui" and process.environ().get("HOME") == str(home):
                 found.append(process)
     return found

@@ -224,8 +224,8 @@ async def test_an_encrypted_key_is_asked_for_once_or_taken_from_a_crowded_agent(
     socket = f"/tmp/tpu-tui-agent-{os.getpid()}"  # a socket's path must be short
     with subprocess.Popen([need("ssh-agent"), "-D", "-a", socket], stdout=subprocess.DEVNULL) as agent:
         try:
-            until(lambda: os.path.exists(socket))
-            subprocess.run(["ssh-add", "-q", *keys, openssh.key], env=os.environ | {"SSH_AUTH_SOCK": socket})
+            add, env = ["ssh-add", "-q", *keys, openssh.key], os.environ | {"SSH_AUTH_SOCK": socket}
+            until(lambda: subprocess.run(add, env=env).returncode == 0)
             subprocess.run(
                 ["ssh-keygen", "-q", "-p", "-a", "1", "-N", "secret", "-f", openssh.key], check=True
             )
@@ -392,7 +392,7 @@ async def test_an_agent_that_hears_nothing_exits_and_a_missing_python_is_named(o
     agent = await Agent.start((await pod.links[0].connect()).connection, idle_seconds=2)
     assert (await agent.call("status", {}))["state"] == "none"
     await eventually(lambda: not agents(openssh.home(0)))
-    assert not agent.usable
+    await eventually(lambda: not agent.usable)
 
     write(openssh.home(1), {".sshrc": "PATH=/nowhere"})
     with pytest.raises(TpuTuiError, match=r"python3 did not start.*not found"):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import grpc
+import psutil
 import pytest
 from tpu_info.proto import tpu_metric_service_pb2 as messages
 from tpu_info.proto import tpu_metric_service_pb2_grpc as stubs
@@ -80,6 +81,7 @@ async def test_free_ends_only_the_confirmed_holders_and_then_removes_the_lock(ss
     assert (await bench.deploy(pair, Recipe(source=project, run=HOLD))).ok
     await eventually(lambda: all(pids_in(home / "pid") for home in homes))
     pids = [int(*pids_in(home / "pid")) for home in homes]
+    await eventually(lambda: psutil.Process(pids[0]).cmdline() == ["sleep", "600"])
 
     workers = await bench.chips(pair)
     assert all(len(worker.chips) == 4 and worker.duty > 50 for worker in workers)

@@ -1,6 +1,7 @@
 """Variables, secrets and the prelude."""
 
 import asyncio
+import os
 import shlex
 import shutil
 import subprocess
@@ -36,9 +37,9 @@ def recipe_of(folder, text):
 
 def holding(canary, root):
     found = []
-    for path in root.rglob("*"):
-        if path.is_file():
-            data = path.read_bytes()
+    for path in (Path(folder, name) for folder, _, names in os.walk(root) for name in names):
+        with suppress(FileNotFoundError):  # a run's supervisor renames its drafts
+            data = path.read_bytes() if path.is_file() else b""
             if canary.encode() in (
                 b"".join(inflate([data])) if path.parent.name == "code" and not path.suffix else data
             ):

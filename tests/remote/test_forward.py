@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -16,9 +17,16 @@ from tpu_tui.remote.deploys.recipes import Recipe
 from tpu_tui.remote.transfer.paths import Ports, parse_ports
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+@pytest.fixture
+def port():
+    """Bound but not listening, so that nothing else is given it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        number = holder.getsockname()[1]
+        if sys.platform != "linux":  # only there can a server listen on a port that we hold
+            holder.close()
+        yield number
 
 
 def port_of(url):
@@ -38,12 +46,12 @@ async def exchange(url, data=b"GET /page HTTP/1.0\r\n\r\n"):
         writer.close()
 
 
-async def test_a_forward_outlasts_a_silent_port_and_a_dropped_link(openssh, pod, bench):
+async def test_a_forward_outlasts_a_silent_port_and_a_dropped_link(openssh, pod, bench, port):
     async def shout(reader, writer):
         writer.write((await reader.read()).upper())
         writer.close()
 
-    port, news = free_port(), []
+    news = []
     async with forward(bench, pod, Ports(port, 0), worker="3", on_news=news.append) as url:
         listeners = psutil.Process().net_connections()
         assert {each.laddr.ip for each in listeners if each.laddr.port == port_of(url)} == {"127.0.0.1"}
@@ -57,7 +65,7 @@ async def test_a_forward_outlasts_a_silent_port_and_a_dropped_link(openssh, pod,
         await exchange(url)
 
 
-async def test_a_forward_follows_a_recreated_tpu(ssh_sim, bench, tmp_path):
+async def test_a_forward_follows_a_recreated_tpu(ssh_sim, bench, tmp_path, port):
     async def serve(tpu, text):
         site = write(tmp_path / "site", {"page": text})
         await bench.deploy(tpu, Recipe(source=site, run=f"python3 -m http.server -b 127.0.0.1 {port}"))
@@ -65,7 +73,7 @@ async def test_a_forward_follows_a_recreated_tpu(ssh_sim, bench, tmp_path):
             while not (await exchange(url)).endswith(text.encode()):
                 await asyncio.sleep(0.1)
 
-    port, news = free_port(), []
+    news = []
     ssh_sim.add_node("one")
     async with forward(bench, find("one"), Ports(port, 0), on_news=news.append) as url:
         await serve(find("one"), "first")

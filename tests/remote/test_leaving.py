@@ -65,7 +65,7 @@ def test_a_hung_deploy_whose_terminal_has_gone_is_a_job_that_can_be_cancelled(ss
     assert (listed["action"], listed["status"]) == ("deploy", "running")
     run_cli("jobs", "cancel", listed["id"])
     until(lambda: not any(map(alive, pids_in(began))))
-    assert not is_deploying(load_settings(), [pair])
+    until(lambda: not is_deploying(load_settings(), [pair]))
 
 
 def test_a_deploy_says_when_the_babysitter_has_gone(ssh_sim, pair, project, monkeypatch):
@@ -73,7 +73,9 @@ def test_a_deploy_says_when_the_babysitter_has_gone(ssh_sim, pair, project, monk
     deploy = ["deploy", "pod", "--source", project, "--run"]
     assert "unwatched" not in run_cli(*deploy, "sleep 600").stderr
     job = run_cli("babysit", "pod", "--deploy", "--interval=0.1", "--detach", "--yes").stdout.strip()
-    assert "unwatched" not in run_cli(*deploy, "sleep 1; exit 1").stderr
+    assert "unwatched" not in run_cli(*deploy, "until [ -e ~/go ]; do sleep 0.05; done; exit 1").stderr
+    for worker in range(2):
+        (ssh_sim.worker_home("pod", worker) / "go").touch()
     until(lambda: Session(load_settings()).jobs.get(job).status != "running")
     said = run_cli(*deploy, "sleep 600").stderr
     assert "this run is unwatched" in said

@@ -48,14 +48,14 @@ async def run_to_end(bench, tpu, project, command, summary="finished 2/2"):
 
 async def test_every_run_comes_home_once_and_privately(pair, bench, project):
     await run_to_end(bench, pair, project, "echo one $TPU_WORKER_ID")
-    between = time.time()
     await run_to_end(bench, pair, project, "printf 'two\\nno end'; exit 3", "failed 2/2")
     await copy_logs(bench, pair, follow=False)
     await copy_logs(bench, pair, follow=False)
     log = at_home(pair.ref)
     assert printed(log, 1) == ["one 1", "two", "no end"]
     assert notes(log).count("exited with code 3") == 2
-    assert printed(at_home(pair.ref, between), 0) == ["two", "no end"]
+    second_began = run_copies(load_settings())[-1].run.began
+    assert printed(at_home(pair.ref, second_began), 0) == ["two", "no end"]
     assert {stat.S_IMODE(path.stat().st_mode) for path in all_scopes_folder().rglob("*")} == {0o600, 0o700}
 
 

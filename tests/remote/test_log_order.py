@@ -28,6 +28,7 @@ TURNS = """
         until [ $turn = 0 ] || [ -e {shared}/$((turn - 1)) ]; do sleep 0.02; done
         echo turn $turn
         until [ $(cat ~/.tpu-tui/runs/*/times-1 | wc -c) -gt $((turn / 2 * 16)) ]; do sleep 0.02; done
+        sleep 0.02  # files are stamped by a coarse clock
         touch {shared}/$turn
     done
 """

@@ -131,20 +131,16 @@ async def test_a_file_that_changes_is_read_again_or_refused(pair, homes, bench, 
     await pull(bench, pair, ["big"], to, on_progress=rewrite)
     assert (to / "big").read_bytes() == b"b" * size
 
-    def grow():
-        with (homes[1] / "log").open("ab", buffering=0) as stream:
-            while not stop.wait(0.0005):
-                stream.write(b"x")
+    async def download_and_grow(*arguments, **options):
+        await download(*arguments, **options)
+        with (homes[1] / "log").open("ab") as stream:
+            stream.write(b"x")
 
-    stop = threading.Event()
+    link = (await bench.pod(pair)).links[1]
+    download, link.download = link.download, download_and_grow
     (homes[1] / "log").touch()
-    (writer := threading.Thread(target=grow)).start()
-    try:
-        with pytest.raises(TpuTuiError, match="worker 1: log: it kept changing"):
-            await fetch_results(bench, pair, ["log"], to, folder="", run="a")
-    finally:
-        stop.set()
-        writer.join()
+    with pytest.raises(TpuTuiError, match="worker 1: log: it kept changing"):
+        await fetch_results(bench, pair, ["log"], to, folder="", run="a")
 
 
 async def test_no_half_file_is_left_by_a_cancel_a_drop_or_a_refused_write(openssh, pod, bench, to):

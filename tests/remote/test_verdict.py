@@ -54,20 +54,28 @@ def test_a_driver_speaks_only_for_the_helpers_of_its_own_start():
     assert verdict([driver, slice_of("running", run="b", helper=True)], ["x", "y"]).state == "running"
 
 
-def test_logs_and_status_blame_the_worker_that_raised_first(pair, project):
+def test_logs_and_status_blame_the_worker_that_raised_first(ssh_sim, pair, project):
     abort = "echo '*** Check failure stack trace: ***'; echo '    @ 0x7f00 (unknown)'; exit 134"
     run = f"""
-        if [ $TPU_WORKER_ID = 1 ]; then {RAISE}; sleep 3; else sleep 2; fi; {abort}
+        if [ $TPU_WORKER_ID = 1 ]; then {RAISE}; fi; until [ -e ~/go ]; do sleep 0.05; done; {abort}
     """
     run_cli("deploy", "pod", "--source", project, "--run", run)
+    peer, raiser = (ssh_sim.worker_home("pod", worker) for worker in range(2))
+    until(lambda: any(path.stat().st_size for path in raiser.glob(".tpu-tui/runs/*/times-1")))
+    (peer / "go").touch()
+    until(lambda: any(peer.glob(".tpu-tui/runs/*/end.json")))
+    (raiser / "go").touch()
     said = run_cli("logs", "pod", "--follow", code=1).stderr
     assert "First failure: worker 1 exited with code 134. ValueError: bad shape" in said
-    assert (row()["run"], row()["last_line"]) == ("failed", "ValueError: bad shape")
+    listed = row()
+    assert (listed["run"], listed["last_line"]) == ("failed", "ValueError: bad shape")
 
 
-async def test_following_ends_with_the_driver_although_a_daemon_stays(pair, bench, log):
+async def test_following_ends_with_the_driver_although_a_daemon_stays(pair, bench, log, monkeypatch):
+    monkeypatch.setattr("tpu_tui.remote.follow.WAIT_SECONDS", 2)  # a read that began before the driver's end
     pod = await bench._pods.of(pair)
-    command = "if [ $TPU_WORKER_ID = 0 ]; then sleep 1 9<~/dev/accel0; else sleep 600 & fi"
+    until_seen = "until grep -q used_chips $TPU_TUI_START/facts.json; do sleep 0.05; done"
+    command = f"if [ $TPU_WORKER_ID = 0 ]; then {until_seen} 9<~/dev/accel0; else sleep 600 & fi"
     for link in pod.links:
         await link.connect()
         launch = {"command": command, "folder": "", "env": {}, "defaults": pod.variables(link.number)}

@@ -29,7 +29,7 @@ IN_A_CONTAINER = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc
 
 
 def script(code, launcher=()):
-    argv = [*launcher, oldest_python(), "-I", "-B", "-c", PRELUDE + textwrap.dedent(code)]
+    argv = [*launcher, oldest_python(), "-I", "-c", PRELUDE + textwrap.dedent(code)]
     return subprocess.Popen(argv, stdout=subprocess.PIPE)
 
 

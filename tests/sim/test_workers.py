@@ -14,7 +14,9 @@ from tpu_info.proto import tpu_metric_service_pb2_grpc as stubs
 from tests.sim.liveness import is_alive
 from tests.support.helpers import eventually, need
 
-DETACH = "python3 -c 'import os, time; os.setsid(); time.sleep(600)' >/dev/null 2>&1 </dev/null & echo $!"
+# It tells its id only once it has started: in the middle of an exec, a process shows no environment.
+SLEEPER = "import os, time; os.setsid(); print(os.getpid(), flush=True); os.close(1); time.sleep(600)"
+DETACH = f"python3 -c '{SLEEPER}' 2>/dev/null </dev/null &"
 
 
 @pytest.fixture
