@@ -26,13 +26,14 @@ from tpu_tui.ops.records.plan import Create, Plan, Save, Task, Watch, own_comman
 from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.settings import Settings
-from tpu_tui.storage import lock_file, lock_waits, private_dir, state_dir, unreadable_file
+from tpu_tui.storage import lock_file, lock_waits, private_dir, state_dir, try_flock, unreadable_file
 
 # All of a user's jobs: starting them detached, finding, cancelling and pruning them.
 
 
 _KEEP_FINISHED = 200
 _KEEP_SECONDS = 30 * 86400
+_TIDYING_SECONDS = 30
 
 
 class JobTask(NamedTuple):
@@ -135,6 +136,7 @@ class Jobs:
         """One that an older version is running is taken over. A journal is made to outlast `kill -9`."""
         if job.refresh().outdated:
             _end_runner(job)
+        _outlast_runner(job)
         with self.owning(job) as lock:
             _spawn(job, lock)
 
@@ -300,6 +302,16 @@ def _end_runner(job: Job) -> None:
             runner.kill()
     for _ in Clock().turns(10, 0.02):
         if job.refresh().status != "running":
+            return
+
+
+def _outlast_runner(job: Job) -> None:
+    """A runner writes the job's end, and then tidies up with the lock still held."""
+    for _ in Clock().turns(_TIDYING_SECONDS, 0.02):
+        if job.refresh().status == "running":
+            return
+        if (probe := try_flock(job.lock_file, shared=True)) is not None:
+            os.close(probe)
             return
 
 
