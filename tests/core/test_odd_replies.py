@@ -48,6 +48,7 @@ def planned(mine, action, rows, name, zones):
 def test_one_odd_reply_at_any_request_leaves_exactly_one_tpu(sim, action, zones, oddity):
     mine, done = session(), set()
     sim.add_node("bystander", zone=A, type="v2-8")
+    sim.set_quota("queued-resources", -1)  # each round leaves one, and a slow machine has more rounds
     for nth in itertools.count():
         name = f"n{nth}"
         if action == "recreate":

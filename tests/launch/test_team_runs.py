@@ -1,8 +1,10 @@
 """Real runs, as a colleague sees them."""
 
+import fcntl
 import json
 import os
 
+import psutil
 import pytest
 
 from tests.launch.in_process import SkippingClock
@@ -14,6 +16,7 @@ from tpu_tui.ops.ledger.index import RunIndex
 from tpu_tui.ops.ledger.publishing import Publisher
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import load_settings
+from tpu_tui.storage import state_dir
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +33,15 @@ def seen_by(ben):
 
 def states(sim):
     return sorted(each["state"] for each in objects(sim).values())
+
+
+def stand_still(job):
+    """Between two of its turns at publishing."""
+    (turn,), runner = (state_dir() / "published").glob("*.lock"), psutil.Process(job.refresh().pid)
+    with turn.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        runner.suspend()
+        until(lambda: runner.status() == psutil.STATUS_STOPPED)
 
 
 def test_a_watch_publishes_to_its_last_word_and_recovers_while_the_bucket_hangs(ssh_sim, ben):
@@ -61,6 +73,7 @@ def test_a_job_can_be_resumed_while_its_last_word_hangs(ssh_sim):
 def test_one_heartbeat_does_for_a_sweep_and_a_killed_watch_is_told_of(ssh_sim, ben):
     job = start_job("launch", "lr", *NEW, counted(), "--each=N=1,2,3,4,5,6,7,8,9,10,11,12", "--parallel=1")
     until(lambda: states(ssh_sim) == ["running", *["waiting"] * 11])
+    stand_still(job)  # else its own news, such as its TPU's bill, would pass for a heartbeat
     later = Session(load_settings(), SkippingClock())
     publisher = Publisher(later, RunIndex(later))
     publisher.publish()
