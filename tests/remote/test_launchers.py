@@ -407,6 +407,23 @@ def test_a_stray_is_named_and_is_never_adopted_or_killed(outside, home, whose):
     assert (kill(), stray.poll()) == (False, None)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["train; sleep 600", "train & exec sleep 600"], ids=["gone", "a zombie"])
+def test_a_child_that_ends_during_a_look_is_no_stray(command):
+    start(command)
+    (child,) = when(lambda run: run.holders).holders
+    report = result(f"""
+        search = processes.chip_holders
+        def search_and_pause(devices):
+            found = search(devices)
+            processes.end(lambda: {{{child.pid}}} & set(processes.table()), 5)
+            return found
+        processes.chip_holders = search_and_pause
+        print(json.dumps(reports.status(["~/chip"])))
+    """)
+    assert (report["alive"], report["holders"]) == (True, [])
+
+
 def kill_the_supervisor():
     (supervisor,) = until(lambda: agents(Path.home()))
     supervisor.kill()

@@ -32,9 +32,10 @@ def status(devices: Sequence[str] = ()) -> dict[str, Any]:
         trouble = evidence.trouble(state.path("runs", kept[-1]))
         if trouble.last or report["state"] == "failed":
             report.update(cause=trouble.cause, went_wrong=trouble.at or report["ended"], helper=False)
+    if held.keys() - ours:  # a child of the run that ended during this look would pass for a stranger
+        alive = {(pid, started) for pid, (_, started) in processes.table().items()}
+        held = dict(held.items() & alive)
     holders = processes.described(held, report.get("secrets", ()))
-    # A child of the run that ended during this look would pass for a stranger.
-    holders = [each for each in holders if each["user"] != "?" or each["pid"] in processes.table()]
     return {
         **report,
         "holders": [{**holder, "ours": holder["pid"] in ours} for holder in holders],
