@@ -21,7 +21,8 @@ from tpu_tui.cli.common import (
 from tpu_tui.cli.jobs import carry_out, plan_options
 from tpu_tui.errors import BadInput, Refused
 from tpu_tui.model import Kind
-from tpu_tui.ops.planning.planner import Options, Planner, find_for_delete, plan_delete
+from tpu_tui.ops.planning.delete import find_for_delete, plan_delete
+from tpu_tui.ops.planning.planner import Options, Planner
 from tpu_tui.ops.planning.terms import BABYSIT_TERMS, Term
 from tpu_tui.ops.planning.update import UpdateOptions, edit_of, plan_update
 from tpu_tui.ops.planning.watch import plan_babysit

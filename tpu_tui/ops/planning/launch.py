@@ -435,7 +435,7 @@ def _on_existing(planner: Planner, launch: Launch, rows: list[Tpu]) -> Task:
     steps = tuple(with_labels(step, run_id, planner.session.owner) for step in steps)
     found = _what_is_on(planner, subject)
     overrides = (
-        *filter(None, map(planner.overridden, spec.refs)),
+        *filter(None, map(planner.guards.overridden, spec.refs)),
         *(f"It is in use by {each}." for each in found.anothers),
     )
     losses = [f"What is going on it now: {each}" for each in found.live]

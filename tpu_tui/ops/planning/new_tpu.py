@@ -13,7 +13,8 @@ from tpu_tui.ops.catalog import NotOffered
 from tpu_tui.ops.monitoring.quotas import Quotas
 from tpu_tui.ops.planning.create_fields import CreateOptions
 from tpu_tui.ops.planning.create_options import build_specs, create_options_of
-from tpu_tui.ops.planning.planner import Planner, claims_of, owner_words, summary_of
+from tpu_tui.ops.planning.guards import owner_words
+from tpu_tui.ops.planning.planner import Planner, claims_of, summary_of
 from tpu_tui.ops.records.plan import Create, Plan, Save, Step, Task, WaitReady, unlabelled, which
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import store_setting
@@ -64,7 +65,7 @@ def plan_create(planner: Planner, name: str, wishes: CreateOptions, *, replace_d
         clearing: list[Step] = []
         notes = [*choices, *passed_over]
         races = wishes.race and len({spec.zone for spec in specs}) > 1
-        planner.require_no_race(specs, may_wait=races)
+        planner.guards.require_no_race(specs, may_wait=races)
         leaving = {key.ref for key in planner.session.jobs.leaving()} if races else ()
         for spec in {spec.zone: spec for spec in specs}.values():  # every type has the same names
             if spec.ref in leaving or (holder := _holder_of_name(planner, spec)) is None:
@@ -73,7 +74,7 @@ def plan_create(planner: Planner, name: str, wishes: CreateOptions, *, replace_d
                 hint = "Pick another name, or add --replace to replace a dead TPU."
                 raise Refused(f"{holder.ref} already exists, and is {holder.state}.", hint)
             if holder.being_created or holder.phase is Phase.READY:
-                return replace(_accepted(holder), owner=owner_words(planner.owners.all_of(holder)[:1]))
+                return replace(_accepted(holder), owner=owner_words(planner.guards.owners.all_of(holder)[:1]))
             subject = planner.subject([holder])
             if not subject.dead:
                 hint = "--replace only replaces a dead TPU. Delete this one first, if you mean to."

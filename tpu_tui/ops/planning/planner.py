@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
@@ -11,19 +10,15 @@ from typing import TypeVar
 from tpu_tui.cloud.shapes import Reading
 from tpu_tui.cloud.source import Spec
 from tpu_tui.cloud.sources import paths_of_delete
-from tpu_tui.errors import CloudError, Gone, LocksUnknown, Refused, Reserved, TpuTuiError
-from tpu_tui.fleet.owners import OWNER_LABEL
-from tpu_tui.fleet.select import NoSuchTpu, fits, select, split_pattern
+from tpu_tui.errors import CloudError, Gone, Refused, TpuTuiError
+from tpu_tui.fleet.select import select
 from tpu_tui.fleet.snapshot import Snapshot
-from tpu_tui.model import Api, Key, Kind, Phase, Ref, Requester, Tpu, api_of, is_request, member_kind
+from tpu_tui.model import Api, Kind, Phase, Ref, Requester, Tpu, api_of, is_request, member_kind
 from tpu_tui.ops.catalog import Catalog
 from tpu_tui.ops.costs import PRICES_DATE, Price, bill_note, price
-from tpu_tui.ops.monitoring.owners import Owner, Owners
 from tpu_tui.ops.monitoring.quotas import Quotas, look_up
-from tpu_tui.ops.monitoring.sampler import can_sample
-from tpu_tui.ops.records.jobs import Awaited, awaited
+from tpu_tui.ops.planning.guards import Attempt, Guards, owner_words
 from tpu_tui.ops.records.plan import (
-    CallOff,
     Check,
     Create,
     Delete,
@@ -37,7 +32,6 @@ from tpu_tui.ops.records.plan import (
     Step,
     Target,
     Task,
-    Update,
     WaitReady,
     Watch,
     own_command,
@@ -47,7 +41,7 @@ from tpu_tui.ops.records.plan import (
 from tpu_tui.ops.records.runs import new_run_id
 from tpu_tui.ops.records.saved_specs import Saved, capture, is_dead, live_nodes
 from tpu_tui.ops.session import Session
-from tpu_tui.reservations.reservation import current_requester, reserved
+from tpu_tui.reservations.reservation import current_requester
 from tpu_tui.settings import Settings
 
 # What an action on some rows really applies to: a TPU, or the request that owns them.
@@ -124,12 +118,10 @@ def _request_of(session: Session, row: Tpu) -> Reading | None:
     return session.read("queued_resource", ref) or session.read("queued_resource", ref)
 
 
-# Building plans for TPUs that exist or once did. Planning reads the cloud, and changes nothing.
+# Plans.
 
 
 T = TypeVar("T")
-Attempt = Task | TpuTuiError | None  # None if there is nothing to do
-_UNREAD = "Not all of its workers could be read, so another person's work there may not show."
 
 
 @dataclass(frozen=True)
@@ -151,19 +143,6 @@ class _Needless(Exception):
     """There is nothing to do for this target, and nothing wrong with that."""
 
 
-def owner_words(owners: Sequence[Owner]) -> str:
-    return ", ".join(dict.fromkeys(owner.words for owner in owners))
-
-
-def _harms(task: Task, step: Step) -> bool:
-    """Whether the TPU's owner would lose it, its work or their claim to it."""
-    if isinstance(step, Update):
-        return bool(step.edit.detach) or OWNER_LABEL in (*step.edit.labels, *step.edit.remove_labels)
-    if isinstance(step, Watch):
-        return step.policy.when_done != "keep"
-    return isinstance(step, Delete | Power) and bool(task.endangered(step.change))
-
-
 def claims_of(specs: Iterable[Spec]) -> tuple[Ref, ...]:
     return tuple(dict.fromkeys(ref for spec in specs for ref in spec.refs))
 
@@ -183,11 +162,7 @@ class Planner:
         self.catalog = Catalog(session.cloud)
         self._catalogs: dict[Api, Catalog] = {"tpu": self.catalog}
         self.allows_zone: Callable[[str], bool] = lambda zone: True  # of those that a race finds by itself
-        self._behind: dict[Target, list[Tpu]] = {}  # the TPUs that each target stood for when it was read
-
-    @cached_property
-    def owners(self) -> Owners:
-        return Owners(self.session)
+        self.guards = Guards(session, self.requester, force=self.options.force)
 
     @cached_property
     def quotas(self) -> Quotas | None:
@@ -274,7 +249,7 @@ class Planner:
             if reason := tpu.why_not_power:
                 raise Refused(f"Cannot {'start' if on else 'stop'} {tpu.name}: {reason}.")
             power = Power(Target(tpu.kind, tpu.ref, tpu.id), on)
-            self._behind[power.target] = [tpu]
+            self.guards.behind[power.target] = [tpu]
             bill = (bill_note(self.session.settings, tpu.accelerator_type, tpu.scheduling, tpu.zone),)
             return Task(
                 tpu.ref,
@@ -297,7 +272,7 @@ class Planner:
             notes = ("It gets its saved settings and a fresh boot disk.",)
             steps, claims = self.bring_up([spec]), claims_of([spec])
             task = Task(spec.ref, summary_of(spec), steps, claims, notes, overrides=self._unsupported(spec))
-            return replace(task, owner=owner_words(self.owners.labelled(spec.labels)))
+            return replace(task, owner=owner_words(self.guards.owners.labelled(spec.labels)))
 
         return self.plan("restore", [(each.spec.ref, each.spec) for each in saved], task)
 
@@ -326,7 +301,7 @@ class Planner:
                 policy or RunPolicy(),
                 run or new_run_id(),
             )
-            held = map(self.overridden, subject.spec.refs) if watch.policy.may_end_runs else ()
+            held = map(self.guards.overridden, subject.spec.refs) if watch.policy.may_end_runs else ()
             return self._task(subject, (watch,), tuple(notes), overrides=tuple(filter(None, held)))
 
         return self.plan("babysit", by_resource(tpus), task)
@@ -355,8 +330,10 @@ class Planner:
         """Read afresh what these rows, which share a resource, stand for. `whole` insists on every slice."""
         subject = read_subject(self.session, rows, whole=whole)
         nodes = [node.tpu for node in subject.nodes]
-        self._behind |= {Target(node.kind, node.ref, node.id): [node] for node in nodes}
-        self._behind[subject.target] = nodes or [replace(subject.resource.tpu, labels=subject.spec.labels)]
+        self.guards.behind |= {Target(node.kind, node.ref, node.id): [node] for node in nodes}
+        self.guards.behind[subject.target] = nodes or [
+            replace(subject.resource.tpu, labels=subject.spec.labels)
+        ]
         return subject
 
     def plan(self, action: str, items: Sequence[tuple[Ref, T]], build: Callable[[T], Task]) -> Plan:
@@ -364,18 +341,20 @@ class Planner:
 
         def attempt(item: tuple[Ref, T]) -> Attempt:
             try:
-                task = self._guarded(_confirmed(build, item[1]))
+                task = self.guards.guarded(_confirmed(build, item[1]))
                 if action in ("create", "restore"):  # a watched TPU that awaits capacity has only its name
-                    taken = self.other_watches(claims_of(task.creates), must_know=False)
+                    taken = self.guards.other_watches(claims_of(task.creates), must_know=False)
                     task = replace(task, overrides=(*task.overrides, *taken.values()))
-                return self._unless_busy(task, watching=action in ("babysit", "launch"))
+                return self.guards.unless_busy(task, watching=action in ("babysit", "launch"))
             except _Needless:
                 return None
             except TpuTuiError as error:
                 return error
 
         with ThreadPoolExecutor(8) as pool:
-            results = self._with_owners(action, list(pool.map(attempt, items)))
+            results = list(pool.map(attempt, items))
+        if not (self.options.for_watch or action == "recover"):
+            results = self.guards.with_owners(results, may_force=action != "sweep")
         tasks = tuple(result for result in results if isinstance(result, Task))
         refused = [(i[0], r) for i, r in zip(items, results, strict=True) if isinstance(r, TpuTuiError)]
         if refused and not tasks and action != "sweep":
@@ -397,25 +376,6 @@ class Planner:
             bills = [bill_note(settings, one.accelerator_type, one.scheduling, zones, len(one.node_names))]
         return replace(task, notes=(*(note for note in task.notes if not note.startswith("Cost: ")), *bills))
 
-    def _unless_busy(self, task: Task, *, watching: bool) -> Task:
-        for job, progress in self.session.jobs.claiming(task.claims, watching=watching):
-            if progress.status == "running":
-                message = f"Job {job.id} ({job.plan.action}) is already at work on {task.ref.name}."
-                raise Refused(message, f"Wait for it, or run: tpu-tui jobs cancel {job.id}")
-        self.require_no_race(task.creates, may_wait=any(isinstance(s, Create) and s.race for s in task.steps))
-        return task
-
-    def require_no_race(self, specs: Sequence[Spec], *, may_wait: bool) -> None:
-        """A race could take a new TPU for its own request. Only another race waits for that to go."""
-        keys = [self.session.key(spec.kind, spec.ref) for spec in specs]
-        for job, progress in self.session.jobs.about(*keys) if keys else ():
-            is_open = progress.unfinished and progress.attempt and not progress.attempt.failed
-            if job.plan.race_of and is_open and not (may_wait and job.decided):
-                doing = "withdrawing" if job.decided else "racing for"
-                verb = "cancel" if not job.decided else "follow" if job.status == "running" else "resume"
-                message = f"Job {job.id} is still {doing} {progress.task.ref}."
-                raise Refused(message, f"Pick another name, or run: tpu-tui jobs {verb} {job.id}")
-
     def _task(
         self,
         subject: Subject,
@@ -430,90 +390,6 @@ class Planner:
             notes = (*notes, f"Its slices: {', '.join(spec.node_names)}.")
         task = Task(shown.ref, summary_of(spec, shown.state), steps, claims_of([spec]))
         return replace(task, notes=notes, losses=losses, overrides=overrides, undo=undo)
-
-    def _guarded(self, task: Task) -> Task:
-        """Every destructive step is guarded here, and again by the runner. An override is written down."""
-        steps, overrides, at_risk = [], list(task.overrides), list[Ref]()
-        for step in task.steps:
-            if isinstance(step, Delete | Power | Update):
-                endangered = task.endangered(step.change)
-                held = {ref: message for ref in endangered if (message := self.overridden(ref))}
-                step = replace(step, protected=tuple(ref for ref in endangered if ref not in held))
-                overrides += held.values()
-                at_risk += step.protected if not isinstance(step, Update) else ()
-            steps.append(step)
-        notes = (*task.notes, *self.own_locks(at_risk))
-        return replace(
-            task, steps=tuple(steps), notes=tuple(dict.fromkeys(notes)), overrides=tuple(overrides)
-        )
-
-    def _with_owners(self, action: str, results: list[Attempt]) -> list[Attempt]:
-        """One look at the workers serves all the tasks, so that a glob takes no longer than a name."""
-        if self.options.for_watch or action == "recover":
-            return results
-        at_risk = [tpu for each in results if isinstance(each, Task) for tpu in self._tpus_of(each, _harms)]
-        wanted = list(filter(can_sample, at_risk)) if self.session.settings.sample_use else []
-        unread = self.owners.look(wanted) if wanted else set()
-
-        def owned(task: Task) -> Task | Reserved:
-            shown = [owner for tpu in self._tpus_of(task) if (owner := self.owners.of(tpu))]
-            harmed = self._tpus_of(task, _harms)
-            owners = [owner for tpu in harmed for owner in self.owners.all_of(tpu)]
-            try:
-                overrides = self.taken_from(task.ref, owners, may_force=action != "sweep")
-            except Reserved as error:
-                return error
-            notes = [_UNREAD] if unread.intersection(harmed) and not overrides else []
-            if overrides and task.creates and (heirs := self.owners.labelled(task.creates[0].labels)):
-                notes.append(f"By its label, the new TPU belongs to {heirs[0].words}.")
-            task = replace(task, notes=(*task.notes, *notes), overrides=(*task.overrides, *overrides))
-            return replace(task, owner=owner_words(shown) or task.owner)
-
-        return [owned(each) if isinstance(each, Task) else each for each in results]
-
-    def _tpus_of(self, task: Task, counts: Callable[[Task, Step], bool] = lambda *_: True) -> list[Tpu]:
-        aimed = [step for step in task.steps if isinstance(step, Delete | Power | Update | Watch)]
-        return [tpu for step in aimed if counts(task, step) for tpu in self._behind.get(step.target, ())]
-
-    def taken_from(self, ref: Ref, owners: Sequence[Owner], *, may_force: bool = True) -> list[str]:
-        """The other people whom --force overrides. Without it, any is an error."""
-        others = {owner.name: owner for owner in reversed(owners) if not owner.mine}
-        messages = [f"{ref.name} belongs to {name}, {owner.why}." for name, owner in reversed(others.items())]
-        if messages and not (self.options.force and may_force):
-            raise Reserved(" ".join(messages), "Ask them, or override with --force.")
-        return messages
-
-    def own_locks(self, refs: Iterable[Ref]) -> list[str]:
-        """They stop no command of the user's, who may all the same have forgotten them."""
-        wanted = set(refs)
-        holds = [held for held in self.session.reservations.all() if held.alive] if wanted else []
-        return [
-            f"{held.name} is reserved by you: {held.summary}."
-            for held in holds
-            if any(map(held.covers, wanted)) and not held.blocks(self.requester)
-        ]
-
-    def overridden(self, ref: Ref) -> str:
-        """The reservation that --force overrides, if there is one. Without --force it is an error."""
-        try:
-            self.session.reservations.check(ref, self.requester)
-        except Reserved as error:
-            if not self.options.force:
-                raise
-            return error.message
-        return ""
-
-    def other_watches(self, refs: Iterable[Ref], *, must_know: bool) -> dict[str, str]:
-        """Those of other machines that --force overrides, in words and by id. Without it, any is an error."""
-        try:
-            watches = [held for ref in refs if (held := self.session.reservations.other_watch(ref))]
-        except LocksUnknown as unknown:
-            if must_know and not self.options.force:
-                raise
-            return {"": unknown.message} if must_know else {}
-        if watches and not self.options.force:
-            raise Reserved(reserved(watches[0]).message, "Ask them, or override with --force.")
-        return {held.id: reserved(held).message for held in watches}
 
     def _require_abandoned(self, subject: Subject) -> None:
         request = subject.resource.tpu
@@ -581,76 +457,3 @@ def _working_folder() -> str:
         return os.getcwd()
     except OSError:  # it has been removed
         return ""
-
-
-# Planning a delete, also of TPUs that a job is still bringing up, which would come back billed.
-
-
-def find_for_delete(session: Session, patterns: Sequence[str]) -> list[Tpu]:
-    """As `Session.find`, with a stand-in row for each awaited TPU that does not exist just now."""
-    pending = awaited(session.jobs, patterns)
-    if not pending:
-        return session.find(patterns, certain=True)
-    # The requests of a race stand for one TPU, which is not there yet.
-    racing = [each for each in pending if each.progress.facts.get("race") and not each.progress.created]
-    asked = {key for each in racing for key in _keys(session, each)}
-    rows = None
-    with suppress(NoSuchTpu):
-        rows = None if racing else session.find(patterns, certain=True)
-    if rows is None:
-        listed = [row for row in session.fleet().tpus if session.key_of(row) not in asked]
-        rows = [row for row in listed if any(fits(row, pattern) for pattern in patterns)]
-    present = {session.key_of(row) for row in rows}
-    absent = [
-        next(row for row in each.rows if any(fits(row, pattern) for pattern in patterns))
-        for each in pending
-        if present.isdisjoint(_keys(session, each))
-    ]
-    # Choosing among all of them together keeps a name that fits several an error.
-    chosen = select(
-        Snapshot(tuple({session.key_of(row): row for row in absent}.values()) + tuple(rows)), patterns
-    )
-    names = {split_pattern(pattern)[1] for pattern in patterns}
-    for row in chosen:
-        if row.name not in names and 0 < len(names.intersection(row.node_names)) < len(row.node_names):
-            raise _slices_go_together(row.name)
-    return chosen
-
-
-def plan_delete(planner: Planner, rows: Sequence[Tpu]) -> Plan:
-    session = planner.session
-    pending = awaited(session.jobs, [str(session.key_of(row).ref) for row in rows])
-    called_off: dict[Key, Task] = {}
-    plain, leaving = [], session.jobs.leaving()
-    for row in rows:
-        about = [each for each in pending if session.key_of(row) in _keys(session, each)]
-        # A job that someone started by hand keeps a TPU that is there; a babysitter's gives way.
-        gives_way = any(each.job.plan.parent for each in about) and session.key_of(row) not in leaving
-        if about and (not row.id or gives_way):
-            if row.queued_resource and not set(about[0].specs[0].node_names) <= {each.name for each in rows}:
-                raise _slices_go_together(row.queued_resource)
-            called_off[min(_keys(session, about[0]))] = _call_off(planner, row, about)
-        else:
-            plain.append(row)
-    plan = planner.delete(plain)
-    return replace(plan, tasks=(*plan.tasks, *called_off.values()))
-
-
-def _call_off(planner: Planner, row: Tpu, about: list[Awaited]) -> Task:
-    specs = tuple({(spec.kind, spec.zone): spec for each in about for spec in each.specs}.values())
-    names = [ref for spec in specs for ref in spec.refs]
-    owners = planner.owners.all_of(replace(row, labels=row.labels or specs[0].labels))
-    overrides = (*filter(None, map(planner.overridden, names)), *planner.taken_from(row.ref, owners))
-    jobs = ", ".join(f"{each.job.id} ({each.job.plan.action})" for each in about)
-    losses = ("The boot disks, and whatever is running. Attached data disks stay.",) if row.id else ()
-    notes = (f"Ends these jobs' work on it: {jobs}.", *planner.own_locks(names))
-    task = Task(row.ref, summary_of(specs[0], row.state), (CallOff(specs),), (), notes, losses, overrides)
-    return replace(task, owner=owner_words(owners[:1]))
-
-
-def _slices_go_together(request: str) -> Refused:
-    return Refused(f"The queued resource {request} has other slices.", f"Slices go together: name {request}.")
-
-
-def _keys(session: Session, each: Awaited) -> set[Key]:
-    return {session.key(spec.kind, spec.ref) for spec in each.specs}

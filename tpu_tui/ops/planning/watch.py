@@ -124,7 +124,7 @@ def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool, home: 
         _require_prices(session.settings, [*task.creates, spec, *elsewhere])
     if policy.may_end_runs:
         for ref in spec.refs:
-            planner.overridden(ref)
+            planner.guards.overridden(ref)
     for each in () if spec.tied_to_zone else elsewhere:
         planner.require_offered(each)
         if (
@@ -136,7 +136,7 @@ def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool, home: 
     policy = replace(policy, to=to)
     zones = tuple(dict.fromkeys((spec.zone, *policy.fallback_zones)))  # so that it may also come home
     # Two machines that watch one TPU would undo each other's recoveries.
-    taken = planner.other_watches((spec.in_zone(zone).ref for zone in zones), must_know=True)
+    taken = planner.guards.other_watches((spec.in_zone(zone).ref for zone in zones), must_know=True)
     watch = replace(watch, takes_over=tuple(filter(None, taken)))
     watch = replace(watch, policy=replace(policy, fallback_zones=zones if len(zones) > 1 else ()))
     claims, notes = claims_of(map(spec.in_zone, zones)), (*task.notes, *watch_notes(session.settings, watch))
@@ -151,7 +151,9 @@ def with_watch_checked(planner: Planner, task: Task, *, own_folder: bool, home: 
         for job, _ in session.jobs.superseded_by(task)
     )
     if policy.when_done != "keep":
-        notes += tuple(f"{lock} While it is, the TPU is kept." for lock in planner.own_locks(spec.refs))
+        notes += tuple(
+            f"{lock} While it is, the TPU is kept." for lock in planner.guards.own_locks(spec.refs)
+        )
     return replace(task, notes=notes)
 
 

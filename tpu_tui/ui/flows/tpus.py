@@ -7,8 +7,9 @@ from tpu_tui.cloud.changes import Edit, Editable, why_not_update
 from tpu_tui.errors import Gone, Reserved
 from tpu_tui.model import Tpu
 from tpu_tui.ops import locks
+from tpu_tui.ops.planning.delete import plan_delete
 from tpu_tui.ops.planning.new_tpu import save_preset
-from tpu_tui.ops.planning.planner import Options, Planner, plan_delete, summary_of
+from tpu_tui.ops.planning.planner import Options, Planner, summary_of
 from tpu_tui.ops.planning.update import plan_update
 from tpu_tui.ops.records.journal import Job
 from tpu_tui.ops.records.plan import Plan
