@@ -10,13 +10,26 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tpu_tui.storage import damaged, read_record
+from tpu_tui.text import one_line
 
 T = TypeVar("T")
 _Decoder = Callable[[Any], Any]
+_LARGEST = 10**11  # as a time, still a year that datetime can show
 
 
 class Misshapen(ValueError):
     """JSON that is not what the annotations call for."""
+
+
+def harmless(value: Any) -> Any:
+    """For JSON that other people wrote: text is made safe to print, and numbers must be in range."""
+    if isinstance(value, Mapping):
+        return {one_line(key): harmless(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [harmless(item) for item in value]
+    if isinstance(value, int | float) and not 0 <= value < _LARGEST:
+        raise Misshapen(value)
+    return one_line(value) if isinstance(value, str) else value
 
 
 def encode(value: Any) -> Any:

@@ -154,3 +154,8 @@ def _working_folder() -> str:
         return os.getcwd()
     except OSError:
         return "/"
+
+
+def as_login(name: str) -> str:
+    """How Google spells an account, or the part before its @, as a login on a worker."""
+    return re.sub(r"[^a-z0-9]", "_", name.lower())[:32]

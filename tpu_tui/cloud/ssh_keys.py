@@ -1,11 +1,11 @@
 """The ways in for an SSH key that both APIs share: `ssh-keys` in metadata, and OS Login."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
+from tpu_tui.cloud.account import as_login
 from tpu_tui.cloud.failures import unless_refused
 from tpu_tui.cloud.http import Http
 from tpu_tui.cloud.shapes import Shape, parse
@@ -22,7 +22,7 @@ class KeyAccess(ABC):
         self._settings, self._http = settings, http
 
     def account_user(self) -> str:
-        return re.sub(r"[^a-z0-9]", "_", self._account().partition("@")[0].lower())[:32]
+        return as_login(self._account().partition("@")[0])
 
     def authorize(self, tpu: Tpu, user: str, public_key: str, *, add: bool) -> str:
         """The login to use. With `add`, the key is added for it unless it is there."""

@@ -7,7 +7,7 @@ there, and unlike a get it tells a missing record from a missing bucket.
 import json
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import quote
@@ -16,7 +16,6 @@ from tpu_tui import clock, codec
 from tpu_tui.cloud.shapes import Message, WrongShape, integer, parse, timestamp
 from tpu_tui.errors import CloudError, Failure
 from tpu_tui.settings import Settings
-from tpu_tui.text import one_line
 
 if TYPE_CHECKING:
     import requests
@@ -30,7 +29,6 @@ LONGEST_RECORD = 8000  # bytes; an object's metadata may have 8 KiB
 QUICK_SECONDS = 5.0
 _KEY = "tpu-tui"
 _PAGE = 1000
-_LARGEST_NUMBER = 10**11  # as a time, still a year that datetime can show
 _OBJECT = {"name": str, "generation": integer, "updated": timestamp, "metadata": {_KEY: str}}
 _LISTING = {"kind": str, "items": [_OBJECT], "nextPageToken": str}
 
@@ -50,7 +48,7 @@ class Entry(NamedTuple):
         with suppress(ValueError, RecursionError):
             record = json.loads(self.text) if len(self.text) <= LONGEST_RECORD else None
             if isinstance(record, dict) and record.pop("format", None) in range(1, version + 1):
-                return codec.decode(wanted, _harmless(record))
+                return codec.decode(wanted, codec.harmless(record))
         return None
 
 
@@ -159,13 +157,3 @@ def _date_of(reply: "requests.Response") -> float:
         return clock.from_header(reply.headers.get("Date", ""))
     except ValueError as error:
         raise WrongShape("it has no date") from error
-
-
-def _harmless(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {one_line(key): _harmless(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_harmless(item) for item in value]
-    if isinstance(value, int | float) and not abs(value) < _LARGEST_NUMBER:
-        raise codec.Misshapen(value)
-    return one_line(value) if isinstance(value, str) else value

@@ -322,7 +322,7 @@ class Leases:
             seen=now,
         )
         terms = entry.read(Terms, FORMAT)
-        if terms is None or not (terms.id and terms.user) or min(terms.seconds or 0, terms.since or 0) < 0:
+        if terms is None or not (terms.id and terms.user):
             return unreadable
         expires = None if terms.seconds is None else entry.updated + terms.seconds
         is_yours = self._is_person and terms.user == self._user

@@ -126,7 +126,6 @@ def current_requester() -> Requester:
 
 
 FORMAT = 1
-_LARGEST = 10**11  # as a time, still a year that datetime can show
 
 
 def parse_index(text: str) -> int | None:
@@ -250,16 +249,11 @@ def decode(data: bytes) -> Reservation | None:
         # With a key missing, its default could make a lock that is held look free.
         if record.get("format") != FORMAT or not record.keys() >= _ALWAYS_STORED:
             return None
-        found = codec.decode(Reservation, {key: _harmless(record[key]) for key in _STORED & record.keys()})
+        found = codec.decode(
+            Reservation, {key: codec.harmless(record[key]) for key in _STORED & record.keys()}
+        )
     except (ValueError, RecursionError):
         return None
     if found.pid is not None:
         return replace(found, alive=may_be_running(found.pid, found.started, found.host, found.pid_space))
     return replace(found, alive=found.expires is None or time.time() < found.expires)
-
-
-def _harmless(value: Any) -> Any:
-    """Other users write these files, so text is made safe to print and numbers must be in range."""
-    if isinstance(value, int | float) and not 0 <= value < _LARGEST:
-        raise codec.Misshapen(value)
-    return one_line(value) if isinstance(value, str) else value

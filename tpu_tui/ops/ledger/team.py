@@ -143,11 +143,7 @@ def _status_in(entry: Entry) -> Published | None:
         list(map(float, status.metrics.values()))
     except ValueError:
         return None
-    amounts = [each for each in vars(status).values() if isinstance(each, int | float)]
-    amounts += [each for attempt in status.attempts for each in attempt[:2]]
-    amounts += [stay.slices for stay in status.stays]
-    amounts += [edge for stay in status.stays for period in stay.periods for edge in period]
-    return replace(status, created=min(status.created, entry.updated)) if min(amounts) >= 0 else None
+    return replace(status, created=min(status.created, entry.updated))
 
 
 def newest_first(rows: Iterable[RunRow]) -> list[RunRow]:

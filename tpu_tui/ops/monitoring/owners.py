@@ -10,6 +10,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from tpu_tui import codec
+from tpu_tui.cloud.account import as_login
 from tpu_tui.errors import TpuTuiError
 from tpu_tui.fleet.owners import OWNER_LABEL, owner_in, owner_label
 from tpu_tui.fleet.poller import in_background
@@ -158,7 +159,7 @@ class Owners:
     def _person(self, tpu: Tpu, login: str) -> str:
         """The launcher's account or ours, if Google would make this login of it. Else `user@host`."""
         for account in (*(owner.name for owner in self.labelled(tpu.labels)), self._session.owner):
-            if login in (re.sub("[^a-z0-9]", "_", part)[:32] for part in (account, account.split("@")[0])):
+            if login in (as_login(account), as_login(account.partition("@")[0])):
                 return account
         return f"{login[:_LONGEST_NAME]}@{tpu.name}"
 
