@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.runs.support import going, objects, plant, publish_as_given, team_of
-from tests.support.helpers import until
+from tests.support.helpers import run_cli, until
 from tests.support.pilot import running_app
 from tests.support.scenes import calls, session
 from tests.support.stored_runs import store_sweep
@@ -22,6 +22,7 @@ def listings(sim):
 
 @pytest.mark.parametrize("size", [(80, 24), (160, 45)], ids=["80x24", "160x45"])
 async def test_everyones_runs_are_listed_only_in_their_view_and_others_are_read_only(sim, monkeypatch, size):
+    monkeypatch.setattr("tpu_tui.ui.state.runs._TEAM_SECONDS", 600)  # so that listings can be counted
     team_of(sim, monkeypatch)
     store_sweep(session().settings, "lr", {"1e-3": 2.5, "3e-4": 2.25})
     publish_as_given("b0", going("lr-0", ago=1, sweep="lr", job="bens", swept={"LR": "[/b]"}))
@@ -64,3 +65,20 @@ async def test_our_own_runs_show_while_the_bucket_cannot_be_read(sim, monkeypatc
         await user.sees("1 run finished")
         await user.press("R")
         await user.sees("Runs (1)", "the team's cannot be read", "Cannot use the team's bucket")
+
+
+async def test_an_open_app_follows_the_setting(sim, monkeypatch):
+    team_of(sim, monkeypatch)
+    publish_as_given("b1", going("big"))
+    monkeypatch.delenv("TPU_TUI_TEAM_BUCKET")
+    store_sweep(session().settings, "lr", {"1e-3": 2.5})
+    async with running_app() as user:
+        await user.sees("1 run finished")
+        await user.press("R")
+        await user.sees("Runs (1)")
+        assert "OWNER" not in user.screen
+        await asyncio.to_thread(run_cli, "config", "set", "team_bucket", "gs://lab")
+        await user.sees("Runs (2)", "OWNER", "ben")
+        await user.until(lambda: len(objects(sim)) == 2)
+        await asyncio.to_thread(run_cli, "config", "unset", "team_bucket")
+        await user.sees("Runs (1)")

@@ -109,6 +109,15 @@ class Session:
         """Only if that setting names one."""
         return self._sources.team_bucket(self.settings.team_bucket)
 
+    def follow_team_bucket(self) -> str:
+        """Take up that setting as it is now, and return it: a watch or the app may stay open for days."""
+        with self._choosing:
+            if self.settings.origins.get("team_bucket", str(config_file())) == str(config_file()):
+                with suppress(TpuTuiError):  # someone is editing the file, so its last word stands
+                    if (folder := stored_setting("team_bucket") or "") != self.settings.team_bucket:
+                        self.settings, self._reservations = replace(self.settings, team_bucket=folder), None
+            return self.settings.team_bucket
+
     def how_it_ended(
         self, kind: Kind, ref: Ref, created: float | None, related: Sequence[str] = ()
     ) -> "End | None":
@@ -138,17 +147,10 @@ class Session:
 
     @property
     def reservations(self) -> Reservations:
-        """With the team's bucket as it is set now: a watch lasts for days, and must see a later lock."""
+        self.follow_team_bucket()
         with self._choosing:
-            if self.settings.origins.get("team_bucket", str(config_file())) == str(config_file()):
-                with suppress(TpuTuiError):  # someone is editing the file, so its last word stands
-                    self._use_team_bucket(stored_setting("team_bucket") or "")
             self._reservations = self._reservations or Reservations(self.settings, self.pool, self._leases())
             return self._reservations
-
-    def _use_team_bucket(self, folder: str) -> None:
-        if folder != self.settings.team_bucket:
-            self.settings, self._reservations = replace(self.settings, team_bucket=folder), None
 
     def _leases(self) -> Leases | None:
         if not ((folder := self.settings.team_bucket) and self.settings.project):

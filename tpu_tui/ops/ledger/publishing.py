@@ -22,7 +22,6 @@ from tpu_tui.ops.ledger.index import RunIndex
 from tpu_tui.ops.ledger.published import HEARTBEAT_SECONDS, Published, object_name, published, text_of
 from tpu_tui.ops.ledger.rows import RunRow
 from tpu_tui.ops.session import Session
-from tpu_tui.settings import load_settings
 from tpu_tui.storage import file_key, lock_file, lock_waits, state_dir, write_record
 
 FORMAT = 1
@@ -182,9 +181,8 @@ def publishing(session: Session) -> Iterator[None]:
     over, publishers = threading.Event(), dict[str, Publisher]()
 
     def publish(seconds: float) -> bool:
-        """A watch lasts for days, in which the setting may come or go."""
         try:
-            if bucket := load_settings(session.settings.configuration).team_bucket:
+            if bucket := session.follow_team_bucket():
                 if bucket not in publishers:
                     own = Session(replace(session.settings, team_bucket=bucket), session.clock)
                     publishers[bucket] = Publisher(own, RunIndex(own))

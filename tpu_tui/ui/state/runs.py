@@ -103,6 +103,7 @@ class Team:
     """Both ways with the team's bucket, on threads of their own, so that a slow one holds up nothing."""
 
     def __init__(self, session: Session, index: RunIndex) -> None:
+        self.bucket = session.settings.team_bucket
         self._runs, self._publisher = TeamRuns(session, index), Publisher(session, index)
         self.rows: Sequence[RunRow] = ()
         self.note = "reading the team's…"
@@ -170,7 +171,7 @@ class RunsState:
     def __init__(self, session: Session) -> None:
         self._session, self.index = session, RunIndex(session)
         self.rows: Sequence[RunRow] = ()  # this machine's, newest first
-        self.team = Team(session, self.index) if session.settings.team_bucket else None
+        self.team: Team | None = None
         self.all_rows: Sequence[RunRow] = ()  # with the team's
         self._team_rows: Sequence[RunRow] = ()
         self.entries: Sequence[Entry] = ()
@@ -182,7 +183,9 @@ class RunsState:
         self._tpus: tuple[Snapshot, RunRow, list[Tpu]] | None = None
 
     def read(self, last_open: float) -> list[TpuTuiError]:
-        rows, others = self.index.rows(), self.team.rows if self.team else self._team_rows
+        if (bucket := self._session.settings.team_bucket) != (self.team.bucket if self.team else ""):
+            self.team = Team(self._session, self.index) if bucket else None
+        rows, others = self.index.rows(), self.team.rows if self.team else ()
         if rows is not self.rows or others is not self._team_rows:
             every = newest_first({row.id: row for row in (*others, *rows)}.values()) if others else rows
             self.all_rows, self.rows, self._team_rows = every, rows, others

@@ -82,11 +82,12 @@ def _owner(entry: Entry) -> Span:
     return Span(first_name(row.owner) or "?", "violet")
 
 
+_OWNER = Column("OWNER", _owner, most=12, key=lambda entry: entry.runs[0].owner or None)
+
+
 class RunTable(MainTable[Entry]):
     def __init__(self, state: FleetState) -> None:
-        super().__init__(
-            self._columns(bool(state.session.settings.team_bucket)), lambda entry: entry.id, id="runs"
-        )
+        super().__init__(self._columns(), lambda entry: entry.id, id="runs")
         self.sorted_by = self._by_age = next(column for column in self.columns if column.title == "AGE")
         self._state = state
         self._entries: Sequence[Entry] | None = None  # until they have been read
@@ -98,7 +99,7 @@ class RunTable(MainTable[Entry]):
         self._count, self._cost = 0, ""
         self._kept_cells = lru_cache(_KEPT_ROWS)(lambda entry, *_: MainTable.cells(self, entry))
 
-    def _columns(self, of_team: bool) -> list[Column[Entry]]:
+    def _columns(self) -> list[Column[Entry]]:
         def finite_loss(entry: Entry) -> float | None:
             return loss if (loss := _loss(entry)) is not None and math.isfinite(loss) else None
 
@@ -108,7 +109,6 @@ class RunTable(MainTable[Entry]):
 
         return [
             Column("RUN", self._title, most=36, key=lambda e: e.name_order),
-            *[Column("OWNER", _owner, most=12, key=lambda e: e.runs[0].owner or None)] * of_team,
             Column("STATE", lambda e: run_state(e.state), key=lambda e: STATES.index(e.state)),
             Column("VARIABLES", self._variables, key=lambda e: sort_value("variables", e.runs[0])),
             Column("LOSS", self._loss, right=True, key=finite_loss),
@@ -173,6 +173,9 @@ class RunTable(MainTable[Entry]):
         runs = self._state.runs
         if team := runs and runs.team:
             team.look()
+            if _OWNER not in self.columns:
+                self.columns, self._entries = [self.columns[0], _OWNER, *self.columns[1:]], None
+                self._kept_cells.cache_clear()
         if runs and runs.entries is not self._entries:
             self._entries, self._count = runs.entries, len(runs.all_rows)
             self._texts = {each.id: each.text for entry in runs.entries for each in entry.members or (entry,)}
