@@ -1,6 +1,7 @@
 import pytest
 
-from tests.launch.in_process import SkippingClock
+from tests.launch.in_process import SkippingClock, is_changing
+from tests.launch.support import a_run_is_busy
 from tpu_tui.ops.session import Session
 from tpu_tui.settings import load_settings
 
@@ -16,8 +17,8 @@ def brisk(ssh_sim, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def here(monkeypatch):
-    """A session with default settings, whose waits can be skipped."""
+def here(ssh_sim, monkeypatch):
+    """A session with default settings, whose waits can be skipped once each run has ended or `WAITS`."""
     for name in ("BABYSIT_INTERVAL", "SETTLE_TIME", "POLL_INTERVAL"):
         monkeypatch.delenv(f"TPU_TUI_{name}")
-    return Session(load_settings(), SkippingClock())
+    return Session(load_settings(), SkippingClock(lambda: is_changing(ssh_sim) or a_run_is_busy(ssh_sim)))

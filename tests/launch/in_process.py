@@ -1,7 +1,9 @@
 """Running jobs on a thread of the test, with default settings, on a clock that skips their waits."""
 
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support.scenes import ZONE
@@ -14,13 +16,28 @@ from tpu_tui.ops.runs.controller import watch_job
 from tpu_tui.remote.deploys.recipes import Recipe
 
 
-class SkippingClock(Clock):
-    """Time passes as usual while any thread works. Once all of them sleep, it jumps to the first to wake."""
+@dataclass(eq=False)
+class _Nap:
+    end: float
+    until: Callable[[], bool] | None
 
-    def __init__(self):
+    def is_over(self, now):
+        if now < self.end and self.until and self.until():
+            self.end = now  # `until` may say so only once
+        return now >= self.end
+
+
+class SkippingClock(Clock):
+    """Time passes as usual while anything works. Once all tasks sleep, it jumps to the first to wake.
+
+    `is_busy` tells of work outside the job, which takes real time too.
+    """
+
+    def __init__(self, is_busy=lambda: False):
         self.skipped = 0.0
-        self._limit = 0.0
-        self._wakes = {}  # by thread; None while it works
+        self.job = None  # the watch
+        self._is_busy = is_busy
+        self._naps = []
         self._changed = threading.Condition()
 
     def now(self):
@@ -30,43 +47,45 @@ class SkippingClock(Clock):
         return super().awake() + self.skipped
 
     def sleep(self, seconds, until=None):
-        thread, end = threading.current_thread(), self.awake() + seconds
-        try:
-            while not (until and until()) and self.awake() < end:
-                with self._changed:
-                    self._wakes[thread] = end
-                    if not self._skip():
-                        self._changed.wait(0.01)
-        finally:
-            with self._changed:
-                self._wakes[thread] = None
+        if seconds <= 0:
+            return
+        with self._changed:
+            self._naps.append(nap := _Nap(self.awake() + seconds, until))
+            self._changed.notify_all()
+            try:
+                while not nap.is_over(self.awake()):
+                    self._changed.wait(0.01)
+            finally:
+                self._naps.remove(nap)
 
     def let_pass(self, seconds, unless=lambda: False):
-        """Waits are skipped only during this, so a test can act at a known time."""
-        self._limit = self.awake() + seconds
-        while self.awake() < self._limit and not unless():
-            with self._changed:
+        """Whether `unless` came true. Only this skips, so a test that lags misses nothing."""
+        limit = self.awake() + seconds
+        with self._changed:
+            while True:
+                at_rest = self._is_at_rest()  # first, so that `unless` sees all that was done
+                if (happened := unless()) or self.awake() >= limit:
+                    return bool(happened)
+                if at_rest:
+                    self.skipped += max(0, min([limit, *(nap.end for nap in self._naps)]) - self.awake())
+                    self._changed.notify_all()
                 self._changed.wait(0.01)
-        self._limit = 0.0
 
-    def _a_job_is_between_threads(self):
-        """Just begun or nearly over, it has no thread that this clock knows of. Threads come oldest first."""
-        threads = [
-            each for each in threading.enumerate() if each in self._wakes or each.name.startswith("job-")
-        ]
-        return bool(threads) and threads[-1] not in self._wakes
+    def _is_at_rest(self):
+        """Tasks are counted, since one that is starting or ending has no thread that sleeps."""
+        own = sum(progress.status == "running" for progress in self.job.refresh().tasks)
+        children = sum(thread.name.startswith("job-") for thread in threading.enumerate())  # of one task each
+        return (
+            len(self._naps) >= own + children
+            and not self._is_busy()
+            and not any(nap.is_over(self.awake()) for nap in self._naps)
+        )
 
-    def _skip(self):
-        wakes = [wake for thread, wake in self._wakes.items() if thread.is_alive()]
-        if (
-            None in wakes
-            or self._a_job_is_between_threads()
-            or (gap := min(*wakes, self._limit) - self.awake()) <= 0
-        ):
-            return False
-        self.skipped += gap
-        self._changed.notify_all()
-        return True
+
+def is_changing(sim):
+    """Whether the simulator is taking something from one state to the next."""
+    with sim._cloud.clock.lock:
+        return bool(sim._cloud.clock._due)
 
 
 @contextmanager
@@ -74,6 +93,7 @@ def watching(session, plan, job_id=""):
     """Yields the job. One that has not ended by then is cancelled."""
     with ExitStack() as ownership:
         job, _ = ownership.enter_context(session.jobs.created(plan, job_id))
+        session.clock.job = job
         runner = threading.Thread(target=watch_job, args=(session, job))
         runner.start()
         try:
@@ -100,8 +120,7 @@ def launch(here, run, setup="", each=(), parallel=None, **terms):
 
 def hours_until(here, condition, most):
     began = here.clock.now()
-    here.clock.let_pass(most * HOUR, condition)
-    assert condition()
+    assert here.clock.let_pass(most * HOUR, condition)
     return (here.clock.now() - began) / HOUR
 
 

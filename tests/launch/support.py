@@ -1,3 +1,4 @@
+import glob
 import json
 import os
 import subprocess
@@ -30,8 +31,9 @@ def go():
 
 
 def launched(*args, name="pod", workers=1):
+    """Once the command has begun, and the job has recorded that and has seen it running."""
     job = start_job("launch", name, *args)
-    until(lambda: starts(name) >= workers or job.refresh().status != "running")
+    until(lambda: (starts(name) >= workers and is_seen_running(job)) or job.refresh().status != "running")
     assert job.refresh().status == "running", job.detail
     return job
 
@@ -65,9 +67,30 @@ def after_looks(sim, job, count=20, verb="get"):
     until(lambda: len(calls(sim, verb)) > before + count or job.refresh().status != "running")
 
 
+def is_seen_running(job):
+    return job.refresh().tasks[0].facts.get("run", {}).get("seen") == "running"
+
+
 def seen_running(job):
-    until(lambda: job.refresh().tasks[0].facts.get("run", {}).get("seen") == "running")
+    until(lambda: is_seen_running(job))
     return job
+
+
+# A command's word that it has done all that it will do by itself.
+WAITS = ': > "$TPU_TUI_START/waits"'
+LASTS = f"{WAITS}; exec sleep 600"
+
+
+def a_run_is_busy(sim):
+    """Whether a start on a ready TPU has neither ended nor reached `WAITS`."""
+    disks = [sim.root / "workers" / node["id"] for node in sim.nodes() if node["state"] == "READY"]
+    folders = [disk / each for disk in disks for each in glob.glob("*/home/.tpu-tui/runs/0*", root_dir=disk)]
+    return not all((folder / "waits").exists() or (folder / "end.json").exists() for folder in folders)
+
+
+def hold_looks_while_busy(sim):
+    """So that a short limit cannot cut off a command that is only slow."""
+    sim.on_request = lambda *_: until(lambda: not a_run_is_busy(sim))
 
 
 def told(name="pod"):

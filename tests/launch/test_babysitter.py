@@ -5,10 +5,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.launch.support import NEW, babysat, counted, events, go, starts
+from tests.remote.support import alive
 from tests.support.helpers import TPU_TUI, run_cli, until
 from tests.support.scenes import SPOT, calls, ended, happened, once_at, session, start_job
 
@@ -95,7 +95,7 @@ def test_a_command_that_keeps_running_does_not_stop_the_watching(pod):
         pod.preempt("pod")
         until(lambda: len(Path("pids").read_text().split()) == times)  # noqa: B023
     first = int(Path("pids").read_text().split()[0])
-    until(lambda: not psutil.pid_exists(first) or psutil.Process(first).status() == "zombie")
+    until(lambda: not alive(first))
     assert (len(happened(pod, "created")), job.refresh().status) == (2, "running")
 
 
@@ -175,6 +175,13 @@ def test_while_it_waits_out_a_stockout_wait_waits_and_delete_calls_it_off(ssh_si
 
 def test_delete_also_takes_what_a_recovery_has_just_asked_for(pod):
     job = watching(start_job("babysit", "pod"))
+
+    def hold_polls(request, phase):
+        """Or the recovery may hear that its create was called off before the delete has said why."""
+        if request.verb == "operation" and len(happened(pod, "deleted")) == 2:
+            until(lambda: job.refresh().tasks[0].stop)
+
+    pod.on_request = hold_polls
     with pod.hold("create"):
         pod.preempt("pod")
         until(lambda: happened(pod, "created"))

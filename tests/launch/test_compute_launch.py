@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch.support import after_looks, counted, go, launched, seen_running, starts
+from tests.launch.support import after_looks, counted, go, launched, starts
 from tests.support.compute import A, B, nothing_left, rows
 from tests.support.helpers import until
 from tests.support.scenes import calls, ended, happened, kill_runner, start_job
@@ -60,7 +60,7 @@ def test_a_vm_that_is_preempted_while_it_is_created_is_asked_for_again(ssh_sim, 
 
 def test_a_slice_that_a_few_reads_miss_has_not_been_deleted(ssh_sim):
     shape = ["--zone=us-east1-d", "--api=compute", "--accelerator-type=v6e-8", "--topology=2x4", "--spot"]
-    job = seen_running(launched(*shape, counted(), "--when-done=delete", workers=2))
+    job = launched(*shape, counted(), "--when-done=delete", workers=2)
     ssh_sim.fail("missing", "get_group", times=3)
     after_looks(ssh_sim, job, 8, "get_group")
     go()

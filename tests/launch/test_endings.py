@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import threading
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -14,23 +15,24 @@ from tests.launch.support import (
     NEW,
     RESULT,
     TO_THE_END,
+    WAITS,
     after_looks,
     colleague,
     counted,
     events,
     go,
+    hold_looks_while_busy,
     launched,
     result,
     run_of,
-    seen_running,
     starts,
     stray,
     told,
 )
-from tests.remote.support import listing
+from tests.remote.support import alive, listing
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import ZONE, ended, kill_runner, once_at, session, start_job
-from tpu_tui.storage import state_dir
+from tpu_tui.storage import state_dir, try_flock
 
 
 def was_kept(sim, job, why):
@@ -64,7 +66,7 @@ def test_chips_that_something_else_holds_keep_the_tpu(ssh_sim):
 
 
 def test_work_that_begins_after_the_last_look_is_seen_at_the_gate(ssh_sim):
-    job = seen_running(launched(*NEW, counted().replace("=", f"={HOLD}; ", 1), "--when-done=delete"))
+    job = launched(*NEW, counted().replace("=", f"={HOLD}; ", 1), "--when-done=delete")
     with ExitStack() as held:
 
         def is_about_to_delete(request, phase):
@@ -116,9 +118,10 @@ def test_a_limit_gives_the_run_time_to_save_and_says_when_that_was_too_little(
 ):
     monkeypatch.setenv("TPU_TUI_STOP_GRACE", grace)
     save = "for n in 1 2 3 4 5 6 7; do echo $n > out/$n; sleep 1; done; exit"
-    run = f"--run={HOLD}; mkdir out; trap '{save}' TERM; while :; do sleep 0.1; done"
-    said = run_cli("launch", "pod", *NEW, run, "--max-time=2s", *TO_THE_END, "-y", code=1).stderr
-    assert ("cut short" in said, len(os.listdir("../home-results/out")) < 7) == (cut, cut)
+    run = f"--run={HOLD}; {RESULT}; trap '{save}' TERM; {WAITS}; while :; do sleep 0.1; done"
+    hold_looks_while_busy(ssh_sim)
+    said = run_cli("launch", "pod", *NEW, run, "--max-time=1s", *TO_THE_END, "-y", code=1).stderr
+    assert ("cut short" in said, Path("../home-results/out/7").exists()) == (cut, not cut)
 
 
 def test_each_launch_has_a_folder_of_its_own_which_is_never_sent_as_code(ssh_sim):
@@ -152,7 +155,7 @@ def test_results_come_home_before_the_end_has_settled(ssh_sim, monkeypatch):
 
 def test_a_run_that_finished_before_a_reboot_is_fetched_and_not_run_again(ssh_sim, monkeypatch):
     monkeypatch.setenv("TPU_TUI_SETTLE_TIME", "0")
-    kill_runner(job := seen_running(launched(*NEW, counted(RESULT), *TO_THE_END)))
+    kill_runner(job := launched(*NEW, counted(RESULT), *TO_THE_END))
     go()
     run_cli("logs", "pod", "--follow")
     ssh_sim.reboot("pod")
@@ -162,7 +165,8 @@ def test_a_run_that_finished_before_a_reboot_is_fetched_and_not_run_again(ssh_si
 
 @pytest.mark.parametrize("limit", [["--max-time=2s"], []])
 def test_a_new_tpu_that_ssh_never_reaches_holds_nothing_and_is_deleted(ssh_sim, monkeypatch, limit):
-    for name, value in {"SSH_PROXY_COMMAND": "false", "SSH_WAIT": "0", "WAIT_TIMEOUT": "2"}.items():
+    patience = "600" if limit else "2"  # a short one would let the limit call the create off
+    for name, value in {"SSH_PROXY_COMMAND": "false", "SSH_WAIT": "0", "WAIT_TIMEOUT": patience}.items():
         monkeypatch.setenv(f"TPU_TUI_{name}", value)
     run_cli("launch", "pod", *NEW, "--run=true", *limit, *TO_THE_END, "-y", code=1)
     assert (ssh_sim.nodes(), len(ssh_sim.removals)) == ([], 1)
@@ -193,14 +197,24 @@ def test_status_and_history_say_that_a_job_was_killed_and_how_to_resume_it(ssh_s
     assert f"jobs resume {job.id}" in message
 
 
+def test_a_resume_waits_for_a_runner_that_is_still_tidying_up():
+    job = launched(*NEW, counted())
+    run_cli("jobs", "cancel", job.id)
+    threading.Timer(1.5, os.close, [until(lambda: try_flock(job.lock_file))]).start()
+    session().jobs.resume(job)
+    go()
+    assert ended(job).status == "done"
+
+
 def test_a_failed_launch_whose_tpu_is_gone_cannot_be_resumed(ssh_sim):
     deleted = start_job("launch", "a", *NEW, "--run=false", "--when-done=delete")
     kept = start_job("launch", "b", *NEW, "--run=false")
     assert (ended(deleted).status, ended(kept).status) == ("failed", "failed")
     ssh_sim.remove_node("b")
+    before = told("*")
     for job in (deleted, kept):
         assert "Launch it again" in run_cli("jobs", "resume", job.id, "--yes", code=1).stderr
-    assert not told("*")["unwatched"]
+    assert told("*").get("unwatched") == before.get("unwatched")
 
 
 def test_code_is_stored_once_and_secrets_go_with_the_tpu(ssh_sim, monkeypatch):
@@ -211,6 +225,7 @@ def test_code_is_stored_once_and_secrets_go_with_the_tpu(ssh_sim, monkeypatch):
         for name in "abc"
     ]
     assert [ended(job).status for job in jobs] == ["done"] * 3
+    until(lambda: not any(alive(job.pid) for job in jobs))  # each tidies up after its end
     stored = [path for path in state_dir().rglob("*") if path.is_file()]
     assert sum(path.stat().st_size for path in stored) < 1_500_000
     assert not [path for path in stored if canary.encode() in path.read_bytes()]
@@ -224,7 +239,7 @@ def test_a_launch_over_several_zones_prints_each_line_once(ssh_sim):
 
 def test_giving_up_on_a_stockout_quotes_it(ssh_sim):
     ssh_sim.stockout(ZONE)
-    said = run_cli("launch", "pod", *NEW, "--run=true", "--max-time=3s", "-y", code=1).stderr
+    said = run_cli("launch", "pod", *NEW, "--run=true", "--max-time=1s", "-y", code=1).stderr
     assert re.search("The last error: .*capacity", said)
 
 
@@ -269,7 +284,7 @@ def test_a_request_that_a_lock_keeps_from_being_withdrawn_is_kept(ssh_sim):
 
 
 def test_a_setup_by_hand_does_not_take_the_place_of_a_run_that_is_owed(ssh_sim, tmp_path):
-    job = seen_running(launched(*NEW, f"--setup=[ ! -e {tmp_path}/broken ]", counted(), "--interval=1"))
+    job = launched(*NEW, f"--setup=[ ! -e {tmp_path}/broken ]", counted(), "--interval=1")
     (tmp_path / "broken").touch()
     ssh_sim.preempt("pod")
     until(lambda: "failed" in events(job))

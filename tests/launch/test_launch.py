@@ -4,7 +4,20 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch.support import NEW, RESULT, TO_THE_END, counted, events, go, launched, result, starts
+from tests.launch.support import (
+    LASTS,
+    NEW,
+    RESULT,
+    TO_THE_END,
+    counted,
+    events,
+    go,
+    hold_looks_while_busy,
+    launched,
+    result,
+    seen_running,
+    starts,
+)
 from tests.support.helpers import TPU_TUI, run_cli, until
 from tests.support.openssh import make_key
 from tests.support.scenes import ZONE, calls, ended, happened, kill_runner, session, start_job
@@ -100,7 +113,7 @@ def test_a_tpu_that_arrives_later_gets_the_code_as_it_was(ssh_sim):
 
 def test_a_preempted_run_comes_back_in_another_zone_and_its_log_survives(ssh_sim):
     job = launched(f"--zone={A},{B}", "--accelerator-type=v2-8", "--spot", counted(RESULT), *TO_THE_END)
-    until(lambda: run_copies(session().settings, "pod") and "training" in run_cli("logs", "pod").stdout)
+    until(lambda: any(copy.segments(0).end() for copy in run_copies(session().settings, "pod")))
     ssh_sim.fail("stockout", zone=A, times=None)
     ssh_sim.preempt("pod")
     until(lambda: starts() == 2)
@@ -121,7 +134,9 @@ def test_a_data_disk_keeps_it_in_its_zone(ssh_sim):
 
 
 def test_a_failure_on_one_worker_stops_the_rest_and_restarts_until_the_limit(ssh_sim):
-    run = f"--run=echo x >> {Path.cwd().parent}/starts-pod; [ $TPU_WORKER_ID = 1 ] && exit 3; exec sleep 600"
+    file = Path.cwd().parent / "starts-pod"
+    both_began = f"until [ $(wc -l < {file}) -ge $((2 * TPU_RUN_ATTEMPT)) ]; do sleep 0.05; done"
+    run = f"--run=echo x >> {file}; {both_began}; [ $TPU_WORKER_ID = 1 ] && exit 3; exec sleep 600"
     said = run_cli(
         "launch",
         "pod",
@@ -141,7 +156,7 @@ def test_a_failure_on_one_worker_stops_the_rest_and_restarts_until_the_limit(ssh
 
 @pytest.mark.parametrize("trouble", ["missing", "unwritable"])
 def test_a_tpu_is_kept_if_its_results_could_not_be_fetched(ssh_sim, trouble):
-    job = launched(*NEW, counted("true" if trouble == "missing" else RESULT), *TO_THE_END)
+    job = launched(*NEW, counted("true" if trouble == "missing" else RESULT), *TO_THE_END, "--interval=0.03")
     if trouble == "unwritable":
         Path("../home-results").write_text("a file is in the way")
     go()
@@ -150,7 +165,8 @@ def test_a_tpu_is_kept_if_its_results_could_not_be_fetched(ssh_sim, trouble):
 
 
 def test_max_time_ends_a_run_and_brings_home_what_there_is(ssh_sim):
-    flags = [f"--run={RESULT}; exec sleep 600", "--max-time=2s", "--pull=never-made", *TO_THE_END, "-y"]
+    hold_looks_while_busy(ssh_sim)
+    flags = [f"--run={RESULT}; {LASTS}", "--max-time=1s", "--pull=never-made", *TO_THE_END, "-y"]
     assert "time is up" in run_cli("launch", "pod", *NEW, *flags, code=1).stderr
     assert (result(), ssh_sim.nodes()) == ("one\n", [])
 
@@ -230,6 +246,7 @@ def test_a_sweep_gives_each_member_its_value_and_they_are_independent(ssh_sim):
 def test_slices_are_one_job_and_come_back_as_a_whole(ssh_sim):
     job = start_job("launch", "ms", *NEW, "--queued", "--node-count=2", counted(RESULT), *TO_THE_END)
     until(lambda: starts("ms-0") == starts("ms-1") == 1)
+    seen_running(job)
     ssh_sim.update_node("ms-1", state="PREEMPTED")
     until(lambda: starts("ms-0") == starts("ms-1") == 2)
     go()

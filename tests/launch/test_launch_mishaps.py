@@ -5,16 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from tests.launch.support import (
+    LASTS,
     NEW,
     RESULT,
     TO_THE_END,
+    a_run_is_busy,
     after_looks,
     counted,
     events,
     go,
+    hold_looks_while_busy,
     launched,
     run_of,
-    seen_running,
     starts,
 )
 from tests.support.helpers import run_cli, until
@@ -59,9 +61,9 @@ def test_results_on_an_unhealthy_tpu_are_fetched(ssh_sim):
 
 def test_a_run_that_finished_while_nothing_watched_is_not_out_of_time(ssh_sim):
     job = launched(*NEW, counted(RESULT), "--max-time=1h", *TO_THE_END)
-    seen_running(job)
     kill_runner(job)
     go()
+    until(lambda: not a_run_is_busy(ssh_sim))
     run = run_of(job)
     run.update(replace(run.status, clock_from=run.status.clock_from - 7200))
     ssh_sim.fail("lost_request", "get", times=6)  # the network is not back yet
@@ -108,7 +110,6 @@ def test_max_time_ends_a_launch_on_a_request_that_was_already_waiting(ssh_sim, m
 
 def test_a_worker_that_comes_back_with_an_empty_disk_gets_the_run_again(ssh_sim):
     job = launched(*NEW, counted())
-    seen_running(job)
     ssh_sim.update_node("pod", state="REPAIRING")
     after_looks(ssh_sim, job, 3)
     shutil.rmtree(ssh_sim.worker_home("pod", 0) / ".tpu-tui")
@@ -121,14 +122,12 @@ def test_a_login_that_expires_in_the_queue_is_notified(ssh_sim):
         job = start_job("launch", "pod", *NEW, "--queued", "--run=true")
         until(lambda: "in the queue" in job.refresh().detail)
         ssh_sim.fail("unauthenticated", "get_queued", times=None)
-        until(lambda: "log in" in job.refresh().detail, 20)
-        after_looks(ssh_sim, job, 8, "get_queued")
-        assert "login" in events(job), job.detail
+        until(lambda: "log in" in job.refresh().detail)
+        until(lambda: "login" in events(job))
 
 
 def test_a_failure_that_is_over_leaves_the_row(ssh_sim, tmp_path):
     job = launched(*NEW, f"--setup=[ ! -e {tmp_path}/index-is-down ]", counted())
-    until(lambda: run_of(job).status.started)
     (tmp_path / "index-is-down").touch()
     ssh_sim.preempt("pod")
     until(lambda: "failed" in events(job))
@@ -141,10 +140,11 @@ def test_a_start_counts_though_its_job_ends_during_the_look_that_finds_the_tpu_d
     setup = f"--setup=touch {tmp_path}/set-up; until [ -e {tmp_path}/may-start ]; do sleep 0.05; done"
     job = start_job("launch", "pod", *NEW, setup, counted())
     until((tmp_path / "set-up").exists)
+    deploying = session().jobs.get(job.refresh().tasks[0].facts["recovery"])
 
     def start_and_preempt():
         (tmp_path / "may-start").touch()
-        until(lambda: session().jobs.get(job.refresh().tasks[0].facts["recovery"]).status == "done")
+        until(lambda: deploying.refresh().status == "done")
         ssh_sim.preempt("pod")
 
     with once_at(ssh_sim, lambda request, phase: request.verb == "get", start_and_preempt):
@@ -153,7 +153,8 @@ def test_a_start_counts_though_its_job_ends_during_the_look_that_finds_the_tpu_d
 
 
 def test_max_time_keeps_a_tpu_on_which_no_result_was_found(ssh_sim):
-    flags = [f"--run={RESULT}; exec sleep 600", "--max-time=2s", "--pull=otu", "--when-done=delete", "-y"]
+    hold_looks_while_busy(ssh_sim)
+    flags = [f"--run={RESULT}; {LASTS}", "--max-time=1s", "--pull=otu", "--when-done=delete", "-y"]
     said = run_cli("launch", "pod", *NEW, *flags, code=1).stderr
     assert ssh_sim.nodes(), said[-200:]
 

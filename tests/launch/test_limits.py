@@ -8,12 +8,15 @@ import pytest
 from tests.launch.in_process import HOUR, hours_until, is_over, launch, watching
 from tests.launch.support import (
     HOLD,
+    LASTS,
     NEW,
     NO_CHIPS,
     RESULT,
     TO_THE_END,
     counted,
     events,
+    hold_looks_while_busy,
+    is_seen_running,
     launched,
     result,
     run_of,
@@ -33,7 +36,7 @@ TO_HOME = {"pull": ("out",), "to": "../home-results", "when_done": "delete"}
 
 
 def is_running(job):
-    return lambda: job.refresh().tasks[0].facts.get("run", {}).get("seen") == "running"
+    return lambda: is_seen_running(job)
 
 
 def causes(job):
@@ -42,7 +45,7 @@ def causes(job):
 
 def test_max_cost_ends_a_run_through_a_preemption_and_brings_its_results_home(ssh_sim, here):
     rate = price(here.settings, "v4-8", "spot", ZONE).per_hour
-    with launch(here, f"{RESULT}; exec sleep 600", max_cost=rate / 2, **TO_HOME) as job:
+    with launch(here, f"{RESULT}; {LASTS}", max_cost=rate / 2, **TO_HOME) as job:
         hours_until(here, is_running(job), most=0.1)
         here.clock.let_pass(0.25 * HOUR)
         ssh_sim.stockout(ZONE)
@@ -58,7 +61,7 @@ def test_max_cost_ends_a_run_through_a_preemption_and_brings_its_results_home(ss
 def test_max_cost_is_for_a_whole_sweep_and_ends_those_that_wait(ssh_sim, here):
     rate = price(here.settings, "v4-8", "spot", ZONE).per_hour
     terms = {"max_cost": rate / 2, "when_done": "delete"}
-    with launch(here, "exec sleep 600", each=("A=1,2,3",), parallel=2, **terms) as job:
+    with launch(here, LASTS, each=("A=1,2,3",), parallel=2, **terms) as job:
         assert 0.2 < hours_until(here, is_over(job), most=1) < 0.4
     runs = [Runs(here.settings).get(each).status for each in job.plan.tasks[0].watch.queue]
     assert sorted((each.outcome, len(each.attempts)) for each in runs) == [
@@ -88,9 +91,7 @@ def test_a_limit_that_could_not_hold_is_refused(ssh_sim, flags, words):
 def test_idle_timeout_waits_for_whoever_is_logged_in_and_fetches_what_they_wrote(ssh_sim, here):
     need("ssh")
     with launch(here, RESULT, idle_timeout=0.25 * HOUR, **TO_HOME) as job:
-        hours_until(
-            here, lambda: run_of(job).status.collected if job.refresh().tasks[0].facts else 0, most=0.2
-        )
+        hours_until(here, lambda: job.refresh().tasks[0].facts and run_of(job).status.collected, most=0.2)
         Path("../ssh-config").write_text(run_cli("ssh-config", "pod").stdout)
         visit = ["ssh", "-F", "../ssh-config", "pod", "echo two > project/out/result; sleep 3; echo in; cat"]
         with subprocess.Popen(visit, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as login:
@@ -104,20 +105,19 @@ def test_idle_timeout_waits_for_whoever_is_logged_in_and_fetches_what_they_wrote
 
 def test_idle_timeout_ends_a_tpu_that_has_no_run_once_its_chips_are_let_go(ssh_sim, here):
     ssh_sim.add_node("pod")
-    run_cli("run", "pod", "true")  # a first login takes real seconds, which would be many skipped minutes
     terms = RunPolicy(idle_timeout=0.2 * HOUR, when_done="stop")
     with watching(here, plan_babysit(Planner(here), here.find(["pod"]), None, terms)) as job:
         with stray(ssh_sim):
             here.clock.let_pass(0.3 * HOUR, is_over(job))
-        assert hours_until(here, is_over(job), most=1) > 0.19
+        assert 0.19 < hours_until(here, is_over(job), most=1) < 0.3
     assert (job.status, ssh_sim.node("pod")["state"]) == ("done", "STOPPED")
     assert "idle for 12m" in job.detail
 
 
 def test_a_cancel_stops_the_run_fetches_what_there_is_and_lets_the_tpu_go(ssh_sim, here):
-    with launch(here, f"{RESULT}; exec sleep 600", idle_timeout=HOUR, **TO_HOME) as job:
+    with launch(here, f"{RESULT}; {LASTS}", idle_timeout=HOUR, **TO_HOME) as job:
         hours_until(here, is_running(job), most=0.1)
-        until((ssh_sim.worker_home("pod", 0) / "project/out/result").exists)
+        here.clock.let_pass(60)
         run_of(job).ask_to_cancel()
         hours_until(here, is_over(job), most=0.1)
     assert (run_of(job).status.state, result(), ssh_sim.nodes()) == ("cancelled", "one\n", [])
@@ -125,19 +125,19 @@ def test_a_cancel_stops_the_run_fetches_what_there_is_and_lets_the_tpu_go(ssh_si
 
 
 def test_a_silent_log_is_a_failed_attempt_with_its_stacks_saved(ssh_sim):
-    hangs = f'--run={RESULT}; {HOLD}; echo step 1; [ "$TPU_RUN_ATTEMPT" = 2 ] || exec sleep 600'
-    job = start_job("launch", "pod", *NEW, hangs, "--stall-timeout=3s", "--restarts=1", *TO_THE_END)
+    hangs = f'--run={RESULT}; {HOLD}; echo step 1; [ "$TPU_RUN_ATTEMPT" = 2 ] && exit; {LASTS}'
+    hold_looks_while_busy(ssh_sim)
+    job = start_job("launch", "pod", *NEW, hangs, "--stall-timeout=1s", "--restarts=1", *TO_THE_END)
     assert (ended(job).status, causes(job)) == ("done", ["stalled", "finished"])
     [told] = [alert["text"] for alert in job.alerts if alert["what"] == "run_restarted"]
-    assert "silent for 3s" in told
+    assert "silent for 1s" in told
     assert str(run_of(job).stacks_file(1)) in told
     assert run_of(job).stacks_file(1).read_text()
 
 
 def test_a_hang_with_no_restart_left_is_stopped_and_not_billed_until_morning(ssh_sim):
-    job = start_job(
-        "launch", "pod", *NEW, f"--run={RESULT}; exec sleep 600", "--stall-timeout=1s", *TO_THE_END
-    )
+    hold_looks_while_busy(ssh_sim)
+    job = start_job("launch", "pod", *NEW, f"--run={RESULT}; {LASTS}", "--stall-timeout=1s", *TO_THE_END)
     assert ended(job).message.startswith("Failed: its log was silent for 1s.")
     assert (result(), ssh_sim.nodes()) == ("one\n", [])
 
@@ -162,7 +162,6 @@ def test_any_other_tpu_is_not_replaced(ssh_sim, why_not):
 def test_a_dropped_connection_prompts_a_look_long_before_the_interval(ssh_sim, outcome):
     job = launched(*NEW, counted(), "--interval=900")
     until(lambda: run_copies(session().settings))  # so its log is being followed
-    until(is_running(job))
     ssh_sim.preempt("pod", outcome=outcome)
     until(lambda: starts() == 2)
     assert causes(job)[0] == "preempted"

@@ -1,7 +1,7 @@
 """What takes hours under the default settings, in moments."""
 
 from tests.launch.in_process import HOUR, hours_until, is_over, launch, watching
-from tests.launch.support import RESULT, events, result, run_of
+from tests.launch.support import LASTS, RESULT, events, is_seen_running, result, run_of
 from tests.support.scenes import SPOT, ZONE, calls
 from tpu_tui.ops.planning.planner import Planner
 from tpu_tui.ops.planning.watch import plan_babysit
@@ -12,8 +12,10 @@ def test_a_launch_outlasts_a_night_of_stockout_and_says_once_that_it_waits(ssh_s
     ssh_sim.stockout(ZONE)
     with launch(here, RESULT, pull=("out",), to="../home-results", when_done="delete") as job:
         here.clock.let_pass(3 * HOUR)
-        assert (events(job), ssh_sim.nodes()) == (["waiting"], [])
-        assert 3 * HOUR / 45 < len(calls(ssh_sim, "create")) < 3 * HOUR / 29
+        assert events(job) == ["waiting"]
+        assert {node["state"] for node in ssh_sim.nodes()} <= {"CREATING"}  # a try may be under way
+        # Each try has a wait of 30 to 45 s, and two polls of 3 s.
+        assert 3 * HOUR / 51 < len(calls(ssh_sim, "create")) < 3 * HOUR / 29
         ssh_sim.stockout(ZONE, over=True)
         hours_until(here, is_over(job), most=1)
     assert (job.status, result(), ssh_sim.nodes()) == ("done", "one\n", [])
@@ -21,7 +23,7 @@ def test_a_launch_outlasts_a_night_of_stockout_and_says_once_that_it_waits(ssh_s
 
 def test_max_time_counts_from_the_first_start_through_a_preemption(ssh_sim, here):
     ssh_sim.stockout(ZONE)
-    with launch(here, "exec sleep 600", max_time=HOUR, when_done="delete") as job:
+    with launch(here, LASTS, max_time=HOUR, when_done="delete") as job:
         here.clock.let_pass(0.75 * HOUR)
         ssh_sim.stockout(ZONE, over=True)
         hours_until(here, lambda: run_of(job).status.started, most=0.1)
@@ -33,10 +35,8 @@ def test_max_time_counts_from_the_first_start_through_a_preemption(ssh_sim, here
 
 
 def test_an_idle_tpu_whose_setup_keeps_failing_is_let_go_within_the_hour(ssh_sim, here, tmp_path):
-    with launch(here, "exec sleep 600", f"[ ! -e {tmp_path}/gone ]", when_done="delete") as job:
-        hours_until(
-            here, lambda: job.refresh().tasks[0].facts.get("run", {}).get("seen") == "running", most=1
-        )
+    with launch(here, LASTS, f"[ ! -e {tmp_path}/gone ]", when_done="delete") as job:
+        hours_until(here, lambda: is_seen_running(job), most=1)
         (tmp_path / "gone").touch()
         ssh_sim.preempt("pod")
         assert hours_until(here, is_over(job), most=1) > 0.4

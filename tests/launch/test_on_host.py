@@ -6,6 +6,7 @@ import pty
 import re
 import shlex
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -54,7 +55,13 @@ def box(brisk, tmp_path, monkeypatch):
 
 
 def holding(root, text):
-    return [path for path in root.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+    """The modes of the files that hold it. A running job's files come and go."""
+    modes = set()
+    for path in (Path(folder, name) for folder, _, names in os.walk(root) for name in names):
+        with suppress(FileNotFoundError):
+            if path.is_file() and text.encode() in path.read_bytes():
+                modes.add(path.stat().st_mode & 0o777)
+    return modes
 
 
 def test_a_launch_is_seen_through_by_the_host(ssh_sim, box, tmp_path, monkeypatch):
@@ -77,7 +84,7 @@ def test_a_launch_is_seen_through_by_the_host(ssh_sim, box, tmp_path, monkeypatc
     ]
     assert not holding(Path.home(), SECRET)
     assert SECRET not in (tmp_path / "ssh_lines").read_text()
-    assert {path.stat().st_mode & 0o777 for path in holding(box, SECRET)} == {0o600}
+    assert holding(box, SECRET) == {0o600}
 
     (row,) = json.loads(run_cli("status", "--format=json", "--on=box").stdout)
     assert (row["name"], row["run"], row["watched"]) == ("pod-0", "running", True)
@@ -121,7 +128,8 @@ def test_files_that_flags_and_presets_name_are_read_here(ssh_sim, box):
 def handovers(home):
     found = []
     for process in psutil.process_iter(["cmdline", "environ"]):
-        if "handover" in (process.info["cmdline"] or ()) and process.info["environ"].get("HOME") == str(home):
+        words, variables = process.info["cmdline"] or (), process.info["environ"] or {}
+        if "handover" in words and variables.get("HOME") == str(home):
             found.append(process)
     return found
 

@@ -227,8 +227,9 @@ def test_workers_that_never_answer_hold_up_a_plan_once(ssh_sim, monkeypatch):
     monkeypatch.setattr(owners, "LOOK_SECONDS", 0.5)
     with socket.create_server(("127.0.0.1", 0), backlog=100) as silent:
         monkeypatch.setenv("TPU_TUI_SSH_PORT", str(silent.getsockname()[1]))
-        here, began = session(), time.monotonic()
-        plan = Planner(here).delete(here.find(["*"]))
+        tpus = (here := session()).find(["*"])  # which loads Google's library
+        began = time.monotonic()
+        plan = Planner(here).delete(tpus)
     assert time.monotonic() - began < 15
     assert plan.describe().count("may not show") == 40
 

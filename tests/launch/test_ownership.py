@@ -52,7 +52,6 @@ def test_a_run_has_an_id_an_owner_and_attempts_and_its_tpu_and_processes_carry_t
     labels = ssh_sim.node("pod")["labels"]
     assert [labels[key] for key in LABELS] == [job.id, "owner_example-com"]
     assert f"tpu-tui-run={job.id}" in job.plan.commands()
-    seen_running(job)
     ssh_sim.preempt("pod")
     until(lambda: starts() == 2)
     go()
@@ -76,15 +75,17 @@ def test_a_deploy_makes_a_run_whose_end_the_next_deploy_records(ssh_sim):
 
 
 @pytest.mark.parametrize("in_operation", [False, True])
-@pytest.mark.parametrize("limit", [[], ["--max-time=4s"]])
+@pytest.mark.parametrize("limit", [[], ["--max-time=1s"]])
 def test_a_namesake_that_someone_makes_during_a_stockout_is_left_alone(ssh_sim, in_operation, limit):
     ssh_sim.fail("stockout", times=None, in_operation=in_operation)
-    job = start_job(
-        "launch", "pod", *NEW, counted(), "--when-done=delete", "--retry=" + ("1h" if limit else "2"), *limit
-    )
-    until(lambda: "no capacity" in job.refresh().detail)
-    theirs = ssh_sim.add_node("pod", schedulingConfig=SPOT)
-    assert "did not create it" in ended(job).message
+    retry, theirs = "--retry=1h" if limit else "--retry=0.1", {}
+
+    def has_waited(request, phase):
+        return any(progress.facts.get("last_error") for _, progress in session().jobs.tasks())
+
+    with once_at(ssh_sim, has_waited, lambda: theirs.update(ssh_sim.add_node("pod", schedulingConfig=SPOT))):
+        job = start_job("launch", "pod", *NEW, counted(), "--when-done=delete", retry, *limit)
+        assert "did not create it" in ended(job).message
     assert (job.status, starts(), ssh_sim.node("pod")["id"]) == ("failed", 0, theirs["id"])
 
 
@@ -109,7 +110,7 @@ def test_a_later_launch_supersedes_an_interrupted_one(ssh_sim):
 
 
 def test_a_cancelled_launch_that_is_resumed_does_not_take_a_later_run_for_its_own(ssh_sim):
-    first = seen_running(launched(*NEW, counted(), *TO_THE_END))
+    first = launched(*NEW, counted(), *TO_THE_END)
     run_cli("jobs", "cancel", first.id)
     run_cli("launch", "pod", f"--run={RESULT}", "--yes")
     run_cli("jobs", "resume", first.id, "--yes")
@@ -215,7 +216,7 @@ def test_a_preset_does_not_take_a_runs_labels(ssh_sim):
 
 
 def test_a_deploy_is_not_handed_to_a_launch_that_lies_interrupted(ssh_sim):
-    kill_runner(job := seen_running(launched(*NEW, counted(), "--max-time=1h", "--when-done=delete")))
+    kill_runner(job := launched(*NEW, counted(), "--max-time=1h", "--when-done=delete"))
     run = run_of(job)
     run.update(replace(run.status, clock_from=0))
     run_cli("deploy", "pod", counted())
@@ -225,7 +226,7 @@ def test_a_deploy_is_not_handed_to_a_launch_that_lies_interrupted(ssh_sim):
 
 
 def test_a_launch_whose_run_a_babysitter_has_taken_over_is_not_resumed(ssh_sim):
-    job = seen_running(launched(*NEW, counted(RESULT), *TO_THE_END))
+    job = launched(*NEW, counted(RESULT), *TO_THE_END)
     run_cli("jobs", "cancel", job.id)
     babysitter = seen_running(start_job("babysit", "pod", "--deploy"))
     go()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.launch.in_process import HOUR, hours_until, is_over, launch
-from tests.launch.support import HOLD, NEW, NO_CHIPS, TO_THE_END, events, stray
+from tests.launch.support import HOLD, NEW, NO_CHIPS, TO_THE_END, WAITS, events, stray
 from tests.remote.support import listing, write
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import calls, ended, kill_runner, session, start_job
@@ -17,7 +17,7 @@ from tpu_tui.ops.records.runs import Runs
 RUN = (
     f"{HOLD}; found=$(find . -mindepth 1 | sort | xargs); mkdir ckpt; mkdir -p out/step; touch ckpt/$A; "
     'echo "$found" > out/step/found; echo $A > out/$A; echo $A $TPU_NAME >> {0}/starts; '
-    "while [ -e {0}/hold-$A ]; do sleep 0.05; done; [ $A != bad ]"
+    f"while [ -e {{0}}/hold-$A ]; do {WAITS}; sleep 0.05; done; [ $A != bad ]"
 )
 AFTER_SETUP = "./code.txt ./made-by-setup ./out\n"
 
@@ -44,6 +44,11 @@ def runs(job):
 
 def states(job):
     return {value: run.status.state for value, run in runs(job).items()}
+
+
+def is_running(job, value, all_started):
+    """A command begins before its start is recorded."""
+    return started() == all_started and states(job)[value] == "running"
 
 
 def test_runs_take_turns_with_one_setup_for_each_tpu_and_see_nothing_of_one_another(ssh_sim):
@@ -110,7 +115,7 @@ def test_an_end_that_a_preemption_puts_in_doubt_is_run_again_and_a_settled_one_i
         hours_until(here, lambda: started() == ["a", "b"], most=0.2)
         here.clock.let_pass(0.1 * HOUR)
         Path("../hold-b").unlink()
-        until(lambda: started() == ["a", "b", "c"])  # with no time skipped
+        until(lambda: is_running(job, "c", ["a", "b", "c"]))  # with no time skipped
         ssh_sim.preempt("pod-0")
         Path("../hold-c").unlink()
         hours_until(here, is_over(job), most=1)
@@ -180,7 +185,7 @@ def test_at_the_cap_on_recoveries_the_sweep_ends_and_says_so(ssh_sim, monkeypatc
     hold("a")
     job = sweep(*TO_THE_END, values="a,b", parallel=1)
     for count in (1, 2):
-        until(lambda: started() == ["a"] * count)  # noqa: B023
+        until(lambda: is_running(job, "a", ["a"] * count))  # noqa: B023
         ssh_sim.preempt("pod-0")
     assert "the most allowed" in ended(job).message
     assert (job.succeeded, ssh_sim.nodes()) == (False, [])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.launch.support import counted, go, run_of, starts
+from tests.launch.support import counted, go, run_of, seen_running, starts
 from tests.soak import fleet
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import calls, ended, kill_runner, session, start_job
@@ -26,8 +26,9 @@ def test_the_run_waits_for_no_loser_and_its_recovery_races_for_the_same_type(ssh
         with sim.hold("create", EUROPE):
             with sim.hold("queue", EAST):
                 job = start_job("launch", "pod", *wanted, counted())
-                until(lambda: state(sim, EUROPE) == "PROVISIONING")
+                until(lambda: state(sim, EUROPE) == "PROVISIONING" and state(sim, CENTRAL))
             until(lambda: starts() == 1)
+            seen_running(job)
             run_cli("logs", "pod")  # its name means the winner
             kill_runner(job)
             assert run_cli("jobs", "resume", "--yes").stdout.split() == [job.id]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch.support import NEW, RESULT, counted, go, launched, run_of, seen_running, starts
+from tests.launch.support import NEW, RESULT, counted, go, launched, run_of, starts
 from tests.runs.support import listed
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import EVERY_SETTING, ZONE, ended, kill_runner, session, settings_of, start_job
@@ -95,7 +95,7 @@ def test_an_unwatched_run_is_cancelled_and_one_whose_tpu_went_is_not_guessed_fin
 @pytest.mark.parametrize("watch", ["going", "interrupted", "cancelled while interrupted"])
 def test_a_cancel_fetches_and_applies_the_terms_whatever_became_of_the_watch(ssh_sim, watch):
     run = counted().replace("--run=", f"--run={RESULT}; ")
-    job = seen_running(launched(*NEW, run, "--pull=out", "--when-done=delete"))
+    job = launched(*NEW, run, "--pull=out", "--when-done=delete")
     if watch != "going":
         kill_runner(job)
     if watch.startswith("cancelled"):
@@ -107,7 +107,7 @@ def test_a_cancel_fetches_and_applies_the_terms_whatever_became_of_the_watch(ssh
 
 
 def test_status_notes_the_end_of_a_run_whose_watcher_died_and_a_resume_still_fetches(ssh_sim):
-    job = seen_running(launched(*NEW, counted(RESULT), "--pull=out", "--when-done=delete"))
+    job = launched(*NEW, counted(RESULT), "--pull=out", "--when-done=delete")
     kill_runner(job)
     go()
     until(lambda: run_cli("status") and "finished" in (run_of(job).folder / "seen.json").read_text())
@@ -119,7 +119,7 @@ def test_status_notes_the_end_of_a_run_whose_watcher_died_and_a_resume_still_fet
 
 
 def test_a_run_whose_tpu_the_user_deletes_says_so():
-    job = seen_running(launched(*NEW, counted()))
+    job = launched(*NEW, counted())
     run_cli("delete", "pod", "--yes")
     ended(job)
     assert [(row["state"], row["reason"]) for row in listed()] == [("cancelled", "you deleted pod")]

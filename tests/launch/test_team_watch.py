@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +23,7 @@ from tests.launch.support import (
 from tests.support.helpers import run_cli, until
 from tests.support.scenes import SPOT, ZONE, calls, ended, kill_runner, session, start_job
 from tests.support.team import held, my_other_machine, share_a_bucket, their_machine
+from tpu_tui.ops.records.journal import Job
 
 
 @pytest.fixture(autouse=True)
@@ -76,11 +78,12 @@ def test_a_resume_has_its_own_lease_back_at_once(lab):
 
 
 def test_a_watcher_that_wakes_to_find_it_taken_over_touches_nothing(lab):
-    job = babysitting(lab)
+    job, theirs = babysitting(lab), their_machine(lab)
     os.kill(job.refresh().pid, signal.SIGSTOP)
     try:
-        run_cli("babysit", "pod", "--yes", "--async", "--force", "--interval=1h", env=their_machine(lab))
-        until(lambda: watches()[0]["user"] == "colleague@example.com")
+        run_cli("babysit", "pod", "--yes", "--async", "--force", "--interval=1h", env=theirs)
+        [second] = map(Job, Path(theirs["XDG_STATE_HOME"]).glob("*/jobs/*"))
+        until(lambda: second.refresh().tasks[0].facts)  # it has had its one look, so it recovers nothing
         lab.preempt("pod")
     finally:
         os.kill(job.pid, signal.SIGCONT)
@@ -91,8 +94,8 @@ def test_a_watcher_that_wakes_to_find_it_taken_over_touches_nothing(lab):
 def test_what_is_deleted_from_another_machine_is_not_brought_back(lab):
     lab.audit.readable = False
     job = babysitting(lab)
-    kill_runner(job)
     assert "reserved by you" in run_cli("delete", "pod", "--dry-run", env=my_other_machine(lab)).stdout
+    kill_runner(job)
     run_cli("delete", "pod", "--yes", env=my_other_machine(lab))
     run_cli("cleanup")
     assert watches() == []
@@ -184,10 +187,10 @@ def test_a_loser_that_waits_for_the_bucket_is_told_of(lab, monkeypatch):
 
 def test_the_name_of_a_tpu_that_awaits_capacity_is_not_free(lab):
     lab.offer("europe-west4-a", "v4")
-    babysitting(lab)
     lab.stockout(ZONE, "v4-8")
-    lab.preempt("pod")
-    until(lambda: not lab.nodes())
+    lab.add_node("pod", schedulingConfig=SPOT, state="PREEMPTED")
+    job = start_job("babysit", "pod", "--interval=1h")  # each try would show a TPU for a moment
+    until(lambda: "no capacity" in job.refresh().detail)
     wanted = ("pod", f"--zone=europe-west4-a,{ZONE}", "--accelerator-type=v4-16", "--dry-run")
     for command in (["create"], ["launch", "--run=true"]):
         assert "is watched by" in run_cli(*command, *wanted, env=their_machine(lab), code=1).stderr
