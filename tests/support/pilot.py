@@ -3,11 +3,12 @@
 import asyncio
 import os
 import time
-from contextlib import asynccontextmanager, chdir, nullcontext
+from contextlib import asynccontextmanager, chdir, contextmanager, nullcontext
 from unittest.mock import patch
 
 from textual import events
 from textual.keys import _character_to_key, key_to_character
+from textual.notifications import Notification
 
 from tests.support.scenes import session
 from tpu_tui.cli.demo_story import story
@@ -37,6 +38,7 @@ def take_bugs():
 class User:
     def __init__(self, app, pilot):
         self.app, self.pilot = app, pilot
+        self._at_rest = None  # the screen that was last seen so
 
     @property
     def main(self):
@@ -54,6 +56,8 @@ class User:
     async def press(self, *keys):
         """Textual's own waits for the whole process to idle, which the simulator in it seldom does."""
         for key in keys:
+            if self.app.screen is not self._at_rest:  # it has opened since, and may have no focus yet
+                await self._settle()
             if len(key) == 1:
                 event = events.Key(key if key.isalnum() else _character_to_key(key), key)
             else:
@@ -85,6 +89,7 @@ class User:
             await self.pilot.pause(0)
             busy = any(node.message_queue_size for node in (self.app, screen, *screen.walk_children()))
             quiet = 0 if busy or screen is not self.app.screen else quiet + 1
+            self._at_rest = screen
 
     async def until(self, condition, timeout=60):
         deadline = time.monotonic() + timeout
@@ -99,6 +104,15 @@ class User:
 
     async def sees_row(self, name, *texts):
         await self.until(lambda: _has_all(self.row(name), [name, *texts]))
+
+    async def loaded(self):
+        """Until the dialog has had all its answers, and is laid out with them."""
+        dialog = self.app.screen
+        await self._settle()
+        await self.until(
+            lambda: all(dialog not in each.node.ancestors_with_self for each in self.app.workers)
+        )
+        await self._settle()
 
     async def at_main(self):
         await self.until(lambda: self.app.screen is self.main)
@@ -142,9 +156,21 @@ async def running_demo(size=(160, 45), told=False, toasts=False, **settings):
 @asynccontextmanager
 async def running_app(size=(160, 45), tpus=(), badge="", toasts=False):
     app = TpuApp(session, tpus, badge)
-    async with app.run_test(size=size, notifications=toasts) as pilot:
-        yield User(app, pilot)
+    with _unhurried(toasts):
+        async with app.run_test(size=size, notifications=toasts) as pilot:
+            yield User(app, pilot)
     require_no_bugs()
+
+
+@contextmanager
+def _unhurried(toasts):
+    """Keys wait for their dialog on a slow machine too, and a toast that is not drawn stays to be read."""
+    with (
+        patch("tpu_tui.ui.main._HOLD_SECONDS", 60),
+        patch("tpu_tui.ui.boundary._STUCK_SECONDS", 60),
+        nullcontext() if toasts else patch.object(Notification, "has_expired", False),
+    ):
+        yield
 
 
 def _has_all(shown, texts):
