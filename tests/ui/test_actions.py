@@ -97,10 +97,13 @@ async def test_every_action_runs_to_its_end(ssh_sim, monkeypatch, finished):
     async def prepare(action):
         if action.label == "restore":
             await user.until(lambda: settled() and not user.row("doomed"))
+            for name in ("again", "image"):  # one that the listing lacks would be offered too
+                await user.sees_row(name, "READY")
         elif action.label == "cancel job":
             await user.until(settled)
             sim.fail("stockout", times=None)
             start_job("recreate", "slow", "--retry=600")
+            await user.until(lambda: "slow" in happened(sim, "deleted"))
         elif action.label == "failure":
             await asyncio.to_thread(run_cli, "deploy", "live")
         elif action.label == "load more":

@@ -13,7 +13,7 @@ async def test_a_region_as_the_default_zone_and_too_many_slices(sim, monkeypatch
         await user.press("n")
         await user.sees("'us-central1' is not a zone")
         form = user.app.screen
-        await user.until(lambda: all(w.is_finished for w in user.app.workers if w.node is form))
+        await user.loaded()
         await user.press("tab", "enter", "down", "enter")
         await user.sees("tpu-vm create")
         form.query_one("#node_count").value = "257"

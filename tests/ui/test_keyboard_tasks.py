@@ -36,6 +36,13 @@ async def deploy(user):
     await user.press("y")
 
 
+async def watch_has_its_run(user):
+    """A row says "watched" before the job has had its first look."""
+    await user.until(
+        lambda: any(progress.facts.get("run", {}).get("started") for _, progress in user.main.state.watches)
+    )
+
+
 async def test_create_deploy_read_lock_reimage_recreate_delete(ssh_sim, monkeypatch):
     sim = ssh_sim
     monkeypatch.setenv("CLOUDSDK_COMPUTE_ZONE", ZONE)
@@ -101,6 +108,7 @@ async def test_in_the_demo_a_preempted_run_comes_back_by_itself():
         await user.press("enter")
         await user.confirm()
         await user.sees_row("llama-pretrain", "watched")
+        await watch_has_its_run(user)
         (demo.project_dir / "train.py").write_text("raise SystemExit('a half-made edit')")
         await user.press("1", "z", "w", "0", "enter")
         demo.sim.preempt("llama-pretrain")

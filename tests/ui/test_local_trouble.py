@@ -58,6 +58,7 @@ async def test_a_bug_anywhere_is_shown_with_its_log_and_the_app_goes_on(fleet, m
         dialog = Question("Sure?", "", "Yes")
         dialog.action_yes = lambda: fail("a dialog")
         await user.app.push_screen(dialog, lambda answer: fail("a callback"))
+        await user.loaded()
         await user.pilot.click("#yes")
         await toasted("a dialog")
         await user.press("escape")
@@ -112,13 +113,11 @@ async def test_every_screen_survives_a_tiny_terminal(ssh_sim, monkeypatch, size)
     ended(start_job("delete", "z"))
     async with running_app(size, toasts=True) as user:
         main = user.main
-        await user.until(lambda: main.fleet.rows and main.state.jobs)
+        await user.until(lambda: main.state.past.caught_up and main.state.jobs)
         for keys in (*"dnrupLsHK?!", "3d", ["ctrl+p"]):
             await user.press(*keys)
             await user.until(lambda: user.app.screen is not main)
-            dialog = user.app.screen
-            await user.until(lambda: all(worker.node is not dialog for worker in user.app.workers))  # noqa: B023
-            await user.pilot.pause()
+            await user.loaded()
             assert user.screen is not None
             await user.press("escape")
             await user.at_main()
@@ -154,7 +153,7 @@ async def test_a_damaged_job_or_saved_spec_is_named_and_the_rest_work(fleet):
     [spec] = state_dir().glob("specs/**/*n1*.json")
     spec.write_text('{"format": 1, "spec": []}')
     async with running_app((250, 30)) as user:
-        await user.sees(jobs[0].id)
+        await user.sees(jobs[0].id, "Press n to create one")  # the cached listing has them still
         await user.press("3")
         await user.sees("Delete n2")
         await user.press("escape", "u")

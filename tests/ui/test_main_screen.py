@@ -43,7 +43,7 @@ async def test_rows_header_filters_order_and_overview_tell_the_same_story(ssh_si
     session().reservations.lock(Ref(ZONE, "crashed"))
     async with running_app() as user:
         await user.sees_row("busy", "$12.88", "%", "running 1/1", "step loss=2.5")
-        await user.sees_row("crashed", "running 1/2, failed 1", "out of memory")
+        await user.sees_row("crashed", "%", "running 1/2, failed 1", "out of memory")
         await user.sees_row("spare", "≤$12.88", "idle")
         await user.sees(
             "1 failed run", "1 idle", "est. ≤$51.52/h", "Command  exec 3<", "loss 2.5 ─", "9.50 ┤"

@@ -11,7 +11,7 @@ import pytest
 from tests.support.helpers import run_cli, until
 from tests.support.pilot import running_app
 from tests.support.scenes import ZONE, session
-from tests.ui.test_keyboard_tasks import deploy, project
+from tests.ui.test_keyboard_tasks import deploy, project, watch_has_its_run
 from tpu_tui.cli.demo_story import story
 from tpu_tui.sim.demo import Demo
 
@@ -116,6 +116,7 @@ async def test_b_stops_a_launch_takes_policies_and_is_offered_again_after_a_depl
         await user.sees("It already exists")
         await user.confirm()
         await user.sees_row("one", "watched", "running 1/1")
+        await watch_has_its_run(user)
 
         async def stop_watching(words):
             await user.press("b")

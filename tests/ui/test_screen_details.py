@@ -53,6 +53,7 @@ async def test_the_create_form_grows_for_its_other_settings(sim):
     async with running_app() as user:
         await user.press("n")
         await user.sees("More settings")
+        await user.loaded()  # each answer adds a line above it
         await user.pilot.click("CollapsibleTitle")
         await user.sees("More settings", "Other zones", "Boot disk size")
 
@@ -86,7 +87,7 @@ async def test_a_resume_after_the_delete_warns_of_no_loss_and_shows_no_old_state
     sim.fail("stockout", times=None)
     job = start_job("recreate", "n1", "--retry=600")
     async with running_app() as user:
-        await user.sees_row("n1", "no capacity")
+        await user.sees_row("n1", "ABSENT", "no capacity")
         kill_runner(job)
         await user.sees("Interrupted:")
         await user.press("3", "R")

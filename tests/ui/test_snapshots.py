@@ -44,12 +44,12 @@ async def test_screens(size, monkeypatch):
 
 
 async def looks_like(user, path):
-    await user.pilot.pause()
     if os.environ.get("UPDATE_SNAPSHOTS"):
+        await user.pilot.pause()
         path.write_text(steady(user.screen))
     expected = path.read_text()
     try:
-        await user.until(lambda: steady(user.screen) == expected, timeout=20)
+        await user.until(lambda: steady(user.screen) == expected)
     finally:
         assert steady(user.screen) == expected, path.name
 

@@ -1,6 +1,7 @@
 """A team's locks and watches in the app."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -8,8 +9,13 @@ from tests.support.helpers import run_cli
 from tests.support.pilot import running_app
 from tests.support.scenes import calls
 from tests.support.team import held, share_a_bucket, their_machine
+from tpu_tui.sim.identity import COLLEAGUE
 
 pytestmark = pytest.mark.slow
+
+
+def our_listings(sim):
+    return sum(request.account != COLLEAGUE for request in calls(sim, "list_objects"))
 
 
 async def test_the_teams_locks_are_shown_taken_and_released_and_a_dead_bucket_is_named(sim, monkeypatch):
@@ -22,9 +28,9 @@ async def test_the_teams_locks_are_shown_taken_and_released_and_a_dead_bucket_is
     async with running_app() as user:
         await user.sees_row("theirs", "◆ colleague")
         await user.sees_row("watched", "watched by colleague")
-        listings, refreshes = len(calls(sim, "list_objects")), len(calls(sim, "list"))
+        began, listings, refreshes = time.monotonic(), our_listings(sim), len(calls(sim, "list"))
         await user.until(lambda: len(calls(sim, "list")) > refreshes + 10)
-        assert len(calls(sim, "list_objects")) - listings <= 10
+        assert our_listings(sim) - listings <= 1 + (time.monotonic() - began) / 0.4  # two intervals apart
         await user.go_to("free")
         await user.press("L")
         await user.sees("Lock free")

@@ -1,6 +1,7 @@
 """The real program in a real terminal."""
 
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,13 @@ from tests.support.scenes import calls, happened
 from tests.support.tmux import terminal
 
 pytestmark = pytest.mark.slow
+# Keys wait for their dialog on a slow machine too.
+UNHURRIED = """
+from tpu_tui.__main__ import main as run
+from tpu_tui.ui import boundary, main
+main._HOLD_SECONDS = boundary._STUCK_SECONDS = 60
+run()
+"""
 
 
 def test_a_recreate_finishes_after_the_terminal_is_closed(sim):
@@ -34,7 +42,8 @@ def test_a_recreate_finishes_after_the_terminal_is_closed(sim):
 def test_keys_that_arrive_together_act_in_order_and_confirm_nothing_unseen(ssh_sim):
     ssh_sim.add_node("alpha")
     ssh_sim.add_node("vit-sweep", state="PREEMPTED")
-    with terminal(TPU_TUI) as window:
+    Path("unhurried.py").write_text(UNHURRIED)
+    with terminal([sys.executable, "unhurried.py"]) as window:
         window.sees("alpha", "PREEMPTED", "s ago")
         window.press("/", "vix", "BSpace", "t-sweep", "Enter", "r", "y", "Tab", "Enter")
         window.sees("vit-sweep", "The same with gcloud")
@@ -108,7 +117,8 @@ def test_a_deploy_and_the_polling_go_on_behind_a_shell(ssh_sim, monkeypatch):
         until(Path("notified").exists)
         assert "TPUs (2)" not in window.tmux("capture-pane", "-p")
         window.press("exit", "Enter")
-        window.sees("running 1/1", "spot is PREEMPTED", "TPUs (2)")
+        window.sees("spot is PREEMPTED")  # a toast, which does not stay
+        window.sees("running 1/1", "TPUs (2)")
 
 
 @pytest.mark.parametrize("ending", ["quit", "hang up", "hang up under make"])
@@ -128,12 +138,12 @@ def test_the_demo_leaves_no_process_or_file(tmp_path, monkeypatch, ending):
     # Like make as the terminal's own process, this gets the signal, keeps it, and waits.
     shell = ["sh", "-c", 'trap : HUP; "$@"; exit', "sh"] if ending.endswith("make") else []
     with terminal([*shell, *TPU_TUI, "demo"]) as window:
-        window.sees("DEMO", "llama-pretrain")
+        window.sees("DEMO", "llama-pretrain", "running 4/4")  # or the demo's own deploy could replace ours
         window.press("p")
         window.sees("only differences")
         window.press("y")
         window.no_longer_sees("only differences")
-        window.sees("running 4/4")
+        window.sees("running 4/4", "[0] step", "[3] step")  # the log is followed once the deploy is over
         window.press("b")
         window.sees("After each recovery")
         window.press("Enter")

@@ -25,5 +25,6 @@ async def test_an_edit_shows_its_difference_and_is_made(sim):
         await user.press("enter")
         await user.sees("Attach d to pod")
         await user.confirm()
-        await user.until(lambda: sim.node("pod").get("dataDisks"))
+        await user.toasted("Update pod: done")
+    assert sim.node("pod")["dataDisks"]
     assert (sim.node("pod")["labels"], sim.node("pod")["description"]) == ({"team": "rl"}, "mine")
