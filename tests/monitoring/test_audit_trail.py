@@ -366,6 +366,7 @@ async def test_the_key_names_the_missing_role_and_keeps_to_its_share_of_the_quot
     answers = ["roles/logging.viewer", "cut after", "cut after", "had its share", "had its share"]
     sim.audit.readable, sim.audit.empty_pages = False, 100
     async with running_app() as user:
+        await user.until(lambda: user.main.state.past.events)  # the sheet takes them only as it loads
         for number, words in enumerate(answers):
             await user.go_to(f"pod-{number}")
             await user.press("A")

@@ -54,6 +54,7 @@ def test_a_torn_or_newer_line_hides_no_other(settings, junk):
 
 def test_many_writers_lose_nothing_but_the_oldest(settings, monkeypatch):
     monkeypatch.setattr(history, "MAX_FILE_BYTES", 10_000)
+    monkeypatch.setattr(history, "_LOCK_PATIENCE", 60)  # a writer that is only slow is not stuck
 
     def write(writer):
         for number in range(100):

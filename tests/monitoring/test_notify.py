@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+from unittest.mock import patch
 
 import pytest
 
@@ -39,11 +41,19 @@ def test_a_failure_is_in_the_history_once_and_without_secrets(command, cause):
 
 
 def test_one_that_hangs_is_ended_with_its_children(monkeypatch, tmp_path):
-    monkeypatch.setattr(history, "PATIENCE", 1)
+    child = tmp_path / "child"
+
+    class Begun(subprocess.Popen):
+        def wait(self, timeout=None):
+            until(lambda: child.exists() and child.read_text())
+            return super().wait(timeout)
+
+    monkeypatch.setattr(history, "PATIENCE", 0.1)
     settings = load_settings(project="lab", notify_command="sleep 600 & echo $! >child; wait")
-    history.notify(settings, "preempted", POD, "")
-    assert "ended after 1 seconds" in history.read(settings)[0].message
-    until(lambda: not alive((tmp_path / "child").read_text()))
+    with patch("subprocess.Popen", Begun):
+        history.notify(settings, "preempted", POD, "")
+    assert "ended after 0.1 seconds" in history.read(settings)[0].message
+    until(lambda: not alive(child.read_text()))
 
 
 def test_one_that_goes_on_in_the_background_has_not_failed():

@@ -140,7 +140,7 @@ async def test_a_recipe_names_the_values_and_any_worker_may_print_them(pair, ben
         await eventually(lambda: sampler.activity(pair))
         run = 'if [ "$TPU_WORKER_ID" = 1 ]; then echo loss 2 acc=0.5; echo loss 1 acc=0.75; fi'
         await bench.deploy(pair, Recipe(source=project, run=run, plot=("acc",)))
-        await eventually(lambda: sampler.activity(pair).curves == {"acc": (0.5, 0.75)}, timeout=30)
+        await eventually(lambda: sampler.activity(pair).curves == {"acc": (0.5, 0.75)})
 
 
 async def test_a_refused_login_is_not_tried_again_until_another_has_worked(ssh_sim, own_key, pair, bench):
@@ -171,10 +171,12 @@ async def test_no_tunnel_is_opened_unasked(sim, tmp_path, off):
 
 async def test_only_rows_in_view_keep_connections_and_only_so_many(openssh, pod, monkeypatch):
     monkeypatch.setattr(sampling, "MAX_KEPT_WORKERS", 1)
+    for pause in ("OUT_OF_VIEW_PAUSE", "LONGEST_PAUSE"):  # so that none comes round, however long this takes
+        monkeypatch.setattr(sampling, pause, 6000)
     tpus = [replace(pod, name=f"t{n}", workers=(pod.workers[n]._replace(number=0),)) for n in range(4)]
     async with app(tpus, tpus[:2], refresh_interval=0.2) as (_, samples):
-        await eventually(lambda: samples.count("t0") >= 4 and len(set(samples)) == 4)
-        assert samples.count("t0") > samples.count("t1") and samples.count("t3") == 1
+        await eventually(lambda: samples.count("t0") >= samples.count("t1") + 3 and len(set(samples)) == 4)
+        assert samples.count("t3") == 1
     logins = (openssh.root / f"{openssh.ports[0]}.log").read_text().count("Accepted publickey")
     assert 3 + samples.count("t1") <= logins <= 4 + samples.count("t1")
     await eventually(lambda: not openssh.connections())
