@@ -20,11 +20,11 @@ from tpu_tui.remote.deploys.recipes import Recipe
 class _Nap:
     end: float
     until: Callable[[], bool] | None
+    cut_short: bool = False  # kept, since `until` may say so only once
 
     def is_over(self, now):
-        if now < self.end and self.until and self.until():
-            self.end = now  # `until` may say so only once
-        return now >= self.end
+        self.cut_short = self.cut_short or bool(self.until and self.until())
+        return self.cut_short or now >= self.end
 
 
 class SkippingClock(Clock):
@@ -38,6 +38,7 @@ class SkippingClock(Clock):
         self.job = None  # the watch
         self._is_busy = is_busy
         self._naps = []
+        self._passing = None  # the test's own nap
         self._changed = threading.Condition()
 
     def now(self):
@@ -51,35 +52,41 @@ class SkippingClock(Clock):
             return
         with self._changed:
             self._naps.append(nap := _Nap(self.awake() + seconds, until))
-            self._changed.notify_all()
             try:
-                while not nap.is_over(self.awake()):
-                    self._changed.wait(0.01)
+                self._take(nap)
             finally:
                 self._naps.remove(nap)
 
-    def let_pass(self, seconds, unless=lambda: False):
-        """Whether `unless` came true. Only this skips, so a test that lags misses nothing."""
-        limit = self.awake() + seconds
+    def let_pass(self, seconds, unless=None):
+        """Whether `unless` came true. Waits are skipped only in this, so a test can act at a known time."""
         with self._changed:
-            while True:
-                at_rest = self._is_at_rest()  # first, so that `unless` sees all that was done
-                if (happened := unless()) or self.awake() >= limit:
-                    return bool(happened)
-                if at_rest:
-                    self.skipped += max(0, min([limit, *(nap.end for nap in self._naps)]) - self.awake())
-                    self._changed.notify_all()
+            self._passing = nap = _Nap(self.awake() + seconds, unless)
+            try:
+                self._take(nap)
+            finally:
+                self._passing = None
+        return nap.cut_short
+
+    def _take(self, nap):
+        while not nap.is_over(self.awake()):
+            if not self._skip():
                 self._changed.wait(0.01)
 
-    def _is_at_rest(self):
-        """Tasks are counted, since one that is starting or ending has no thread that sleeps."""
+    def _skip(self):
+        if not (self._passing and self._all_tasks_sleep()) or self._is_busy():
+            return False
+        naps = [self._passing, *self._naps]
+        if any(nap.is_over(self.awake()) for nap in naps):  # its thread may have yet to notice
+            return False
+        self.skipped += max(0, min(nap.end for nap in naps) - self.awake())
+        self._changed.notify_all()
+        return True
+
+    def _all_tasks_sleep(self):
+        """They are counted, since one that is starting or ending has no thread that this clock has met."""
         own = sum(progress.status == "running" for progress in self.job.refresh().tasks)
         children = sum(thread.name.startswith("job-") for thread in threading.enumerate())  # of one task each
-        return (
-            len(self._naps) >= own + children
-            and not self._is_busy()
-            and not any(nap.is_over(self.awake()) for nap in self._naps)
-        )
+        return len(self._naps) >= own + children
 
 
 def is_changing(sim):

@@ -175,13 +175,6 @@ def test_while_it_waits_out_a_stockout_wait_waits_and_delete_calls_it_off(ssh_si
 
 def test_delete_also_takes_what_a_recovery_has_just_asked_for(pod):
     job = watching(start_job("babysit", "pod"))
-
-    def hold_polls(request, phase):
-        """Or the recovery may hear that its create was called off before the delete has said why."""
-        if request.verb == "operation" and len(happened(pod, "deleted")) == 2:
-            until(lambda: job.refresh().tasks[0].stop)
-
-    pod.on_request = hold_polls
     with pod.hold("create"):
         pod.preempt("pod")
         until(lambda: happened(pod, "created"))
