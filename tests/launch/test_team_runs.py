@@ -85,8 +85,10 @@ def test_one_heartbeat_does_for_a_sweep_and_a_killed_watch_is_told_of(ssh_sim, b
 
     assert (beats(60), beats(310)) == ([], ["running"])
     kill_runner(job)
-    run_cli("runs")
-    assert {(watched, reason) for _, watched, reason in seen_by(ben)} == {(False, "its job was interrupted")}
+    # Each command publishes for only a few seconds.
+    until(
+        lambda: run_cli("runs") and {row[1:] for row in seen_by(ben)} == {(False, "its job was interrupted")}
+    )
 
 
 def test_a_deployed_run_is_published_when_begun_and_when_it_is_seen_to_end(ssh_sim, ben):
