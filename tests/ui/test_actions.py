@@ -77,7 +77,6 @@ async def agree(user, dialog, refusals):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
 async def test_every_action_runs_to_its_end(ssh_sim, monkeypatch, finished):
     sim, refusals = ssh_sim, []
     monkeypatch.setenv("CLOUDSDK_COMPUTE_ZONE", ZONE)
