@@ -93,7 +93,8 @@ def outside(home):
 
     yield begin
     for process in started:
-        process.kill()
+        if process.poll() is None:  # one that has changed its user does not die with its parent
+            processes.send(processes.with_descendants({process.pid}, processes.table()), signal.SIGKILL)
         process.wait()
 
 
@@ -375,14 +376,13 @@ def test_a_container_that_began_after_the_command_had_ended_is_never_killed(outs
         wait_until_the_command_has_exited()
         time.sleep(_HANDOVER_SECONDS + 2 * LOOK_SECONDS)
     waits = "until [ -e take ]; do sleep 0.02; done; exec 9<chip; exec tail -f /dev/null"
-    container = outside(*apart, "sh", "-c", f"sh -c '{waits}'; true", cwd=home, env={"PATH": os.defpath})
+    outside(*apart, "sh", "-c", f"sh -c '{waits}'; true", cwd=home, env={"PATH": os.defpath})
     tell("started")
     wait_until_the_command_has_exited()
     tell("take")
     when(lambda run: run.used_chips)
     kill()
     assert bool(look().holders) != ours
-    container.kill()
 
 
 @pytest.mark.slow
