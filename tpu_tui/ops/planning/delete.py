@@ -11,11 +11,7 @@ from tpu_tui.model import Key, Tpu
 from tpu_tui.ops.planning.guards import owner_words
 from tpu_tui.ops.planning.planner import Planner, summary_of
 from tpu_tui.ops.records.jobs import Awaited, awaited
-from tpu_tui.ops.records.plan import (
-    CallOff,
-    Plan,
-    Task,
-)
+from tpu_tui.ops.records.plan import CallOff, Plan, Task
 from tpu_tui.ops.session import Session
 
 

@@ -10,16 +10,7 @@ from tpu_tui.fleet.owners import OWNER_LABEL
 from tpu_tui.model import Ref, Requester, Tpu
 from tpu_tui.ops.monitoring.owners import Owner, Owners
 from tpu_tui.ops.monitoring.sampler import can_sample
-from tpu_tui.ops.records.plan import (
-    Create,
-    Delete,
-    Power,
-    Step,
-    Target,
-    Task,
-    Update,
-    Watch,
-)
+from tpu_tui.ops.records.plan import Create, Delete, Power, Step, Target, Task, Update, Watch
 from tpu_tui.ops.session import Session
 from tpu_tui.reservations.reservation import reserved
 
