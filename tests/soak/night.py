@@ -226,6 +226,13 @@ class Night:
             self.sim.add_node(name, spec.zone, spec.accelerator_type, schedulingConfig=SPOT)["id"]
         )
 
+    def dawn(self):
+        """A run that had moved out of its namesake's zone is rightly still waiting for capacity."""
+        for name, misfortune in self.struck.items():
+            if misfortune == "their namesakes":
+                self.sim.clear_faults(name)
+        (self.bucket / "morning").touch()
+
     def home_of(self, name):
         return self.project / "tpu-tui-results" / f"{name}-{self.jobs[name].id}"
 
@@ -295,7 +302,7 @@ def night(sim, folder, launches, events, seed, *, worker_disks):
                 story.befall(due[happened])
             else:
                 story.strike(untried[0] if untried else story.rng.choices([*possible], possible.values())[0])
-        (story.bucket / "morning").touch()
+        story.dawn()
         with suppress(AssertionError):  # whatever has not finished is counted
             until(
                 lambda: all(job.refresh().status != "running" for job in story.jobs.values()),

@@ -217,9 +217,11 @@ class Simulator(Api):
         with self._lock:
             self._cloud.faults.add(fault, verb, name, zone, times, in_operation)
 
-    def clear_faults(self) -> None:
+    def clear_faults(self, name: str | None = None) -> None:
+        """All of them, or those that were ordered for this name."""
         with self._lock:
-            self._cloud.faults.orders.clear()
+            faults = self._cloud.faults
+            faults.orders = [order for order in faults.orders if name not in (None, order.name)]
 
     @contextmanager
     def hold(self, verb: str, zone: str = "") -> Iterator[None]:
