@@ -124,6 +124,14 @@ def try_flock(path: Path, *, shared: bool = False) -> int | None:
     return None
 
 
+def is_locked(path: Path) -> bool:
+    if not path.exists():
+        return False
+    if (probe := try_flock(path, shared=True)) is not None:
+        os.close(probe)
+    return probe is None
+
+
 def _open_lock(path: Path) -> int:
     private_dir(path.parent)
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.launch.support import events
 from tests.soak.babysit import passed, soak
 from tests.support.helpers import TPU_TUI, run_cli, until
 from tests.support.scenes import (
@@ -32,11 +33,6 @@ def watch(*args):
 def recovered(job, times=1):
     until(lambda: job.refresh().tasks[0].recoveries >= times or job.status != "running")
     assert (job.status, job.tasks[0].recoveries) == ("running", times), job.detail
-
-
-def alerts(job):
-    """Less those of a gap in its looks, which any pause of this machine gives."""
-    return [alert["what"] for alert in job.alerts if alert["what"] != "unwatched"]
 
 
 def looks(sim, count=5):
@@ -93,7 +89,7 @@ def test_it_pauses_while_the_login_is_expired(sim, monkeypatch, tmp_path):
     sim.expire_tokens()
     until(lambda: job.refresh().detail == "paused until you log in")
     sim.preempt("n1")
-    assert (alerts(job), sim.events) == (["login"], [])
+    assert (events(job), sim.events) == (["login"], [])
     shutil.copy(sim.service_account_file(), key)
     recovered(job)
 
@@ -169,7 +165,7 @@ def test_a_recovery_that_cannot_work_is_reported_once_and_tried_again(sim):
     sim.preempt("n1")
     until(lambda: len(calls(sim, "create")) > 3)
     until(lambda: "no quota" in job.refresh().detail)
-    assert alerts(job) == ["preempted", "failed"]
+    assert events(job) == ["preempted", "failed"]
     sim.clear_faults()
     recovered(job)
 

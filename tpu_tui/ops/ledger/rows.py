@@ -1,6 +1,5 @@
 """A run as people and scripts see it: one row, which says no more than is known. Everything blocks."""
 
-import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,7 +18,7 @@ from tpu_tui.ops.workers.checkpoints import checkpoint_dir
 from tpu_tui.remote.deploys.recipes import MASK
 from tpu_tui.remote.deploys.store import DeployStore
 from tpu_tui.settings import Settings
-from tpu_tui.storage import state_dir, try_flock
+from tpu_tui.storage import is_locked, state_dir
 from tpu_tui.text import iso_time
 
 RowState = State | Literal["unknown"]  # "unknown": nothing watches it, and it has not been seen of late
@@ -252,12 +251,7 @@ def _last_look(run: Run, watch: JobTask | None) -> float:
 
 
 def _is_deploying(settings: Settings, run: Run) -> bool:
-    lock = DeployStore(settings, Ref(run.status.machine.zone, run.spec.name)).lock_file
-    if not lock.exists():
-        return False
-    if (descriptor := try_flock(lock, shared=True)) is not None:
-        os.close(descriptor)
-    return descriptor is None
+    return is_locked(DeployStore(settings, Ref(run.status.machine.zone, run.spec.name)).lock_file)
 
 
 def row_of(settings: Settings, run: Run, latest: Latest, standing: Standing) -> RunRow:

@@ -26,7 +26,7 @@ from tpu_tui.ops.records.plan import Create, Plan, Save, Task, Watch, own_comman
 from tpu_tui.ops.records.saved_specs import Saved
 from tpu_tui.ops.records.statuses import UNFINISHED
 from tpu_tui.settings import Settings
-from tpu_tui.storage import lock_file, lock_waits, private_dir, state_dir, try_flock, unreadable_file
+from tpu_tui.storage import is_locked, lock_file, lock_waits, private_dir, state_dir, unreadable_file
 
 # All of a user's jobs: starting them detached, finding, cancelling and pruning them.
 
@@ -308,10 +308,7 @@ def _end_runner(job: Job) -> None:
 def _outlast_runner(job: Job) -> None:
     """A runner writes the job's end, and then tidies up with the lock still held."""
     for _ in Clock().turns(_TIDYING_SECONDS, 0.02):
-        if job.refresh().status == "running":
-            return
-        if (probe := try_flock(job.lock_file, shared=True)) is not None:
-            os.close(probe)
+        if job.refresh().status == "running" or not is_locked(job.lock_file):
             return
 
 

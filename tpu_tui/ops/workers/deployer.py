@@ -1,7 +1,6 @@
 """Everything around a deploy: what it may end, taking turns, its run, and remembering."""
 
 import asyncio
-import os
 import shutil
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, suppress
@@ -43,7 +42,7 @@ from tpu_tui.remote.ssh.pod import Link, Pod
 from tpu_tui.remote.status import RunStatus, Tag, WorkerRun
 from tpu_tui.reservations.reservation import host_name, user_name
 from tpu_tui.settings import Settings
-from tpu_tui.storage import lock_file, lock_waits, try_flock
+from tpu_tui.storage import is_locked, lock_file, lock_waits
 
 # Whether a deploy may end what is on a worker, and start its run there.
 
@@ -326,12 +325,7 @@ class JointDeploy:
 
 def is_deploying(settings: Settings, tpus: Iterable[Tpu]) -> bool:
     """Whether any process of this user's is deploying to one of these."""
-    for lock in (DeployStore(settings, tpu.ref).lock_file for tpu in tpus):
-        if lock.exists():
-            if (descriptor := try_flock(lock, shared=True)) is None:
-                return True
-            os.close(descriptor)
-    return False
+    return any(is_locked(DeployStore(settings, tpu.ref).lock_file) for tpu in tpus)
 
 
 def _finishing_plan(settings: Settings, run: Run, tpus: Sequence[Tpu]) -> Plan:
